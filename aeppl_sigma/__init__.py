@@ -1,0 +1,29 @@
+"""Posteriors, draws and a differentiable log evidence for Aesara models, by message passing."""
+
+from aeppl_sigma import backend  # noqa: F401  (first: it prepares Aesara's import)
+from aeppl_sigma.errors import (
+    FormatError,
+    ImpossibleEvidence,
+    MessageError,
+    ModelError,
+    NotConverged,
+    SigmaError,
+    TooLarge,
+)
+from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Auto",
+    "Exact",
+    "FormatError",
+    "ImpossibleEvidence",
+    "Lattice",
+    "Loopy",
+    "MessageError",
+    "ModelError",
+    "NotConverged",
+    "SigmaError",
+    "TooLarge",
+]

@@ -1,0 +1,168 @@
+"""A plain Python callable for each Aesara node, with no compiler and little overhead."""
+
+from collections.abc import Callable
+from functools import reduce, singledispatch
+from typing import Any
+
+import aesara.scalar as aes
+import numpy as np
+import scipy.special
+from aesara.compile.builders import OpFromGraph
+from aesara.compile.ops import ViewOp
+from aesara.graph.basic import Apply
+from aesara.graph.op import Op
+from aesara.ifelse import IfElse
+from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
+
+NodeFunction = Callable[..., Any]
+
+
+@singledispatch
+def numpy_function(op: Op, node: Apply) -> NodeFunction:
+    """The function from a node's input values to its output, or to a sequence of several."""
+    if type(op).make_thunk is not Op.make_thunk and not hasattr(op, "c_code"):
+        return _through_thunk(op, node)
+    op.prepare_node(node, None, None, "py")
+    params = (node.run_params(),) if getattr(op, "params_type", None) is not None else ()
+    count = len(node.outputs)
+
+    def perform(*values: Any) -> Any:
+        storage: list[list[Any]] = [[None] for _ in range(count)]
+        op.perform(node, values, storage, *params)
+        return storage[0][0] if count == 1 else [cell[0] for cell in storage]
+
+    return perform
+
+
+def _through_thunk(op: Op, node: Apply) -> NodeFunction:
+    # One variable may be several inputs, so the thunk gets a node whose inputs are distinct.
+    node = Apply(op, [v.type() for v in node.inputs], [v.type() for v in node.outputs])
+    storage: dict[Any, list[Any]] = {v: [None] for v in node.inputs + node.outputs}
+    thunk = op.make_thunk(node, storage, {v: [True] for v in storage}, [], "py")
+
+    def call(*values: Any) -> Any:
+        for variable, value in zip(node.inputs, values):
+            storage[variable][0] = np.asarray(value) if isinstance(value, np.generic) else value
+        for variable in node.outputs:
+            storage[variable][0] = None
+        thunk()
+        results = [storage[variable][0] for variable in node.outputs]
+        return results[0] if len(results) == 1 else results
+
+    return call
+
+
+_SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
+    aes.Add: lambda *terms: reduce(np.add, terms),
+    aes.Mul: lambda *terms: reduce(np.multiply, terms),
+    aes.Second: lambda x, y: np.broadcast_to(y, np.broadcast_shapes(np.shape(x), np.shape(y))),
+    aes.Identity: np.asarray,
+    aes.Cast: np.asarray,
+    aes.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    aes.Reciprocal: lambda x: 1.0 / x,
+    aes.Softplus: lambda x: np.logaddexp(0.0, x),
+    aes.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
+    aes.TriGamma: lambda x: scipy.special.polygamma(1, x),
+    aes.GammaInc: scipy.special.gammainc,
+    aes.GammaIncC: scipy.special.gammaincc,
+    aes.BetaInc: scipy.special.betainc,
+}
+
+
+def scalar_function(op: aes.ScalarOp, n_outputs: int = 1) -> NodeFunction:
+    """The broadcasting NumPy form of a scalar Op."""
+    if type(op) in _SCALAR_FUNCTIONS:
+        return _SCALAR_FUNCTIONS[type(op)]
+    name = (getattr(op, "nfunc_spec", None) or ("",))[0]
+    if name.startswith("scipy.special."):
+        return getattr(scipy.special, name.rpartition(".")[2])
+    if name:
+        return getattr(np, name)
+    return lambda *values: np.frompyfunc(op.impl, len(values), n_outputs)(*values)
+
+
+@numpy_function.register
+def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
+    scalar_op = op.scalar_op
+    if len(node.inputs) == 2 and type(scalar_op) in (aes.Add, aes.Mul):
+        function = np.add if isinstance(scalar_op, aes.Add) else np.multiply
+    else:
+        function = scalar_function(scalar_op, len(node.outputs))
+    dtypes = [np.dtype(output.dtype) for output in node.outputs]
+    if len(dtypes) > 1:
+        return lambda *values: [np.asarray(r, d) for r, d in zip(function(*values), dtypes)]
+    (dtype,) = dtypes
+    narrow = any(v.dtype != dtype.name for v in node.inputs)
+    if narrow and dtype.kind != "b" and not isinstance(scalar_op, (aes.Switch, aes.Second)):
+        # NumPy would compute in the inputs' precision: float16 for the log of an int8.
+        wide = np.result_type(dtype, *(v.dtype for v in node.inputs))
+        return lambda *values: np.asarray(function(*(np.asarray(v, wide) for v in values)), dtype)
+    if isinstance(function, np.ufunc) and not narrow and dtype.kind == "f" and node.outputs[0].ndim:
+        return function
+    return lambda *values: np.asarray(function(*values), dtype)
+
+
+@numpy_function.register
+def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
+    order = [axis for axis in op.new_order if axis != "x"] + list(op.drop)
+    index = (*(None if axis == "x" else slice(None) for axis in op.new_order), *[0] * len(op.drop))
+    index = (*index, Ellipsis)
+    if order == sorted(order):
+        return lambda x: x[index]
+    return lambda x: x.transpose(order)[index]
+
+
+@numpy_function.register
+def _reduce(op: CAReduce, node: Apply) -> NodeFunction:
+    ufunc = {
+        aes.Add: np.add,
+        aes.Mul: np.multiply,
+        aes.AND: np.bitwise_and,
+        aes.OR: np.bitwise_or,
+        aes.ScalarMaximum: np.maximum,
+        aes.ScalarMinimum: np.minimum,
+    }.get(type(op.scalar_op))
+    if ufunc is None:
+        return numpy_function.dispatch(object)(op, node)
+    axis = None if op.axis is None else tuple(op.axis)
+    dtype = node.outputs[0].dtype
+    accumulator = getattr(op, "acc_dtype", None) or dtype
+    return lambda x: np.asarray(ufunc.reduce(x, axis, accumulator), dtype)
+
+
+@numpy_function.register
+def _reshape(op: Reshape, node: Apply) -> NodeFunction:
+    return lambda x, shape: x.reshape(shape)
+
+
+@numpy_function.register
+def _if_else(op: IfElse, node: Apply) -> NodeFunction:
+    count = op.n_outs
+    if count == 1:
+        return lambda condition, then, otherwise: then if condition else otherwise
+    return lambda condition, *values: values[:count] if condition else values[count:]
+
+
+@numpy_function.register
+def _inner_graph(op: OpFromGraph, node: Apply) -> NodeFunction:
+    from aeppl_sigma.backend.evaluator import Evaluator
+
+    inner = Evaluator(op.inner_inputs, op.inner_outputs)
+    return inner if len(node.outputs) > 1 else lambda *values: inner(*values)[0]
+
+
+@numpy_function.register(ViewOp)
+@numpy_function.register(Unbroadcast)
+def _view(op: Op, node: Apply) -> NodeFunction:
+    return lambda x: x
+
+
+@numpy_function.register
+def _specify_shape(op: SpecifyShape, node: Apply) -> NodeFunction:
+    def check(x: np.ndarray, *shape: Any) -> np.ndarray:
+        if any(size is not None and size != actual for size, actual in zip(shape, x.shape)):
+            raise AssertionError(f"SpecifyShape: got shape {x.shape}, expected {shape}")
+        return x
+
+    return check

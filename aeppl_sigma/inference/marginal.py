@@ -1,0 +1,108 @@
+"""The posterior of one variable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.messages import Message, MessageType
+
+import numpy as np
+
+
+class Marginal(ABC):
+    """The posterior of one variable, entry by entry.
+
+    Attributes
+    ----------
+    name : str
+    mean, sd : ndarray
+        In the variable's shape. Where states are labels, these are of the state's index.
+    mcse : ndarray
+        The standard error of `mean`, bias included; 0 when exact.
+    states : sequence
+        For a finite variable, its states.
+    probs : ndarray
+        For a finite variable, its shape plus a last axis over `states`.
+    """
+
+    name: str
+    mean: Any
+    sd: Any
+    mcse: Any
+
+    @abstractmethod
+    def particles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Values and their probabilities: the variable's shape plus a last axis, or less."""
+
+    def quantile(self, q: Any) -> Any:
+        """The quantiles `q`, with the shape of `q` in front of the variable's."""
+        levels = np.asarray(q, float)
+        if not np.all((levels >= 0) & (levels <= 1)):
+            raise ModelError(f"Quantiles of {self.name!r} must lie in [0, 1], not {q!r}.")
+        results = self._quantiles(levels.ravel())
+        return results.reshape(levels.shape + np.shape(self.mean))[()]
+
+    @abstractmethod
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Shape ``(len(levels), *shape)``."""
+
+    @property
+    def message(self) -> Message:
+        """The marginal as a `Message`, with a batch entry for each entry of the variable."""
+        values, weights = self.particles()
+        batch, count = weights.shape[:-1] or (1,), weights.shape[-1]
+        if values.ndim > 1:
+            values = np.broadcast_to(values, (*batch, count))
+        return Message(
+            MessageType.Particles,
+            batch_shape=batch,
+            sample_shape=(count,),
+            event_shape=(1,),
+            particles=[values[..., None].astype(float)],
+            weight=weights.reshape(*batch, count),
+            log_densities=[np.full(values.shape, -np.log(count))],
+        )
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=12):
+            mean, sd = np.asarray(self.mean), np.asarray(self.sd)
+            return f"Marginal({self.name!r}, mean={mean}, sd={sd})"
+
+
+class FiniteMarginal(Marginal):
+    """A marginal given by the probability of each state."""
+
+    def __init__(
+        self, name: str, states: Sequence[Any] | np.ndarray, probs: np.ndarray, mcse: Any = None
+    ) -> None:
+        self.name, self.states, self.probs, self._mcse = name, states, probs, mcse
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        values = np.asarray(self.states)
+        return values if values.dtype.kind in "biuf" else np.arange(len(values))
+
+    @cached_property
+    def mean(self) -> Any:  # type: ignore[override]
+        return self.probs @ self._values.astype(self.probs.dtype)
+
+    @cached_property
+    def sd(self) -> Any:  # type: ignore[override]
+        deviations = self._values - np.asarray(self.mean)[..., None]
+        return np.sqrt((self.probs * deviations**2).sum(-1))
+
+    @cached_property
+    def mcse(self) -> Any:  # type: ignore[override]
+        return np.zeros(self.probs.shape[:-1])[()] if self._mcse is None else self._mcse
+
+    def particles(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._values, self.probs
+
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        order = np.argsort(self._values)
+        below = np.cumsum(self.probs[..., order], -1)
+        below /= below[..., -1:]
+        ranks = [((below < level - 1e-12) | (below == 0)).sum(-1) for level in levels]
+        return self._values[order][np.array(ranks, int)]

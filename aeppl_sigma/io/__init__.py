@@ -1,0 +1,1 @@
+"""Reading networks and evidence from files."""

@@ -1,0 +1,1 @@
+"""Marginalised variables for aeppl pipelines, samplers and optimisers."""

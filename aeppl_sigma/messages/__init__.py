@@ -1,0 +1,1 @@
+"""Variables, messages and links."""

@@ -1,0 +1,1 @@
+"""From an Aesara model to tables."""

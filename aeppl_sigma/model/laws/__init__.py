@@ -1,0 +1,1 @@
+"""The densities of random variables and of their composites."""

@@ -1,0 +1,1 @@
+"""The contraction Ops, their planners, rewrites and kernels."""
