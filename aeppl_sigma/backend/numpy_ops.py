@@ -105,8 +105,9 @@ def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
 
 @numpy_function.register
 def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
-    order = [axis for axis in op.new_order if axis != "x"] + list(op.drop)
-    index = (*(None if axis == "x" else slice(None) for axis in op.new_order), *[0] * len(op.drop))
+    dropped = [axis for axis in range(node.inputs[0].ndim) if axis not in op.new_order]
+    order = [axis for axis in op.new_order if axis != "x"] + dropped
+    index = (*(None if axis == "x" else slice(None) for axis in op.new_order), *[0] * len(dropped))
     index = (*index, Ellipsis)
     if order == sorted(order):
         return lambda x: x[index]
