@@ -1,0 +1,5 @@
+"""A batch of distributions, as a symbolic graph."""
+
+
+class Message:
+    """A batch of distributions."""
