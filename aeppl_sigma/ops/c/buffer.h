@@ -1,0 +1,34 @@
+// Scratch memory.
+#pragma once
+
+#include <stdint.h>
+#include <stdlib.h>
+
+#include "threads.h"
+
+namespace sigma {
+
+// Uninitialised room for n values, aligned to a cache line, with a spare line at the end so that
+// a vector may run past the last value.
+template <class T> class Buffer {
+ public:
+  explicit Buffer(int64_t n) {
+    bool possible = n >= 0 && uint64_t(n) < (uint64_t(1) << 56) / sizeof(T);
+    block_ = possible ? malloc(size_t(n) * sizeof(T) + 128) : nullptr;
+    if (!block_) throw OutOfMemory{};
+  }
+  Buffer(int64_t n, T value) : Buffer(n) {
+    for (int64_t i = 0; i < n; i++) data()[i] = value;
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() { free(block_); }
+
+  T* data() const { return (T*)((uintptr_t(block_) + 63) & ~uintptr_t(63)); }
+  T& operator[](int64_t i) const { return data()[i]; }
+
+ private:
+  void* block_;
+};
+
+}  // namespace sigma

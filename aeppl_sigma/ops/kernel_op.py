@@ -1,0 +1,105 @@
+"""The base of our Ops: one computation in a NumPy, a native and a JAX form."""
+
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.backend.numpy_ops import NodeFunction, numpy_function
+
+import numpy as np
+from aesara.compile.mode import optdb
+from aesara.graph.basic import Apply
+from aesara.graph.fg import FunctionGraph
+from aesara.graph.op import Op
+from aesara.graph.rewriting.basic import GraphRewriter
+
+
+class KernelOp(Op):
+    """An Op with three forms of one computation.
+
+    Each form takes a node, does what preparation it can, and returns a function from the input
+    values to the output array (or to a sequence of arrays, if the node has several outputs).
+    That function leaves its inputs alone and returns no view of them. It may be called from
+    several threads at once. Nothing native is stored on the Op, so it pickles.
+    """
+
+    source: ClassVar[str | None] = None
+    """The file in ``ops/c`` that `native_form` calls, if there is one."""
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        """The oracle for the other forms, and what runs where there is no compiler."""
+        raise NotImplementedError
+
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        """The form that calls `kernel`, the module built from `source`."""
+        raise NotImplementedError
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        """The form that JAX traces. It imports its module of ``ops.jax`` when called."""
+        raise NotImplementedError(f"{self} has no JAX form.")
+
+    def fastest_form(self, node: Apply) -> NodeFunction:
+        """The native form where it can be built, and otherwise the NumPy form."""
+        kernel = load_kernel(self.source) if self.source else None
+        return self._quiet_form(node) if kernel is None else self.native_form(node, kernel)
+
+    def _quiet_form(self, node: Apply) -> NodeFunction:
+        form = self.numpy_form(node)
+
+        def quietly(*values: Any) -> Any:
+            with np.errstate(all="ignore"):
+                result = form(*values)
+            if len(node.outputs) == 1:
+                return np.asarray(result, node.outputs[0].dtype)
+            return [np.asarray(r, output.dtype) for r, output in zip(result, node.outputs)]
+
+        return quietly
+
+    def perform(self, node: Apply, inputs: Sequence[Any], output_storage: Sequence[list]) -> None:
+        result = self._quiet_form(node)(*inputs)
+        for cell, value in zip(output_storage, result if len(node.outputs) > 1 else [result]):
+            cell[0] = value
+
+    def make_thunk(
+        self,
+        node: Apply,
+        storage_map: dict,
+        compute_map: dict,
+        no_recycling: list,
+        impl: str | None = None,
+    ) -> Any:
+        form = self._quiet_form(node) if impl == "py" else self.fastest_form(node)
+        inputs = [storage_map[variable] for variable in node.inputs]
+        outputs = [storage_map[variable] for variable in node.outputs]
+        flags = [compute_map[variable] for variable in node.outputs] if compute_map else []
+        single = outputs[0] if len(outputs) == 1 else None
+
+        def run() -> None:
+            result = form(*[cell[0] for cell in inputs])
+            if single is not None:
+                single[0] = result
+            else:
+                for cell, value in zip(outputs, result):
+                    cell[0] = value
+            for flag in flags:
+                flag[0] = True
+
+        vars(run).update(inputs=inputs, outputs=outputs, lazy=False)
+        return run
+
+
+@numpy_function.register
+def _kernel_op(op: KernelOp, node: Apply) -> NodeFunction:
+    return op.fastest_form(node)
+
+
+class _PrepareJax(GraphRewriter):
+    """Runs in JAX mode alone, so that JAX is imported only for those who ask for it."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        importlib.import_module("aeppl_sigma.ops.jax").prepare_for_linker(fgraph)
+
+
+optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=99.9)
