@@ -10,6 +10,7 @@ from aeppl_sigma.errors import (
     SigmaError,
     TooLarge,
 )
+from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
 
 __version__ = "0.1.0"
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Auto",
     "Exact",
+    "FactorGraph",
     "FormatError",
     "ImpossibleEvidence",
     "Lattice",

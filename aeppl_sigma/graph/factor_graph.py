@@ -1,0 +1,171 @@
+"""A factor graph built by hand, from a file, or from a model."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph import validation
+from aeppl_sigma.graph.records import Factor, GraphVariable, suggestion
+from aeppl_sigma.graph.tables import Block, Slot, Table
+
+import numpy as np
+
+
+class FactorGraph:
+    """Variables, and the factors whose product is their unnormalised joint distribution.
+
+    Attributes
+    ----------
+    variables : dict of str to GraphVariable
+        Each with `states` and `batch_shape`, in the order they were added.
+    factors : list of Factor
+        Each with `scope` and `log_values`.
+    version : int
+        Grows with every change, so that a cached plan can tell that it is stale.
+
+    Examples
+    --------
+    >>> g = FactorGraph()
+    >>> g.add_variable("pixel", states=2, batch_shape=(4,))
+    >>> g.add_factor(["pixel"], np.log([0.8, 0.2]))
+    >>> g.add_factor([("pixel", [0, 1, 2]), ("pixel", [1, 2, 3])], np.eye(2))
+    >>> g
+    FactorGraph(4 variables, 7 factors)
+    """
+
+    def __init__(self) -> None:
+        self.variables: dict[str, GraphVariable] = {}
+        self.factors: list[Factor] = []
+        self.version = 0
+
+    def __repr__(self) -> str:
+        variables = sum(variable.block.count for variable in self.variables.values())
+        factors = sum(factor.count for factor in self.factors)
+        return f"FactorGraph({variables} variables, {factors} factors)"
+
+    def variable(self, name: Any) -> GraphVariable:
+        """The variable called `name`, or a `ModelError` that offers the nearest name."""
+        if isinstance(name, str) and name in self.variables:
+            return self.variables[name]
+        raise ModelError(f"The graph has no variable {name!r}. {suggestion(name, self.variables)}")
+
+    def add_variable(
+        self,
+        name: str,
+        states: int | Sequence[Any] | None = None,
+        batch_shape: int | Sequence[int] = (),
+        *,
+        particles: Any = None,
+        log_densities: Any = None,
+        event_shape: Sequence[int] = (),
+    ) -> None:
+        """Add a variable, or a plate of like variables.
+
+        Parameters
+        ----------
+        name : str
+        states : int or sequence
+            The number of states, or their labels.
+        batch_shape : tuple of int
+            The shape of the plate.
+        particles : array, optional
+            In place of `states`, the values of a continuous variable: ``(K, *event_shape)``, or
+            ``(*batch_shape, K, *event_shape)`` where each entry has its own.
+        log_densities : array, optional
+            The log density P that the particles were drawn from, ``(K,)`` or
+            ``(*batch_shape, K)``. The graph then gains the factor 1 / (K P), which turns sums over
+            the particles into estimates of integrals.
+        event_shape : tuple of int
+            The shape of one particle.
+        """
+        if not isinstance(name, str):
+            raise ModelError(f"A variable's name must be a string, not {name!r}.")
+        if name in self.variables:
+            raise ModelError(f"The graph already has a variable {name!r}. Choose another name.")
+        name, shape = str(name), validation.checked_shape(name, batch_shape)
+        if particles is None and log_densities is None:
+            labels = validation.checked_states(name, states)
+            variable = GraphVariable(labels, validation.whole_slot(Block(name, shape, len(labels))))
+        elif states is None:
+            event = validation.checked_shape(name, event_shape)
+            variable = validation.particle_variable(name, shape, particles, log_densities, event)
+        else:
+            raise ModelError(f"Give {name!r} either states or particles, not both.")
+        self.variables[name] = variable
+        self.version += 1
+        if variable.log_densities is not None:
+            weights = -variable.log_densities - math.log(variable.size)
+            self.add_factor([name], weights, name=f"weights of {name}")
+
+    def add_factor(
+        self,
+        scope: Sequence[Any],
+        log_values: Any,
+        *,
+        name: str | None = None,
+        child: str | None = None,
+    ) -> None:
+        """Add a factor, or a batch of like factors.
+
+        Parameters
+        ----------
+        scope : sequence
+            For each axis of the table, a variable's name or ``(name, index)``. An index picks
+            entries of a plate by NumPy's rules, and a bare name picks them all. What the
+            positions pick is broadcast together, to the batch shape of the factors. A factor that
+            has one entry in two positions takes the diagonal of its table.
+        log_values : array, tensor or FactorNode
+            The batch shape plus the number of states at each position; or, without the batch
+            shape, one table that all share. ``-inf`` is a weight of zero. Arrays are copied.
+            A `FactorNode` brings its own rule for messages in place of a table.
+        name : str, optional
+            A name for errors and drawings.
+        child : str, optional
+            Declares the table a conditional distribution of this variable, over whose states it
+            sums to 1. Exact inference may then skip it where nothing depends on the child.
+        """
+        name = f"f{len(self.factors)}" if name is None else str(name)
+        slots, batch = self._read_scope(name, scope)
+        sizes = tuple([slot.block.size for slot in slots])
+        values = validation.checked_log_values(name, log_values, batch, sizes)
+        factor = Factor(name, slots, math.prod(batch), values, child)
+        names = factor.scope
+        if child is not None and child not in names:
+            raise ModelError(f"The child {child!r} of factor {name!r} is not in its scope {names}.")
+        if len(set(names)) == len(names):
+            self.factors.append(factor)
+        else:
+            first, *rest = validation.without_repeats(factor)
+            self.factors.append(first)
+            for number, part in enumerate(rest, 1):
+                self.factors.append(dataclasses.replace(part, name=f"{name}, diagonal {number}"))
+        self.version += 1
+
+    def _read_scope(self, name: str, scope: Any) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
+        """The slots that `scope` picks, and the batch shape of the factors."""
+        if not isinstance(scope, (list, tuple)):
+            raise ModelError(
+                f"The scope of factor {name!r} must be a list of names and (name, index) pairs, "
+                f"not {scope!r}."
+            )
+        if all(isinstance(item, str) for item in scope):
+            slots = tuple([self.variable(item).whole for item in scope])
+            if not any(slot.block.shape for slot in slots):
+                return slots, ()
+        blocks, entries = zip(*map(self._read_position, scope))
+        return validation.aligned_slots(name, blocks, entries)
+
+    def _read_position(self, item: Any) -> tuple[Block, np.ndarray]:
+        if isinstance(item, Slot):
+            variable = self.variable(item.block.name)
+            return variable.block, variable.whole.entries[item.entries]
+        name, *index = item if isinstance(item, (tuple, list)) and item else [item]
+        variable = self.variable(name)
+        return variable.block, validation.selected_entries(variable, tuple(index))
+
+    def tables(self) -> tuple[dict[str, Block], list[Table]]:
+        """The graph as the engine sees it: its blocks by name, and a table for each factor."""
+        blocks = {name: variable.block for name, variable in self.variables.items()}
+        return blocks, [factor.table() for factor in self.factors]
