@@ -1,0 +1,289 @@
+"""Give a graph one more leading axis, with one rule for each Op."""
+
+from collections.abc import Mapping, Sequence
+from functools import singledispatch
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.model import indexing
+from aeppl_sigma.model.indexing import ShapeOf, padded, pinned
+from aeppl_sigma.ops.map_rows import MapRows
+
+import aesara.tensor as at
+import numpy as np
+from aesara.compile.ops import ViewOp
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.op import Op
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor import math as tm
+from aesara.tensor.basic import Alloc, Join, MakeVector, ScalarFromTensor, TensorFromScalar
+from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.extra_ops import BroadcastTo, CumOp
+from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
+from aesara.tensor.sort import ArgSortOp, SortOp
+from aesara.tensor.special import LogSoftmax, Softmax
+from aesara.tensor.type import TensorType
+from aesara.tensor.var import TensorVariable
+
+IDENTITIES = (ViewOp, SpecifyShape, Unbroadcast, ScalarFromTensor, TensorFromScalar)
+ALONG_AXES = (CAReduce, tm.MaxAndArgmax, tm.Argmax, Softmax, LogSoftmax, CumOp, SortOp, ArgSortOp)
+
+Tensors = Sequence[TensorVariable]
+Flags = Sequence[bool]
+
+
+def vectorize(
+    outputs: Sequence[Variable], changes: Mapping[Variable, TensorVariable], shape_of: ShapeOf
+) -> list[TensorVariable]:
+    """`outputs` for every row of the tensors in `changes`.
+
+    Parameters
+    ----------
+    changes
+        Maps variables of the graph to tensors with one more leading axis.
+    shape_of
+        The concrete shape of any variable of the graph.
+
+    Returns
+    -------
+    list of TensorVariable
+        With that leading axis, of static length 1 where they depend on nothing in `changes`.
+    """
+    new = dict(changes)
+    for node in toposort(outputs, changes):
+        batched = [variable in new for variable in node.inputs]
+        if any(batched):
+            inputs = [new.get(variable, variable) for variable in node.inputs]
+            for old, result in zip(node.outputs, apply_rule(node, inputs, batched, shape_of)):
+                new.setdefault(old, result)
+    return [new[v] if v in new else padded(at.as_tensor_variable(v), 1) for v in outputs]
+
+
+def apply_rule(node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> list[Any]:
+    """The outputs of `node` with a leading axis, which the `batched` inputs have."""
+    results = batch_rule(node.op, node, inputs, batched, shape_of)
+    if isinstance(node.op, (Elemwise, DimShuffle)):
+        return results
+    return [pinned(new, (None, *shape_of(old))) for old, new in zip(node.outputs, results)]
+
+
+@singledispatch
+def batch_rule(op: Op, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    """The rule for one Op, as `apply_rule` describes it.
+
+    An Op that broadcasts over any leading axes needs none. It declares ``core_ndims``: how many
+    last axes of each input it works on.
+    """
+    if hasattr(op, "core_ndims"):
+        cores = op.core_ndims
+        depth = 1 + max(x.ndim - core for x, core in zip(node.inputs, cores))
+        aligned = [
+            padded(x, depth + core - x.ndim, after=flag)
+            for x, core, flag in zip(inputs, cores, batched)
+        ]
+        return op.make_node(*aligned).outputs
+    return _looped(node, inputs, batched)
+
+
+def _looped(node: Apply, inputs: Tensors, batched: Flags) -> list[TensorVariable]:
+    # Constants stay inside, where an Op's gradient or JAX form may need to read them.
+    free = [i for i, x in enumerate(inputs) if batched[i] or not isinstance(x, Constant)]
+    inner, arguments = list(node.inputs), []
+    for i in free:
+        plain = isinstance(inner[i].type, TensorType) or not batched[i]
+        arguments.append(inner[i].type() if plain else TensorType(inner[i].type.dtype, ())())
+        inner[i] = arguments[-1] if plain else at.scalar_from_tensor(arguments[-1])
+    outputs = Apply(node.op, inner, [output.type() for output in node.outputs]).outputs
+    op = MapRows(arguments, outputs, [batched[i] for i in free])
+    return op.make_node(*(inputs[i] for i in free)).outputs
+
+
+def _register(*ops: type) -> Any:
+    def decorate(rule: Any) -> Any:
+        for op in ops:
+            batch_rule.register(op)(rule)
+        return rule
+
+    return decorate
+
+
+def _with_rows(inputs: Tensors, batched: Flags) -> list[TensorVariable]:
+    return [x if flag else padded(x, 1) for x, flag in zip(inputs, batched)]
+
+
+def _size(x: TensorVariable, axis: int) -> Any:
+    static = x.type.shape[axis]
+    return x.shape[axis] if static is None else static
+
+
+def common_size(tensors: Tensors, axis: int = 0) -> Any:
+    """The length of an axis that `tensors` share or broadcast along."""
+    return next((_size(x, axis) for x in tensors if x.type.shape[axis] != 1), 1)
+
+
+def broadcast(x: TensorVariable, shape: Sequence[Any]) -> TensorVariable:
+    """`x` with its axes of static length 1 stretched to `shape`, which may be symbolic."""
+    grows = [
+        x.type.shape[axis] == 1 and (isinstance(size, Variable) or size != 1)
+        for axis, size in enumerate(shape)
+    ]
+    if not any(grows):
+        return x
+    return at.alloc(x, *(size if grows[a] else _size(x, a) for a, size in enumerate(shape)))
+
+
+def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
+    """`x` in another shape, in which None stands for the length of its first axis."""
+    sizes = [_size(x, 0) if size is None else size for size in shape]
+    if any(isinstance(size, Variable) for size in sizes) and 0 in shape:
+        return x.reshape(sizes, ndim=len(sizes))
+    static = [-1 if isinstance(size, Variable) else size for size in sizes]
+    return pinned(Reshape(len(static))(x, constant(static, "int64")), static)
+
+
+@_register(Elemwise)
+def _elemwise(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    return op.make_node(*_with_rows(inputs, batched)).outputs
+
+
+@_register(DimShuffle)
+def _dimshuffle(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    x = pinned(inputs[0], (None, *node.inputs[0].type.shape))
+    return [x.dimshuffle([0, *(axis if axis == "x" else axis + 1 for axis in op.new_order)])]
+
+
+@_register(*IDENTITIES)
+def _identity(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    x = _with_rows(inputs[:1], batched)[0]
+    return [op(x) if isinstance(op, ViewOp) else x]
+
+
+@_register(CheckAndRaise)
+def _check(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    return [op(_with_rows(inputs[:1], batched)[0], *(at.all(x) for x in inputs[1:]))]
+
+
+@_register(Shape, Shape_i)
+def _shape(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    shape = np.array(shape_of(node.inputs[0]), "int64")
+    return [constant([shape[op.i] if isinstance(op, Shape_i) else shape])]
+
+
+@_register(Reshape)
+def _reshape(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    return [reshaped(_with_rows(inputs[:1], batched)[0], (None, *shape_of(node.outputs[0])))]
+
+
+@_register(Alloc, BroadcastTo)
+def _alloc(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    shape = shape_of(node.outputs[0])
+    x = pinned(_with_rows(inputs[:1], batched)[0], (None, *shape_of(node.inputs[0])))
+    return [broadcast(padded(x, len(shape) + 1 - x.ndim, after=1), (1, *shape))]
+
+
+@_register(Join, MakeVector)
+def _join(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    if isinstance(op, MakeVector):
+        axis, parts = 0, [padded(x, 0, 1) for x in _with_rows(inputs, batched)]
+    else:
+        axis = int(at.get_scalar_constant_value(inputs[0])) % node.outputs[0].ndim
+        parts = _with_rows(inputs[1:], batched[1:])
+    rows = common_size(parts)
+    parts = [broadcast(x, (rows, *[1] * (x.ndim - 1))) for x in parts]
+    return [at.join(axis + 1, *parts).astype(node.outputs[0].dtype)]
+
+
+def axes_of(node: Apply) -> tuple[int, ...] | None:
+    """The axes along which an Op of `ALONG_AXES` works, or None if it has to flatten."""
+    ndim = node.inputs[0].ndim
+    sorts = isinstance(node.op, (SortOp, ArgSortOp))
+    axis = int(at.get_scalar_constant_value(node.inputs[1])) if sorts else node.op.axis
+    if axis is None:
+        flattens = isinstance(node.op, (Softmax, LogSoftmax, CumOp)) and ndim != 1
+        return None if flattens else tuple(range(ndim))
+    return tuple(int(a) % ndim for a in np.atleast_1d(axis))
+
+
+def along(node: Apply, x: TensorVariable, axes: Sequence[int]) -> list[TensorVariable]:
+    """What `node`, an Op of `ALONG_AXES`, does along other axes of another tensor."""
+    op = node.op
+    if isinstance(op, CAReduce):
+        return [op.clone(axis=tuple(axes))(x).astype(node.outputs[0].dtype)]
+    if isinstance(op, (tm.MaxAndArgmax, tm.Argmax)):
+        return type(op)(list(axes)).make_node(x).outputs
+    if isinstance(op, CumOp):
+        return [CumOp(axes[0], op.mode)(x)]
+    if isinstance(op, (SortOp, ArgSortOp)):
+        return [op(x, axes[0])]
+    return [type(op)(axes[0])(x)]
+
+
+@_register(*ALONG_AXES)
+def _along(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    axes = axes_of(node)
+    if axes is not None:
+        return along(node, inputs[0], [axis + 1 for axis in axes])
+    flat = reshaped(inputs[0], (None, int(np.prod(shape_of(node.inputs[0])))))
+    return [reshaped(along(node, flat, [1])[0], (None, *shape_of(node.outputs[0])))]
+
+
+@_register(tm.Dot)
+def _dot(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    a, b = inputs
+    matrices = [x.ndim == 2 for x in node.inputs]
+    if batched[0] and not batched[1] and not matrices[0]:
+        return [at.dot(a, b)]
+    if batched[1] and not batched[0] and not matrices[1]:
+        return [at.dot(b, a.T)]
+    # A product and a sum keep the axes apart, so plates can still be followed through them.
+    a, b = _with_rows(inputs, batched)
+    product = padded(a, 0, matrices[1]) * padded(b, matrices[0], after=1)
+    return [product.sum(1 + matrices[0]).astype(node.outputs[0].dtype)]
+
+
+def _index_with_rows(
+    node: Apply, x: TensorVariable, inputs: Tensors, batched: Flags, shape_of: ShapeOf
+) -> tuple[Any, ...]:
+    """The index that does to each row of `x` what `node` does to its first input."""
+    new = {old: row for old, row, flag in zip(node.inputs, inputs, batched) if flag}
+    for old, row in list(new.items()):
+        if old.owner and isinstance(old.owner.op, ScalarFromTensor):
+            new[old.owner.inputs[0]] = row
+    indices = indexing.indices_of(node)
+    arrays = [i for i in indices if i is not None and not isinstance(i, slice)]
+    varying = [i for i in arrays if isinstance(i, Variable) and i in new]
+    if not varying and (len(arrays) < 2 or all(i.ndim == 0 for i in arrays)):
+        basic = [int(i) if isinstance(i, np.ndarray) and not i.ndim else i for i in indices]
+        return (slice(None), *basic)
+    per_axis, ndim = indexing.placed(indices, shape_of(node.inputs[0]))
+    result = [indexing.positions_along(x, 0, ndim + 1)]
+    for index, right in per_axis:
+        rows = isinstance(index, Variable) and index in new
+        left = ndim - right - index.ndim
+        result.append(padded(new[index] if rows else index, left + (not rows), right, rows))
+    return tuple(result)
+
+
+@_register(*indexing.READS)
+def _read(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    x = _with_rows(inputs[:1], batched)[0]
+    try:
+        index = _index_with_rows(node, x, inputs, batched, shape_of)
+    except indexing.DynamicShape:
+        return _looped(node, inputs, batched)
+    return [x[index] if isinstance(index[0], slice) else indexing.index_with(x, index)]
+
+
+@_register(*indexing.WRITES)
+def _write(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
+    x, y = _with_rows(inputs[:2], batched)
+    rows = common_size([row for row, flag in zip(inputs, batched) if flag])
+    x = broadcast(x, (rows, *[1] * (x.ndim - 1)))
+    try:
+        target = x[_index_with_rows(node, x, inputs, batched, shape_of)]
+    except indexing.DynamicShape:
+        return _looped(node, inputs, batched)
+    write = at.set_subtensor if op.set_instead_of_inc else at.inc_subtensor
+    y = padded(y, target.ndim - y.ndim, after=1)
+    return [pinned(write(target, y), x.type.shape)]
