@@ -1,0 +1,181 @@
+"""Run a program on whole arrays, a block at a time, with NumPy or a library like it."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aeppl_sigma.ops.fusion.program import (
+    IDENTITIES,
+    Labels,
+    Layout,
+    Program,
+    Shape,
+    needed,
+    operands,
+)
+
+import numpy as np
+import scipy.special
+
+_SAME_NAME = (
+    "add subtract multiply divide negative abs sign floor sqrt exp expm1 log log1p power tanh "
+    "sin cos arctan maximum minimum equal not_equal less less_equal"
+).split()
+_SPECIAL = "gammaln digamma erf erfc erfcx expit".split()
+
+
+def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
+    """The meaning of each instruction, in the array library `xp`."""
+
+    def logadd(a: Any, b: Any) -> Any:
+        return xp.where(a == -b, xp.where(xp.isinf(a), -xp.inf, a + b), a + b)
+
+    def log1mexp(x: Any) -> Any:
+        return xp.where(x < -math.log(2), xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
+
+    return {
+        **{name: getattr(xp, name) for name in _SAME_NAME},
+        **{name: getattr(special, name) for name in _SPECIAL},
+        "logadd": logadd,
+        "log1mexp": log1mexp,
+        "softplus": lambda x: xp.logaddexp(x, 0.0),
+        "switch": lambda condition, a, b: xp.where(condition != 0, a, b),
+        # For cotangents, in which 0 times anything, and 0 over anything, is 0.
+        "scale": lambda a, b: xp.where((a == 0) | (b == 0), 0.0, a * b),
+        "shrink": lambda a, b: xp.where(a == 0, 0.0, a / b),
+        # The share of exp(part) in exp(whole), with a cap on its log.
+        "share": lambda part, whole, cap: xp.where(
+            whole == -xp.inf, 0.0, xp.exp(xp.minimum(part - whole, cap))
+        ),
+    }
+
+
+class ArrayRunner:
+    """Runs programs on NumPy. A subclass gives another library, and its way to loop."""
+
+    xp: Any = np
+    special: Any = scipy.special
+    block_cells = 1 << 16
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.functions = functions(self.xp, self.special)
+
+    def __call__(self, *values: Any) -> list[Any]:
+        program, xp = self.program, self.xp
+        layout = Layout(program, [xp.shape(value) for value in values])
+        inputs = {
+            position: self._aligned(values[program.code[position][1]], program.code[position][2])
+            for position in layout.inputs
+        }
+        results: list[Any] = [None] * len(program.outputs)
+        for cells, indices in layout.groups().items():
+            for index, result in zip(indices, self._group(layout, cells, indices, inputs)):
+                kept = [label for label in program.outputs[index].labels if label is not None]
+                rest = [axis for axis in range(program.ndim) if axis not in kept]
+                results[index] = xp.transpose(result, kept + rest).reshape(layout.shape(index))
+        return results
+
+    def _aligned(self, value: Any, labels: Labels) -> Any:
+        """An input, with the program's axes."""
+        value = self.xp.asarray(value)
+        lengths = dict(zip(labels, value.shape))
+        order = sorted(range(len(labels)), key=lambda axis: labels[axis] or 0)
+        return value.transpose(order).reshape([lengths.get(a, 1) for a in range(self.program.ndim)])
+
+    def _group(self, layout: Layout, cells: Shape, indices: list[int], inputs: dict) -> list[Any]:
+        outputs = [self.program.outputs[index] for index in indices]
+        shapes = [layout.results[index] for index in indices]
+        size = math.prod(cells)
+        if size == 0:
+            fills = [IDENTITIES[output.reduction] for output in outputs]
+            return [self.xp.full(s, fill, self.program.dtype) for s, fill in zip(shapes, fills)]
+        order = needed(self.program.code, [output.value for output in outputs])
+        used = {position: inputs[position] for position in order if position in inputs}
+
+        def reduced(arrays: dict[int, Any], cells: Shape) -> list[Any]:
+            values = self._values(order, arrays, {output.value for output in outputs})
+            return [
+                self.reduce(output.reduction, self.xp.broadcast_to(values[output.value], cells), s)
+                for output, s in zip(outputs, shapes)
+            ]
+
+        if size <= self.block_cells:
+            return reduced(used, cells)
+        axis = cells.index(max(cells))
+
+        def block(start: Any, length: int) -> list[Any]:
+            arrays = {
+                position: self.slice(array, axis, start, length) if array.shape[axis] > 1 else array
+                for position, array in used.items()
+            }
+            return reduced(arrays, (*cells[:axis], length, *cells[axis + 1 :]))
+
+        def merge(results: list[Any], parts: list[Any], start: Any) -> list[Any]:
+            return [
+                self.insert(result, part, axis, start)
+                if shape[axis] > 1
+                else self.combine(output.reduction)(result, part)
+                for output, shape, result, part in zip(outputs, shapes, results, parts)
+            ]
+
+        step = max(1, self.block_cells * cells[axis] // size)
+        results = [
+            self.xp.full(shape, IDENTITIES[output.reduction], self.program.dtype)
+            for output, shape in zip(outputs, shapes)
+        ]
+        whole, rest = divmod(cells[axis], step)
+        results = self.loop(whole, lambda i, r: merge(r, block(i * step, step), i * step), results)
+        return merge(results, block(whole * step, rest), whole * step) if rest else results
+
+    def _values(self, order: Sequence[int], inputs: dict[int, Any], roots: set[int]) -> dict:
+        code, values = self.program.code, {}
+        last_use = {operand: position for position in order for operand in operands(code[position])}
+        for position in order:
+            name, *arguments = code[position]
+            if name == "input":
+                value = inputs[position]
+            elif name == "constant":
+                value = float.fromhex(arguments[0])
+            else:
+                value = self.functions[name](*(values[argument] for argument in arguments))
+            values[position] = self.xp.asarray(value, self.program.dtype)
+            for operand in set(operands(code[position])) - roots:
+                if last_use[operand] == position:
+                    del values[operand]
+        return values
+
+    def reduce(self, reduction: str, x: Any, shape: Shape) -> Any:
+        """A new array: `x` reduced along the axes on which `shape` is 1."""
+        xp = self.xp
+        axes = tuple(axis for axis, n in enumerate(shape) if n == 1 and x.shape[axis] != 1)
+        if not axes:
+            return xp.array(x)
+        if reduction == "max":
+            return x.max(axes, keepdims=True)
+        if reduction == "logsumexp":
+            peak = x.max(axes, keepdims=True)
+            peak = xp.where(xp.isfinite(peak), peak, 0.0)
+            return xp.log(xp.exp(x - peak).sum(axes, keepdims=True)) + peak
+        total = x.sum(axes, keepdims=True)
+        if reduction == "logadd":
+            return xp.where(x.min(axes, keepdims=True) == -xp.inf, -xp.inf, total)
+        return total
+
+    def combine(self, reduction: str) -> Callable[[Any, Any], Any]:
+        """The function that joins two partial results."""
+        joins = {"sum": operator.add, "max": self.xp.maximum, "logsumexp": self.xp.logaddexp}
+        return joins.get(reduction, self.functions["logadd"])
+
+    def slice(self, x: Any, axis: int, start: Any, length: int) -> Any:
+        return x[(slice(None),) * axis + (slice(start, start + length),)]
+
+    def insert(self, x: Any, part: Any, axis: int, start: Any) -> Any:
+        self.slice(x, axis, start, part.shape[axis])[...] = part
+        return x
+
+    def loop(self, count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
+        for index in range(count):
+            state = body(index, state)
+        return state

@@ -1,0 +1,55 @@
+"""The Ops that run a program."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.fusion.arrays import ArrayRunner
+from aeppl_sigma.ops.fusion.program import Program
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+from aesara.graph.basic import Apply, Variable
+from aesara.tensor.type import TensorType
+
+
+class ProgramOp(KernelOp):
+    """An Op whose three forms all follow from one `Program`."""
+
+    source = None
+
+    def program(self, node: Apply) -> Program:
+        raise NotImplementedError
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return _unpacked(ArrayRunner(self.program(node)))
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.contract import JaxRunner
+
+        return _unpacked(JaxRunner(self.program(node)))
+
+
+def _unpacked(runner: ArrayRunner) -> NodeFunction:
+    return runner if len(runner.program.outputs) > 1 else lambda *values: runner(*values)[0]
+
+
+class Fused(ProgramOp):
+    """What the fusion rewrite leaves: any program, with outputs of these static shapes."""
+
+    __props__ = ("fused", "shapes")
+
+    def __init__(self, fused: Program, shapes: Sequence[tuple[int | None, ...]]) -> None:
+        self.fused, self.shapes = fused, tuple(shapes)
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [TensorType(self.fused.dtype, s)() for s in self.shapes])
+
+    def program(self, node: Apply) -> Program:
+        return self.fused
+
+    def __str__(self) -> str:
+        names = dict.fromkeys(instruction[0] for instruction in self.fused.code)
+        steps = ", ".join(name for name in names if name not in ("input", "constant"))
+        reductions = dict.fromkeys(output.reduction for output in self.fused.outputs)
+        return f"Fused{{{steps} -> {', '.join(reductions)}}}"

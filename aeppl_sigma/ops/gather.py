@@ -1,0 +1,182 @@
+"""Gathers that keep fusion possible, and the sums that undo them."""
+
+from typing import Any
+
+from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.contract import SumLike
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import aesara.tensor as at
+import numpy as np
+from aesara.gradient import DisconnectedType
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.type import TensorType
+from aesara.tensor.var import TensorVariable
+
+
+def take(x: TensorVariable, index: Any, axis: int) -> TensorVariable:
+    """``x[..., index, ...]`` along `axis`, for a slice or a vector of integers.
+
+    The gather is moved through elementwise expressions to their leaves, so that the result can
+    still be fused. If `axis` has the static length 1, it is taken to broadcast, and stays.
+
+    Examples
+    --------
+    >>> from aeppl_sigma.backend.evaluator import value_of
+    >>> value_of(take(constant([1.0, 2.0, 3.0]) * 2, [2, 2, 0], axis=0))
+    array([6., 6., 2.])
+    """
+    if not isinstance(index, (slice, Variable)):
+        index = constant(index, "int64")
+    if not isinstance(index, slice) and index.ndim != 1:
+        raise ValueError(f"The index must be a slice or a vector, but has {index.ndim} axes.")
+    root = (x, range(x.ndim)[axis])
+    done: dict[tuple[Variable, int], Variable] = {}
+    stack = [root]
+    while stack:
+        variable, position = key = stack[-1]
+        sources = _sources(variable, position)
+        missing = [source for source in sources if source and source not in done]
+        if missing:
+            stack.extend(missing)
+            continue
+        stack.pop()
+        if key in done:
+            continue
+        if sources:
+            pairs = zip(sources, variable.owner.inputs)
+            inputs = [done[source] if source else old for source, old in pairs]
+            done[key] = _again(variable.owner, inputs)
+        else:
+            done[key] = _gather(variable, index, position)
+    return done[root]
+
+
+def _sources(x: Variable, axis: int) -> list[tuple[Variable, int] | None]:
+    """For each input of `x`'s node, where to gather from it. Empty, to gather from `x` itself."""
+    node = x.owner
+    if node is None or node.nout > 1 or x.type.shape[axis] == 1:
+        return []
+    if isinstance(node.op, DimShuffle):
+        return [(node.inputs[0], node.op.new_order[axis])]
+    if isinstance(node.op, CheckAndRaise):
+        return [(node.inputs[0], axis)] + [None] * (node.nin - 1)
+    if isinstance(node.op, Elemwise):
+        # An input of unknown length beside another might turn out to broadcast.
+        lengths = [v.type.shape[axis] for v in node.inputs if v.type.shape[axis] != 1]
+        if len(lengths) == 1 or None not in lengths:
+            return [(v, axis) if v.type.shape[axis] != 1 else None for v in node.inputs]
+    return []
+
+
+def _again(node: Apply, inputs: list[Variable]) -> Variable:
+    if isinstance(node.op, DimShuffle):
+        return inputs[0].dimshuffle(node.op.new_order)
+    return node.op(*inputs)
+
+
+def _gather(x: Variable, index: Any, axis: int) -> Variable:
+    length = x.type.shape[axis]
+    if length == 1:
+        return x
+    if not isinstance(index, slice):
+        return Take(axis)(x, index)
+    where = (slice(None),) * axis + (index,)
+    if isinstance(x, Constant):
+        return constant(x.data[where])
+    if length is None:
+        return x[where]
+    shape = _with_length(x, axis, len(range(length)[index]))
+    return at.specify_shape(x[where], shape)
+
+
+def _with_length(x: Variable, axis: int, length: int | None) -> tuple[int | None, ...]:
+    return (*x.type.shape[:axis], length, *x.type.shape[axis + 1 :])
+
+
+def segment_sum(x: TensorVariable, segments: Any, n_segments: int, axis: int) -> TensorVariable:
+    """Along `axis`, entry s of the result is the sum of the entries i with ``segments[i] == s``.
+
+    Examples
+    --------
+    >>> from aeppl_sigma.backend.evaluator import value_of
+    >>> value_of(segment_sum(constant([1.0, 2.0, 4.0]), [2, 0, 2], n_segments=3, axis=0))
+    array([2., 0., 5.])
+    """
+    if not isinstance(segments, Variable):
+        segments = constant(segments, "int64")
+    return SegmentSum(range(x.ndim)[axis])(x, segments, constant(n_segments, "int64"))
+
+
+class Take(KernelOp):
+    """``np.take`` with a vector of indices. It keeps static shapes."""
+
+    __props__ = ("axis",)
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def make_node(self, x: Variable, index: Variable) -> Apply:
+        shape = _with_length(x, self.axis, index.type.shape[0])
+        return Apply(self, [x, index], [TensorType(x.dtype, shape)()])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return lambda x, index: x.take(index, self.axis)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        import jax.numpy as jnp
+
+        return lambda x, index: jnp.take(x, index, self.axis)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False]]
+
+    def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        x, index = inputs
+        known = x.type.shape[self.axis]
+        length = x.shape[self.axis] if known is None else constant(known, "int64")
+        return [SegmentSum(self.axis)(cotangents[0], index, length), DisconnectedType()()]
+
+
+class SegmentSum(KernelOp):
+    """The transpose of `Take`. An axis of length 1 is broadcast to all the segments' entries."""
+
+    __props__ = ("axis",)
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def make_node(self, x: Variable, segments: Variable, count: Variable) -> Apply:
+        length = int(count.data) if isinstance(count, Constant) else None
+        output = TensorType(x.dtype, _with_length(x, self.axis, length))()
+        return Apply(self, [x, segments, count], [output])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        def add_up(x: np.ndarray, segments: np.ndarray, count: Any) -> np.ndarray:
+            x = np.moveaxis(x, self.axis, 0)
+            total = np.zeros((int(count), *x.shape[1:]), x.dtype)
+            np.add.at(total, segments, x)
+            return np.moveaxis(total, 0, self.axis)
+
+        return add_up
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        import jax.numpy as jnp
+
+        def add_up(x: Any, segments: Any, count: Any) -> Any:
+            shape = (*x.shape[: self.axis], int(count), *x.shape[self.axis + 1 :])
+            return jnp.zeros(shape, x.dtype).at[(slice(None),) * self.axis + (segments,)].add(x)
+
+        return add_up
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False], [False]]
+
+    def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        gradient = Take(self.axis)(cotangents[0], inputs[1])
+        if inputs[0].type.shape[self.axis] in (1, None):
+            gradient = SumLike()(gradient, inputs[0])
+        return [gradient, DisconnectedType()(), DisconnectedType()()]
