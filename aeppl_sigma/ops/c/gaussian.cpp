@@ -1,0 +1,154 @@
+// A batch of sparse Gaussian integrals: values, moments, gradients and draws.
+#include "binding.h"
+#include "fronts.h"
+
+using namespace sigma;
+
+namespace {
+
+// As in gaussian.py.
+enum Goal { log_integral, triangles, moments, fixed_gradient, varying_gradient, draws };
+
+const int64_t* field(PyObject* tuple, int i) {
+  return (const int64_t*)PyArray_DATA((PyArrayObject*)PyTuple_GET_ITEM(tuple, i));
+}
+int64_t field_size(PyObject* tuple, int i) {
+  return PyArray_SIZE((PyArrayObject*)PyTuple_GET_ITEM(tuple, i));
+}
+
+Fronts fronts_of(PyObject* t) {
+  int64_t n = field(t, 4)[field_size(t, 4) - 1];
+  return {field_size(t, 0), n,           field(t, 0), field(t, 1), field(t, 2),
+          field(t, 3),      field(t, 4), field(t, 5), field(t, 6), field(t, 7)};
+}
+
+Rows rows_of(PyObject* t, const Array& fixed) {
+  require(fixed.size() == field_size(t, 1), "The Gaussian system has other shapes than planned.");
+  return {field_size(t, 2), field(t, 0), field(t, 1), field(t, 2), field(t, 3), fixed.data<double>()};
+}
+
+// A matrix with one row for each system, or one for all, read and written across the lanes.
+struct Lanes {
+  double* data;
+  int64_t stride, count;
+
+  explicit Lanes(const Array& array)
+      : data(array.data<double>()), stride(array.stride(0)), count(array.shape(0)) {}
+
+  void get(int64_t first, int64_t i, double& value) const { value = data[first * stride + i]; }
+  void set(int64_t first, int64_t i, double value) const { data[first * stride + i] = value; }
+  void get(int64_t first, int64_t i, VecD& value) const {
+    for (int k = 0; k < lanes<double>; k++)
+      value[k] = data[(first + k < count ? first + k : count - 1) * stride + i];
+  }
+  void set(int64_t first, int64_t i, VecD value) const {
+    for (int k = 0; k < lanes<double> && first + k < count; k++)
+      data[(first + k) * stride + i] = value[k];
+  }
+};
+
+double total_of(double x) { return x; }
+double total_of(VecD x) { return sum_lanes(x); }
+void drop_spare_lanes(double&, int64_t) {}
+void drop_spare_lanes(VecD& x, int64_t used) {
+  for (int64_t k = used; k < lanes<double>; k++) x[k] = 0;
+}
+
+struct Batch {
+  Goal goal;
+  Fronts fronts;
+  Rows rows, probes;
+  Lanes varying, given, result;
+  int64_t n_varying;
+
+  template <class V> void run(int64_t task, int64_t begin, int64_t end) const {
+    bool gradient = goal == fixed_gradient || goal == varying_gradient;
+    Solver<V> solver(fronts, n_varying, gradient || goal == moments);
+    Buffer<V> sums(goal == varying_gradient ? n_varying : 0);
+    V value{};
+    for (int64_t first = begin; first < end; first += sizeof(V) / sizeof(double)) {
+      if (first == begin || varying.count > 1) {
+        for (int64_t i = 0; i < n_varying; i++) varying.get(first, i, solver.varying[i]);
+        value = solver.factor(rows);
+      }
+      if (goal == log_integral) result.set(first, 0, value);
+      else if (goal == draws) draw(solver, first);
+      else if (goal == moments) measure(solver, first, value);
+      else if (gradient) differentiate(solver, first, value, sums, task);
+      else
+        for (int64_t i = 0; i < fronts.factor_starts[fronts.count]; i++)
+          result.set(first, i, solver.triangles[i]);
+    }
+  }
+
+  template <class V> void draw(Solver<V>& solver, int64_t first) const {
+    for (int64_t i = 0; i < fronts.n; i++) given.get(first, i, solver.x[i]);
+    solver.substitute();
+    for (int64_t i = 0; i < fronts.n; i++) result.set(first, i, solver.x[i]);
+  }
+
+  template <class V> void measure(Solver<V>& solver, int64_t first, V value) const {
+    solver.invert();
+    auto possible = value > -infinity<double>;
+    for (int64_t i = 0; i < probes.count; i++) {
+      V variance{};
+      V mean = solver.probe(probes, i, [&](int64_t e, V covariance, V, V) {
+        variance += solver.value(probes, e) * covariance;
+      });
+      result.set(first, i, possible ? mean : V{});
+      result.set(first, probes.count + i, possible && variance > 0 ? variance : V{});
+    }
+  }
+
+  template <class V>
+  void differentiate(Solver<V>& solver, int64_t first, V value, Buffer<V>& sums, int64_t task) const {
+    solver.invert();
+    V weight;
+    given.get(first, 0, weight);
+    drop_spare_lanes(weight, given.count - first);
+    auto counts = value > -infinity<double> && weight != 0;
+    bool by_factor = goal == varying_gradient;
+    for (int64_t i = 0; by_factor && i < n_varying; i++) sums[i] = V{};
+    for (int64_t i = 0; i < probes.count; i++)
+      solver.probe(probes, i, [&](int64_t e, V covariance, V x, V mean) {
+        V slope = -weight * (covariance + mean * x);
+        if (by_factor) sums[probes.factors[e]] += slope * probes.fixed[e];
+        else
+          result.data[task * result.stride + e] +=
+              total_of(counts ? slope * solver.varying[probes.factors[e]] : V{});
+      });
+    for (int64_t i = 0; by_factor && i < n_varying; i++) result.set(first, i, counts ? sums[i] : V{});
+  }
+};
+
+// solve(goal, cost, fronts, rows, fixed, probes, their fixed, varying, given) -> a matrix.
+// `given` has a row of noise for each draw, and otherwise a weight for each system.
+PyObject* solve(Arguments args) {
+  Goal goal = Goal(args.integer(0));
+  Fronts fronts = fronts_of(args[2]);
+  Array fixed = contiguous<double>(args[4]), probe_fixed = contiguous<double>(args[6]);
+  Array varying = contiguous<double>(args[7]), given = contiguous<double>(args[8]);
+  Rows rows = rows_of(args[3], fixed), probes = rows_of(args[5], probe_fixed);
+  int64_t count = given.shape(0), n_varying = varying.shape(1);
+  require(varying.shape(0) == count || varying.shape(0) == 1, "The batches differ in length.");
+
+  int64_t step = count > 2 ? lanes<double> : 1, groups = (count + step - 1) / step;
+  int64_t n_tasks = groups < max_workers() ? groups : max_workers();
+  int64_t widths[] = {1, fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(),
+                      n_varying, fronts.n};
+  Array result = zeros<double>({goal == fixed_gradient ? n_tasks : count, widths[goal]});
+  Batch batch{goal, fronts, rows, probes, Lanes(varying), Lanes(given), Lanes(result), n_varying};
+  double total_ns = args.real(1) * groups / 2;
+  without_gil([&] {
+    parallel_for(n_tasks, total_ns, [&](int64_t task, int) {
+      int64_t begin = groups * task / n_tasks * step, end = groups * (task + 1) / n_tasks * step;
+      if (step > 1) batch.run<VecD>(task, begin, end);
+      else batch.run<double>(task, begin, end);
+    });
+  });
+  return result.release();
+}
+
+}  // namespace
+
+SIGMA_MODULE(SIGMA_FUNCTION(solve))

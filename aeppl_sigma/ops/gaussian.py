@@ -1,0 +1,225 @@
+"""Ops for a batch of sparse linear-Gaussian systems.
+
+A system is a list of `Rows`, each an affine function of the unknowns, and stands for the function
+``exp(-sum(rows ** 2) / 2)``. The value of an entry is the product of a `fixed` number, which the
+batch shares, and one of a few `varying` ones, which may have leading axes.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from types import ModuleType
+from typing import Any
+
+from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.gaussian_arrays import Arrays, Goal, Staged
+from aeppl_sigma.ops.gaussian_plan import Compression, Placed, Plan, Rows, compression
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Apply
+
+Solve = Callable[[Goal, Plan, Any, Placed, Any, Any, Any], Any]
+"""(goal, plan, fixed, probes, their fixed, varying, given) to a matrix, with the batch first."""
+
+# Below this many systems, triangularising the shared rows first saves nothing.
+_COMPRESS_FROM = 3
+_CHUNK_CELLS = 1 << 21
+
+
+class System:
+    """Rows, and the plans that were made for them."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self._plans: dict[tuple[bool, Rows | None], tuple[Plan, Placed]] = {}
+
+    @cached_property
+    def compression(self) -> Compression | None:
+        """How to shorten the rows that a whole batch shares."""
+        return compression(self.rows)
+
+    def plan(self, compressed: bool = False, probes: Rows | None = None) -> tuple[Plan, Placed]:
+        """A plan, and the place in it of `probes`, or by default of its own rows."""
+        if (compressed, probes) not in self._plans:
+            rows = self.compression.rows if compressed and self.compression else self.rows
+            plan = Plan(rows) if probes is None else self.plan(compressed)[0]
+            placed = plan.rows if probes is None else plan.place(probes)
+            if placed is None:
+                assert probes is not None
+                plan = Plan(rows, probes)
+                placed = plan.place(probes)
+            assert placed is not None
+            self._plans[compressed, probes] = plan, placed
+        return self._plans[compressed, probes]
+
+    def solve(
+        self,
+        solve: Solve,
+        xp: Any,
+        goal: Goal,
+        fixed: Any,
+        varying: Any,
+        given: Any = None,
+        probes: Rows | None = None,
+        probe_fixed: Any = None,
+    ) -> Any:
+        """`goal` for each row of the matrix `varying`, through any form of the kernel."""
+        short = self.compression if len(varying) >= _COMPRESS_FROM else None
+        if goal == Goal.FIXED_GRADIENT and short:
+            probes, probe_fixed = self.rows, fixed
+        if short:
+            own, one = fixed[short.entries], xp.ones((1, 1))
+            triangles = solve(Goal.TRIANGLES, short.plan, own, short.plan.rows, own, one, one)
+            fixed = xp.concatenate([fixed[short.kept], triangles[0, short.results]])
+        plan, placed = self.plan(short is not None, probes)
+        given = varying[:, :1] if given is None else given
+        return solve(
+            goal, plan, fixed, placed, fixed if probes is None else probe_fixed, varying, given
+        )
+
+
+def _native_solve(kernel: ModuleType, goal: Goal, plan: Plan, *arguments: Any) -> np.ndarray:
+    return kernel.solve(goal, plan.cost, plan.fronts, plan.rows, *arguments)
+
+
+def _numpy_solver() -> Solve:
+    staged = cache(lambda plan: Staged(plan, Arrays()))
+
+    def solve(
+        goal: Goal, plan: Plan, fixed: Any, probes: Placed, own: Any, varying: Any, given: Any
+    ) -> np.ndarray:
+        run = partial(staged(plan).solve, goal, fixed.astype(float), probes, own.astype(float))
+        step = 1 + _CHUNK_CELLS // (staged(plan).size + len(own))
+        parts = []
+        for start in range(0, max(len(given), 1), step):
+            these = slice(start, start + step)
+            part = run((varying if len(varying) == 1 else varying[these]).T, given[these].T).T
+            parts.append(part.sum(0, keepdims=True) if goal == Goal.FIXED_GRADIENT else part)
+        return np.concatenate(parts)
+
+    return solve
+
+
+class GaussianOp(KernelOp):
+    """An Op on one `System`, whose first inputs are `fixed` and `varying`."""
+
+    __props__: tuple[str, ...] = ("system",)
+    source = "gaussian.cpp"
+    batched_inputs: tuple[int, ...] = (1,)
+    """The inputs that may have leading axes."""
+
+    def __init__(self, system: System) -> None:
+        self.system = system
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}{{{self.system.rows.n} unknowns}}"
+
+    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        """The result, for any form of the kernel and its array module."""
+        raise NotImplementedError
+
+    def _form(self, solve: Solve, node: Apply) -> NodeFunction:
+        dtype = node.outputs[0].dtype
+        return lambda *values: np.asarray(self.compute(solve, np, *values), dtype)
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return self._form(_numpy_solver(), node)
+
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        return self._form(partial(_native_solve, kernel), node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.gaussian import jax_form
+
+        return jax_form(self, node)
+
+    def _apply(self, inputs: Sequence[Any], shape: Sequence[int | None]) -> Apply:
+        return Apply(self, list(inputs), [placeholder(shape, float_dtype())])
+
+
+def _matrix(x: Any) -> Any:
+    return x.reshape(-1, x.shape[-1])
+
+
+class LogIntegral(GaussianOp):
+    """The log of the integral over the unknowns: ``(entries,), (..., factors) -> (...)``.
+
+    It is ``-inf`` for a system that is singular or not finite.
+    """
+
+    def make_node(self, fixed: Any, varying: Any) -> Apply:
+        return self._apply([fixed, varying], varying.type.shape[:-1])
+
+    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        fixed, varying = values
+        result = self.system.solve(solve, xp, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
+        return result.reshape(varying.shape[:-1]) + self.system.rows.n * np.log(2 * np.pi) / 2
+
+    def gradients(self) -> list["LogIntegralGradient"]:
+        """An Op for each input, so that the costly gradient of `fixed` can be left out."""
+        goals = Goal.FIXED_GRADIENT, Goal.VARYING_GRADIENT
+        return [LogIntegralGradient(self.system, goal) for goal in goals]
+
+    def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
+        return [op(*inputs, at.cast(gradients[0], float_dtype())) for op in self.gradients()]
+
+
+class LogIntegralGradient(GaussianOp):
+    """The gradient of `LogIntegral` in one input, for the weights in the last input."""
+
+    __props__ = ("system", "goal")
+    batched_inputs = ()
+
+    def __init__(self, system: System, goal: Goal) -> None:
+        self.system, self.goal = system, goal
+
+    def make_node(self, fixed: Any, varying: Any, weights: Any) -> Apply:
+        like = fixed if self.goal == Goal.FIXED_GRADIENT else varying
+        return self._apply([fixed, varying, weights], like.type.shape)
+
+    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        fixed, varying, weights = values
+        weights = xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
+        result = self.system.solve(solve, xp, self.goal, fixed, _matrix(varying), weights)
+        return result.sum(0) if self.goal == Goal.FIXED_GRADIENT else result.reshape(varying.shape)
+
+
+class RowMoments(GaussianOp):
+    """The means and variances of other rows, `probes`, under the normalised system.
+
+    ``(entries,), (..., factors), (probes' entries,) -> (..., 2, probes)``. The probes take their
+    factors from the same `varying`. A system whose integral is ``-inf`` gives zeros.
+    """
+
+    __props__ = ("system", "probes")
+
+    def __init__(self, system: System, probes: Rows) -> None:
+        self.system, self.probes = system, probes
+
+    def make_node(self, fixed: Any, varying: Any, probe_fixed: Any) -> Apply:
+        shape = (*varying.type.shape[:-1], 2, len(self.probes))
+        return self._apply([fixed, varying, probe_fixed], shape)
+
+    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        fixed, varying, own = values
+        result = self.system.solve(
+            solve, xp, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
+        )
+        return result.reshape(*varying.shape[:-1], 2, len(self.probes))
+
+
+class Draws(GaussianOp):
+    """Joint draws: ``(entries,), (n or 1, factors), (n, unknowns) -> (n, unknowns)``.
+
+    The last input is standard normal noise.
+    """
+
+    batched_inputs = ()
+
+    def make_node(self, fixed: Any, varying: Any, noise: Any) -> Apply:
+        return self._apply([fixed, varying, noise], noise.type.shape)
+
+    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        return self.system.solve(solve, xp, Goal.DRAWS, *values)
