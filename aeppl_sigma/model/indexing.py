@@ -9,6 +9,7 @@ from aeppl_sigma.backend.graphs import constant, leaves
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
+from aesara.tensor.shape import specify_broadcastable
 from aesara.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedIncSubtensor1,
@@ -118,7 +119,7 @@ def index_with(x: TensorVariable, indices: Sequence[Index]) -> TensorVariable:
 def pinned(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
     """`x`, with a type that knows which axes have length 1: gradients rely on that."""
     ones = [axis for axis, size in enumerate(shape) if size == 1 and x.type.shape[axis] != 1]
-    return at.specify_broadcastable(x, *ones) if ones else x
+    return specify_broadcastable(x, *ones) if ones else x
 
 
 ShapeOf = Callable[[Variable], tuple[int, ...]]
