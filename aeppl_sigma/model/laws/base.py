@@ -4,6 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.laws.free import constrain, constrain_simplex
+from aeppl_sigma.model.laws.special import is_finite, is_whole, or_impossible
+
+import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
@@ -19,20 +25,38 @@ class Support:
         between the bounds. ``"simplex"``: along the last axis. ``"other"``: it can be observed
         and drawn, but has no lattice of its own (a censored variable, say).
     lower, upper
-        Expressions that broadcast to the value's shape, or None where there is no bound.
+        Floating expressions that broadcast to the value's shape, or None where there is no bound.
     """
 
     kind: Literal["integer", "real", "simplex", "other"]
     lower: TensorVariable | None = None
     upper: TensorVariable | None = None
 
+    def constrain(self, free: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
+        """The value that `Law.from_free` gives, and each entry's share of the log Jacobian."""
+        if self.kind == "simplex":
+            logs = constrain_simplex(free)
+            return at.exp(logs), logs
+        return constrain(free, self.lower, self.upper)
+
+
+class NoDistributionFunction(ModelError, NotImplementedError):
+    """A law was asked for a tail probability that it cannot give."""
+
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    """A boolean expression that is true everywhere for valid input, and what it demands."""
+    """A boolean expression that is true everywhere for valid input, and what it demands.
+
+    Attributes
+    ----------
+    singular
+        Whether only a density needs it. A closed form that allows singular noise does not.
+    """
 
     holds: TensorVariable
     demand: str
+    singular: bool = False
 
 
 class Law(ABC):
@@ -52,12 +76,15 @@ class Law(ABC):
         For each parameter, how many of its last axes belong to one event.
     event_ndim : int
         How many last axes of a value make one event.
+    discrete : bool
+        Whether `log_density` is the log of a probability mass.
     """
 
     family: str
     params: tuple[TensorVariable, ...]
     param_ndims: tuple[int, ...]
-    event_ndim: int
+    event_ndim: int = 0
+    discrete: bool = False
 
     @abstractmethod
     def with_params(self, params: tuple[TensorVariable, ...]) -> "Law":
@@ -67,20 +94,65 @@ class Law(ABC):
     def log_density(self, value: TensorVariable) -> TensorVariable:
         """One log density for each event: ``-inf`` off the support or for invalid parameters."""
 
+    def masked_log_density(self, value: TensorVariable, mask: TensorVariable) -> TensorVariable:
+        """As `log_density`, with the entries where `mask` is false summed out."""
+        if self.event_ndim:
+            raise ModelError(
+                f"A {self.family} vector cannot be partly missing. Give all of it or none of it."
+            )
+        return at.switch(mask, self.log_density(value), 0)
+
+    def log_tail(self, value: TensorVariable, upper: bool) -> TensorVariable:
+        """`log_survival` if `upper`, else `log_cdf`."""
+        raise NoDistributionFunction(
+            f"The {self.family} law has no distribution function here, so it cannot be truncated, "
+            "censored or rounded. Make the unclipped value a latent variable instead."
+        )
+
+    def log_cdf(self, value: TensorVariable) -> TensorVariable:
+        """log P(X <= value)."""
+        return self.log_tail(value, False)
+
+    def log_survival(self, value: TensorVariable) -> TensorVariable:
+        """log P(X > value)."""
+        return self.log_tail(value, True)
+
+    def is_atom(self, value: TensorVariable) -> TensorVariable | None:
+        """Where `value` has a probability of its own. None for a law with a plain density."""
+        return self.log_density(value) > -np.inf if self.discrete else None
+
     @abstractmethod
     def checks(self) -> list[Check]:
         """What the parameters must satisfy."""
+
+    def data_checks(self, value: TensorVariable) -> list[Check]:
+        """What well-formed data satisfy, even those of probability zero."""
+        value = as_float(value)
+        checks = [Check(is_finite(value), "the data must be finite")]
+        if self.support().kind == "integer":
+            checks.append(Check(is_whole(value), "the data must be whole numbers"))
+        return checks
 
     @abstractmethod
     def support(self) -> Support:
         """Where the law has mass."""
 
-    @abstractmethod
     def from_free(self, free: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
         """The value for unconstrained coordinates, and their log density, Jacobian included.
 
-        `free` has the value's shape, with a last axis one shorter for a simplex.
+        `free` has the value's shape, with a last axis one shorter for a simplex. The value
+        depends on the bounds of the support alone.
         """
+        support = self.support()
+        if support.kind not in ("real", "simplex"):
+            raise ModelError(
+                f"A {self.family} variable has no unconstrained coordinates. "
+                "Observe it, or sum it out."
+            )
+        value, log_jacobian = support.constrain(free)
+        if self.event_ndim:
+            log_jacobian = log_jacobian.sum(axis=list(range(-self.event_ndim, 0)))
+        return value, or_impossible(self.log_density(value) + log_jacobian)
 
     @abstractmethod
     def guess(self) -> tuple[TensorVariable, TensorVariable]:

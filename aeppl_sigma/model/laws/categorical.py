@@ -1,0 +1,215 @@
+"""Laws on a list of states."""
+
+from typing import Any
+
+from aeppl_sigma.backend.graphs import as_float, constant, rebuild
+from aeppl_sigma.model.laws.base import Check, Law, Support
+from aeppl_sigma.model.laws.family import REAL, Family
+from aeppl_sigma.model.laws.free import Pair, finite_guess
+from aeppl_sigma.model.laws.patterns import is_integral
+from aeppl_sigma.model.laws.special import is_finite, log0, or_impossible, precision
+from aeppl_sigma.ops.pick import pick
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Apply, Constant
+from aesara.tensor.special import LogSoftmax, Softmax
+from aesara.tensor.subtensor import AdvancedSubtensor, AdvancedSubtensor1, Subtensor
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+SUM_TOLERANCE = 2e-5  # admits float32 tables and finite differences, but not 0.333
+
+
+def on_simplex(p: Tensor) -> Tensor:
+    """For each vector along the last axis, whether it holds probabilities that sum to 1."""
+    if isinstance(p, Constant):
+        total = np.where(p.data >= 0, p.data, np.nan).sum(axis=-1)
+        return constant(abs(total - 1) <= SUM_TOLERANCE)
+    return abs(at.switch(p >= 0, p, np.nan).sum(axis=-1) - 1) <= SUM_TOLERANCE
+
+
+def simplex_check(p: Tensor, what: str = "probabilities") -> Check:
+    return Check(on_simplex(p), f"the {what} must not be negative and must sum to 1")
+
+
+def _selects_rows(node: Apply) -> bool:
+    """Whether `node` looks up whole rows of a table, at indices that are not all constant."""
+    table, *indices = node.inputs
+    if isinstance(node.op, Subtensor):
+        return len(node.op.idx_list) < table.ndim and any(index.owner for index in indices)
+    if isinstance(node.op, (AdvancedSubtensor, AdvancedSubtensor1)):
+        return len(indices) < table.ndim and all("int" in getattr(i, "dtype", "") for i in indices)
+    return False
+
+
+def log_probabilities(p: Tensor) -> Tensor:
+    """The log of probability vectors; all ``-inf`` for an invalid one."""
+    if p.owner and _selects_rows(p.owner):
+        # One log for each cell of the table, not for each lookup.
+        return rebuild(p.owner, [log_probabilities(p.owner.inputs[0]), *p.owner.inputs[1:]])[0]
+    if p.owner and isinstance(p.owner.op, Softmax) and _is_last_axis(p.owner.op.axis, p.ndim):
+        return or_impossible(LogSoftmax(p.ndim - 1)(p.owner.inputs[0]))
+    if isinstance(p, Constant):
+        with np.errstate(divide="ignore"):
+            return constant(np.log(np.where(on_simplex(p).data[..., None], p.data, 0)), p.dtype)
+    return log0(at.switch(at.shape_padright(on_simplex(p)), p, 0))
+
+
+def _is_last_axis(axis: int | None, ndim: int) -> bool:
+    return ndim == 1 or axis in (-1, ndim - 1)
+
+
+def last_length(x: Tensor) -> Tensor:
+    """The length of the last axis, as a constant if it is known."""
+    static = x.type.shape[-1]
+    return as_float(x.shape[-1] if static is None else static)
+
+
+def draw_index(rng: np.random.Generator, p: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Indices into the last axis of `p`. One of probability zero never comes up."""
+    cumulative = np.cumsum(p, axis=-1)
+    point = rng.random(shape) * cumulative[..., -1]
+    if p.size == p.shape[-1]:
+        return np.searchsorted(cumulative.ravel()[:-1], point, side="right").reshape(shape)
+    return (cumulative[..., :-1] <= point[..., None]).sum(axis=-1)
+
+
+def _weighted_moments(states: Tensor, p: Tensor) -> Pair:
+    mean = (states * p).sum(axis=-1)
+    return mean, (at.square(states - at.shape_padright(mean)) * p).sum(axis=-1)
+
+
+def _weighted_tail(states: Tensor, p: Tensor, value: Tensor, upper: bool) -> Tensor:
+    x = at.shape_padright(as_float(value))
+    mass = at.switch(states > x if upper else states <= x, p, 0).sum(axis=-1)
+    return or_impossible(log0(mass), on_simplex(p))
+
+
+class Categorical(Family):
+    op = at.random.categorical
+    domains = {"probabilities": REAL}
+
+    def checks(self) -> list[Check]:
+        return [simplex_check(*self.params)]
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        x, count = as_float(value), last_length(*self.params)
+        known = Check((x >= 0) & (x < count), "each datum must be the index of a state, from 0")
+        return [*super().data_checks(value), known]
+
+    def _bounds(self, p: Tensor) -> tuple[Any, Any]:
+        static = p.type.shape[-1]
+        return 0, p.shape[-1] - 1 if static is None else static - 1
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return self._log_density(at.as_tensor(value), *self.params)
+
+    def _log_density(self, x: Tensor, p: Tensor) -> Tensor:
+        if np.dtype(x.dtype).kind == "f":
+            x = at.switch(at.eq(x, at.floor(x)) & is_finite(x), x, -1)
+        return pick(log_probabilities(p), at.cast(x, "int64"))
+
+    def _states(self) -> Tensor:
+        (p,) = self.params
+        static = p.type.shape[-1]
+        return as_float(at.arange(p.shape[-1]) if static is None else np.arange(static))
+
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        return _weighted_tail(self._states(), self.params[0], value, upper)
+
+    def _moments(self, p: Tensor) -> tuple[Any, Any]:
+        return _weighted_moments(self._states(), p)
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], p: np.ndarray) -> Any:
+        return draw_index(rng, p, shape)
+
+
+class Choice(Law):
+    """One of `states`, with the probabilities `p`. A state may be listed twice."""
+
+    family = "choice"
+    param_ndims = (1, 1)
+    discrete = True
+
+    def __init__(self, states: Tensor, p: Tensor, whole: bool | None = None) -> None:
+        self.whole = is_integral(states) if whole is None else whole
+        self.params = (as_float(states), as_float(p))
+
+    def with_params(self, params: tuple[Tensor, ...]) -> "Choice":
+        return Choice(params[0], params[1], self.whole)
+
+    @property
+    def positions(self) -> Categorical:
+        """The law of the position in `states`."""
+        return Categorical(self.params[1])
+
+    def log_density(self, value: Tensor) -> Tensor:
+        states, p = self.params
+        mass = at.switch(coincide(at.shape_padright(as_float(value)), states), p, 0).sum(axis=-1)
+        return or_impossible(log0(mass), on_simplex(p))
+
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        return _weighted_tail(self.params[0], self.params[1], value, upper)
+
+    def checks(self) -> list[Check]:
+        return self.positions.checks()
+
+    def support(self) -> Support:
+        states = self.params[0]
+        return Support("integer" if self.whole else "other", states.min(-1), states.max(-1))
+
+    def moments(self) -> Pair:
+        return _weighted_moments(self.params[0], self.params[1])
+
+    def guess(self) -> Pair:
+        mean, variance = self.moments()
+        return finite_guess(mean, at.sqrt(variance))
+
+    def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
+        states, p = map(np.asarray, params)
+        states = np.broadcast_to(states, (*shape, states.shape[-1]))
+        return np.take_along_axis(states, draw_index(rng, p, shape)[..., None], -1)[..., 0]
+
+
+def coincide(x: Tensor, point: Tensor) -> Tensor:
+    """Whether `x` is `point`, but for the rounding of a few operations."""
+    tolerance = 16 * float(precision().eps)
+    return at.eq(x, point) | (abs(x - point) < at.minimum(tolerance * abs(point), 0.25))
+
+
+class PointMass(Law):
+    """All the mass at `point`."""
+
+    family = "dirac_delta"
+    param_ndims = (0,)
+    discrete = True
+
+    def __init__(self, point: Any, whole: bool | None = None) -> None:
+        self.params = (as_float(point),)
+        self.whole = is_integral(self.params[0]) if whole is None else whole
+
+    def with_params(self, params: tuple[Tensor, ...]) -> "PointMass":
+        return PointMass(params[0], self.whole)
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return at.switch(coincide(as_float(value), self.params[0]), as_float(0), -np.inf)
+
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        passed = as_float(value) >= self.params[0]
+        return at.switch(~passed if upper else passed, as_float(0), -np.inf)
+
+    def checks(self) -> list[Check]:
+        return [Check(is_finite(self.params[0]), "a constant component must be finite")]
+
+    def support(self) -> Support:
+        return Support("integer" if self.whole else "other", self.params[0], self.params[0])
+
+    def moments(self) -> Pair:
+        return self.params[0], as_float(0)
+
+    def guess(self) -> Pair:
+        return finite_guess(self.params[0], as_float(1))
+
+    def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
+        return np.broadcast_to(params[0], shape).copy()

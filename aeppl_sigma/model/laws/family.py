@@ -1,0 +1,199 @@
+"""What the plain families share: parameter domains, guards at the edges, and draws."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.laws.base import Check, Law, Support
+from aeppl_sigma.model.laws.free import Pair, finite_guess
+from aeppl_sigma.model.laws.patterns import literal
+from aeppl_sigma.model.laws.special import all_of, is_finite, is_whole, or_impossible, precision
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.var import TensorVariable
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The valid values of a parameter.
+
+    Attributes
+    ----------
+    holds
+        The test, for arrays and tensors alike.
+    filler
+        A valid value for formulas to use in place of an invalid one. None if an invalid one
+        already makes them NaN or ``-inf``.
+    """
+
+    demand: str
+    holds: Callable[[Any], Any]
+    filler: float | None
+
+    def test(self, param: TensorVariable) -> TensorVariable | None:
+        """Where `param` is valid. None if it is a constant that is valid everywhere."""
+        entries = literal(param)
+        with np.errstate(all="ignore"):
+            return None if entries is not None and self.holds(entries).all() else self.holds(param)
+
+
+REAL = Domain("finite", is_finite, None)
+POSITIVE = Domain("positive and finite", lambda x: (x >= precision().tiny) & (x < np.inf), 1.0)
+NONNEGATIVE = Domain("finite and not negative", lambda x: (x >= 0) & (x < np.inf), 1.0)
+PROBABILITY = Domain("between 0 and 1", lambda x: (x >= 0) & (x <= 1), 0.5)
+CHANCE = Domain("above 0 and at most 1", lambda x: (x > 0) & (x <= 1), 0.5)
+WHOLE = Domain("a whole number", lambda x: x % 1 <= 0, 0.0)
+COUNT = Domain("a whole number and not negative", lambda x: (x >= 0) & (x % 1 <= 0), 1.0)
+ABOVE_ONE = Domain("finite and above 1", lambda x: (x > 1) & (x < np.inf), 2.0)
+
+FAMILIES: dict[type, type["Family"]] = {}
+"""The family of each class of `RandomVariable`."""
+
+
+class Family(Law):
+    """The law of one `RandomVariable`, built from that Op's parameters.
+
+    A subclass names its Op and the domains of its parameters, and gives formulas. Those may assume
+    valid parameters and a value in the support.
+
+    Attributes
+    ----------
+    closed
+        Whether `_log_density` may be given the bounds of the support.
+    """
+
+    op: ClassVar[RandomVariable]
+    domains: ClassVar[dict[str, Domain]]
+    closed: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        if "op" in vars(cls):
+            FAMILIES[type(cls.op)] = cls
+            cls.family = cls.op.name
+            cls.param_ndims = tuple(cls.op.ndims_params)
+            cls.event_ndim = cls.op.ndim_supp
+            cls.discrete = cls.op.dtype == "int64"
+
+    def __init__(self, *params: Any) -> None:
+        self.params = tuple(as_float(param) for param in params)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(str, self.params))})"
+
+    def with_params(self, params: tuple[TensorVariable, ...]) -> "Family":
+        return type(self)(*params)
+
+    @abstractmethod
+    def _log_density(self, x: TensorVariable, *params: Any, **_: Any) -> TensorVariable: ...
+
+    def _log_tail(self, x: TensorVariable, upper: bool, *params: Any, **_: Any) -> TensorVariable:
+        return Law.log_tail(self, x, upper)
+
+    def _bounds(self, *params: Any, **_: Any) -> tuple[Any, Any]:
+        return None, None
+
+    def _relations(self, *params: Any, **_: Any) -> list[Check]:
+        """The demands that involve several parameters, or several entries of one."""
+        return []
+
+    def _moments(self, *params: Any, **_: Any) -> tuple[Any, Any] | None:
+        return None
+
+    def _guess(self, *params: Any, **_: Any) -> tuple[Any, Any]:
+        moments = self._moments(*params)
+        assert moments is not None
+        return moments[0], at.sqrt(moments[1])
+
+    @cached_property
+    def _guarded(self) -> tuple[TensorVariable | None, list[TensorVariable]]:
+        """Where the parameters are valid, and the parameters with fillers elsewhere."""
+        tests, params = [], []
+        for domain, param in zip(self.domains.values(), self.params):
+            test = None if domain.filler is None else domain.test(param)
+            tests.append(test)
+            params.append(param if test is None else at.switch(test, param, domain.filler))
+        return all_of(
+            [*self._by_event(tests), *(c.holds for c in self._relations(*params))]
+        ), params
+
+    def _by_event(self, tests: list[Any]) -> list[Any]:
+        return [
+            at.all(test, axis=list(range(-ndim, 0))) if ndim and test is not None else test
+            for test, ndim in zip(tests, self.param_ndims)
+        ]
+
+    def checks(self) -> list[Check]:
+        checks = [
+            Check(test, f"the {name} must be {domain.demand}")
+            for (name, domain), param in zip(self.domains.items(), self.params)
+            if (test := domain.test(param)) is not None
+        ]
+        return checks + self._relations(*self.params)
+
+    def support(self) -> Support:
+        lower, upper = (b if b is None else as_float(b) for b in self._bounds(*self.params))
+        return Support("integer" if self.discrete else "real", lower, upper)
+
+    def _enclose(self, value: Any, *params: Any) -> tuple[TensorVariable | None, TensorVariable]:
+        """Where `value` is in the support, and the value with a filler elsewhere."""
+        x = as_float(value)
+        lower, upper = self._bounds(*params)
+        tests = [
+            None if lower is None else (x >= lower if self.closed else x > lower),
+            None if upper is None else (x <= upper if self.closed else x < upper),
+            is_whole(x) if self.discrete and getattr(value, "dtype", "") != "int64" else None,
+        ]
+        inside = all_of(tests)
+        if inside is None:
+            return None, x
+        return inside, at.switch(inside, x, lower if self.closed else _interior(lower, upper))
+
+    def log_density(self, value: TensorVariable) -> TensorVariable:
+        valid, params = self._guarded
+        inside, x = self._enclose(value, *params)
+        return or_impossible(self._log_density(x, *params), valid, inside)
+
+    def log_tail(self, value: TensorVariable, upper: bool) -> TensorVariable:
+        valid, params = self._guarded
+        low, high = self._bounds(*params)
+        x = at.floor(as_float(value)) if self.discrete else as_float(value)
+        before = x < low if self.discrete else x <= (-np.inf if low is None else low)
+        after = x >= (np.inf if high is None else high)
+        x = at.switch(before | after, low if self.discrete else _interior(low, high), x)
+        everything, nothing = (before, after) if upper else (after, before)
+        tail = at.switch(everything, 0, self._log_tail(x, upper, *params))
+        return or_impossible(tail, valid, ~nothing)
+
+    def guess(self) -> Pair:
+        return finite_guess(*map(as_float, self._guess(*self._guarded[1])))
+
+    def moments(self) -> Pair | None:
+        moments = self._moments(*self.params)
+        return None if moments is None else (as_float(moments[0]), as_float(moments[1]))
+
+    def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
+        arrays = [
+            np.asarray(param, np.int64 if domain in (WHOLE, COUNT) else np.float64)
+            for domain, param in zip(self.domains.values(), params)
+        ]
+        try:
+            return np.asarray(self._draw(rng, shape, *arrays))
+        except ValueError as error:
+            raise ModelError(f"Cannot draw from this {self.family} law: {error}") from error
+
+    def _draw(
+        self, rng: np.random.Generator, shape: tuple[int, ...], *params: Any, **_: Any
+    ) -> Any:
+        return self.op.rng_fn(rng, *params, shape)
+
+
+def _interior(lower: Any, upper: Any) -> Any:
+    if upper is None:
+        return 0 if lower is None else lower + 1
+    return (lower + upper) / 2

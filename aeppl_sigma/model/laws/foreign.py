@@ -1,0 +1,111 @@
+"""The law of a user's own `RandomVariable`, from the density that it registered with aeppl."""
+
+from functools import cached_property
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.graphs import as_float, constant, replace
+from aeppl_sigma.model.laws.base import Check, Law, Support
+from aeppl_sigma.model.laws.free import Pair
+from aeppl_sigma.model.laws.special import log_subtract, or_impossible
+
+import aesara.tensor as at
+import numpy as np
+from aeppl import transforms
+from aeppl.logprob import _logcdf, _logprob
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor.math import All
+from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.random.type import random_generator_type
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+_FIXED_BOUNDS = {
+    transforms.LogTransform: (0, None),
+    transforms.LogOddsTransform: (0, 1),
+    transforms.CircularTransform: (-np.pi, np.pi),
+}
+
+
+def _without_checks(graph: Tensor) -> tuple[Tensor, list[Check]]:
+    """`graph` without its assertions, and those, entry by entry where they were ``all(...)``."""
+    checks = []
+    while node := next((n for n in toposort([graph]) if isinstance(n.op, CheckAndRaise)), None):
+        for condition in node.inputs[1:]:
+            if condition.owner and isinstance(condition.owner.op, All):
+                condition = condition.owner.inputs[0]
+            checks.append(Check(at.neq(condition, 0), f"its parameters need {node.op.msg}"))
+        (graph,) = replace([graph], {node.outputs[0]: node.inputs[0]})
+    return graph, checks
+
+
+class Foreign(Law):
+    """The support is that of the Op's default transform.
+
+    As in aeppl, a continuous variable without one lives on the real line. A discrete one has no
+    known states, so it can be observed and drawn, but not summed out.
+    """
+
+    def __init__(self, op: RandomVariable, *params: Tensor) -> None:
+        self.op, self.family, self.event_ndim = op, op.name, op.ndim_supp
+        self.discrete = op.dtype is not None and "float" not in op.dtype
+        # Literals arrive as int8 or float32, in which densities overflow or lose digits.
+        self.params = tuple(as_float(param) for param in params)
+        self.param_ndims = tuple(op.ndims_params)
+
+    def with_params(self, params: tuple[Tensor, ...]) -> "Foreign":
+        return Foreign(self.op, *params)
+
+    @cached_property
+    def _node(self) -> Any:
+        rng, size = random_generator_type(), constant([], "int64")
+        return self.op.make_node(rng, size, self.op.dtype or "float64", *self.params)
+
+    def _score(self, rule: Any, value: Tensor) -> tuple[Tensor, list[Check]]:
+        value = at.cast(value, "int64") if self.discrete else as_float(value)
+        result = rule(self.op, (value,) if rule is _logprob else value, *self._node.inputs)
+        return _without_checks(as_float(result))
+
+    def _guard(self, log_value: Tensor, checks: list[Check]) -> Tensor:
+        scalar = not any(self.param_ndims) and not self.event_ndim
+        return or_impossible(log_value, *(c.holds if scalar else c.holds.all() for c in checks))
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return self._guard(*self._score(_logprob, value))
+
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        if _logcdf.dispatch(type(self.op)) is _logcdf.dispatch(object):
+            return super().log_tail(value, upper)
+        log_cdf, checks = self._score(_logcdf, at.floor(value) if self.discrete else value)
+        return self._guard(log_subtract(0, log_cdf) if upper else log_cdf, checks)
+
+    def checks(self) -> list[Check]:
+        probe = at.TensorType("float64", (None,) * self._node.outputs[1].ndim)()
+        found = self._score(_logprob, probe)[1]
+        return [c for c in found if not any(probe in n.inputs for n in toposort([c.holds]))]
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        whole = [Check(at.eq(value % 1, 0), "the data must be whole numbers")]
+        return super().data_checks(value) + whole * self.discrete
+
+    def support(self) -> Support:
+        if self.discrete:
+            return Support("other")
+        node = transforms._default_transformed_rv(self.op, self._node)
+        if node is None:
+            return Support("real")
+        transform = node.op.transform
+        if isinstance(transform, transforms.SimplexTransform):
+            return Support("simplex", as_float(0), as_float(1))
+        if isinstance(transform, transforms.IntervalTransform):
+            bounds = transform.args_fn(*self._node.inputs)
+        elif (bounds := _FIXED_BOUNDS.get(type(transform))) is None:
+            return Support("other")
+        return Support("real", *(bound if bound is None else as_float(bound) for bound in bounds))
+
+    def guess(self) -> Pair:
+        return as_float(0), as_float(3)
+
+    def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
+        batch = shape[: len(shape) - self.event_ndim]
+        return np.asarray(self.op.rng_fn(rng, *map(np.asarray, params), batch or None))

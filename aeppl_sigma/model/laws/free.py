@@ -1,0 +1,102 @@
+"""Unconstrained coordinates for an interval. A bound is None, or infinite in some entries."""
+
+from typing import Any
+
+from aeppl_sigma.model.laws.patterns import is_scalar, literal
+from aeppl_sigma.model.laws.special import is_finite, log_sigmoid
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.special import LogSoftmax
+from aesara.tensor.var import TensorVariable
+
+Bound = TensorVariable | None
+Pair = tuple[TensorVariable, TensorVariable]
+
+
+def _by_bounds(rule: Any, lower: Bound, upper: Bound) -> list[TensorVariable]:
+    """`rule(lower, upper)`, which takes finite bounds or None, chosen entry by entry."""
+    bounds = [lower, upper]
+    for side, bound in enumerate(bounds):
+        entries = None if bound is None else literal(bound)
+        if bound is None or (entries is not None and np.isfinite(entries).all()):
+            continue
+        finite, other = is_finite(bound), bounds[1 - side]
+        filler = 0 if other is None else at.switch(is_finite(other), other, 0) + (2 * side - 1)
+
+        def with_bound(bound: Bound, side: int = side, other: Bound = other) -> Any:
+            if side:
+                return rule(other, bound)
+            return _by_bounds(lambda _, upper: rule(bound, upper), None, other)
+
+        bounded, unbounded = with_bound(at.switch(finite, bound, filler)), with_bound(None)
+        return [at.switch(finite, a, b) for a, b in zip(bounded, unbounded)]
+    return list(rule(lower, upper))
+
+
+def constrain(free: TensorVariable, lower: Bound, upper: Bound) -> Pair:
+    """The value between the bounds, and the log Jacobian."""
+
+    def rule(lower: Bound, upper: Bound) -> Pair:
+        if upper is None:
+            if lower is None:
+                return free, at.zeros_like(free)
+            return at.exp(free) if is_scalar(lower, 0) else lower + at.exp(free), free
+        if lower is None:
+            return upper - at.exp(free), free
+        width = upper - lower
+        # Measured from the nearer bound, rounding cannot take the value outside.
+        value = at.switch(
+            free < 0, lower + width * at.sigmoid(free), upper - width * at.sigmoid(-free)
+        )
+        return value, at.log(width) + log_sigmoid(free) + log_sigmoid(-free)
+
+    value, log_jacobian = _by_bounds(rule, lower, upper)
+    return value, log_jacobian
+
+
+def constrain_simplex(free: TensorVariable) -> TensorVariable:
+    """The logs of the point whose log ratios to its last entry are `free`.
+
+    Their sum is the log Jacobian.
+    """
+    last = at.zeros_like(free.sum(axis=-1, keepdims=True))
+    return LogSoftmax(free.ndim - 1)(at.join(free.ndim - 1, free, last))
+
+
+def unconstrain(value: TensorVariable, lower: Bound, upper: Bound) -> TensorVariable:
+    """The inverse of `constrain`."""
+
+    def rule(lower: Bound, upper: Bound) -> list[TensorVariable]:
+        if upper is None:
+            return [value if lower is None else at.log(value - lower)]
+        return [at.log(upper - value if lower is None else (value - lower) / (upper - value))]
+
+    return _by_bounds(rule, lower, upper)[0]
+
+
+def guess_within(
+    centre: TensorVariable, spread: TensorVariable, lower: Bound, upper: Bound
+) -> Pair:
+    """A free centre and spread for a bump of this `centre` and `spread`, cut to the bounds."""
+
+    def depth(inside: TensorVariable) -> TensorVariable:
+        # Beyond a bound, the mass hugs it ever more closely.
+        return at.switch(inside > 0, inside + spread, at.square(spread) / (spread + abs(inside)))
+
+    def rule(lower: Bound, upper: Bound) -> Pair:
+        if lower is None and upper is None:
+            return centre, spread
+        if lower is None or upper is None:
+            distance = depth(centre - lower if upper is None else upper - centre)
+            return at.log(distance), at.minimum(spread / distance, 1.5)
+        above, below = depth(centre - lower), depth(upper - centre)
+        return at.log(above / below), at.minimum(spread / above + spread / below, 1.8)
+
+    return finite_guess(*_by_bounds(rule, lower, upper))
+
+
+def finite_guess(centre: Any, spread: Any) -> Pair:
+    """The same, with 0 and 1 in place of what is not usable."""
+    usable = is_finite(spread) & (spread > 0)
+    return at.switch(is_finite(centre), centre, 0), at.switch(usable, spread, 1)

@@ -1,0 +1,146 @@
+"""An index that selects among laws."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.laws.base import Check, Law, Support
+from aeppl_sigma.model.laws.composite import Composite, rough_bump
+from aeppl_sigma.model.laws.family import Family
+from aeppl_sigma.model.laws.free import Pair
+from aeppl_sigma.model.laws.patterns import literal
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+
+
+def mixture(index: Tensor, components: Sequence[Law]) -> Law:
+    """The law of ``components[index]``, given the index, which is read as NumPy reads it.
+
+    `index` broadcasts against the batch shape and must pass `index_check`. Components of one
+    family give one law of that family, with looked-up parameters.
+    """
+    depth = max(law.event_ndim for law in components)
+    if any(law.event_ndim != depth for law in components):
+        raise ModelError(
+            "A mixture cannot join scalar and vector distributions. Write the scalar components "
+            "as vector distributions too, such as an mvnormal with a diagonal covariance."
+        )
+    first = components[0]
+    if isinstance(first, Family) and all(_same_family(first, law) for law in components):
+        columns = zip(zip(*(law.params for law in components)), first.param_ndims)
+        return first.with_params(tuple(_select(index, column, ndim) for column, ndim in columns))
+    return Mixture(components, [index], 0)
+
+
+def switched(condition: Tensor, then: Law, otherwise: Law) -> Law:
+    """The law of ``switch(condition, then, otherwise)``, given the condition."""
+    return mixture(
+        condition if condition.dtype == "bool" else at.neq(condition, 0), [otherwise, then]
+    )
+
+
+def index_check(index: Tensor, count: int) -> Check:
+    """That `index` selects one of `count` components."""
+    return Check((index >= -count) & (index < count), f"its index must select one of {count} parts")
+
+
+def _same_family(a: Law, b: Law) -> bool:
+    # A categorical's list of probabilities may differ in length where its value does not.
+    return type(a) is type(b) and all(
+        ndim <= a.event_ndim or x.type.shape[-1] == y.type.shape[-1] is not None or a.event_ndim
+        for x, y, ndim in zip(a.params, b.params, a.param_ndims)
+    )
+
+
+def _is_chosen(index: Tensor, position: int, count: int) -> Tensor:
+    if index.dtype == "bool":
+        return index if position == 1 else at.eq(index, position)
+    return at.eq(index, position) | at.eq(index, position - count)
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    entries = literal(a), literal(b)
+    scalars = all(value is not None and value.size == 1 for value in entries)
+    return a is b or (scalars and bool(np.all(entries[0] == entries[1])))
+
+
+def _select(index: Tensor, options: Sequence[Tensor], core_ndim: int = 0) -> Tensor:
+    result = options[0]
+    if all(_alike(result, option) for option in options):
+        return result
+    index = at.shape_padright(index, core_ndim) if core_ndim else index
+    for position in range(1, len(options)):
+        result = at.switch(_is_chosen(index, position, len(options)), options[position], result)
+    return result
+
+
+class Mixture(Composite):
+    """Components of different families, given the index.
+
+    Where one of them has a point mass, the densities of the others count for nothing.
+    """
+
+    family = "mixture"
+
+    def __init__(self, parts: Sequence[Law], operands: Sequence[Any], operand_ndim: int) -> None:
+        super().__init__(parts, operands, operand_ndim)
+        self.discrete = all(part.discrete for part in parts)
+
+    def _chosen(self, of_part: Callable[[Law], Tensor], core_ndim: int = 0) -> Tensor:
+        return _select(self.operands[0], [of_part(part) for part in self.parts], core_ndim)
+
+    def is_atom(self, value: Tensor) -> Tensor | None:
+        atoms = [atom for part in self.parts if (atom := part.is_atom(value)) is not None]
+        return reduce(at.or_, atoms) if atoms else None
+
+    def log_density(self, value: Tensor) -> Tensor:
+        atom = None if self.discrete else self.is_atom(value)
+
+        def score(part: Law) -> Tensor:
+            if atom is None or part.discrete:
+                return part.log_density(value)
+            own = part.is_atom(value)
+            return at.switch(atom if own is None else atom & ~own, -np.inf, part.log_density(value))
+
+        return self._chosen(score)
+
+    def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
+        if self.event_ndim:
+            return self._chosen(lambda part: part.masked_log_density(value, mask))
+        return super().masked_log_density(value, mask)
+
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
+        return self._chosen(lambda part: part.log_tail(value, upper))
+
+    def support(self) -> Support:
+        # The hull, so that a value's free coordinates do not depend on the index.
+        supports = [part.support() for part in self.parts]
+        kinds = {support.kind for support in supports}
+        lowers, uppers = [s.lower for s in supports], [s.upper for s in supports]
+        return Support(
+            kinds.pop() if len(kinds) == 1 and kinds != {"simplex"} else "other",
+            None if any(bound is None for bound in lowers) else reduce(at.minimum, lowers),
+            None if any(bound is None for bound in uppers) else reduce(at.maximum, uppers),
+        )
+
+    def _chosen_pair(self, pairs: Sequence[Pair]) -> Pair:
+        first, second = (_select(self.operands[0], row, self.event_ndim) for row in zip(*pairs))
+        return first, second
+
+    def guess(self) -> Pair:
+        return self.guess_from(*self._chosen_pair([rough_bump(part) for part in self.parts]))
+
+    def moments(self) -> Pair | None:
+        known = [pair for part in self.parts if (pair := part.moments()) is not None]
+        return self._chosen_pair(known) if len(known) == len(self.parts) else None
+
+    def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
+        groups, (index,) = self.split(params)
+        draws = np.stack([part.draw(rng, own, shape) for part, own in zip(self.parts, groups)])
+        index = np.asarray(index, np.int64)[(..., *[None] * self.event_ndim)]
+        return np.take_along_axis(draws, np.broadcast_to(index, (1, *shape)), 0)[0]

@@ -1,0 +1,269 @@
+"""Families on the positive numbers, whose free coordinate is the log."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+from aeppl_sigma.model.laws.family import POSITIVE, REAL, Family
+from aeppl_sigma.model.laws.free import Pair
+from aeppl_sigma.model.laws.special import (
+    LOG_2,
+    LOG_ROOT_2PI,
+    log_add,
+    log_beta,
+    log_beta_cdf,
+    log_gamma_tail,
+    log_normal_cdf,
+    log_subtract,
+    or_impossible,
+    xlogy,
+)
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+WIDEST_LOG_SPREAD = 10.0
+
+
+def log_gamma_spread(shape: Tensor) -> Tensor:
+    """Roughly the sd of the log of a gamma variable, but no more than `exp` can take."""
+    return at.minimum(at.sqrt(shape + 0.6) / shape, WIDEST_LOG_SPREAD)
+
+
+class Positive(Family):
+    """A family given by the density of its log, which stays finite where the value underflows."""
+
+    closed = False
+
+    @abstractmethod
+    def _free_density(self, u: Tensor, x: Tensor, *params: Any, **_: Any) -> Tensor:
+        """The log density of u = log(x)."""
+
+    def _log_density(self, x: Tensor, *params: Any) -> Tensor:
+        u = at.log(x)
+        return self._free_density(u, x, *params) - u
+
+    def _bounds(self, *params: Any) -> tuple[Any, Any]:
+        return 0, None
+
+    def from_free(self, free: Tensor) -> Pair:
+        valid, params = self._guarded
+        value = at.exp(free)
+        return value, or_impossible(self._free_density(free, value, *params), valid)
+
+
+class GammaLike(Positive):
+    """A gamma law in some parametrisation."""
+
+    closed = True
+
+    def _shape_and_scale(self, *params: Any, **_: Any) -> tuple[Any, Any]:
+        return params[0], params[1]
+
+    def _remainder(self, x: Tensor, shape: Any, scale: Any) -> Tensor:
+        return x * at.reciprocal(scale) + (at.gammaln(shape) + shape * at.log(scale))
+
+    def _free_density(self, u: Tensor, x: Tensor, *params: Any) -> Tensor:
+        shape, scale = self._shape_and_scale(*params)
+        return shape * u - self._remainder(x, shape, scale)
+
+    def _log_density(self, x: Tensor, *params: Any) -> Tensor:
+        shape, scale = self._shape_and_scale(*params)
+        return xlogy(shape - 1, x) - self._remainder(x, shape, scale)
+
+    def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
+        shape, scale = self._shape_and_scale(*params)
+        return log_gamma_tail(shape, x / scale, upper)
+
+    def _moments(self, *params: Any) -> tuple[Any, Any]:
+        shape, scale = self._shape_and_scale(*params)
+        return shape * scale, shape * scale * scale
+
+    def _guess(self, *params: Any) -> tuple[Any, Any]:
+        shape, scale = self._shape_and_scale(*params)
+        return at.log(shape * scale), log_gamma_spread(shape)
+
+
+class Gamma(GammaLike):
+    """Its parameters are the shape and the scale, although users give the rate."""
+
+    op = at.random.gamma
+    domains = {"shape": POSITIVE, "rate": POSITIVE}
+
+
+class ChiSquare(GammaLike):
+    op = at.random.chisquare
+    domains = {"degrees of freedom": POSITIVE}
+
+    def _shape_and_scale(self, df: Tensor) -> tuple[Any, Any]:
+        return df / 2, at.constant(2, dtype=df.dtype)
+
+
+class Exponential(Positive):
+    op = at.random.exponential
+    domains = {"scale": POSITIVE}
+    closed = True
+
+    def _log_density(self, x: Tensor, scale: Tensor) -> Tensor:
+        return x * (-1 / scale) - at.log(scale)
+
+    def _free_density(self, u: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        return self._log_density(x, scale) + u
+
+    def _log_tail(self, x: Tensor, upper: bool, scale: Tensor) -> Tensor:
+        return _from_hazard(x / scale, upper)
+
+    def _moments(self, scale: Tensor) -> tuple[Any, Any]:
+        return scale, at.square(scale)
+
+    def _guess(self, scale: Tensor) -> tuple[Any, Any]:
+        return at.log(scale), 1.3
+
+
+def _from_hazard(cumulative: Tensor, upper: bool) -> Tensor:
+    return -cumulative if upper else log_subtract(0, -cumulative)
+
+
+class InverseGamma(Positive):
+    op = at.random.invgamma
+    domains = {"shape": POSITIVE, "scale": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
+        return (shape * at.log(scale) - at.gammaln(shape)) - shape * u - scale / x
+
+    def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
+        return log_gamma_tail(shape, scale / x, not upper)
+
+    def _moments(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        mean = at.switch(shape > 1, scale / (shape - 1), np.inf)
+        return mean, at.switch(shape > 2, at.square(mean) / (shape - 2), np.inf)
+
+    def _guess(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        return at.log(scale / shape), log_gamma_spread(shape)
+
+
+class LogNormal(Positive):
+    op = at.random.lognormal
+    domains = {"mean of the log": REAL, "sd of the log": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, mean: Tensor, sd: Tensor) -> Tensor:
+        return -0.5 * at.square((u - mean) * at.reciprocal(sd)) - (at.log(sd) + LOG_ROOT_2PI)
+
+    def _log_tail(self, x: Tensor, upper: bool, mean: Tensor, sd: Tensor) -> Tensor:
+        z = (at.log(x) - mean) / sd
+        return log_normal_cdf(-z if upper else z)
+
+    def _moments(self, mean: Tensor, sd: Tensor) -> tuple[Any, Any]:
+        first = at.exp(mean + 0.5 * at.square(sd))
+        return first, at.square(first) * at.expm1(at.square(sd))
+
+    def _guess(self, mean: Tensor, sd: Tensor) -> tuple[Any, Any]:
+        return mean, sd
+
+
+class Weibull(Positive):
+    op = at.random.weibull
+    domains = {"shape": POSITIVE}
+    closed = True
+
+    def _free_density(self, u: Tensor, x: Tensor, shape: Tensor) -> Tensor:
+        return at.log(shape) + shape * u - at.exp(shape * u)
+
+    def _log_density(self, x: Tensor, shape: Tensor) -> Tensor:
+        return at.log(shape) + xlogy(shape - 1, x) - at.exp(xlogy(shape, x))
+
+    def _log_tail(self, x: Tensor, upper: bool, shape: Tensor) -> Tensor:
+        return _from_hazard(x**shape, upper)
+
+    def _moments(self, shape: Tensor) -> tuple[Any, Any]:
+        first, second = (at.exp(at.gammaln(1 + k / shape)) for k in (1, 2))
+        return first, second - at.square(first)
+
+    def _guess(self, shape: Tensor) -> tuple[Any, Any]:
+        return 0, at.minimum(1.3 / shape, WIDEST_LOG_SPREAD)
+
+
+class Rayleigh(Positive):
+    op = at.random.rayleigh
+    domains = {"scale": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, scale: Tensor) -> Tensor:
+        return 2 * (u - at.log(scale)) - 0.5 * at.square(x / scale)
+
+    def _log_tail(self, x: Tensor, upper: bool, scale: Tensor) -> Tensor:
+        return _from_hazard(0.5 * at.square(x / scale), upper)
+
+    def _moments(self, scale: Tensor) -> tuple[Any, Any]:
+        return scale * math.sqrt(math.pi / 2), at.square(scale) * (2 - math.pi / 2)
+
+    def _guess(self, scale: Tensor) -> tuple[Any, Any]:
+        return at.log(scale) + LOG_2 / 2, 0.7
+
+
+class GeneralisedGamma(Positive):
+    op = at.random.gengamma
+    domains = {"alpha": POSITIVE, "power": POSITIVE, "scale": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, alpha: Any, power: Any, scale: Any) -> Tensor:
+        v = u - at.log(scale)
+        return alpha * v - at.exp(power * v) + (at.log(power) - at.gammaln(alpha / power))
+
+    def _log_tail(self, x: Tensor, upper: bool, alpha: Any, power: Any, scale: Any) -> Tensor:
+        return log_gamma_tail(alpha / power, (x / scale) ** power, upper)
+
+    def _moments(self, alpha: Tensor, power: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        first, second = (
+            at.exp(at.gammaln((alpha + k) / power) - at.gammaln(alpha / power)) for k in (1, 2)
+        )
+        return scale * first, at.square(scale) * (second - at.square(first))
+
+    def _guess(self, alpha: Tensor, power: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        shape = alpha / power
+        return at.log(scale) + at.log(shape) / power, log_gamma_spread(shape) / power
+
+
+class Wald(Positive):
+    op = at.random.wald
+    domains = {"mean": POSITIVE, "scale": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+        distance = scale / x * at.square(x / mean - 1)
+        return 0.5 * (at.log(scale) - u - distance) - LOG_ROOT_2PI
+
+    def _log_tail(self, x: Tensor, upper: bool, mean: Tensor, scale: Tensor) -> Tensor:
+        root = at.sqrt(scale / x)
+        direct = root * (x / mean - 1)
+        reflected = 2 * scale / mean + log_normal_cdf(-root * (x / mean + 1))
+        if upper:
+            return log_subtract(log_normal_cdf(-direct), reflected)
+        return log_add(log_normal_cdf(direct), reflected)
+
+    def _moments(self, mean: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        return mean, mean**3 / scale
+
+    def _guess(self, mean: Tensor, scale: Tensor) -> tuple[Any, Any]:
+        variance = at.log1p(mean / scale)
+        return at.log(mean) - variance / 2, at.sqrt(variance)
+
+
+class VarianceRatio(Positive):
+    op = at.random.f
+    domains = {"numerator degrees": POSITIVE, "denominator degrees": POSITIVE}
+
+    def _free_density(self, u: Tensor, x: Tensor, m: Tensor, n: Tensor) -> Tensor:
+        odds = u + at.log(m / n)
+        return -0.5 * (m * at.softplus(-odds) + n * at.softplus(odds)) - log_beta(m / 2, n / 2)
+
+    def _log_tail(self, x: Tensor, upper: bool, m: Tensor, n: Tensor) -> Tensor:
+        if upper:
+            return log_beta_cdf(n / 2, m / 2, n / (m * x + n))
+        return log_beta_cdf(m / 2, n / 2, 1 / (1 + n / (m * x)))
+
+    def _moments(self, m: Tensor, n: Tensor) -> tuple[Any, Any]:
+        mean = at.switch(n > 2, n / (n - 2), np.inf)
+        return mean, at.switch(n > 4, 2 * at.square(mean) * (m + n - 2) / (m * (n - 4)), np.inf)
+
+    def _guess(self, m: Tensor, n: Tensor) -> tuple[Any, Any]:
+        return 0, log_gamma_spread(m * n / (m + n) / 2)

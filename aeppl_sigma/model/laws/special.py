@@ -1,0 +1,156 @@
+"""Stable elementwise pieces of densities.
+
+No rewrite simplifies these graphs, and the gradient of a `switch` multiplies the branch not taken
+by zero. So each function feeds its unused branch a harmless argument.
+"""
+
+import math
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+from aeppl_sigma.backend.graphs import as_float, float_dtype
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+LOG_2 = math.log(2)
+LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
+FRACTION_DEPTH = 8  # ample where a tail underflows, some ten standard deviations out or more
+
+
+def precision() -> np.finfo:
+    """The limits of our floating dtype."""
+    return np.finfo(float_dtype())
+
+
+def is_finite(x: Any) -> Any:
+    return abs(x) < np.inf
+
+
+def is_whole(x: TensorVariable) -> TensorVariable:
+    return at.eq(x, at.floor(x))
+
+
+def all_of(conditions: Iterable[Any]) -> TensorVariable | None:
+    """The conjunction of those `conditions` that are not None, if there are any."""
+    given = [condition for condition in conditions if condition is not None]
+    return reduce(at.and_, given) if given else None
+
+
+def or_impossible(log_value: TensorVariable, *conditions: Any) -> TensorVariable:
+    """`log_value`, but ``-inf`` where it is NaN or ``inf`` or where a condition fails."""
+    holds = all_of(conditions)
+    # The conditions rarely span the whole lattice, so as a limit they cost nothing in each cell.
+    limit = as_float(np.inf) if holds is None else at.switch(holds, as_float(np.inf), -np.inf)
+    return at.switch(log_value < limit, log_value, -np.inf)
+
+
+def log0(x: TensorVariable) -> TensorVariable:
+    """``log(x)``, which is ``-inf`` with a zero gradient unless x is positive."""
+    positive = x > 0
+    return at.switch(positive, at.log(at.switch(positive, x, 1)), -np.inf)
+
+
+def xlogy(a: TensorVariable, x: TensorVariable) -> TensorVariable:
+    """``a * log(x)``; at x = 0 it is 0 if a is, and else ``-inf``."""
+    positive = x > 0
+    return at.switch(positive | at.eq(a, 0), a * at.log(at.switch(positive, x, 1)), -np.inf)
+
+
+def xlog1my(a: TensorVariable, x: TensorVariable) -> TensorVariable:
+    """``xlogy(a, 1 - x)``, exact for small x."""
+    below = x < 1
+    return at.switch(below | at.eq(a, 0), a * at.log1p(-at.switch(below, x, 0)), -np.inf)
+
+
+def log_sigmoid(x: TensorVariable) -> TensorVariable:
+    return -at.softplus(-x)
+
+
+def log_add(*terms: TensorVariable) -> TensorVariable:
+    """The log of the sum of the exponentials."""
+    top = reduce(at.maximum, terms)
+    shift = at.switch(top > -np.inf, top, 0)
+    return shift + log0(at.add(*(at.exp(term - shift) for term in terms)))
+
+
+def log_subtract(a: Any, b: TensorVariable) -> TensorVariable:
+    """``log(exp(a) - exp(b))``, or ``-inf`` where that is not positive."""
+    positive = a > b
+    return at.switch(positive, a + at.log(-at.expm1(at.switch(positive, b - a, -1))), -np.inf)
+
+
+def log_beta(a: TensorVariable, b: TensorVariable) -> TensorVariable:
+    return at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
+
+
+def log_choose(n: TensorVariable, k: TensorVariable) -> TensorVariable:
+    return at.gammaln(n + 1) - at.gammaln(k + 1) - at.gammaln(n - k + 1)
+
+
+def log_rising(a: TensorVariable, k: Any) -> TensorVariable:
+    """``gammaln(a + k) - gammaln(a)``, by Stirling's series where the two would cancel."""
+    large = a > 1000
+    b, c = at.switch(large, a, 1000), at.switch(large, 1, a)
+    series = k * (at.log(b) - 1) + (b + k - 0.5) * at.log1p(k / b) + (1 / (b + k) - 1 / b) / 12
+    return at.switch(large, series, at.gammaln(c + k) - at.gammaln(c))
+
+
+def log_bessel_i0_scaled(x: TensorVariable) -> TensorVariable:
+    """``log(i0(x)) - x`` for x >= 0."""
+    large = x > 60
+    near, far = at.switch(large, 0, x), at.switch(large, x, 60)
+    series: Any = 1
+    for k in range(7, 0, -1):
+        series = 1 + (2 * k - 1) ** 2 / (8 * k) * series / far
+    asymptote = at.log(series) - 0.5 * at.log(far) - LOG_ROOT_2PI
+    return at.switch(large, asymptote, at.log(at.i0(near)) - near)
+
+
+def log_normal_cdf(z: TensorVariable) -> TensorVariable:
+    """The log of the standard normal distribution function."""
+    remote = z < -12
+    near, far = at.switch(remote, 0, z), at.switch(remote, -z, 12)
+    fraction = far
+    for k in range(FRACTION_DEPTH, 0, -1):
+        fraction = far + k / fraction
+    tail = -0.5 * at.square(far) - LOG_ROOT_2PI - at.log(fraction)
+    return at.switch(remote, tail, at.log(at.erfc(near * -math.sqrt(0.5))) - LOG_2)
+
+
+def _underflows(probability: TensorVariable) -> TensorVariable:
+    return probability < float(precision().tiny) ** 0.8
+
+
+def log_gamma_tail(a: TensorVariable, x: TensorVariable, upper: bool) -> TensorVariable:
+    """The log of a regularised incomplete gamma function, also where that underflows."""
+    direct = at.gammaincc(a, x) if upper else at.gammainc(a, x)
+    remote = _underflows(direct)
+    if upper:
+        gap = at.switch(remote, x - a, a + 100)
+        fraction = gap + (FRACTION_DEPTH + 1)
+        for k in range(FRACTION_DEPTH // 2, 0, -1):
+            fraction = gap + (2 * k - 1) + k * (a - k) / fraction
+    else:
+        far = at.switch(remote, x, 0)
+        fraction = a + FRACTION_DEPTH
+        for k in range(FRACTION_DEPTH, 0, -1):
+            fraction = a + (k - 1) + (-(a + k // 2) if k % 2 else k // 2) * far / fraction
+    tail = xlogy(a, x) - x - at.gammaln(a) - at.log(fraction)
+    return at.switch(remote, tail, log0(direct))
+
+
+def log_beta_cdf(a: TensorVariable, b: TensorVariable, x: TensorVariable) -> TensorVariable:
+    """The log of the regularised incomplete beta function, also where that underflows."""
+    direct = at.betainc(a, b, x)
+    remote = _underflows(direct)
+    far = at.switch(remote, x, 0)
+    fraction: Any = 1
+    for k in range(FRACTION_DEPTH, 0, -1):
+        m = k // 2
+        weight = -(a + m) * (a + b + m) if k % 2 else m * (b - m)
+        fraction = 1 + weight * far / ((a + (k - 1)) * (a + k) * fraction)
+    tail = xlogy(a, x) + xlog1my(b, x) - log_beta(a, b) - at.log(a * fraction)
+    return at.switch(remote, tail, log0(direct))

@@ -1,0 +1,167 @@
+"""Families whose event is a vector."""
+
+from typing import Any
+
+from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.model.laws.base import Check, Support
+from aeppl_sigma.model.laws.bounded import log_ratio_spread
+from aeppl_sigma.model.laws.categorical import (
+    SUM_TOLERANCE,
+    log_probabilities,
+    on_simplex,
+    simplex_check,
+)
+from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Family
+from aeppl_sigma.model.laws.free import Pair, constrain_simplex
+from aeppl_sigma.model.laws.special import is_whole, or_impossible, precision, xlogy
+from aeppl_sigma.ops.mvnormal import MvNormalLogDensity, mvnormal_log_density
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+
+
+def _total(x: Tensor) -> Tensor:
+    return x.sum(axis=-1, keepdims=True)
+
+
+def _masked_sum(x: Tensor, mask: Tensor) -> Tensor:
+    return at.switch(mask, x, 0).sum(axis=-1)
+
+
+class MvNormal(Family):
+    op = at.random.multivariate_normal
+    domains = {"mean": REAL, "covariance": REAL}
+
+    def checks(self) -> list[Check]:
+        cov = self.params[1]
+        origin, everything = at.zeros_like(cov.sum(axis=-1)), constant([True])
+        ridged = MvNormalLogDensity(ridge=float(precision().eps) ** 0.5)
+        demand = "the covariance must be symmetric and positive definite"
+        return [
+            *super().checks(),
+            Check(ridged(origin, cov, everything) > -np.inf, demand),
+            Check(mvnormal_log_density(origin, cov, everything) > -np.inf, demand, singular=True),
+        ]
+
+    def _log_density(self, x: Tensor, mean: Tensor, cov: Tensor) -> Tensor:
+        return mvnormal_log_density(x - mean, cov, constant([True]))
+
+    def log_density(self, value: Tensor) -> Tensor:
+        return self._log_density(as_float(value), *self.params)
+
+    def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
+        mean, cov = self.params
+        return mvnormal_log_density(as_float(value) - mean, cov, at.as_tensor(mask))
+
+    def from_free(self, free: Tensor) -> Pair:
+        return free, self.log_density(free)
+
+    def _moments(self, mean: Tensor, cov: Tensor) -> tuple[Any, Any]:
+        static = cov.type.shape[-1]
+        identity = at.eye(cov.shape[-1], dtype="bool") if static is None else np.eye(static) > 0
+        return mean, _masked_sum(cov, identity)
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], mean: Any, cov: Any) -> Any:
+        try:
+            root = np.linalg.cholesky(cov)
+        except np.linalg.LinAlgError:
+            variances, axes = np.linalg.eigh(cov)
+            root = axes * np.sqrt(np.maximum(variances, 0))[..., None, :]
+        return mean + np.einsum("...ij,...j->...i", root, rng.standard_normal(shape))
+
+
+class Dirichlet(Family):
+    op = at.random.dirichlet
+    domains = {"concentrations": POSITIVE}
+
+    def support(self) -> Support:
+        return Support("simplex", as_float(0), as_float(1))
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        return [simplex_check(as_float(value), "data")]
+
+    def _log_constant(self, alpha: Tensor) -> Tensor:
+        return at.gammaln(alpha.sum(axis=-1)) - at.gammaln(alpha).sum(axis=-1)
+
+    def _enclose(self, value: Any, *params: Any) -> tuple[Tensor, Tensor]:
+        x = as_float(value)
+        return on_simplex(x), x
+
+    def _log_density(self, x: Tensor, alpha: Tensor) -> Tensor:
+        return xlogy(alpha - 1, x).sum(axis=-1) + self._log_constant(alpha)
+
+    def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
+        # The missing entries, added up, are one more entry of a Dirichlet vector.
+        valid, (alpha,) = self._guarded
+        x, mask = as_float(value), at.as_tensor(mask)
+        seen = _masked_sum(xlogy(alpha - 1, x) - at.gammaln(alpha), mask)
+        rest, gaps = 1 - _masked_sum(x, mask), at.any(~mask, axis=-1)
+        pooled = at.switch(gaps, _masked_sum(alpha, ~mask), 1)
+        unseen = xlogy(pooled - 1, rest) - at.gammaln(pooled)
+        fits = at.switch(gaps, rest >= 0, abs(rest) <= SUM_TOLERANCE)
+        inside = fits & at.all(~mask | (x >= 0), axis=-1)
+        return or_impossible(seen + unseen + at.gammaln(alpha.sum(axis=-1)), valid, inside)
+
+    def from_free(self, free: Tensor) -> Pair:
+        valid, (alpha,) = self._guarded
+        logs = constrain_simplex(free)
+        log_density = (alpha * logs).sum(axis=-1) + self._log_constant(alpha)
+        return at.exp(logs), or_impossible(log_density, valid)
+
+    def _moments(self, alpha: Tensor) -> tuple[Any, Any]:
+        mean = alpha / _total(alpha)
+        return mean, mean * (1 - mean) / (_total(alpha) + 1)
+
+    def _guess(self, alpha: Tensor) -> tuple[Any, Any]:
+        others, last = alpha[..., :-1], alpha[..., -1:]
+        return at.log(others / last), log_ratio_spread(others, last)
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], alpha: np.ndarray) -> Any:
+        # In logs, because gamma draws of a small shape underflow.
+        logs = np.log(rng.gamma(alpha + 1, size=shape)) - rng.exponential(size=shape) / alpha
+        weights = np.exp(logs - logs.max(axis=-1, keepdims=True))
+        return weights / weights.sum(axis=-1, keepdims=True)
+
+
+class Multinomial(Family):
+    op = at.random.multinomial
+    domains = {"number of trials": COUNT, "probabilities": REAL}
+
+    def checks(self) -> list[Check]:
+        return [*super().checks(), simplex_check(self.params[1])]
+
+    def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
+        return 0, at.shape_padright(n)
+
+    def _log_density(self, x: Tensor, n: Tensor, p: Tensor) -> Tensor:
+        """The term of each entry."""
+        return x * at.switch(x > 0, log_probabilities(p), 0) - at.gammaln(x + 1)
+
+    def _log_mass(self, counts: Tensor, rest: Any, fits: Tensor) -> Tensor:
+        n, p = self.params
+        counted = (counts >= 0) & is_whole(counts)
+        terms = self._log_density(at.switch(counted, counts, 0), n, p).sum(axis=-1)
+        conditions = (fits, at.all(counted, axis=-1), on_simplex(p), COUNT.test(n))
+        return or_impossible(terms + rest + at.gammaln(n + 1), *conditions)
+
+    def log_density(self, value: Tensor) -> Tensor:
+        counts = as_float(value)
+        return self._log_mass(counts, 0, at.eq(counts.sum(axis=-1), self.params[0]))
+
+    def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
+        n, p = self.params
+        counts = at.switch(mask, as_float(value), 0)
+        left = n - counts.sum(axis=-1)
+        pooled = at.maximum(left, 0)
+        rest = xlogy(pooled, _masked_sum(p, ~at.as_tensor(mask))) - at.gammaln(pooled + 1)
+        return self._log_mass(counts, rest, left >= 0)
+
+    def _moments(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
+        mean = at.shape_padright(n) * p
+        return mean, mean * (1 - p)
+
+    def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], n: Any, p: Any) -> Any:
+        return rng.multinomial(n, p / p.sum(axis=-1, keepdims=True), shape[:-1])

@@ -1,0 +1,51 @@
+"""The base of Ops that work on last axes and broadcast over all others, like a NumPy gufunc."""
+
+from typing import Any, ClassVar
+
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Apply
+from aesara.tensor.type import TensorType
+
+
+class BatchedOp(KernelOp):
+    """One number, of the first input's dtype, for each cell of the broadcast leading axes.
+
+    Attributes
+    ----------
+    core_ndims
+        For each input, and for the output, how many last axes the Op works on.
+    """
+
+    core_ndims: ClassVar[tuple[tuple[int, ...], tuple[int]]]
+
+    def make_node(self, *inputs: Any) -> Apply:
+        pairs = list(zip(map(at.as_tensor, inputs), self.core_ndims[0]))
+        depth = max(x.ndim - core for x, core in pairs)
+        aligned = [
+            x if x.ndim - core == depth else at.shape_padleft(x, depth + core - x.ndim)
+            for x, core in pairs
+        ]
+        shape = []
+        for axis in range(depth):
+            sizes = {x.type.shape[axis] for x in aligned} - {1}
+            shape.append(max(sizes - {None}, default=None if sizes else 1))
+        return Apply(self, aligned, [TensorType(aligned[0].dtype, tuple(shape))()])
+
+    def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
+        depth = node.outputs[0].ndim
+        leading = [shape[:depth] for shape in shapes]
+        return [at.extra_ops.broadcast_shape_iter(leading, arrays_are_shapes=True) if depth else ()]
+
+
+def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
+    """The NumPy or JAX array `x`, summed over the axes on which `shape` has length 1."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size == 1 and x.shape[axis] != 1)
+    return x.sum(axis=axes, keepdims=True) if axes else x
+
+
+def leading_positions(shape: tuple[int, ...]) -> np.ndarray:
+    """For an array of `shape`, the flat position at which each vector along its last axis starts."""
+    return np.arange(0, int(np.prod(shape)), max(shape[-1], 1)).reshape(shape[:-1])
