@@ -12,6 +12,7 @@ from aeppl_sigma.errors import (
 )
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+from aeppl_sigma.model.truncation import truncated
 
 __version__ = "0.1.0"
 
@@ -28,4 +29,5 @@ __all__ = [
     "NotConverged",
     "SigmaError",
     "TooLarge",
+    "truncated",
 ]
