@@ -47,5 +47,5 @@ def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
 
 
 def leading_positions(shape: tuple[int, ...]) -> np.ndarray:
-    """For an array of `shape`, the flat position at which each vector along its last axis starts."""
+    """The flat position at which each vector along the last axis of `shape` starts."""
     return np.arange(0, int(np.prod(shape)), max(shape[-1], 1)).reshape(shape[:-1])

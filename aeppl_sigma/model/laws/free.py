@@ -82,7 +82,8 @@ def guess_within(
 
     def depth(inside: TensorVariable) -> TensorVariable:
         # Beyond a bound, the mass hugs it ever more closely.
-        return at.switch(inside > 0, inside + spread, at.square(spread) / (spread + abs(inside)))
+        beyond = at.square(spread) / (1.4 * spread + abs(inside))
+        return at.switch(inside > 0, at.maximum(inside, 0.7 * spread + inside / 2), beyond)
 
     def rule(lower: Bound, upper: Bound) -> Pair:
         if lower is None and upper is None:

@@ -47,7 +47,7 @@ def _unary(forward: Any, inverse: Any, log_slope: Any, *image: float, **traits: 
 
 
 def _signed_power(x: Any, c: Any) -> Any:
-    return at.sign(x) * abs(x) ** c
+    return at.sgn(x) * abs(x) ** c
 
 
 _NOT_ZERO = (lambda c: at.neq(c, 0), "it cannot be scaled by, or raised to, zero")

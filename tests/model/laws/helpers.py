@@ -43,7 +43,7 @@ def assert_free_density_is_right(law, log_density):
     assert np.isfinite(centre) and 0 < spread < np.inf
     free = centre + spread * np.linspace(-1.9, 2, 7)
     value, scored = (value_of(x) for x in law.from_free(constant(free)))
-    above, below = (value_of(law.from_free(constant(free + h))[0]) for h in (1e-5, -1e-5))
-    slope = np.abs(above - below) / 2e-5
+    above, below = (value_of(law.from_free(constant(free + h))[0]) for h in (1e-4, -1e-4))
+    slope = np.abs(above - below) / 2e-4
     np.testing.assert_allclose(scored, log_density(value) + np.log(slope), atol=1e-5)
     assert scored[3] + np.log(spread) > -4, "the guess misses the mass"

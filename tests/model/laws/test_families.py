@@ -192,7 +192,7 @@ def test_links_keep_their_far_tails():
         assert at_values(Bernoulli(p).log_density, [0, 1]) == pytest.approx([0, -900])
         assert at_values(Binomial(3, p).log_density, 2) == pytest.approx(np.log(3) - 1800)
     assert at_values(Poisson(at.exp(t)).log_density, [0, 1]) == pytest.approx([0, -900])
-    far = law(r.categorical(at.special.softmax(constant([0.0, -900.0]), axis=-1)))
+    far = law(r.categorical(at.special.Softmax(-1)(constant([0.0, -900.0]))))
     assert at_values(far.log_density, [0, 1]) == pytest.approx([0, -900])
 
 
