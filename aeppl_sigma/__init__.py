@@ -10,7 +10,7 @@ from aeppl_sigma.errors import (
     SigmaError,
     TooLarge,
 )
-from aeppl_sigma.graph import FactorGraph
+from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
 from aeppl_sigma.model.truncation import truncated
 
@@ -20,6 +20,7 @@ __all__ = [
     "Auto",
     "Exact",
     "FactorGraph",
+    "FactorNode",
     "FormatError",
     "ImpossibleEvidence",
     "Lattice",
@@ -29,5 +30,6 @@ __all__ = [
     "NotConverged",
     "SigmaError",
     "TooLarge",
+    "VariableNode",
     "truncated",
 ]

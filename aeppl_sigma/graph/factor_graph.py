@@ -1,16 +1,20 @@
 """A factor graph built by hand, from a file, or from a model."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import validation
+from aeppl_sigma.graph.links import Nodes
+from aeppl_sigma.graph.nodes import FactorNode
 from aeppl_sigma.graph.records import Factor, GraphVariable, suggestion
 from aeppl_sigma.graph.tables import Block, Slot, Table
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 class FactorGraph:
@@ -39,6 +43,7 @@ class FactorGraph:
         self.variables: dict[str, GraphVariable] = {}
         self.factors: list[Factor] = []
         self.version = 0
+        self._nodes = Nodes(self.variables)
 
     def __repr__(self) -> str:
         variables = sum(variable.block.count for variable in self.variables.values())
@@ -126,21 +131,20 @@ class FactorGraph:
             Declares the table a conditional distribution of this variable, over whose states it
             sums to 1. Exact inference may then skip it where nothing depends on the child.
         """
-        name = f"f{len(self.factors)}" if name is None else str(name)
+        node = validation.checked_node(log_values) if isinstance(log_values, FactorNode) else None
+        if name is None:
+            name = f"f{len(self.factors)}" if node is None else str(node.name)
         slots, batch = self._read_scope(name, scope)
         sizes = tuple([slot.block.size for slot in slots])
-        values = validation.checked_log_values(name, log_values, batch, sizes)
-        factor = Factor(name, slots, math.prod(batch), values, child)
+        values = None if node else validation.checked_log_values(name, log_values, batch, sizes)
+        factor = Factor(name, slots, math.prod(batch), values, child, node)
         names = factor.scope
         if child is not None and child not in names:
             raise ModelError(f"The child {child!r} of factor {name!r} is not in its scope {names}.")
-        if len(set(names)) == len(names):
-            self.factors.append(factor)
-        else:
-            first, *rest = validation.without_repeats(factor)
-            self.factors.append(first)
-            for number, part in enumerate(rest, 1):
-                self.factors.append(dataclasses.replace(part, name=f"{name}, diagonal {number}"))
+        parts = [factor] if len(set(names)) == len(names) else validation.without_repeats(factor)
+        if node is not None:
+            self._nodes.of_factor(factor)
+        self.factors += parts
         self.version += 1
 
     def _read_scope(self, name: str, scope: Any) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
@@ -169,3 +173,11 @@ class FactorGraph:
         """The graph as the engine sees it: its blocks by name, and a table for each factor."""
         blocks = {name: variable.block for name, variable in self.variables.items()}
         return blocks, [factor.table() for factor in self.factors]
+
+    def to_networkx(self) -> "nx.DiGraph":
+        """The `VariableNode`s and `FactorNode`s, with a `LinkData` under ``"data"`` on each edge.
+
+        Like factors share one node, and one link each way to each variable. Every call gives the
+        same nodes and links, which keep what `compute` has written. `infer` leaves them alone.
+        """
+        return self._nodes.to_networkx(self.factors)

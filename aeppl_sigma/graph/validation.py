@@ -130,6 +130,13 @@ def aligned_slots(
     return tuple(map(Slot, blocks, flat)), shape
 
 
+def checked_node(node: Any) -> Any:
+    """A user's `FactorNode`, once it is known to be initialised."""
+    if not hasattr(node, "in_links"):
+        raise ModelError(f"{type(node).__name__}.__init__ must call `super().__init__(name)`.")
+    return node
+
+
 def check_log_values(name: str, values: np.ndarray) -> None:
     """Refuse NaN and +inf, which no weight can be."""
     if values.size and not values.max() < np.inf:
@@ -214,7 +221,7 @@ def _checked_tensor(
         check = CheckAndRaise(ModelError, _shape_advice(name, batch, sizes) + ".")
         right = at.all(at.eq(tensor.shape, constant(lead + tail, "int64")))
         tensor = at.specify_shape(check(tensor, right), lead + tail)
-    if len(lead) == 1:
+    if lead == (math.prod(batch),):
         return tensor
     if math.prod(lead) == 1:
         return tensor.dimshuffle("x", *range(len(lead), tensor.ndim))
@@ -250,6 +257,7 @@ def _split(factor: Factor, first: int, second: int) -> list[Factor]:
     repeated = _members(factor, np.flatnonzero(same))
     diagonal = dataclasses.replace(
         repeated,
+        name=f"diagonal of {factor.name}",
         slots=repeated.slots[:second] + repeated.slots[second + 1 :],
         log_values=_diagonal(repeated.log_values, first + 1, second + 1),
         child=None,
