@@ -9,12 +9,31 @@ using namespace sigma::loopy;
 
 namespace {
 
-constexpr double task_ns = 8000;
+constexpr double task_ns = 4000;
+constexpr int pair_tiles = 16;
 
 // Some tiles of one group.
 struct Task {
   int64_t group, begin, end;
+  int32_t first_variable;
 };
+
+// parallel_for, where each worker starts on the same share of the tasks in every call and only
+// then helps the others. Messages thus stay in one core's cache from sweep to sweep.
+template <class Body> void parallel_by_shares(int64_t n, double total_ns, const Body& body) {
+  const int shares = total_ns < parallel_threshold_ns ? 1 : max_workers();
+  constexpr int line = 8;
+  Buffer<int64_t> next(shares * line);
+  for (int share = 0; share < shares; share++) next[share * line] = n * share / shares;
+  parallel_for(shares, total_ns, [&](int64_t, int worker) {
+    for (int turn = 0; turn < shares; turn++) {
+      const int share = (worker + turn) % shares;
+      const int64_t end = n * (share + 1) / shares;
+      for (int64_t i; (i = atomic_add(next[share * line], 1)) < end; check_interrupt())
+        body(i, worker);
+    }
+  });
+}
 
 // The schedule, laid out in tiles of `width` factors. A short last tile repeats its last factor.
 struct Layout {
@@ -34,6 +53,11 @@ struct Layout {
       add_group(int(row[0]), row[1], row[2], variables.data<int32_t>() + n_edges, width);
     }
     require(tiled_memories <= INT32_MAX, "too many links");
+    // A worker's share of the factors should touch its share of the variables.
+    if (tasks.empty()) return;
+    qsort(tasks.data(), tasks.size(), sizeof(Task), [](const void* a, const void* b) {
+      return ((const Task*)a)->first_variable - ((const Task*)b)->first_variable;
+    });
   }
 
   int size_of(int64_t variable) const { return starts[variable + 1] - starts[variable]; }
@@ -56,8 +80,10 @@ struct Layout {
     widest = group.width > widest ? group.width : widest;
     double tile_ns = 0.5 * group.cells + 8.0 * group.width;
     int64_t step = int64_t(task_ns / tile_ns) + 1;
-    for (int64_t begin = 0; begin < tiles; begin += step)
-      tasks.push_back({int64_t(groups.size()), begin, begin + step < tiles ? begin + step : tiles});
+    for (int64_t begin = 0; begin < tiles; begin += step) {
+      int64_t end = begin + step < tiles ? begin + step : tiles;
+      tasks.push_back({int64_t(groups.size()), begin, end, variables[begin * width * arity]});
+    }
     factor_ns += tiles * tile_ns;
     groups.push_back(group);
   }
@@ -164,7 +190,7 @@ template <class T> class Sweeps {
   }
 
   template <class Body> void for_each_task(const Body& body) {
-    parallel_for(layout.tasks.size(), layout.factor_ns, [&](int64_t i, int worker) {
+    parallel_by_shares(layout.tasks.size(), layout.factor_ns, [&](int64_t i, int worker) {
       const Task& task = layout.tasks[i];
       results[i] = body(task, layout.groups[task.group], &scratch[5 * layout.widest * worker]);
     });
@@ -272,28 +298,49 @@ template <class T> class Sweeps {
     return shift;
   }
 
+  // These three return the largest change of a link.
+
   template <class Table>
   double update_factors(const Task& task, const Group& group, T damping, V* work) {
-    const bool binary = !maximise && group.arity == 2 && group.sizes[0] == 2 && group.sizes[1] == 2;
+    const bool pairs = !maximise && group.arity == 2 && group.sizes[0] == 2 && group.sizes[1] == 2;
     V residual = {};
-    for (int64_t tile = task.begin; tile < task.end; tile++) {
-      V *memory = memory_of(group, tile), *fresh = work, pair[4];
-      const Table table{table_of(group, tile)};
-      if (binary && binary_pair(table, totals, slots_of(group, tile), memory, pair)) {
-        residual = vmax(write_link(memory, pair, 2, damping), residual);
-        residual = vmax(write_link(memory + 2, pair + 2, 2, damping), residual);
-        continue;
-      }
-      send<Table>(group, tile, work);
-      for (int j = 0; j < group.arity; j++) {
-        const int n = group.sizes[j];
-        shift_to_top(fresh, n);
-        for (int s = 0; s < n; s++) fresh[s] = saturate(fresh[s]);
-        residual = vmax(write_link(memory, fresh, n, damping), residual);
-        fresh += n, memory += n;
-      }
+    for (int64_t tile = task.begin; tile < task.end; tile += pairs ? pair_tiles : 1) {
+      const int n = task.end - tile < pair_tiles ? int(task.end - tile) : pair_tiles;
+      residual = vmax(pairs ? update_pairs<Table>(group, tile, n, damping, work)
+                            : update_tile<Table>(group, tile, damping, work),
+                      residual);
     }
     return max_lanes(residual);
+  }
+
+  template <class Table> V update_tile(const Group& group, int64_t tile, T damping, V* work) {
+    send<Table>(group, tile, work);
+    V *memory = memory_of(group, tile), *fresh = work, residual = {};
+    for (int j = 0; j < group.arity; j++) {
+      const int n = group.sizes[j];
+      shift_to_top(fresh, n);
+      for (int s = 0; s < n; s++) fresh[s] = saturate(fresh[s]);
+      residual = vmax(write_link(memory, fresh, n, damping), residual);
+      fresh += n, memory += n;
+    }
+    return residual;
+  }
+
+  // Each step runs over all n tiles, because one tile alone is a long chain of dependent steps.
+  template <class Table> V update_pairs(const Group& group, int64_t tile, int n, T damping, V* work) {
+    V *memory = memory_of(group, tile), odds[2 * pair_tiles], lesser[2 * pair_tiles], residual = {};
+    const int32_t* index = slots_of(group, tile);
+    bool plain[pair_tiles];
+    for (int k = 0; k < 2 * n; k++) odds[k] = incoming_odds(totals, index + k * W, memory + 2 * k);
+    for (int k = 0; k < 2 * n; k++) lesser[k] = vexp(-vabs(odds[k]));
+    for (int t = 0; t < n; t++)
+      plain[t] = outgoing_odds(Table{table_of(group, tile + t)}, odds + 2 * t, lesser + 2 * t);
+    for (int k = 0; k < 2 * n; k++) odds[k] = vlog(odds[k]);
+    for (int k = 0; k < 2 * n; k++)
+      if (plain[k / 2]) residual = vmax(write_odds(memory + 2 * k, odds[k], damping), residual);
+    for (int t = 0; t < n; t++)
+      if (!plain[t]) residual = vmax(update_tile<Table>(group, tile + t, damping, work), residual);
+    return residual;
   }
 
   // ---- Variables.
@@ -302,8 +349,8 @@ template <class T> class Sweeps {
     const int64_t n = layout.n_variables;
     const double total_ns = 0.4 * layout.memories + layout.starts[n];
     const int64_t tasks = int64_t(total_ns / task_ns) + 1;
-    parallel_for(tasks, total_ns,
-                 [&](int64_t i, int) { add_messages(n * i / tasks, n * (i + 1) / tasks); });
+    parallel_by_shares(tasks, total_ns,
+                       [&](int64_t i, int) { add_messages(n * i / tasks, n * (i + 1) / tasks); });
   }
 
   void add_messages(int64_t begin, int64_t end) {

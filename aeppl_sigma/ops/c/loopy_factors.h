@@ -180,31 +180,29 @@ template <class V, class T = Scalar<V>> SIGMA_INLINE V saturate(V x) {
   return x > -infinity<T> ? vmax(x, splat(-Simd<T>::huge / T(0x1p24))) : x;
 }
 
-// Both messages of a factor over two binary variables, from their log odds alone, for half the
-// exps and logs. False where there are zeros or extremes, which need the general path.
+// ---- Factors over two binary variables. Their messages are log odds, for half the exps and logs.
+
+template <class V, class T = Scalar<V>>
+SIGMA_INLINE V incoming_odds(const T* totals, const int32_t* index, const V* memory) {
+  return gather(totals + 1, index) - gather(totals, index) - (memory[1] - memory[0]);
+}
+
+// Replaces the two incoming log odds by the outgoing odds, given `lesser` = exp(-|log odds|).
+// False where there are zeros or extremes, which need the general path.
 template <class Table, class V, class T = Scalar<V>>
-SIGMA_INLINE bool binary_pair(const Table& table, const T* totals, const int32_t* slots,
-                              const V* memory, V* fresh) {
-  V in[4];
-#pragma GCC unroll 2
-  for (int j = 0; j < 2; j++) {
-    const int32_t* index = slots + j * lanes<T>;
-    V odds = gather(totals + 1, index) - gather(totals, index) - (memory[2 * j + 1] - memory[2 * j]);
-    V lesser = vexp(-vabs(odds));
-    in[2 * j] = odds > 0 ? lesser : splat(T(1));
-    in[2 * j + 1] = odds > 0 ? splat(T(1)) : lesser;
-  }
-  V out[4] = {table[0] * in[2] + table[1] * in[3], table[2] * in[2] + table[3] * in[3],
-              table[0] * in[0] + table[2] * in[1], table[1] * in[0] + table[3] * in[1]};
-  V least = vmin(out[0], out[1]) * vmin(out[2], out[3]);
-  if (any_lane(~(least > Limits<T>::floor))) return false;
-#pragma GCC unroll 2
-  for (int j = 0; j < 2; j++) {
-    V odds = vlog(out[2 * j + 1] / out[2 * j]);
-    fresh[2 * j] = vmin(-odds, V{});
-    fresh[2 * j + 1] = vmin(odds, V{});
-  }
-  return true;
+SIGMA_INLINE bool outgoing_odds(const Table& table, V* odds, const V* lesser) {
+  const V one = splat(T(1));
+  V a0 = odds[0] > 0 ? lesser[0] : one, a1 = odds[0] > 0 ? one : lesser[0];
+  V b0 = odds[1] > 0 ? lesser[1] : one, b1 = odds[1] > 0 ? one : lesser[1];
+  V to_a0 = table[0] * b0 + table[1] * b1, to_a1 = table[2] * b0 + table[3] * b1;
+  V to_b0 = table[0] * a0 + table[2] * a1, to_b1 = table[1] * a0 + table[3] * a1;
+  odds[0] = to_a1 / to_a0, odds[1] = to_b1 / to_b0;
+  return !any_lane(~(vmin(to_a0, to_a1) * vmin(to_b0, to_b1) > Limits<T>::floor));
+}
+
+template <class V, class T = Scalar<V>> SIGMA_INLINE V write_odds(V* memory, V odds, T damping) {
+  const V fresh[2] = {vmin(-odds, V{}), vmin(odds, V{})};
+  return write_link(memory, fresh, 2, damping);
 }
 
 }  // namespace loopy
