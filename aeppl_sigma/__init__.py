@@ -12,6 +12,14 @@ from aeppl_sigma.errors import (
 )
 from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+from aeppl_sigma.messages import (
+    LinkData,
+    Message,
+    MessageType,
+    Variable,
+    VariableMetatype,
+    constraints,
+)
 from aeppl_sigma.model.truncation import truncated
 
 __version__ = "0.1.0"
@@ -24,12 +32,18 @@ __all__ = [
     "FormatError",
     "ImpossibleEvidence",
     "Lattice",
+    "LinkData",
     "Loopy",
+    "Message",
     "MessageError",
+    "MessageType",
     "ModelError",
     "NotConverged",
     "SigmaError",
     "TooLarge",
+    "Variable",
+    "VariableMetatype",
     "VariableNode",
+    "constraints",
     "truncated",
 ]

@@ -1,0 +1,194 @@
+"""A message as a batch of distributions: moments, draws, and conversion between its forms."""
+
+import numbers
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
+from aeppl_sigma.errors import MessageError
+from aeppl_sigma.messages.booleans import decide, guards
+from aeppl_sigma.messages.contents import PARTICLE_FIELDS
+from aeppl_sigma.messages.events import EventOperations
+from aeppl_sigma.messages.families import Family, family_name, get_family
+from aeppl_sigma.messages.families.base import weighted_moments
+from aeppl_sigma.messages.message_type import MessageType
+from aeppl_sigma.messages.sizes import conform, merge, sizes_of, zeros
+from aeppl_sigma.messages.tensors import as_tensor, fold, run
+from aeppl_sigma.messages.weights import LogWeights, log_count
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def proper(family: Family, eta: TensorVariable) -> TensorVariable:
+    """`eta`, checked to be the natural parameters of distributions."""
+    complaint = f"Expected the parameters of a proper {family.name} distribution, got others."
+    return sum(guards(decide(at.all(family.is_proper(eta))), complaint), eta)
+
+
+class Distribution(EventOperations):
+    """The part of `Message` that gives parameters their meaning through ``dist_info``."""
+
+    @property
+    def family(self) -> Family:
+        """The exponential family that ``dist_info={"family": name}`` names."""
+        return get_family(family_name(self.attr))
+
+    def _event_size(self, method: str) -> int | None:
+        self._require(MessageType.Parameter, method)
+        if self._parameter is None:
+            raise MessageError(f"Expected parameters for {method}, got the identity.")
+        size = self.family.event_size(self.p_shape[0])
+        if size == 0:
+            raise MessageError(
+                f"Expected natural parameters of the {self.family.name} family, "
+                f"got param_shape {self.p_shape}."
+            )
+        return size
+
+    def _natural(self, method: str) -> TensorVariable:
+        self._event_size(method)
+        return self._typed(proper(self.family, self._parameter))
+
+    def _typed(self, eta: TensorVariable) -> TensorVariable:
+        # Families read the number of parameters from the static shape.
+        return conform(eta, (None,) * (eta.ndim - 1) + self.p_shape, "parameter")[0]
+
+    def standard_parameters(self) -> dict[str, TensorVariable]:
+        """The family's usual parameters by name, such as ``loc`` and ``scale``."""
+        values = self.family.parameters(self._natural("standard_parameters"))
+        return dict(zip(self.family.parameter_names, map(fold, values)))
+
+    def log_normalizer(self) -> TensorVariable:
+        """For each batch entry, the log integral of ``exp(parameter · statistics(x))``."""
+        return fold(self.family.log_normalizer(self._natural("log_normalizer")))
+
+    def log_prob(self, x: Any) -> TensorVariable:
+        """The family's log density, ``b_shape + (K,)``, at events ``(K, E)``.
+
+        The events may also have the batch shape in front.
+        """
+        x = as_tensor(x, "the events of log_prob")
+        batch = self._batch if x.ndim > 2 else ()
+        x, _ = conform(x, (*batch, None, self._event_size("log_prob")), "the events of log_prob")
+        eta = self._typed(self._natural("log_prob")[..., None, :])
+        return fold(self.family.log_density(eta, x))
+
+    def moments(self) -> tuple[TensorVariable, TensorVariable]:
+        """The mean and the variance of each coordinate of an event, both ``b_shape + (E,)``.
+
+        They are the family's if there are parameters of one, and otherwise the particles'. The
+        coordinates of several random variables follow each other.
+        """
+        if not self._particles or (self._parameter is not None and family_name(self.attr)):
+            mean, variance = self.family.moments(self._natural("moments"))
+            return fold(mean), fold(variance)
+        parts = [weighted_moments(*self._marginal(j)) for j in range(self.num_rvs)]
+        mean, variance = (fold(at.concatenate(columns, -1)) for columns in zip(*parts))
+        return mean, variance
+
+    def _marginal(self, j: int) -> tuple[TensorVariable, TensorVariable]:
+        """The particles of variable `j`, and their normalised weights."""
+        message = self
+        for other in reversed(range(self.num_rvs)):
+            message = message if other == j else message.event_marginalize(other)
+        weight = message.weight
+        if not message._weights:
+            log_weight = at.zeros_like(self._densities[j]) - log_count(message._sample)
+            weight = at.exp(log_weight + zeros((*self._batch, 1), float_dtype()))
+        return as_float(self._particles[j]), weight
+
+    def sample(self, n: int, seed: Any = None, inputs: Mapping | None = None) -> np.ndarray:
+        """`n` draws from the family, as an array of shape ``(n, *b_shape, E)``.
+
+        Symbolic parameters are evaluated at `inputs`.
+        """
+        if not isinstance(n, numbers.Integral) or n < 0:
+            raise MessageError(f"Expected a whole number of draws, got {n!r}.")
+        values = run(list(self.standard_parameters().values()), inputs, self.device)
+        return self.family.draw(np.random.default_rng(seed), n, *values)
+
+    def to_particles(
+        self, particles: Any = None, seed: Any = None, inputs: Mapping | None = None
+    ) -> "Self":
+        """A ``Both`` message, with particles weighted by the family's density.
+
+        The weights stay differentiable in the parameters.
+
+        Parameters
+        ----------
+        particles : int or Message, optional
+            A number of particles to draw for each batch entry, with `seed` and for the parameters
+            at `inputs`; or a message whose particles to use. By default, a finite family's states.
+        """
+        size = self._event_size("to_particles")
+        if isinstance(particles, Distribution):
+            particles._require_particles("to_particles")
+            if particles.num_rvs > 1:
+                particles = particles.event_concatenate(range(particles.num_rvs))
+            fields = particles._fields(PARTICLE_FIELDS)
+        else:
+            x, log_density = (
+                self._listed() if particles is None else self._drawn(particles, seed, inputs)
+            )
+            fields = {"_particles": (x,), "_densities": (log_density,)}
+            fields |= {"_sample": x.type.shape[-2:-1], "_event": (size or x.type.shape[-1],)}
+        both = self._replace(type=MessageType.Both, **fields | {"_weights": LogWeights()})
+        return both.event_reweight(self.log_prob(both._particles[0]))
+
+    def _listed(self) -> tuple[TensorVariable, TensorVariable]:
+        states = self.family.states(self.p_shape[0])
+        if states is None:
+            raise MessageError(
+                f"Expected a number of particles for a {self.family.name}, got None."
+            )
+        uniform = np.full(len(states), -np.log(len(states)))
+        return constant(np.array(states, np.int64)[:, None]), as_float(uniform)
+
+    def _drawn(self, n: int, seed: Any, inputs: Mapping | None) -> tuple[TensorVariable, ...]:
+        x = as_tensor(np.moveaxis(self.sample(n, seed, inputs), 0, -2), "draws", keep_integers=True)
+        return x, as_float(run([self.log_prob(x)], inputs, self.device)[0])
+
+    def to_parameter(self, family: str | None = None, size: int | None = None) -> "Self":
+        """A ``Both`` message, with the member of a family that has the particles' moments.
+
+        The mean and variance are matched: for the mvnormal the covariance, for the Dirichlet
+        the total variance, and for a finite family each probability.
+
+        Parameters
+        ----------
+        family : str, optional
+            By default, the one in ``dist_info``.
+        size : int, optional
+            A categorical's number of states. By default `p_shape`, or else the largest particle
+            plus 1.
+        """
+        self._require_particles("to_parameter")
+        chosen = self.family if family is None else get_family(family)
+        joint = self.event_concatenate(range(self.num_rvs)) if self.num_rvs > 1 else self
+        x, weight = joint._marginal(0)
+        if chosen.name == "categorical" and size is None:
+            same = self._param and family_name(self.attr) == chosen.name
+            size = self.p_shape[0] if same else int(run([x])[0].max()) + 1
+        scalar = chosen.name == "categorical" or not any(chosen.parameter_ndims)
+        event = (1,) if scalar else joint._event
+        x, _ = conform(x, (None,) * (x.ndim - 1) + event, f"the particles of a {chosen.name}")
+        eta = fold(chosen.match(x, weight, size))
+        # A particle off the support would be dropped or would distort the moments in silence.
+        member, sizes = conform(eta[..., None, :], (None,) * eta.ndim + (size,), "parameter")
+        possible = at.eq(weight, 0) | (chosen.log_density(member, x) > -np.inf)
+        complaint = f"Expected particles with the support and the spread of a {chosen.name}."
+        checks = guards(decide(at.all(possible) & at.all(chosen.is_proper(eta))), complaint)
+        info = self.attr.get("dist_info")
+        info = {**(info if isinstance(info, Mapping) else {}), "family": chosen.name}
+        return self._replace(
+            type=MessageType.Both,
+            attr={**self.attr, "dist_info": info},
+            _batch=merge(self._batch, sizes_of(eta)) or (1,),
+            _param=sizes[-1:],
+            _parameter=sum(checks, eta if self._batch else eta[None]),
+        )

@@ -1,0 +1,134 @@
+"""The memory of one directed link between a variable node and a factor node."""
+
+import numbers
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from aeppl_sigma.errors import MessageError
+from aeppl_sigma.messages.arithmetic import require_message
+from aeppl_sigma.messages.booleans import Truth, any_of
+from aeppl_sigma.messages.changes import differs, either
+from aeppl_sigma.messages.message import Message
+from aeppl_sigma.messages.sizes import Shape, as_shape, may_agree
+
+MessageShape = tuple[Shape, ...]
+
+
+class Node(Protocol):
+    """What a link needs to know of its ends."""
+
+    name: str
+
+
+def compatible_shape(first: MessageShape, second: MessageShape) -> bool:
+    """Whether each of the four shapes is equal, or empty on either side. None fits any size."""
+    return all(not a or not b or may_agree(a, b) for a, b in zip(first, second))
+
+
+class LinkData:
+    """The last message on a directed link, and whether it is new.
+
+    Parameters
+    ----------
+    vn, fn : VariableNode, FactorNode
+        The ends of the link.
+    to_fn : bool
+        Whether the link points to the factor node.
+    msg_shape : tuple
+        ``(batch_shape, param_shape, sample_shape, event_shape)``. An empty shape allows any.
+    epsilon : float
+        The largest change that does not count.
+    worst_case : bool
+        Always store a message, and judge it by the largest change of any normalised log weight
+        or parameter. The default compares averages, and drops a message that has not changed.
+    **kwargs
+        Kept in `attr`.
+
+    Attributes
+    ----------
+    memory : Message or None
+    new : bool or symbolic boolean
+        Whether a changed message has been written since the last `read`. It is symbolic, and
+        refuses truth-testing, where that depends on symbolic or shared inputs.
+    pretty_log : dict
+        Free for notes to display with the link.
+
+    Examples
+    --------
+    >>> link = LinkData(None, None, True, ((1,), (2,), (), ()))
+    >>> link.write(Message.from_family("normal", 0, 1))
+    >>> link.new, link.read(), link.new
+    (True, Message(Parameter, batch_shape=(1,), param_shape=(2,)), False)
+    >>> link.write(Message.from_family("normal", 1e-6, 1))
+    >>> link.new
+    False
+    """
+
+    def __init__(
+        self,
+        vn: Node,
+        fn: Node,
+        to_fn: bool,
+        msg_shape: Iterable[Iterable[int | None]],
+        epsilon: float = 1e-4,
+        *,
+        worst_case: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if to_fn not in (True, False):
+            raise MessageError(f"Expected True or False for to_fn, got {to_fn!r}.")
+        if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
+            raise MessageError(f"Expected a non-negative number for epsilon, got {epsilon!r}.")
+        self.vn, self.fn, self.to_fn = vn, fn, bool(to_fn)
+        self.epsilon, self.worst_case = epsilon, worst_case
+        self.attr = kwargs
+        self.pretty_log: dict[str, Any] = {}
+        self.reset_shape(msg_shape)
+
+    def reset_shape(self, msg_shape: Iterable[Iterable[int | None]]) -> None:
+        """Allow messages of another shape, and clear the memory."""
+        shapes = tuple(msg_shape) if isinstance(msg_shape, Iterable) else ()
+        if len(shapes) != 4:
+            raise MessageError(
+                "Expected (batch_shape, param_shape, sample_shape, event_shape) for msg_shape, "
+                f"got {msg_shape!r}."
+            )
+        self.msg_shape: MessageShape = tuple(as_shape(shape, "msg_shape") for shape in shapes)
+        self.memory: Message | None = None
+        self.new: Truth = False
+
+    def write(self, new_msg: Message, check_diff: bool = True, clone: bool = False) -> None:
+        """Store `new_msg` and become new, unless it is the same as the memory within `epsilon`.
+
+        Where that cannot be decided yet, the memory becomes a switch between the two.
+
+        Parameters
+        ----------
+        new_msg : Message
+        check_diff : bool
+            If False, the message is taken without comparing it.
+        clone : bool
+            Whether to store a clone.
+        """
+        require_message(new_msg, "write")
+        if not compatible_shape(self.msg_shape, new_msg.shape):
+            raise MessageError(
+                f"Expected a message of shape {self.msg_shape} on {self}, got {new_msg.shape}."
+            )
+        message = new_msg.clone() if clone else new_msg
+        if self.memory is None or not check_diff:
+            self.memory, self.new = message, True
+            return
+        changed = differs(self.memory, message, self.epsilon, self.worst_case)
+        self.memory = message if self.worst_case else either(changed, message, self.memory)
+        self.new = any_of([self.new, changed])
+
+    def read(self, clone: bool = False) -> Message | None:
+        """The memory, or a clone of it. The link is then no longer new."""
+        self.new = False
+        return self.memory.clone() if clone and self.memory is not None else self.memory
+
+    def __repr__(self) -> str:
+        names = [getattr(node, "name", node) for node in (self.vn, self.fn)]
+        source, target = names if self.to_fn else reversed(names)
+        return f"LinkData({source!r} -> {target!r})"

@@ -1,0 +1,279 @@
+"""Moving the entries of a tensor whose sizes may be known only at run time.
+
+Aesara's own Ops for this need symbolic shape arithmetic, which JAX cannot trace. Here each move
+is a linear map, written once for NumPy and JAX (`xp`), that reads its sizes from the array.
+"""
+
+import importlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.errors import MessageError
+from aeppl_sigma.messages.sizes import Shape
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import numpy as np
+from aesara.gradient import DisconnectedType
+from aesara.graph.basic import Apply, Constant
+from aesara.tensor.type import TensorType
+from aesara.tensor.var import TensorVariable
+
+
+class Move(ABC):
+    """A linear map that copies entries and fills the rest with zeros."""
+
+    @abstractmethod
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        """The result's shape, or a `MessageError`. `index` is None if it is not known."""
+
+    @abstractmethod
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        """The result, which has this `shape`."""
+
+    @abstractmethod
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        """The gradient in an argument of this `shape`."""
+
+
+def _with_size(shape: Sequence[Any], axis: int, size: int | None) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Regroup(Move):
+    """Reshape the axes ``start:stop`` to `sizes`, of which one may be -1."""
+
+    start: int
+    stop: int
+    sizes: tuple[int, ...]
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        old: Any = shape[self.start : self.stop]
+        given = math.prod(size for size in self.sizes if size != -1)
+        rest = None
+        if None not in old:
+            rest = math.prod(old) // max(given, 1) if -1 in self.sizes else 1
+            if rest * given != math.prod(old):
+                raise MessageError(
+                    f"Expected a shape with the {math.prod(old)} entries of {old}, "
+                    f"got {self.sizes}."
+                )
+        sizes = (rest if size == -1 else size for size in self.sizes)
+        return (*shape[: self.start], *sizes, *shape[self.stop :])
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return x.reshape(shape)
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return gradient.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Expand(Move):
+    """Repeat leading axes of length 1 to `sizes`, where None keeps an axis as it is."""
+
+    sizes: Shape
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        old = shape[: len(self.sizes)]
+        if any(
+            new is not None and size not in (None, 1, new) for size, new in zip(old, self.sizes)
+        ):
+            raise MessageError(
+                f"Expected to expand only dimensions of size 1, got {self.sizes} for {old}."
+            )
+        sizes = (size if new is None else new for size, new in zip(old, self.sizes))
+        return (*sizes, *shape[len(old) :])
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return xp.broadcast_to(x, shape).copy()
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        axes = tuple(axis for axis, size in enumerate(shape) if size != gradient.shape[axis])
+        return gradient.sum(axes, keepdims=True)
+
+
+@dataclass(frozen=True)
+class Resize(Move):
+    """Cut `axis` to `length`, or pad it if `grow`."""
+
+    axis: int
+    length: int
+    grow: bool
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        size = shape[self.axis]
+        if size is not None and (self.length > size) != self.grow:
+            bound = "greater than" if self.grow else "of at most"
+            raise MessageError(f"Expected a length {bound} {size}, got {self.length}.")
+        return _with_size(shape, self.axis, self.length)
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        if shape[self.axis] <= x.shape[self.axis]:
+            return x[tuple(slice(size) for size in shape)]
+        return xp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)])
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return self.forward(xp, gradient, shape, index)
+
+
+def _scatter(xp: Any, values: Any, shape: tuple[int, ...], where: tuple) -> Any:
+    result = xp.zeros(shape, values.dtype)
+    if xp is not np:
+        return result.at[where].set(values)
+    result[where] = values
+    return result
+
+
+def _along(axis: int, *index: Any) -> tuple:
+    return (*[slice(None)] * axis, *index)
+
+
+@dataclass(frozen=True)
+class Select(Move):
+    """Take the slices `index` of `axis`."""
+
+    axis: int
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        if index is None:
+            return _with_size(shape, self.axis, None)
+        size = shape[self.axis]
+        outside = (index < 0) | (index >= (np.inf if size is None else size))
+        if outside.any():
+            raise MessageError(f"Expected indices in [0, {size}), got {index[outside][0]}.")
+        return _with_size(shape, self.axis, len(index))
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return xp.take(x, index, self.axis)
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        result, where = xp.zeros(shape, gradient.dtype), _along(self.axis, index)
+        if xp is not np:
+            return result.at[where].add(gradient)
+        np.add.at(result, where, gradient)
+        return result
+
+
+@dataclass(frozen=True)
+class Put(Move):
+    """Make slice i of `axis` the slice ``index[i]`` of the result."""
+
+    axis: int
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        if index is None:
+            return _with_size(shape, self.axis, None)
+        if shape[self.axis] not in (None, len(index)):
+            raise MessageError(f"Expected {shape[self.axis]} indices, got {len(index)}.")
+        if (index < 0).any() or len(np.unique(index)) < len(index):
+            raise MessageError(f"Expected distinct, non-negative indices, got {index}.")
+        return _with_size(shape, self.axis, int(index.max(initial=-1)) + 1)
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        if None in shape:
+            raise MessageError(
+                "Expected a constant index: batch_index_put takes its size from the index's "
+                "values, which JAX cannot trace."
+            )
+        return _scatter(xp, x, shape, _along(self.axis, index))
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return xp.take(gradient, index, self.axis)
+
+
+@dataclass(frozen=True)
+class Diagonal(Move):
+    """Replace `axis` and the next one by their diagonal."""
+
+    axis: int
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        pair: Any = shape[self.axis : self.axis + 2]
+        return (*shape[: self.axis], None if None in pair else min(pair), *shape[self.axis + 2 :])
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        steps = xp.arange(shape[self.axis])
+        return x[_along(self.axis, steps, steps)]
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        steps = xp.arange(gradient.shape[self.axis])
+        return _scatter(xp, gradient, shape, _along(self.axis, steps, steps))
+
+
+@dataclass(frozen=True)
+class Embed(Move):
+    """Replace `axis` by two, with its slices on their diagonal."""
+
+    axis: int
+
+    def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
+        return (*shape[: self.axis + 1], *shape[self.axis :])
+
+    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return Diagonal(self.axis).adjoint(xp, x, shape, index)
+
+    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
+        return Diagonal(self.axis).forward(xp, gradient, shape, index)
+
+
+def known(index: Sequence[TensorVariable]) -> np.ndarray | None:
+    """The value of a move's index, if it has one and that is a constant."""
+    return index[0].data if index and isinstance(index[0], Constant) else None
+
+
+class _MoveOp(KernelOp):
+    __props__ = ("move",)
+    view_map = {0: [0]}  # noqa: RUF012
+
+    def __init__(self, move: Move) -> None:
+        self.move = move
+
+    def form(self, xp: Any, node: Apply) -> NodeFunction:
+        raise NotImplementedError
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return self.form(np, node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return self.form(importlib.import_module("jax.numpy"), node)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[position == 0] for position in range(len(node.inputs))]
+
+
+class Rearrange(_MoveOp):
+    """Apply a `Move` to the first input. The second, if the move takes one, is its index."""
+
+    def make_node(self, x: TensorVariable, *index: TensorVariable) -> Apply:
+        shape = self.move.shape(x.type.shape, known(index))
+        return Apply(self, [x, *index], [TensorType(x.dtype, shape)()])
+
+    def form(self, xp: Any, node: Apply) -> NodeFunction:
+        def apply(x: Any, index: Any = None) -> Any:
+            shape: Any = self.move.shape(x.shape, index if xp is np else known(node.inputs[1:]))
+            return self.move.forward(xp, x, shape, index)
+
+        return apply
+
+    def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
+        gradient = RearrangeBack(self.move)(*output_grads, *inputs)
+        return [gradient, *(DisconnectedType()() for _ in inputs[1:])]
+
+
+class RearrangeBack(_MoveOp):
+    """The gradient of `Rearrange`, from its output's gradient and its inputs."""
+
+    def make_node(self, gradient: TensorVariable, x: TensorVariable, *index: Any) -> Apply:
+        return Apply(self, [gradient, x, *index], [TensorType(gradient.dtype, x.type.shape)()])
+
+    def form(self, xp: Any, node: Apply) -> NodeFunction:
+        return lambda gradient, x, index=None: self.move.adjoint(xp, gradient, x.shape, index)
+
+    def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
+        gradient = Rearrange(self.move)(*output_grads, *inputs[2:])
+        return [gradient, *(DisconnectedType()() for _ in inputs[1:])]
