@@ -164,8 +164,8 @@ class Distribution(EventOperations):
         family : str, optional
             By default, the one in ``dist_info``.
         size : int, optional
-            A categorical's number of states. By default `p_shape`, or else the largest particle
-            plus 1.
+            The number of natural parameters, where the particles' static shapes do not tell it.
+            For a categorical the default is `p_shape`, or else the largest particle plus 1.
         """
         self._require_particles("to_parameter")
         chosen = self.family if family is None else get_family(family)

@@ -9,7 +9,7 @@ import numpy as np
 
 def _log_power(exponent: Tensor, x: Tensor) -> Tensor:
     """``exponent * log(x)``, with 0 to the power 0 being 1 and ``-inf`` for a negative `x`."""
-    at_zero = at.switch(at.eq(exponent, 0), as_float(0), -at.sign(exponent) * as_float(np.inf))
+    at_zero = at.switch(at.eq(exponent, 0), as_float(0), -at.sgn(exponent) * as_float(np.inf))
     inside = exponent * at.log(at.switch(x > 0, x, as_float(1)))
     return at.switch(x > 0, inside, at.switch(at.eq(x, 0), at_zero, as_float(-np.inf)))
 
