@@ -1,0 +1,179 @@
+"""Choosing the order in which blocks are summed out, from index arrays alone."""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Sequence
+
+from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.inference.elimination.chains import chain_step
+from aeppl_sigma.inference.elimination.network import NetworkStep
+from aeppl_sigma.inference.elimination.plates import plate_step
+from aeppl_sigma.inference.elimination.splits import MAX_PARTS, Split, split_along
+from aeppl_sigma.inference.elimination.steps import Scope, Step
+from aeppl_sigma.inference.elimination.windows import find_layout
+from aeppl_sigma.inference.plan import format_bytes
+
+import numpy as np
+
+FEW_BLOCKS = 32
+"""Up to this many blocks get steps of their own. Beyond it, only those that are large do."""
+
+_LARGE_COUNT = 64
+_HUB_TABLES = 32
+_UNROLLED_CELLS = 1 << 20
+_MAX_SPLITS = 8
+
+
+def plan(blocks: Sequence[Block], scopes: Sequence[Scope], memory: float) -> list[Step]:
+    """Steps that sum out all `blocks`, and leave only tables without slots."""
+    return _Planner(blocks, scopes, memory).run()
+
+
+def stored_bytes(steps: Iterable[Step]) -> float:
+    """What these steps store for one row. The pass back stores as much again."""
+    return 2 * np.dtype(float_dtype()).itemsize * sum(step.stored for step in steps)
+
+
+class _Planner:
+    """Greedy: the cheapest plate; failing that, a chain; then a split; and last the network."""
+
+    def __init__(self, blocks: Sequence[Block], scopes: Sequence[Scope], memory: float) -> None:
+        self.memory = self.room = memory
+        self.steps: list[Step] = []
+        # Dicts serve as sets with an order, so that one problem always gets one plan.
+        self.touching: dict[Block, dict[Scope, None]] = {block: {} for block in blocks}
+        self._add(scopes)
+        self.smallest = 0 if len(blocks) <= FEW_BLOCKS else _LARGE_COUNT
+        self.splits_left = _MAX_SPLITS + sum(block.count >= _LARGE_COUNT for block in blocks)
+        self.candidates: dict[Block, Step] = {}
+        self.queue: list[tuple[float, int, Step]] = []
+        self.tickets = itertools.count()
+        self.stale = dict.fromkeys(blocks)
+        self.refused: list[Step] = []
+
+    def run(self) -> list[Step]:
+        while self.touching:
+            step = self._plate() or self._chain() or self._unrolling() or self._network()
+            self._take(step)
+        return self.steps
+
+    def _add(self, scopes: Iterable[Scope]) -> None:
+        for scope in scopes:
+            for block in scope.blocks:
+                self.touching[block][scope] = None
+
+    def _take(self, step: Step) -> None:
+        self.steps.append(step)
+        self.room -= stored_bytes([step])
+        changed = {}
+        for scope in step.inputs:
+            for block in scope.blocks:
+                del self.touching[block][scope]
+                changed[block] = None
+        for block in step.blocks:
+            del self.touching[block]
+            self.candidates.pop(block, None)
+            self.stale.pop(block, None)
+        if isinstance(step, Split):
+            self.splits_left -= 1
+            self.touching.update({part: {} for part in step.parts})
+            changed.update(dict.fromkeys(step.parts))
+        self._add(step.outputs)
+        for block in changed:
+            if block in self.touching:
+                self.candidates.pop(block, None)
+                self.stale[block] = None
+                # To look at a hub after each of its neighbours would take quadratic time.
+                if len(self.touching[block]) <= _HUB_TABLES:
+                    self._consider(block)
+
+    def _consider(self, block: Block) -> None:
+        del self.stale[block]
+        if block.count < self.smallest:
+            return
+        step = plate_step(block, list(self.touching[block]))
+        if step is not None:
+            self.candidates[block] = step
+            price = step.price if isinstance(step, Split) else step.cells
+            heapq.heappush(self.queue, (price, next(self.tickets), step))
+
+    def _fits(self, step: Step) -> bool:
+        if isinstance(step, Split):
+            return self.splits_left > 0
+        if stored_bytes([step]) > self.room:
+            self.refused.append(step)
+            return False
+        return True
+
+    def _plate(self) -> Step | None:
+        while self.queue or self.stale:
+            if not self.queue or len(self.touching) <= FEW_BLOCKS:
+                for block in list(self.stale):
+                    self._consider(block)
+            if self.queue:
+                step = heapq.heappop(self.queue)[2]
+                if self.candidates.get(step.blocks[0]) is step and self._fits(step):
+                    return step
+        return None
+
+    def _chain(self) -> Step | None:
+        seen: set[Block] = set()
+        steps = []
+        for block in self.touching:
+            if block in seen or block.count < max(self.smallest, 2):
+                continue
+            layout = find_layout(block, self.touching)
+            if layout is not None:
+                seen.update(layout.blocks)
+                step = chain_step(layout)
+                if step is not None and self._fits(step):
+                    steps.append(step)
+                    if len(self.touching) > FEW_BLOCKS:
+                        break
+        return min(steps, key=lambda step: step.cells, default=None)
+
+    def _unrolling(self) -> Step | None:
+        """Split a short axis, so that a large block that is crossed with it may become a plate."""
+        if self.splits_left <= 0 or len(self.touching) > FEW_BLOCKS:
+            return None
+        longest = max(max(block.shape, default=1) for block in self.touching)
+        choices = [
+            (block.size**length, block.count, block, axis)
+            for block in self.touching
+            for axis, length in enumerate(block.shape)
+            if 1 < length < longest and length <= MAX_PARTS
+        ]
+        for cells, _, block, axis in sorted(choices, key=lambda choice: choice[:2]):
+            if cells <= _UNROLLED_CELLS:
+                step = split_along(block, list(self.touching[block]), axis)
+                if step is not None:
+                    return step
+        return None
+
+    def _network(self) -> Step:
+        blocks = list(self.touching)
+        scopes = list(dict.fromkeys(s for tables in self.touching.values() for s in tables))
+        try:
+            return NetworkStep(blocks, scopes, self.room)
+        except TooLarge as error:
+            raise self._refusal(error) from None
+
+    def _refusal(self, error: TooLarge) -> TooLarge:
+        refused = [s for s in self.refused if all(block in self.touching for block in s.blocks)]
+        if refused:
+            step = min(refused, key=lambda step: step.stored)
+            needed = self.memory - self.room + stored_bytes([step])
+            names = ", ".join(repr(block.name) for block in step.blocks)
+            error = TooLarge(
+                f"Summing out {names} needs about {format_bytes(needed)}, and the limit is "
+                f"{format_bytes(self.memory)}. Raise `memory=`, use fewer particles or states, "
+                "use `Loopy()`, or hand the continuous variables to a sampler with `log_density`."
+            )
+        parents = {p: s.block for s in self.steps if isinstance(s, Split) for p in s.parts}
+        blocks = list(self.touching)
+        while any(block in parents for block in blocks):
+            blocks = list(dict.fromkeys(parents.get(block, block) for block in blocks))
+        error.blocks = blocks  # type: ignore[attr-defined]
+        return error

@@ -1,0 +1,115 @@
+"""Summing out all entries of a block at once, where no factor ties two of them together."""
+
+from collections.abc import Mapping, Sequence
+
+from aeppl_sigma import ops
+from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.graph.tables import Block, Slot
+from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.segments import Segments, gather
+from aeppl_sigma.inference.elimination.separator import Separator
+from aeppl_sigma.inference.elimination.splits import Split, split_by_flaws
+from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+
+def plate_step(block: Block, scopes: Sequence[Scope]) -> "Plate | Split | None":
+    """The step that sums out `block`, or that splits it into blocks which can be; or None."""
+    senders = []
+    for scope in scopes:
+        own = [slot for slot in scope.slots if slot.block is block]
+        if len(own) > 1:
+            return None
+        senders.append((scope, Segments(own[0].entries, block.count)))
+    separator = Separator.find(senders, [block], block.count)
+    if separator is None:
+        return None
+    plate = Plate(block, senders, separator)
+    flaws = separator.flaws()
+    return split_by_flaws(plate, flaws) if flaws else plate
+
+
+def states_of(slots: Sequence[Slot], known: States) -> list[TensorVariable]:
+    """The known states of each slot's variables: ``(n, count)``, or ``(n, 1)`` if they are one."""
+    return [gather(known[slot.block], slot.entries, slot.block.count) for slot in slots]
+
+
+class Plate(Step):
+    """One contraction, in the frame ``(rows, entries, *separator, states)``."""
+
+    how = "plate"
+
+    def __init__(
+        self, block: Block, senders: Sequence[tuple[Scope, Segments]], separator: Separator
+    ) -> None:
+        self.block, self.senders, self.separator = block, senders, separator
+        message = separator.scope()
+        self.blocks, self.inputs, self.outputs = [block], [s for s, _ in senders], [message]
+        self.cells = float(block.count) * message.width * block.size
+        self.cells += sum(s.count * s.width for s, segments in senders if not segments.is_injective)
+        self.stored = float(block.count) * (message.width + block.size)
+        self.stored += sum(segments.stored(scope.width) for scope, segments in senders)
+        self.ndim = 3 + len(message.slots)
+
+    def axes(self, scope: Scope) -> list[int]:
+        """Where the axes of a table lie in the frame."""
+        outer = self.separator.axes
+        slots = range(len(scope.slots))
+        return [0, 1, *(2 + outer.get((scope, i), self.ndim - 3) for i in slots)]
+
+    def apply(self, values: Sequence[TensorVariable], semiring: str) -> Applied:
+        return _AppliedPlate(self, values, semiring)
+
+
+class _AppliedPlate(Applied):
+    def __init__(self, step: Plate, values: Sequence[TensorVariable], semiring: str) -> None:
+        self.step = step
+        self.operands = [
+            lazy.place(segments.sum(x, scope.sizes), step.axes(scope), step.ndim)
+            for x, (scope, segments) in zip(values, step.senders)
+        ]
+        if all(x.broadcastable[-1] for x in self.operands):
+            self.operands.append(lazy.zeros([*[1] * (step.ndim - 1), step.block.size]))
+        self.messages = [ops.log_contract(self.operands, (step.ndim - 1,), semiring)]
+
+    def beliefs(
+        self, known: Mapping[Block | Scope, TensorVariable]
+    ) -> dict[Block | Scope, TensorVariable]:
+        step = self.step
+        outside = lazy.log_ratio(known[step.outputs[0]], self.messages[0])
+        operands = [*self.operands, at.shape_padright(outside)]
+        own = [0, 1, step.ndim - 1]
+        self._log_belief = ops.log_contract(operands, range(2, step.ndim - 1))
+        marginals = {frozenset(own): at.exp(self._log_belief)}
+
+        def marginal(axes: Sequence[int]) -> TensorVariable:
+            key = frozenset(axes)
+            if key not in marginals:
+                others = tuple(axis for axis in range(step.ndim) if axis not in key)
+                marginals[key] = at.exp(ops.log_contract(operands, others))
+            return lazy.reorder(marginals[key], axes)
+
+        beliefs: dict[Block | Scope, TensorVariable] = {
+            scope: segments.spread(marginal(step.axes(scope))) for scope, segments in step.senders
+        }
+        return {**beliefs, step.block: marginal(own)}
+
+    def log_belief(
+        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
+    ) -> TensorVariable:
+        return self._log_belief
+
+    def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
+        block = self.step.block
+        indices = [rows[:, None], constant(np.arange(block.count)[None])]
+        indices += states_of(self.step.separator.slots, known)
+        scores = ops.log_contract([lazy.pick(x, indices) for x in self.operands], ())
+        if uniforms is None:
+            return {block: lazy.expand(at.argmax(scores, 2), [block.count])}
+        cumulative = at.cumsum(at.exp(scores - at.max(scores, 2, keepdims=True)), 2)
+        # A threshold in (0, total] selects no state of probability zero.
+        threshold = (1 - uniforms[:, :, None]) * cumulative[:, :, -1, None]
+        return {block: at.sum(at.lt(cumulative, threshold), 2, dtype="int64")}

@@ -1,0 +1,213 @@
+"""The graphs of a planned elimination: evidence, beliefs, draws and the mode."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.graph.tables import Block, Slot, Table
+from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.planner import plan, stored_bytes
+from aeppl_sigma.inference.elimination.segments import Segments
+from aeppl_sigma.inference.elimination.splits import Split
+from aeppl_sigma.inference.elimination.steps import Applied, Scope, Step, Uniforms
+
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+
+def eliminate(blocks: Iterable[Block], tables: Iterable[Table], memory: float) -> "Elimination":
+    """Plan to sum `blocks` out of the product of `tables`, for all rows at once.
+
+    Parameters
+    ----------
+    blocks, tables
+        The factor graph. Every slot is on one of `blocks`.
+    memory
+        The bytes that one row may take.
+
+    Raises
+    ------
+    TooLarge
+        If no plan fits. Its attribute ``blocks`` lists those that could not be summed out.
+
+    Examples
+    --------
+    >>> coins = Block("coins", (3,), 2)
+    >>> weights = as_float(np.log([[[1.0, 3.0]]]))
+    >>> table = Table((Slot(coins, np.arange(3)),), 3, weights)
+    >>> result = eliminate([coins], [table], memory=1e6)
+    >>> from aeppl_sigma.backend.evaluator import value_of
+    >>> np.exp(value_of(result.log_partition)).round(9)
+    array([64.])
+    >>> value_of(result.belief(coins))[0, 0].round(9)
+    array([0.25, 0.75])
+    """
+    return Elimination(list(blocks), list(tables), memory)
+
+
+def _scope_of(table: Table) -> Scope:
+    """The scope without the slots of one state, which tie nothing together."""
+    slots = [slot for slot in table.slots if slot.block.size > 1]
+    return Scope(tuple(Slot(s.block, np.asarray(s.entries, np.int64)) for s in slots), table.count)
+
+
+def _groups_of(table: Table) -> list[tuple[lazy.Sizes, lazy.Sizes]]:
+    """How `regroup` takes a table to the axes of its scope."""
+    sizes = [slot.block.size for slot in table.slots]
+    return [*lazy.kept([table.count]), *(((s,), (s,) if s > 1 else ()) for s in sizes)]
+
+
+class Elimination:
+    """A plan, and its results as tensors, which are built when they are first asked for.
+
+    The rows axis of a result has static length 1 if the result does not depend on the row.
+
+    Attributes
+    ----------
+    cells, bytes_per_row : float
+        Estimates of the lattice cells that one row visits, and of the memory that it takes.
+    how : dict
+        For each block: ``"plate"``, ``"chain"`` or ``"network"``.
+    n_uniforms : int
+        The number of uniforms that one draw takes.
+    """
+
+    def __init__(self, blocks: Sequence[Block], tables: Sequence[Table], memory: float) -> None:
+        self._blocks = blocks
+        self._scopes = {table: _scope_of(table) for table in tables if table.count}
+        uncertain = [block for block in blocks if block.count and block.size > 1]
+        self._steps = plan(uncertain, list(self._scopes.values()), memory)
+        self.cells = float(sum(step.cells for step in self._steps))
+        self.bytes_per_row = stored_bytes(self._steps)
+        self.n_uniforms = sum(step.n_uniforms for step in self._steps)
+        how: dict[Block, str] = {}
+        for step in reversed(self._steps):
+            kind = min(how[part] for part in step.parts) if isinstance(step, Split) else step.how
+            how.update(dict.fromkeys(step.blocks, kind))
+        self.how = {block: how.get(block, "plate") for block in blocks}
+
+    @cached_property
+    def _values(self) -> dict[Scope, TensorVariable]:
+        return {
+            scope: lazy.regroup(as_float(table.log_values), _groups_of(table))
+            for table, scope in self._scopes.items()
+        }
+
+    def _forward(self, semiring: str) -> tuple[dict[Step, Applied], TensorVariable]:
+        values = dict(self._values)
+        applied = {}
+        for step in self._steps:
+            applied[step] = step.apply([values.pop(scope) for scope in step.inputs], semiring)
+            values.update(zip(step.outputs, applied[step].messages))
+        terms = [
+            Segments(np.broadcast_to(0, scope.count), 1).sum(x, ()) for scope, x in values.items()
+        ]
+        return applied, lazy.total(terms, 2).dimshuffle(0)
+
+    @cached_property
+    def _sums(self) -> tuple[dict[Step, Applied], TensorVariable]:
+        return self._forward("sum")
+
+    @cached_property
+    def _applied(self) -> dict[Block, Applied]:
+        return {b: applied for step, applied in self._sums[0].items() for b in step.blocks}
+
+    @cached_property
+    def _maxima(self) -> tuple[dict[Step, Applied], TensorVariable]:
+        return self._forward("max")
+
+    @cached_property
+    def _beliefs(self) -> dict[Block | Scope, TensorVariable]:
+        one = as_float(np.ones((1, 1)))
+        scopes = [*self._scopes.values(), *(s for step in self._steps for s in step.outputs)]
+        known: dict[Block | Scope, TensorVariable] = {s: one for s in scopes if not s.slots}
+        for applied in reversed(self._sums[0].values()):
+            known.update(applied.beliefs(known))
+        return known
+
+    @property
+    def log_partition(self) -> TensorVariable:
+        """The log of the sum, ``(rows,)``: differentiable, and -inf for an impossible row."""
+        return self._sums[1]
+
+    @property
+    def log_maximum(self) -> TensorVariable:
+        """The log of the largest term, ``(rows,)``."""
+        return self._maxima[1]
+
+    def belief(self, block: Block) -> TensorVariable:
+        """Each entry's probabilities, ``(rows, count, size)``; finite even in impossible rows."""
+        if block not in self._beliefs:
+            return as_float(np.ones((1, block.count, block.size)))
+        return lazy.expand(self._beliefs[block], [block.count, block.size])
+
+    def log_belief(self, block: Block) -> TensorVariable:
+        """The log of `belief`. For a plate it does not underflow."""
+        if block not in self._applied:
+            return at.log(self.belief(block))
+        log_belief = self._applied[block].log_belief(block, self._beliefs)
+        return lazy.expand(log_belief, [block.count, block.size])
+
+    def table_belief(self, table: Table) -> TensorVariable:
+        """The joint probabilities of each factor's variables, ``(rows, count, *sizes)``."""
+        shape = [table.count, *(slot.block.size for slot in table.slots)]
+        if not table.count:
+            return lazy.zeros([1, *shape])
+        groups = [(new, old) for old, new in _groups_of(table)]
+        return lazy.expand(lazy.regroup(self._beliefs[self._scopes[table]], groups), shape)
+
+    def _filtered(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
+        applied = self._applied.get(block)
+        return None if applied is None else applied.filtered(block, self._beliefs)
+
+    def filtered(self, block: Block) -> TensorVariable | None:
+        """As `belief`, but without the chain's factors that reach past each entry's step.
+
+        None if `block` is no chain.
+        """
+        found = self._filtered(block)
+        return None if found is None else lazy.expand(found[0], [block.count, block.size])
+
+    def filtered_evidence(self, block: Block) -> TensorVariable | None:
+        """What leaving out those factors adds to `log_partition`, ``(rows, count)``.
+
+        It reweights the rows for each entry of `filtered`. None if `block` is no chain.
+        """
+        found = self._filtered(block)
+        return None if found is None else lazy.expand(found[1], [block.count])
+
+    def draw(self, rows: TensorVariable, uniforms: TensorVariable) -> dict[Block, TensorVariable]:
+        """Joint draws: for each block, states of shape ``(n, count)``.
+
+        Parameters
+        ----------
+        rows
+            The row of each draw, ``(n,)``.
+        uniforms
+            Independent and uniform on [0, 1), ``(n, n_uniforms)``.
+        """
+        return self._choose(self._sums[0], rows, uniforms)
+
+    def mode(self) -> dict[Block, TensorVariable]:
+        """The states of the largest term: for each block, ``(rows, count)``."""
+        applied, total = self._maxima
+        rows = constant([0]) if total.broadcastable[0] else at.arange(total.shape[0])
+        return self._choose(applied, rows, None)
+
+    def _choose(
+        self, applied: dict[Step, Applied], rows: TensorVariable, uniforms: Uniforms
+    ) -> dict[Block, TensorVariable]:
+        known: dict[Block, TensorVariable] = {}
+        used = 0
+        for step in reversed(self._steps):
+            share = None if uniforms is None else lazy.columns(uniforms, used, step.n_uniforms)
+            known.update(applied[step].choose(rows, known, share))
+            used += step.n_uniforms
+        zero = at.zeros_like(rows, "int64")[:, None]
+        for block in self._blocks:
+            if block not in known:
+                known[block] = zero + constant(np.zeros((1, block.count), np.int64))
+            elif known[block].broadcastable[0]:
+                known[block] = zero + known[block]
+        return {block: known[block] for block in self._blocks}

@@ -1,0 +1,113 @@
+"""What a plan is made of. Planning sees index arrays alone; tensors come later."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from aeppl_sigma.graph.tables import Block, Slot
+
+import aesara.tensor as at
+from aesara.tensor.var import TensorVariable
+
+MAX_SLOTS = 24
+"""The lattice axes of one contraction. NumPy's 32 must also hold rows, plates and time."""
+
+States = Mapping[Block, TensorVariable]
+"""For each block, its entries' states in n draws: integers of shape ``(n, count)``."""
+
+Uniforms = TensorVariable | None
+"""A step's share of the uniforms of n draws, ``(n, Step.n_uniforms)``; None asks for the mode."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """A table without its values: one that was passed in, or a message."""
+
+    slots: tuple[Slot, ...]
+    count: int
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of states of each slot."""
+        return tuple(slot.block.size for slot in self.slots)
+
+    @property
+    def width(self) -> int:
+        """The cells of one factor."""
+        return math.prod(self.sizes)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The distinct blocks of the slots."""
+        return list(dict.fromkeys(slot.block for slot in self.slots))
+
+
+class Step(ABC):
+    """Takes `blocks` out of the problem, and replaces `inputs`, all their tables, by `outputs`.
+
+    Attributes
+    ----------
+    how
+        The kind of step, for the plan.
+    cells
+        The lattice cells that it visits for one row.
+    stored
+        The numbers that it stores for one row.
+    """
+
+    how: str
+    blocks: Sequence[Block]
+    inputs: Sequence[Scope]
+    outputs: Sequence[Scope]
+    cells: float = 0
+    stored: float = 0
+
+    @property
+    def n_uniforms(self) -> int:
+        """The uniforms that one draw takes."""
+        return sum(block.count for block in self.blocks)
+
+    @abstractmethod
+    def apply(self, values: Sequence[TensorVariable], semiring: str) -> "Applied":
+        """The step on the log values of `inputs`, each of shape ``(rows, count, *sizes)``."""
+
+
+class Applied(ABC):
+    """The graphs of one step.
+
+    Attributes
+    ----------
+    messages
+        The log values of the step's outputs.
+    """
+
+    messages: Sequence[TensorVariable]
+
+    @abstractmethod
+    def beliefs(
+        self, known: Mapping[Block | Scope, TensorVariable]
+    ) -> dict[Block | Scope, TensorVariable]:
+        """The probabilities of the step's blocks and inputs, given those of all later steps.
+
+        Rows and factors that are all alike may share an axis of static length 1.
+        """
+
+    @abstractmethod
+    def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
+        """States for the step's blocks, given those of all later steps.
+
+        Each draw is of the problem that `rows` names.
+        """
+
+    def log_belief(
+        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
+    ) -> TensorVariable:
+        """The log of a block's belief, once `beliefs` has been called."""
+        return at.log(known[block])
+
+    def filtered(
+        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
+    ) -> tuple[TensorVariable, TensorVariable] | None:
+        """For a chain, see `Elimination.filtered` and `Elimination.filtered_evidence`."""
+        return None

@@ -1,0 +1,204 @@
+"""The chain Op, and the symbolic queries that build it."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.chain.reference import Reference, result_shapes
+from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape
+from aeppl_sigma.ops.chain.transition import Transition
+from aeppl_sigma.ops.contract import log_contract
+from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.probabilities import probabilities_of
+
+import numpy as np
+from aesara.gradient import DisconnectedType, grad_not_implemented
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.tensor.var import TensorVariable
+
+_STORED_CELLS = 32
+"""Transitions that vary in time are stored up to this many cells a step, and otherwise streamed."""
+
+
+class Chain:
+    """A batch of chains. Its methods build graphs of one node, however long the chains are.
+
+    Parameters
+    ----------
+    shape
+        The length, the number of values and the order.
+    initial, unary
+        Log values ``(*batch, 1, states)`` and ``(*batch, steps, states)``.
+    pair
+        Log values ``(*batch, steps - 1, states, size)``. An elementwise expression is evaluated
+        a stretch at a time, and never stored.
+    linked
+        Booleans ``(*batch, steps - 1)``: where false, `pair` is taken to be 0.
+
+    Any axis may have static length 1. There is at least one batch axis.
+
+    Examples
+    --------
+    >>> from aeppl_sigma.backend.evaluator import value_of
+    >>> nothing, pair = np.zeros((1, 1, 1)), np.log([[[[1, 2], [3, 4]]]])
+    >>> np.exp(value_of(Chain(Shape(3, 2), nothing, nothing, pair).log_partition)).round()
+    array([54.])
+    """
+
+    def __init__(
+        self, shape: Shape, initial: Any, unary: Any, pair: Any, linked: np.ndarray | None = None
+    ) -> None:
+        logs = [_full(as_float(x), shape.cells(r)) for x, r in zip((initial, unary, pair), ROLES)]
+        found = [probabilities_of(x) for x in logs]
+        tables = [_stored(x) if p is None else p for x, p in zip(logs, found)]
+        transition = None
+        varies = found[2] is None and not logs[2].broadcastable[-3]
+        large = shape.states * shape.size > _STORED_CELLS
+        if varies and large and (streamed := Transition.of(logs[2])):
+            transition, tables[2:] = streamed
+        self.form = Form(shape, tuple(p is not None for p in found), transition)
+        links = np.ones([1] * (logs[1].ndim - 1), bool) if linked is None else linked
+        self._inputs = [constant(links), *tables]
+        self._forward = ChainOp(self.form, "forward")(*self._inputs)
+
+    @property
+    def log_partition(self) -> TensorVariable:
+        """log Z, ``batch``. Its gradient in `p` is right at zeros where a table is ``log(p)``."""
+        return self._forward[0]
+
+    def beliefs(
+        self, weights: TensorVariable, roles: Sequence[str], summed: Sequence[int] = ()
+    ) -> list[TensorVariable]:
+        """The smoothed probabilities of some tables' cells, times a weight for each chain.
+
+        They are added up along the batch axes in `summed`, which are left with length 1.
+        """
+        op = ChainOp(self.form, "backward", tuple(map(ROLES.index, roles)), tuple(summed))
+        return op(*self._inputs, *self._forward, weights, return_list=True)
+
+    def filter(self, semiring: str = "sum") -> tuple[TensorVariable, TensorVariable]:
+        """Each state's log share ``(*batch, steps, states)`` of the sum over all earlier steps.
+
+        The second result is that sum's log, ``(*batch, steps)``. In the semiring "max", sums
+        become maxima.
+        """
+        query = "filter" if semiring == "sum" else "viterbi"
+        return tuple(ChainOp(self.form, query)(*self._inputs))
+
+    def trace(
+        self, scores: TensorVariable, indices: Sequence[TensorVariable], uniforms: Any = None
+    ) -> TensorVariable:
+        """Paths ``(*draws, steps)``, traced back through the `scores` that `filter` gave.
+
+        `indices` name the chain of each draw: one array for each batch axis, and they broadcast.
+        With `uniforms` ``(*draws, steps)`` the paths are random, and otherwise the best.
+        """
+        noise = [] if uniforms is None else [uniforms]
+        return ChainOp(self.form, "trace")(*self._inputs, scores, *indices, *noise)
+
+
+def _full(x: TensorVariable, cells: tuple[int, ...]) -> TensorVariable:
+    """`x`, not broadcast along its states."""
+    if any(x.broadcastable[-len(cells) :]):
+        return x + as_float(np.zeros((1,) * (x.ndim - len(cells)) + cells))
+    return x
+
+
+def _stored(x: TensorVariable) -> TensorVariable:
+    """`x`, computed in one fused loop if it is an expression."""
+    return x if x.owner is None else log_contract([x], ())
+
+
+def _static_batch(tensors: Sequence[Variable], ndim: int) -> list[int | None]:
+    lengths = [{x.type.shape[axis] for x in tensors} - {1} for axis in range(ndim)]
+    return [next(iter(found - {None}), None) if found else 1 for found in lengths]
+
+
+class ChainOp(KernelOp):
+    """One query on the tables of a `Form`, which are followed by the query's own inputs.
+
+    ========  ================================  ================================================
+    query     own inputs                        outputs
+    ========  ================================  ================================================
+    forward                                     log Z; messages and their middle, for "backward"
+    backward  those outputs; weights            one for each position in `wanted`
+    filter                                      as in `Chain.filter`; "viterbi" is its "max"
+    trace     scores, indices, [uniforms]       paths
+    ========  ================================  ================================================
+
+    Positions count from `initial`. "backward" gives the weighted derivatives of log Z in those
+    inputs; or, if `summed` is given, what `Chain.beliefs` does.
+    """
+
+    __props__ = ("form", "query", "wanted", "summed")
+    source = None
+
+    def __init__(
+        self,
+        form: Form,
+        query: str,
+        wanted: tuple[int, ...] = (),
+        summed: tuple[int, ...] | None = None,
+    ) -> None:
+        self.form, self.query, self.wanted, self.summed = form, query, wanted, summed
+
+    def __str__(self) -> str:
+        shape = self.form.shape
+        return f"Chain{{{self.query}, {shape.steps} steps, {shape.states} states}}"
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        shape, ndim = self.form.shape, inputs[0].ndim - 1
+        tables, own = inputs[: self.form.n_tables], inputs[self.form.n_tables :]
+        batch = _static_batch(tables, ndim)
+        nodes = placeholder([*batch, shape.steps, shape.states])
+        if self.query == "forward":
+            outputs = [placeholder(batch), nodes, placeholder([], "int64")]
+        elif self.query == "backward":
+            batch = _static_batch([*tables, own[-1]], ndim)
+            types = [x.type for x in tables[1:]]
+            shapes = result_shapes(self.form, self.wanted, self.summed, batch, types)
+            outputs = [placeholder(found) for found in shapes]
+        elif self.query == "trace":
+            outputs = [placeholder([*_static_batch(own[1:], own[1].ndim), shape.steps], "int64")]
+        else:
+            outputs = [nodes, placeholder([*batch, shape.steps])]
+        return Apply(self, inputs, outputs)
+
+    def _unpacked(self, node: Apply, solver: Any) -> NodeFunction:
+        query = getattr(solver, self.query)
+        return query if node.nout > 1 else lambda *values: query(*values)[0]
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return self._unpacked(node, Reference(self.form, self.wanted, self.summed))
+
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        from aeppl_sigma.ops.chain.native import native_solver
+
+        solver = native_solver(kernel, self.form, self.wanted, self.summed, node.inputs[2].dtype)
+        return self._unpacked(node, solver)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.chain import JaxSolver
+
+        return self._unpacked(node, JaxSolver(self.form, self.wanted, self.summed))
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[x.dtype.startswith("float")] * node.nout for x in node.inputs]
+
+    def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        floats = [i for i, x in enumerate(inputs) if x.dtype.startswith("float")]
+        gradients = [DisconnectedType()() for _ in inputs]
+        why = "Only the log evidence of a chain has a gradient, and only a first one."
+        for i in floats:
+            gradients[i] = grad_not_implemented(self, i, inputs[i], why)
+        others = [g for g in cotangents[1:] if not isinstance(g.type, DisconnectedType)]
+        if self.query == "forward" and not others:
+            wanted = tuple(i - 1 for i in floats if not isinstance(inputs[i], Constant))
+            op = ChainOp(self.form, "backward", wanted)
+            for i in floats:
+                gradients[i] = inputs[i].zeros_like()
+            for i, gradient in zip(wanted, op(*inputs, *outputs, cotangents[0], return_list=True)):
+                gradients[i + 1] = gradient
+        return gradients

@@ -1,0 +1,223 @@
+"""The recursions in log space, one step at a time, on NumPy or a library like it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aeppl_sigma.ops.chain.shape import ROLES, Form, batch_shape, largest_gradient
+from aeppl_sigma.ops.compiling import compile_graph
+
+import numpy as np
+
+
+class Reference:
+    """The queries of `op.ChainOp` on NumPy. A subclass gives another library, and its loop.
+
+    `wanted` and `summed` are as in that Op.
+    """
+
+    xp: Any = np
+
+    def __init__(self, form: Form, wanted: Sequence[int], summed: Sequence[int] | None) -> None:
+        self.form, self.shape, self.wanted, self.summed = form, form.shape, wanted, summed
+        self.inner = self.pullback = None
+        if form.transition:
+            self.inner = self.compile(form.transition.leaves, [form.transition.table])
+            leaves = [position - 2 for position in wanted if position >= 2]
+            if leaves and summed is None:
+                self.pullback = self.compile(*form.transition.pullback(leaves))
+
+    def compile(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[Any]]:
+        return compile_graph(inputs, outputs)
+
+    def loop(self, count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
+        for index in range(count):
+            state = body(index, state)
+        return state
+
+    def at(self, x: Any, t: Any, axis: int) -> Any:
+        """Step `t` of `x`, with its time axis kept."""
+        return x if x.shape[axis] == 1 else x[(slice(None),) * axis + (slice(t, t + 1),)]
+
+    def add_at(self, x: Any, part: Any, t: Any, axis: int) -> Any:
+        """`x` with `part`, summed to its shape, added to step `t`."""
+        self.at(x, t, axis)[...] += self.sum_like(part, x)
+        return x
+
+    def sum_like(self, part: Any, x: Any) -> Any:
+        axes = tuple(axis for axis, length in enumerate(x.shape) if length == 1)
+        return part.sum(axes, keepdims=True)
+
+    def _reduce(self, x: Any, axis: int, semiring: str = "sum") -> Any:
+        xp = self.xp
+        peak = x.max(axis, keepdims=True)
+        if semiring == "max":
+            return peak
+        peak = xp.where(xp.isfinite(peak), peak, 0)
+        return xp.log(xp.exp(x - peak).sum(axis, keepdims=True)) + peak
+
+    def _less(self, x: Any, total: Any) -> Any:
+        """``x - total``, and -inf in an impossible sequence."""
+        return self.xp.where(total == -np.inf, -np.inf, x - total)
+
+    def _logs(self, tables: Sequence[Any]) -> list[Any]:
+        logs = [self.xp.log(x) if linear else x for x, linear in zip(tables, self.form.linear)]
+        return [*logs, *tables[3:]]
+
+    def _pair(self, linked: Any, pair: Sequence[Any], t: Any) -> Any:
+        """The log table between steps `t` and ``t + 1``."""
+        axis = linked.ndim - 1
+        parts = [self.at(x, t, axis) for x in pair]
+        table = self.inner(*parts)[0] if self.inner else parts[0]
+        table = self.xp.where(self.at(linked, t, axis)[..., None, None], table, 0)
+        return self.xp.broadcast_to(table, (*table.shape[:-2], *self.shape.cells("pair")))
+
+    def _sweep(self, semiring: str, linked: Any, tables: Sequence[Any]) -> tuple[Any, Any]:
+        """The normalised log message into each step, and the logs of the normalisers."""
+        xp, shape, axis = self.xp, self.shape, linked.ndim - 1
+        initial, unary, *pair = tables
+        batch = batch_shape(linked, *tables)
+
+        def record(message: Any, t: Any, messages: Any, scales: Any) -> tuple[Any, ...]:
+            scale = self._reduce(message, -1, semiring)
+            message = self._less(message, scale)
+            stored = self.add_at(messages, message, t, axis)
+            return message, stored, self.add_at(scales, scale, t, axis)
+
+        def step(t: Any, state: Any) -> Any:
+            weighted = state[0] + self.at(unary, t, axis)
+            cells = weighted[..., None] + self._pair(linked, pair, t)
+            cells = cells.reshape(*batch, 1, shape.size, shape.states)
+            return record(self._reduce(cells, -2, semiring)[..., 0, :], t + 1, *state[1:])
+
+        messages = xp.zeros((*batch, shape.steps, shape.states), unary.dtype)
+        scales = xp.zeros((*batch, shape.steps, 1), unary.dtype)
+        start = record(xp.broadcast_to(initial, (*batch, 1, shape.states)), 0, messages, scales)
+        return self.loop(shape.steps - 1, step, start)[1:]
+
+    def forward(self, linked: Any, *tables: Any) -> list[Any]:
+        logs = self._logs(tables)
+        messages, scales = self._sweep("sum", linked, logs)
+        last = self._reduce(messages[..., -1, :] + logs[1][..., -1, :], -1)
+        total = (scales.sum(-2) + last)[..., 0]
+        return [total, messages, self.xp.asarray(self.shape.steps)]
+
+    def filter(self, linked: Any, *tables: Any, semiring: str = "sum") -> list[Any]:
+        logs = self._logs(tables)
+        messages, scales = self._sweep(semiring, linked, logs)
+        weighted = messages + logs[1]
+        local = self._reduce(weighted, -1, semiring)
+        return [self._less(weighted, local), (self.xp.cumsum(scales, -2) + local)[..., 0]]
+
+    def viterbi(self, linked: Any, *tables: Any) -> list[Any]:
+        return self.filter(linked, *tables, semiring="max")
+
+    def predictions(self, linked: Any, logs: Sequence[Any], messages: Any, middle: Any) -> Any:
+        """The messages of `forward`, which another form may have written in its own way."""
+        ours = middle == self.shape.steps and not (messages > 0).any()
+        return messages if ours else self._sweep("sum", linked, logs)[0]
+
+    def backward(self, linked: Any, *inputs: Any) -> list[Any]:
+        xp, shape, axis = self.xp, self.shape, linked.ndim - 1
+        *tables, _, messages, middle, weights = inputs
+        initial, unary, *pair = logs = self._logs(tables)
+        messages = self.predictions(linked, logs, messages, middle)
+        batch = batch_shape(linked, *tables, weights)
+        weights = weights[..., None, None]
+        cap = math.log(largest_gradient(unary.dtype))
+
+        def derivative(role: int, outside: Any, table: Any, weights: Any) -> Any:
+            linear = self.form.linear[role] and self.summed is None
+            return weights * xp.exp(xp.minimum(outside if linear else outside + table, cap))
+
+        def node(t: Any, beta: Any, results: dict[int, Any]) -> None:
+            if 1 in results:
+                own, outside = self.at(unary, t, axis), self.at(messages, t, axis) + beta
+                outside = self._less(outside, self._reduce(outside + own, -1))
+                results[1] = self.add_at(results[1], derivative(1, outside, own, weights), t, axis)
+
+        def step(index: Any, state: Any) -> Any:
+            beta, results = state[0], dict(state[1])
+            t = shape.steps - 2 - index
+            node(t + 1, beta, results)
+            ahead = xp.tile(beta + self.at(unary, t + 1, axis), shape.size)
+            ahead = ahead.reshape(*batch, 1, shape.states, shape.size)
+            table = self._pair(linked, pair, t)
+            beta = self._reduce(table + ahead, -1)[..., 0]
+            behind = self.at(messages, t, axis) + self.at(unary, t, axis)
+            total = self._reduce(behind + beta, -1)[..., None]
+            outside = self._less(behind[..., None] + ahead, total)
+            mask = (weights * self.at(linked, t, axis)[..., None])[..., None]
+            edges = [position for position in self.wanted if position >= 2]
+            if edges:
+                parts = self._through(derivative(2, outside, table, mask), pair, t, axis)
+                for position, part in zip(edges, parts):
+                    results[position] = self.add_at(results[position], part, t, axis)
+            return self._less(beta, beta.max(-1, keepdims=True)), results
+
+        shapes = result_shapes(self.form, self.wanted, self.summed, batch, tables)
+        results = {i: xp.zeros(s, unary.dtype) for i, s in zip(self.wanted, shapes)}
+        state = xp.zeros((*batch, 1, shape.states), unary.dtype), results
+        beta, results = self.loop(shape.steps - 1, step, state)
+        node(0, beta, results)
+        if 0 in results:
+            outside = beta + self.at(unary, 0, axis)
+            outside = self._less(outside, self._reduce(outside + initial, -1))
+            results[0] = self.add_at(results[0], derivative(0, outside, initial, weights), 0, axis)
+        return [results[position] for position in self.wanted]
+
+    def _through(self, cotangent: Any, pair: Sequence[Any], t: Any, axis: int) -> list[Any]:
+        """The gradients in the inputs that make up the pair table."""
+        if self.pullback is None:
+            return [cotangent]
+        leaves = [self.at(x, t, axis) for x in pair]
+        table = np.broadcast_to(0, np.broadcast_shapes(*(x.shape for x in leaves)))
+        return self.pullback(*leaves, self.sum_like(cotangent, table))
+
+    def trace(self, linked: Any, *inputs: Any) -> list[Any]:
+        xp, shape, axis = self.xp, self.shape, linked.ndim - 1
+        tables, (scores, *rest) = inputs[: self.form.n_tables - 1], inputs[self.form.n_tables - 1 :]
+        indices, uniforms = rest[:axis], rest[axis] if len(rest) > axis else None
+        pair = self._logs(tables)[2:]
+        draws = np.broadcast_shapes(*(x.shape[: indices[0].ndim] for x in rest))
+
+        def of_draws(x: Any, *cells: Any) -> Any:
+            where = [i[..., None] * (length > 1) for i, length in zip(indices, x.shape)]
+            return x[(*where, 0, *cells)]
+
+        def choose(logits: Any, t: Any) -> Any:
+            logits = xp.broadcast_to(logits, (*draws, logits.shape[-1]))
+            if uniforms is None:
+                return logits.argmax(-1)[..., None]
+            cumulative = xp.cumsum(xp.exp(logits - logits.max(-1, keepdims=True)), -1)
+            threshold = (1 - self.at(uniforms, t, len(draws))) * cumulative[..., -1:]
+            return (cumulative < threshold).sum(-1, keepdims=True)
+
+        def step(index: Any, state: Any) -> Any:
+            t, (later, path) = shape.steps - 2 - index, state
+            stride = shape.states // shape.size
+            sources = xp.arange(shape.size) * stride + later // shape.size
+            logits = of_draws(self.at(scores, t, axis), sources)
+            logits = logits + of_draws(self._pair(linked, pair, t), sources, later % shape.size)
+            earlier = choose(logits, t) * stride + later // shape.size
+            return earlier, self.add_at(path, earlier, t, len(draws))
+
+        end = shape.steps - 1
+        last = choose(of_draws(self.at(scores, end, axis), xp.arange(shape.states)), end)
+        path = self.add_at(xp.zeros((*draws, shape.steps), last.dtype), last, end, len(draws))
+        return [self.loop(end, step, (last, path))[1] % shape.size]
+
+
+def result_shapes(
+    form: Form,
+    wanted: Sequence[int],
+    summed: Sequence[int] | None,
+    batch: Sequence[Any],
+    tables: Sequence[Any],
+) -> list[tuple[Any, ...]]:
+    """The shapes of the outputs of the query "backward"."""
+    if summed is None:
+        return [tables[position].shape for position in wanted]
+    batch = [1 if axis in summed else length for axis, length in enumerate(batch)]
+    roles = [ROLES[position] for position in wanted]
+    return [(*batch, form.shape.times(role), *form.shape.cells(role)) for role in roles]

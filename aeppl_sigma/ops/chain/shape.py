@@ -1,0 +1,73 @@
+"""The static description of a chain."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.ops.chain.transition import Transition
+
+import numpy as np
+
+ROLES = ("initial", "unary", "pair")
+"""The three tables of a chain, in the order in which Ops take them."""
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`steps` variables of `size` values, each of which depends on the `order` before it.
+
+    The chain's state is a window of `order` variables, numbered with the latest varying fastest.
+    So state ``i`` and the next value ``b`` lead to state ``(i * size + b) % states``.
+    """
+
+    steps: int
+    size: int
+    order: int = 1
+
+    @property
+    def states(self) -> int:
+        """The number of windows."""
+        return self.size**self.order
+
+    def times(self, role: str) -> int:
+        """The length of a table's time axis."""
+        return {"initial": 1, "unary": self.steps, "pair": self.steps - 1}[role]
+
+    def cells(self, role: str) -> tuple[int, ...]:
+        """The axes that follow a table's time axis."""
+        return (self.states, self.size) if role == "pair" else (self.states,)
+
+
+@dataclass(frozen=True)
+class Form:
+    """A `Shape`, and how the tables come.
+
+    The Ops take ``(linked, initial, unary, *pair)``. All have the same batch axes, which
+    broadcast, and then a time axis, which may have length 1.
+
+    Attributes
+    ----------
+    linear
+        For each role, whether its table holds probabilities and not their logs.
+    transition
+        If given, `pair` holds the leaves of this expression, and not the table itself.
+    """
+
+    shape: Shape
+    linear: tuple[bool, ...] = (False, False, False)
+    transition: Transition | None = None
+
+    @property
+    def n_tables(self) -> int:
+        """The number of inputs that are listed above."""
+        return 3 + (len(self.transition.leaves) if self.transition else 1)
+
+
+def batch_shape(linked: Any, *arrays: Any) -> tuple[int, ...]:
+    """The broadcast of the batch axes."""
+    ndim = linked.ndim - 1
+    return np.broadcast_shapes(*(array.shape[:ndim] for array in (linked, *arrays)))
+
+
+def largest_gradient(dtype: Any) -> float:
+    """Where a derivative at a probability of zero saturates, so that times 0 it is still 0."""
+    return 1e36 if dtype == "float32" else 1e300

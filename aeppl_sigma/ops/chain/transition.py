@@ -1,0 +1,53 @@
+"""A table of transitions that is too large to store, as an expression of smaller tensors."""
+
+from collections.abc import Sequence
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.ops.contract import log_contract
+from aeppl_sigma.ops.leaves import map_leaves
+
+import aesara
+from aesara.graph.basic import Constant
+from aesara.tensor.var import TensorVariable
+
+
+class Transition:
+    """An inner graph that gives the log table on any stretch of rows and time.
+
+    Attributes
+    ----------
+    leaves
+        Placeholders with the axes of the table.
+    table
+        Its log values.
+    """
+
+    def __init__(self, leaves: Sequence[TensorVariable], table: TensorVariable) -> None:
+        self.leaves, self.table = list(leaves), log_contract([table], ())
+
+    @classmethod
+    def of(cls, table: TensorVariable) -> "tuple[Transition, list[TensorVariable]] | None":
+        """The transition and the values of its leaves; None if `table` is no expression."""
+        leaves: dict[TensorVariable, TensorVariable] = {}
+
+        def detach(leaf: TensorVariable) -> TensorVariable:
+            if isinstance(leaf, Constant) and all(leaf.broadcastable):
+                return leaf
+            shape = list(leaf.type.shape)
+            for axis in (0, -3):
+                shape[axis] = 1 if shape[axis] == 1 else None
+            return leaves.setdefault(leaf, placeholder(shape, leaf.dtype))
+
+        inner = map_leaves(table, detach)
+        return None if inner.owner is None else (cls(list(leaves.values()), inner), list(leaves))
+
+    def pullback(self, wanted: Sequence[int]) -> tuple[list[TensorVariable], list[TensorVariable]]:
+        """The graph from the leaves and the table's cotangent to the gradients of some leaves."""
+        seed = self.table.type()
+        gradients = aesara.grad(
+            None,
+            [self.leaves[position] for position in wanted],
+            known_grads={self.table: seed},
+            disconnected_inputs="ignore",
+        )
+        return [*self.leaves, seed], gradients
