@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.backend.numpy_ops import NodeFunction
@@ -52,7 +52,7 @@ class SymbolicBoolean(TensorVariable):
         return clone
 
 
-Truth = bool | TensorVariable
+Truth: TypeAlias = bool | TensorVariable
 
 
 def decide(condition: TensorVariable) -> Truth:

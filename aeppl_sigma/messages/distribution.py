@@ -12,7 +12,7 @@ from aeppl_sigma.messages.events import EventOperations
 from aeppl_sigma.messages.families import Family, family_name, get_family
 from aeppl_sigma.messages.families.base import weighted_moments
 from aeppl_sigma.messages.message_type import MessageType
-from aeppl_sigma.messages.sizes import conform, merge, sizes_of, zeros
+from aeppl_sigma.messages.sizes import conform, merge, zeros
 from aeppl_sigma.messages.tensors import as_tensor, fold, run
 from aeppl_sigma.messages.weights import LogWeights, log_count
 
@@ -52,11 +52,9 @@ class Distribution(EventOperations):
 
     def _natural(self, method: str) -> TensorVariable:
         self._event_size(method)
-        return self._typed(proper(self.family, self._parameter))
-
-    def _typed(self, eta: TensorVariable) -> TensorVariable:
         # Families read the number of parameters from the static shape.
-        return conform(eta, (None,) * (eta.ndim - 1) + self.p_shape, "parameter")[0]
+        eta, _ = conform(self._parameter, (None,) * len(self._batch) + self.p_shape, "parameter")
+        return proper(self.family, eta)
 
     def standard_parameters(self) -> dict[str, TensorVariable]:
         """The family's usual parameters by name, such as ``loc`` and ``scale``."""
@@ -75,7 +73,7 @@ class Distribution(EventOperations):
         x = as_tensor(x, "the events of log_prob")
         batch = self._batch if x.ndim > 2 else ()
         x, _ = conform(x, (*batch, None, self._event_size("log_prob")), "the events of log_prob")
-        eta = self._typed(self._natural("log_prob")[..., None, :])
+        eta = at.shape_padaxis(self._natural("log_prob"), -2)
         return fold(self.family.log_density(eta, x))
 
     def moments(self) -> tuple[TensorVariable, TensorVariable]:
@@ -178,8 +176,9 @@ class Distribution(EventOperations):
         event = (1,) if scalar else joint._event
         x, _ = conform(x, (None,) * (x.ndim - 1) + event, f"the particles of a {chosen.name}")
         eta = fold(chosen.match(x, weight, size))
+        eta, sizes = conform(eta, (None,) * (eta.ndim - 1) + (size,), "the matched parameter")
         # A particle off the support would be dropped or would distort the moments in silence.
-        member, sizes = conform(eta[..., None, :], (None,) * eta.ndim + (size,), "parameter")
+        member = at.shape_padaxis(eta, -2)
         possible = at.eq(weight, 0) | (chosen.log_density(member, x) > -np.inf)
         complaint = f"Expected particles with the support and the spread of a {chosen.name}."
         checks = guards(decide(at.all(possible) & at.all(chosen.is_proper(eta))), complaint)
@@ -188,7 +187,7 @@ class Distribution(EventOperations):
         return self._replace(
             type=MessageType.Both,
             attr={**self.attr, "dist_info": info},
-            _batch=merge(self._batch, sizes_of(eta)) or (1,),
+            _batch=merge(self._batch, sizes) or (1,),
             _param=sizes[-1:],
             _parameter=sum(checks, eta if self._batch else eta[None]),
         )

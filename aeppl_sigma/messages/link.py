@@ -79,8 +79,11 @@ class LinkData:
             raise MessageError(f"Expected True or False for to_fn, got {to_fn!r}.")
         if not (isinstance(epsilon, numbers.Real) and float(epsilon) >= 0):
             raise MessageError(f"Expected a non-negative number for epsilon, got {epsilon!r}.")
-        self.vn, self.fn, self.to_fn = vn, fn, bool(to_fn)
-        self.epsilon, self.worst_case = epsilon, worst_case
+        self.vn: Node = vn
+        self.fn: Node = fn
+        self.to_fn: bool = bool(to_fn)
+        self.epsilon: float = epsilon
+        self.worst_case: bool = worst_case
         self.attr = kwargs
         self.pretty_log: dict[str, Any] = {}
         self.reset_shape(msg_shape)

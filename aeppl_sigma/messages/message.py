@@ -201,7 +201,7 @@ class Message(Arithmetic, BatchOperations, Distribution):
         first, second = sorted((msg1, msg2), key=lambda message: message.type.value)
         batch, checks = first._common_batch(second)
         fields = first._fields(PARAMETER_FIELDS) | second._fields(PARTICLE_FIELDS)
-        fields["_parameter"] = sum(checks, first._parameter)
+        fields["_parameter"] = sum(checks, first.parameter)
         fields["_weights"] += LogWeights(tuple(checks))
         attr = {**msg1.attr, **msg2.attr}
         return msg1._replace(type=MessageType.Both, attr=attr, _batch=batch, **fields)

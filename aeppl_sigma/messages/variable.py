@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.constraints import Constraint, intersection
@@ -81,7 +82,7 @@ class Variable:
         return self.name
 
 
-def _as_set(constraints: object, name: str) -> frozenset[Constraint]:
+def _as_set(constraints: Any, name: str) -> frozenset[Constraint]:
     parts = list(constraints) if isinstance(constraints, Iterable) else [constraints]
     if not all(isinstance(part, Constraint) for part in parts):
         raise MessageError(f"Expected members of `constraints` for {name!r}, got {parts!r}.")

@@ -1,7 +1,7 @@
 """What every exponential family provides."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from aeppl_sigma.backend.graphs import as_float
 
@@ -9,7 +9,7 @@ import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 
 
 class Family(ABC):
