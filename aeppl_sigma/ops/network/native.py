@@ -1,0 +1,88 @@
+"""The native solver: it hands the schedule to ``c/network.cpp`` as arrays."""
+
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from types import ModuleType
+from typing import Any
+
+from aeppl_sigma.ops.network.structure import Structure, count_rows
+
+import numpy as np
+
+_LANES = 32
+"""The rows that the kernel can solve at once, in SIMD lanes."""
+
+
+class NativeSolver:
+    """Runs the queries in C. See `Solver`."""
+
+    def __init__(self, structure: Structure, kernel: ModuleType) -> None:
+        self.structure, self.kernel = structure, kernel
+        schedule = structure.schedule
+        # Large steps fill the vectors by themselves, and one row at a time stays in the cache.
+        small_steps = schedule.cells < 400 * len(schedule.steps)
+        self._lanes_pay = small_steps and _LANES * schedule.memory < min(structure.memory, 1e8)
+
+    @cached_property
+    def _one_row(self) -> Any:
+        return self._lower(False)
+
+    @cached_property
+    def _many_rows(self) -> Any:
+        return self._lower(True)
+
+    def _lower(self, lanes: bool) -> Any:
+        structure, schedule = self.structure, self.structure.schedule
+
+        def by_variable(values: Mapping[int, int]) -> list[int]:
+            return [values.get(v, -1) for v in range(len(structure.sizes))]
+
+        return self.kernel.lower(
+            structure.sizes,
+            by_variable({v: rank for rank, v in enumerate(schedule.order)}),
+            by_variable(schedule.homes),
+            by_variable(structure.fixed | dict(structure.indicators)),
+            [v for v, _ in structure.indicators],
+            [len(scope) for scope in schedule.scopes],
+            [v for scope in schedule.scopes for v in scope],
+            [tensor for step in schedule.steps for tensor in step],
+            schedule.slots,
+            schedule.stack,
+            structure.n_columns,
+            structure.groups,
+            lanes,
+        )
+
+    def _query(self, tables: Sequence[Any], evidence: Any, lanes: bool = True) -> tuple[Any, ...]:
+        many = lanes and self._lanes_pay and count_rows(tables, evidence) >= _LANES // 2
+        program = self._many_rows if many else self._one_row
+        return program, list(tables), evidence, self.structure.memory
+
+    def log_partition(self, tables: Sequence[Any], evidence: Any) -> np.ndarray:
+        return self.kernel.log_partition(*self._query(tables, evidence))
+
+    def marginals(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self.kernel.marginals(*self._query(tables, evidence))
+
+    def gradient(
+        self,
+        tables: Sequence[Any],
+        evidence: Any,
+        weights: Any,
+        shapes: dict[int, tuple[int, int]],
+        linear: Collection[int],
+    ) -> list[np.ndarray]:
+        requests = [(group, *lead, group in linear) for group, lead in shapes.items()]
+        results = self.kernel.gradient(*self._query(tables, evidence), weights, requests)
+        return [
+            (x if len(x) == lead[0] else x.sum(0)).reshape(lead + tables[group].shape[2:])
+            for x, (group, lead) in zip(results, shapes.items())
+        ]
+
+    def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self.kernel.mode(*self._query(tables, evidence, lanes=False))
+
+    def draw(self, tables: Sequence[Any], evidence: Any, rows: Any, uniforms: Any) -> np.ndarray:
+        rows = rows * (count_rows(tables, evidence) > 1)
+        order = np.argsort(rows, kind="stable")
+        return self.kernel.draw(*self._query(tables, evidence, lanes=False), rows, order, uniforms)
