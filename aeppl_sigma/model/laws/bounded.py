@@ -24,9 +24,8 @@ from aeppl_sigma.model.laws.special import (
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor = TensorVariable
 LOGISTIC_SD = math.pi / math.sqrt(3)
 
 

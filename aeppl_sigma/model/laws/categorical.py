@@ -15,9 +15,8 @@ import numpy as np
 from aesara.graph.basic import Apply, Constant
 from aesara.tensor.special import LogSoftmax, Softmax
 from aesara.tensor.subtensor import AdvancedSubtensor, AdvancedSubtensor1, Subtensor
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor = TensorVariable
 SUM_TOLERANCE = 2e-5  # admits float32 tables and finite differences, but not 0.333
 
 

@@ -31,9 +31,7 @@ from aeppl_sigma.model.laws.special import (
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
-
-Tensor = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 class Bernoulli(Family):

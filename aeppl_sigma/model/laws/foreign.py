@@ -17,9 +17,8 @@ from aesara.raise_op import CheckAndRaise
 from aesara.tensor.math import All
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.random.type import random_generator_type
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor = TensorVariable
 _FIXED_BOUNDS = {
     transforms.LogTransform: (0, None),
     transforms.LogOddsTransform: (0, 1),

@@ -1,6 +1,6 @@
 """Unconstrained coordinates for an interval. A bound is None, or infinite in some entries."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.model.laws.patterns import is_scalar, literal
 from aeppl_sigma.model.laws.special import is_finite, log_sigmoid
@@ -10,7 +10,7 @@ import numpy as np
 from aesara.tensor.special import LogSoftmax
 from aesara.tensor.var import TensorVariable
 
-Bound = TensorVariable | None
+Bound: TypeAlias = TensorVariable | None
 Pair = tuple[TensorVariable, TensorVariable]
 
 
@@ -91,7 +91,9 @@ def guess_within(
         if lower is None or upper is None:
             distance = depth(centre - lower if upper is None else upper - centre)
             return at.log(distance), at.minimum(spread / distance, 1.5)
-        above, below = depth(centre - lower), depth(upper - centre)
+        above, below = (
+            at.minimum(depth(inside), upper - lower) for inside in (centre - lower, upper - centre)
+        )
         return at.log(above / below), at.minimum(spread / above + spread / below, 1.8)
 
     return finite_guess(*_by_bounds(rule, lower, upper))

@@ -14,9 +14,7 @@ from aeppl_sigma.model.laws.special import LOG_2, all_of, is_whole, log_subtract
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
-
-Tensor = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 def log_mass(law: Law, after: Bound, until: Bound) -> Tensor:

@@ -13,9 +13,7 @@ from aeppl_sigma.model.laws.patterns import literal
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
-
-Tensor = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 def mixture(index: Tensor, components: Sequence[Law]) -> Law:

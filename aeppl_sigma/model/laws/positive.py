@@ -21,9 +21,8 @@ from aeppl_sigma.model.laws.special import (
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor = TensorVariable
 WIDEST_LOG_SPREAD = 10.0
 
 

@@ -22,9 +22,8 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor = TensorVariable
 _ROUNDING = {
     aes.Floor: 0.0,
     aes.RoundHalfToEven: 0.5,
@@ -255,7 +254,7 @@ class Transformed(Composite):
         if self.mapping.valid:
             checks.append(Check(self.mapping.valid[0](self._operand), self.mapping.valid[1]))
         if self.mapping.least is not None:
-            defined = self.base.support().lower >= self.mapping.least
+            defined = at.ge(self.base.support().lower, self.mapping.least)
             checks.append(Check(defined, "the function of it must be defined wherever it can be"))
         return checks
 

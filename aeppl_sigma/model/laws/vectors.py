@@ -18,9 +18,7 @@ from aeppl_sigma.ops.mvnormal import MvNormalLogDensity, mvnormal_log_density
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
-
-Tensor = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 def _total(x: Tensor) -> Tensor:
