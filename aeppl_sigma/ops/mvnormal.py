@@ -17,7 +17,7 @@ from aesara.graph.basic import Apply
 ASYMMETRY = 1e-4  # of a correlation: admits rounding and finite differences
 
 
-class _NumPy:
+class NumPy:
     """The linear algebra that NumPy and JAX spell differently."""
 
     xp: Any = np
@@ -47,7 +47,7 @@ class _NumPy:
     @staticmethod
     def root_of_usable(cov: Any, usable: Any, identity: Any) -> tuple[Any, Any]:
         """Which matrices have a Cholesky factor, and those, with the identity for the others."""
-        root = _NumPy.cholesky(np.where(usable[..., None, None], cov, identity))
+        root = NumPy.cholesky(np.where(usable[..., None, None], cov, identity))
         usable = usable & np.isfinite(root).all(axis=(-2, -1))
         return usable, np.where(usable[..., None, None], root, identity)
 
@@ -122,7 +122,7 @@ class MvNormalLogDensity(BatchedOp):
         self.ridge = ridge
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(log_density, _NumPy, self.ridge)
+        return partial(log_density, NumPy, self.ridge)
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.mvnormal import Jax
@@ -148,7 +148,7 @@ class MvNormalGradient(KernelOp):
         return list(shapes[:2])
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(gradients, _NumPy)
+        return partial(gradients, NumPy)
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.mvnormal import Jax
