@@ -6,6 +6,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.native import compiling
 from aeppl_sigma.backend.simplify import simplify
+from aeppl_sigma.ops.fusion.rewrite import fuse
 
 from aesara.graph.basic import Variable
 
@@ -15,4 +16,4 @@ def compile_graph(
 ) -> Callable[..., list[Any]]:
     """The function from the values of `inputs` to a list of the values of `outputs`."""
     with compiling(wait):
-        return Evaluator(inputs, simplify(inputs, outputs))
+        return Evaluator(inputs, fuse(inputs, simplify(inputs, outputs)))

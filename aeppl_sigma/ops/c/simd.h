@@ -214,14 +214,17 @@ template <int first, int last, class V, class T = Scalar<V>> SIGMA_INLINE V atan
   1.6104903319492543, 1.681792830507429, 1.7562521603732995, 1.8340080864093424, 1.9152065613971474
 #endif
 
-template <class V, class T = Scalar<V>> SIGMA_INLINE V vexp(V x) {
+// vexp<true> is quicker, and is for the terms of a sum whose largest is 1: it needs x <= 0, gives
+// about the smallest normal number in place of anything less, and has an error of |x| / 3 ulp more.
+template <bool term = false, class V, class T = Scalar<V>> SIGMA_INLINE V vexp(V x) {
   typedef Simd<T> S;
-  x = vmin(splat(S::exp_limit), vmax(splat(-S::exp_limit), x));
+  if constexpr (term) x = vmax(splat(T(0.69 * (2 - S::bias))), x);
+  else x = vmin(splat(S::exp_limit), vmax(splat(-S::exp_limit), x));
 #if SIGMA_AVX512
   V rounded = x * T(1.4426950408889634) + S::rounder / 16;
   V n = rounded - S::rounder / 16;
   if constexpr (sizeof(T) == 8) {
-    V r = x - n * S::ln2_high - n * S::ln2_low;
+    V r = term ? x - n * 0.6931471805599453 : x - n * S::ln2_high - n * S::ln2_low;
     V root = __builtin_shuffle(V{SIGMA_ROOTS_LOW}, V{SIGMA_ROOTS_HIGH}, Mask<T>(rounded));
     // Taylor's series, with its r^7 term folded into the others by a Chebyshev polynomial.
     constexpr double h2 = 0.0217 * 0.0217;
@@ -229,7 +232,7 @@ template <class V, class T = Scalar<V>> SIGMA_INLINE V vexp(V x) {
     p = ((p * r + (1.0 / 6 - h2 * h2 / 5760)) * r + 0.5) * r + 1.0;
     return __builtin_ia32_scalefpd512_mask(p * (r * root) + root, n, n, -1, 4);
   } else {
-    V r = x - n * 0x1.63p-1f - n * -0x1.bd0106p-13f;
+    V r = term ? x - n * 0.69314718f : x - n * 0x1.63p-1f - n * -0x1.bd0106p-13f;
     V root = __builtin_shuffle(V{SIGMA_ROOTS_LOW, SIGMA_ROOTS_HIGH}, Mask<T>(rounded));
     return __builtin_ia32_scalefps512_mask(exp_series<1, 3>(r) * (r * root) + root, n, n, -1, 4);
   }

@@ -18,11 +18,10 @@ from aeppl_sigma.ops.fusion.program import (
 import numpy as np
 import scipy.special
 
-_SAME_NAME = (
-    "add subtract multiply divide negative abs sign floor sqrt exp expm1 log log1p power tanh "
-    "sin cos arctan maximum minimum equal not_equal less less_equal"
-).split()
-_SPECIAL = "gammaln digamma erf erfc erfcx expit".split()
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "abs", "sign", "floor", "power")
+_ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan")
+_ORDER = ("maximum", "minimum", "equal", "not_equal", "less", "less_equal")
+_SPECIAL = ("gammaln", "digamma", "erf", "erfc", "erfcx", "expit")
 
 
 def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
@@ -35,7 +34,7 @@ def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
         return xp.where(x < -math.log(2), xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
 
     return {
-        **{name: getattr(xp, name) for name in _SAME_NAME},
+        **{name: getattr(xp, name) for name in _ARITHMETIC + _ELEMENTARY + _ORDER},
         **{name: getattr(special, name) for name in _SPECIAL},
         "logadd": logadd,
         "log1mexp": log1mexp,
@@ -67,7 +66,8 @@ class ArrayRunner:
         layout = Layout(program, [xp.shape(value) for value in values])
         inputs = {
             position: self._aligned(values[program.code[position][1]], program.code[position][2])
-            for position in layout.inputs
+            for position in needed(program.code, [output.value for output in program.outputs])
+            if position in layout.inputs
         }
         results: list[Any] = [None] * len(program.outputs)
         for cells, indices in layout.groups().items():

@@ -6,9 +6,12 @@ from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
+from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
+from aeppl_sigma.ops.fusion.staging import plan
 from aeppl_sigma.ops.kernel_op import KernelOp
 
+import numpy as np
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.type import TensorType
 
@@ -16,7 +19,7 @@ from aesara.tensor.type import TensorType
 class ProgramOp(KernelOp):
     """An Op whose three forms all follow from one `Program`."""
 
-    source = None
+    source = "interpreter.cpp"
 
     def program(self, node: Apply) -> Program:
         raise NotImplementedError
@@ -24,10 +27,34 @@ class ProgramOp(KernelOp):
     def numpy_form(self, node: Apply) -> NodeFunction:
         return _unpacked(ArrayRunner(self.program(node)))
 
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        program, run = self.program(node), kernel.run
+        latest = b""
+
+        def call(*values: Any) -> Any:
+            nonlocal latest
+            result = run(latest, values) if latest else None
+            if result is None:
+                arrays = tuple([_readable(value, program.dtype) for value in values])
+                signature = tuple([(x.dtype.char, x.shape, x.strides) for x in arrays])
+                latest = words = plan(program, signature, kernel)
+                result = run(words, arrays)
+            return result
+
+        return call
+
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.contract import JaxRunner
 
         return _unpacked(JaxRunner(self.program(node)))
+
+
+_READABLE = {np.dtype(name) for name in ELEMENTS}
+
+
+def _readable(value: Any, dtype: str) -> np.ndarray:
+    array = np.asarray(value)
+    return array if array.dtype in _READABLE and array.flags.aligned else array.astype(dtype)
 
 
 def _unpacked(runner: ArrayRunner) -> NodeFunction:

@@ -1,0 +1,66 @@
+// The kernel of every contraction and fused expression.
+#include "binding.h"
+#include "interpreter.h"
+
+using namespace sigma;
+
+// In the plan this is followed by the constants; each input's type, ndim, shape and strides; each
+// output's ndim and shape; and the stages.
+struct Header {
+  int64_t single, n_inputs, n_outputs, n_constants, n_stages, scratch_bytes, total_ns;
+};
+
+// The data of an input, or null unless it is laid out as `words` expects. Moves `words` on.
+static char* matching_data(PyObject* object, const int64_t*& words) {
+  if (!PyArray_Check(object)) return nullptr;
+  PyArrayObject* array = (PyArrayObject*)object;
+  int ndim = PyArray_NDIM(array);
+  if (PyArray_TYPE(array) != *words++ || ndim != *words++ || !PyArray_ISBEHAVED_RO(array))
+    return nullptr;
+  for (int axis = 0; axis < ndim; axis++)
+    if (PyArray_DIM(array, axis) != words[axis] || PyArray_STRIDE(array, axis) != words[ndim + axis])
+      return nullptr;
+  words += 2 * ndim;
+  return PyArray_BYTES(array);
+}
+
+// run(plan, inputs) gives the output, or a tuple of several; or None if the inputs need another plan.
+static PyObject* run(Arguments args) {
+  require(PyBytes_Check(args[0]) && PyTuple_Check(args[1]), "expected a plan and a tuple");
+  const Header& plan = *(const Header*)PyBytes_AS_STRING(args[0]);
+  if (PyTuple_GET_SIZE(args[1]) != plan.n_inputs) Py_RETURN_NONE;
+  const int64_t* words = (const int64_t*)(&plan + 1);
+
+  Buffer<char*> arrays(2 + plan.n_inputs + plan.n_outputs);
+  char** next = arrays.data() + 1;
+  *next++ = (char*)words;
+  words += plan.n_constants;
+  for (int64_t i = 0; i < plan.n_inputs; i++)
+    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words))) Py_RETURN_NONE;
+
+  struct Owned {
+    PyObject* object;
+    ~Owned() { Py_XDECREF(object); }
+  } results{PyTuple_New(plan.n_outputs)};
+  if (!results.object) throw PythonError{};
+  for (int64_t i = 0; i < plan.n_outputs; i++, words += 1 + words[0]) {
+    Array result = allocate(plan.single ? NPY_FLOAT32 : NPY_FLOAT64, words[0], words + 1, false);
+    *next++ = result.data<char>();
+    PyTuple_SET_ITEM(results.object, i, result.release());
+  }
+  Buffer<char> scratch(plan.scratch_bytes);
+  arrays[0] = scratch.data();
+
+  auto work = [&] { run_stages((const Stage*)words, plan.n_stages, plan.single, arrays.data()); };
+  if (plan.total_ns < parallel_threshold_ns) work();
+  else without_gil(work);
+  return Py_NewRef(plan.n_outputs == 1 ? PyTuple_GET_ITEM(results.object, 0) : results.object);
+}
+
+// The names of the instructions in the order of their opcodes, and the bytes in a vector.
+static PyObject* describe(Arguments) {
+#define SIGMA_WORD(name) #name " "
+  return Py_BuildValue("si", SIGMA_INSTRUCTIONS(SIGMA_WORD), SIGMA_VECTOR_BYTES);
+}
+
+SIGMA_MODULE(SIGMA_FUNCTION(run), SIGMA_FUNCTION(describe))

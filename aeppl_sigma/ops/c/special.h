@@ -1,0 +1,139 @@
+// Special functions on vectors of doubles. Rare arguments go lane by lane through libm.
+#pragma once
+
+#include <math.h>
+
+#include "simd.h"
+
+namespace sigma::special {
+
+// Highest power first.
+template <int n> SIGMA_INLINE VecD polynomial(VecD x, const double (&coefficients)[n]) {
+  VecD sum = splat(coefficients[0]);
+#pragma GCC unroll 24
+  for (int k = 1; k < n; k++) sum = sum * x + coefficients[k];
+  return sum;
+}
+
+template <double (*function)(double)> VecD each_lane(VecD x) {
+  for (int i = 0; i < lanes<double>; i++) x[i] = function(x[i]);
+  return x;
+}
+
+// Out of line, which keeps the build short.
+__attribute__((noinline)) inline VecD exp(VecD x) { return vexp(x); }
+__attribute__((noinline)) inline VecD log(VecD x) { return vlog(x); }
+__attribute__((noinline)) inline VecD log1p(VecD x) { return vlog1p(x); }
+
+template <class V, class T = Scalar<V>> SIGMA_INLINE V floor(V x) {
+  constexpr T whole = Simd<T>::rounder / T(1.5);  // from here on, every number is an integer
+  V shift = x < T(0) ? splat(-whole) : splat(whole);
+  V nearest = vabs(x) < whole ? (x + shift) - shift : x;
+  return nearest > x ? nearest - T(1) : nearest;
+}
+
+inline VecD expm1(VecD x) { return vabs(x) < 0.35 ? x * exp_series<1, 13>(x) : exp(x) - 1.0; }
+
+inline VecD tanh(VecD x) {
+  VecD e = expm1(-2.0 * vabs(x)), size = -e / (2.0 + e);
+  return x < 0.0 ? -size : size;
+}
+
+inline VecD expit(VecD x) {
+  VecD e = exp(-vabs(x));
+  return (x < 0.0 ? e : splat(1.0)) / (1.0 + e);
+}
+
+inline VecD softplus(VecD x) { return vmax(VecD{}, x) + log1p(exp(-vabs(x))); }
+
+inline VecD log1mexp(VecD x) { return x < -M_LN2 ? log1p(-exp(x)) : log(-expm1(x)); }
+
+// The product of x, x + 1, ..., x + 9, and its derivative: these take x into Stirling's range.
+struct Rising {
+  VecD value, slope;
+  explicit Rising(VecD x) : value(x), slope(splat(1.0)) {
+    for (double k = 1; k < 10; k++) slope = slope * (x + k) + value, value *= x + k;
+  }
+};
+
+// Near its zeros at 1 and 2 the error is absolute, at most 1e-14.
+inline VecD gammaln(VecD x) {
+  MaskD small = x < 10.0;
+  VecD z = small ? x + 10.0 : x, r = 1.0 / z;
+  constexpr double stirling[] = {1.0 / 156,  -691.0 / 360360, 1.0 / 1188, -1.0 / 1680,
+                                 1.0 / 1260, -1.0 / 360,      1.0 / 12};
+  VecD result = (z - 0.5) * (log(z) - 1.0) + (0.4189385332046727 + r * polynomial(r * r, stirling));
+  if (!any_lane(small)) return result;
+  result = small ? result - log(Rising(x).value) : result;
+  result = (x == 1.0) | (x == 2.0) ? VecD{} : result;
+  MaskD pole = (x <= 0.0) & (floor(x) == x), awkward = (x < 1e-300) & ~pole;
+  if (any_lane(awkward)) result = awkward ? each_lane<::lgamma>(x) : result;
+  return pole ? splat(infinity<double>) : result;
+}
+
+inline VecD digamma(VecD x) {
+  MaskD negative = x < 0.0;
+  VecD y = negative ? 1.0 - x : x;
+  MaskD small = y < 10.0;
+  VecD z = small ? y + 10.0 : y, r = 1.0 / z;
+  constexpr double series[] = {1.0 / 12,  -691.0 / 32760, 1.0 / 132, -1.0 / 240,
+                               1.0 / 252, -1.0 / 120,     1.0 / 12};
+  VecD result = log(z) - r * (0.5 + r * polynomial(r * r, series));
+  if (!any_lane(small | negative)) return result;
+  Rising rising(y);
+  result = small ? result - rising.slope / rising.value : result;
+  if (!any_lane(negative)) return result;
+  VecD fraction = x - floor(x + 0.5);
+  VecD reflected = result - M_PI / each_lane<::tan>(M_PI * fraction);
+  return negative ? (fraction == 0.0 ? splat(not_a_number<double>) : reflected) : result;
+}
+
+// exp(sign x^2), without the error of rounding the square.
+inline VecD exp_square(VecD x, double sign) {
+  x = vmin(splat(40.0), vabs(x));
+  VecD high = VecD(BitsD(x) >> 27 << 27), rest = sign * (x - high) * (x + high);
+  return exp(sign * high * high) * exp_series<0, 3>(rest);
+}
+
+inline VecD erfcx_of_abs(VecD x) {
+  // (1 + 2x) erfcx(x), interpolated at 24 Chebyshev points in (x - 4) / (x + 4).
+  constexpr double fit[] = {
+      9.655408225482863e-10, 1.5712153638319064e-09, -1.2544825403855518e-08,
+      -1.6357383982124768e-08, 1.0683442926744586e-07, 7.111912428010423e-08,
+      -8.218020654813044e-07, 2.980596055322769e-07, 5.707239573693257e-06,
+      -1.1225140354449658e-05, -2.439811794207995e-05, 0.0001506231178516207,
+      -0.00019925700412184815, -0.0007577737141838885, 0.005031970032548695, -0.01619773397992426,
+      0.0371675155318432, -0.06633036582050367, 0.09373283499865172, -0.10103906603585294,
+      0.0680970542546862, 0.015379652102610162, -0.1396211168405625, 1.2329951186255526};
+  x = vabs(x);
+  return 0.5 * polynomial(1.0 - 8.0 / (x + 4.0), fit) / (0.5 + x);
+}
+
+inline VecD erfcx(VecD x) {
+  VecD tail = erfcx_of_abs(x);
+  return any_lane(x < 0.0) ? (x < 0.0 ? 2.0 * exp_square(x, 1) - tail : tail) : tail;
+}
+
+inline VecD erfc(VecD x) {
+  VecD tail = x == 0.0 ? splat(1.0) : erfcx_of_abs(x) * exp_square(x, -1);
+  return x < 0.0 ? 2.0 - tail : tail;
+}
+
+inline VecD erf(VecD x) {
+  VecD series = splat(1.0);
+#pragma GCC unroll 13
+  for (int k = 13; k > 0; k--) series = 1.0 - series * (x * x) * ((2 * k - 1.0) / (k * (2 * k + 1)));
+  return vabs(x) < 0.5 ? M_2_SQRTPI * x * series : 1.0 - erfc(x);
+}
+
+// Whole exponents go through libm, so that 2^3 is exactly 8.
+inline VecD power(VecD x, VecD y) {
+  VecD result = exp(y * log(x));
+  MaskD awkward = (floor(y) == y) | (result != result);
+  if (any_lane(awkward))
+    for (int i = 0; i < lanes<double>; i++)
+      if (awkward[i]) result[i] = ::pow(x[i], y[i]);
+  return result;
+}
+
+}  // namespace sigma::special

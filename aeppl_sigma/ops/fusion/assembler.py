@@ -1,0 +1,110 @@
+"""Turn the steps of one pass into the words that ``c/interpreter.h`` reads."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aeppl_sigma.ops.fusion.program import IDENTITIES, Shape
+from aeppl_sigma.ops.fusion.tiling import Tiling, View
+
+ELEMENTS = {"float64": 0, "float32": 1, "int64": 2, "int32": 3, "int8": 4, "uint8": 5, "bool": 5}
+"""The dtypes that the kernel reads."""
+
+_CYCLES = {
+    **dict.fromkeys(["divide", "sqrt"], 6),
+    **dict.fromkeys(["exp", "share", "logsumexp"], 10),
+    **dict.fromkeys(["log", "log1p", "expit", "expm1", "tanh"], 20),
+    **dict.fromkeys(["softplus", "log1mexp", "power", "gammaln", "digamma"], 50),
+    **dict.fromkeys(["erf", "erfc", "erfcx"], 60),
+    **dict.fromkeys(["sin", "cos", "arctan"], 300),
+}
+
+Steps = dict[int, tuple[Any, ...]]
+"""The instructions to execute, in order, by their positions in the program."""
+
+
+class Store(NamedTuple):
+    """Reduce the value at this position of the program into `view`."""
+
+    value: int
+    reduction: str
+    view: View
+    task_step: int = 0
+
+
+def cycles(steps: Steps, stores: Sequence[Store]) -> int:
+    """A guess at the time that one vector of cells takes."""
+    names = [step[0] for step in steps.values()] + [store.reduction for store in stores]
+    return sum([_CYCLES.get(name, 2) for name in names])
+
+
+def compound(steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]) -> Steps:
+    """`steps`, with common sequences joined into one instruction."""
+    uses = Counter([*roots, *(operand for step in steps.values() for operand in step[1:])])
+    steps = dict(steps)
+
+    def private(position: int, name: str, user: int, count: int = 1) -> bool:
+        found = position in steps and steps[position][0] == name
+        return found and uses[position] == count and shapes[position] == shapes[user]
+
+    for position, (name, *operands) in list(steps.items()):
+        a, b = operands[0], operands[-1]
+        if name == "multiply" and a == b and private(a, "divide", position, 2):
+            _, difference, scale = steps[a]
+            if private(difference, "subtract", position):
+                steps[position] = ("squared_score", *steps.pop(difference)[1:], scale)
+                del steps[a]
+        elif name in ("add", "subtract") and private(a, "multiply", position):
+            steps[position] = (f"multiply_{name}", *steps.pop(a)[1:], b)
+        elif name in ("add", "subtract") and private(b, "multiply", position):
+            joined = "multiply_add" if name == "add" else "subtract_product"
+            steps[position] = (joined, *steps.pop(b)[1:], a)
+    return steps
+
+
+def allocate(loads: Sequence[int], steps: Steps, roots: Sequence[int]) -> dict[int, int]:
+    """A register for each value. Loads keep theirs from tile to tile."""
+    registers = {position: index for index, position in enumerate(loads)}
+    last_use = {operand: position for position, step in steps.items() for operand in step[1:]}
+    free: list[int] = []
+    count = len(loads)
+    for position, step in steps.items():
+        # The result never shares a register with an operand, which may be read once for each row.
+        if not free:
+            free.append(count)
+            count += 1
+        registers[position] = free.pop()
+        for operand in set(step[1:]):
+            if last_use[operand] == position and operand in steps and operand not in roots:
+                free.append(registers[operand])
+    return registers
+
+
+def stage_words(
+    tiling: Tiling,
+    loads: Mapping[int, View],
+    steps: Steps,
+    stores: Sequence[Store],
+    registers: Mapping[int, int],
+    opcodes: Mapping[str, int],
+    total_ns: float,
+) -> list[int]:
+    """One ``Stage``, with its loops, loads, instructions and stores."""
+    loops = tiling.loops
+    words = [len(loops), tiling.row, tiling.column, tiling.split, tiling.tasks, int(total_ns)]
+    words += [len(loads), len(steps), len(stores), max(registers.values()) + 1]
+    for loop in loops:
+        words += [loop.extent, loop.block]
+    for position, view in loads.items():
+        strides = [loop.stride(view) for loop in loops]
+        last = sum([max(0, stride * (loop.extent - 1)) for stride, loop in zip(strides, loops)])
+        end = view.offset + last + view.itemsize
+        words += [view.array, view.offset, registers[position], ELEMENTS[view.dtype], end, *strides]
+    for position, (name, *operands) in steps.items():
+        sources = [registers[operand] for operand in (*operands, operands[0], operands[0])[:3]]
+        words += [opcodes[name], registers[position], *sources]
+    for value, reduction, view, task_step in stores:
+        kind = list(IDENTITIES).index(reduction)
+        words += [view.array, view.offset, registers[value], kind, task_step]
+        words += [loop.stride(view) for loop in loops]
+    return words

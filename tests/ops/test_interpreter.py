@@ -1,0 +1,114 @@
+"""The native interpreter against the NumPy form of the same programs."""
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.ops.fusion.arrays import functions
+from aeppl_sigma.ops.fusion.op import Fused
+from aeppl_sigma.ops.fusion.program import IDENTITIES, Output, Program
+
+import aesara
+import numpy as np
+import pytest
+import scipy.special
+
+EXTREMES = [0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 2.0, -3.0, 0.5, 800.0, -800.0, 1e-30]
+TOLERANCE = {"float64": 1e-12, "float32": 2e-5}
+ARITY = {
+    **dict.fromkeys(["switch", "share"], 3),
+    **dict.fromkeys(["add", "subtract", "multiply", "divide", "power", "maximum", "minimum"], 2),
+    **dict.fromkeys(["equal", "not_equal", "less", "less_equal", "logadd", "scale", "shrink"], 2),
+}
+
+
+@pytest.fixture(scope="module", params=["", "-mno-avx512f"])
+def kernel(request):
+    """The interpreter for this machine, and where that has AVX-512, the portable code too."""
+    if request.param and not np.core._multiarray_umath.__cpu_features__.get("AVX512F"):
+        pytest.skip("this machine's own build is the portable one")
+    with aesara.config.change_flags(gcc__cxxflags=request.param):
+        module = load_kernel("interpreter.cpp")
+    if module is None:
+        pytest.skip("no compiler")
+    return module
+
+
+def both_forms(kernel, program, arrays):
+    op = Fused(program, [(None,) * len(output.labels) for output in program.outputs])
+    node = op.make_node(*(placeholder([None] * x.ndim, x.dtype.name) for x in arrays))
+    with np.errstate(all="ignore"):
+        results = op.native_form(node, kernel)(*arrays), op.numpy_form(node)(*arrays)
+    return zip(*results) if len(program.outputs) > 1 else [results]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("name", functions(np, scipy.special))
+def test_each_instruction(kernel, name, dtype):
+    rng = np.random.default_rng(0)
+    arity = ARITY.get(name, 1)
+    scales = np.exp(rng.uniform(-12, 6, (arity, 3000)))
+    grid = np.reshape(np.meshgrid(*[EXTREMES] * arity), (arity, -1))
+    arrays = list(np.hstack([rng.normal(size=scales.shape) * scales, grid]).astype(dtype))
+    if name == "share":
+        arrays[2][:] = 0
+    code = (*(("input", i, (0,)) for i in range(arity)), (name, *range(arity)))
+    program = Program(code, (Output(arity, "sum", (0,), tuple(range(arity))),), 1, dtype)
+    ((native, expected),) = both_forms(kernel, program, arrays)
+    if name == "gammaln":
+        expected[arrays[0] == -np.inf] = np.inf
+    near_zeros = TOLERANCE[dtype] / 10 if name in ("gammaln", "digamma") else np.finfo(dtype).tiny
+    np.testing.assert_allclose(native, expected, rtol=TOLERANCE[dtype], atol=near_zeros)
+
+
+def scrambled(rng, values):
+    """The same values, with their axes laid out in any order, with gaps or backwards."""
+    order = rng.permutation(values.ndim)
+    steps = rng.choice([1, 1, 1, 2, -1], values.ndim)
+    room = np.zeros([values.shape[axis] * abs(steps[axis]) for axis in order], values.dtype)
+    view = room.transpose(np.argsort(order))[(*(slice(None, None, s) for s in steps), ...)]
+    view[...] = values
+    return view
+
+
+def random_case(rng, dtype):
+    ndim = rng.integers(0, 5)
+    cells = rng.choice([0, 1, 2, 3, 8, 17, 64, 300, 1500], ndim, p=[0.02, 0.08, *[0.9 / 7] * 7])
+    while np.prod(cells) > 300_000:
+        cells[cells.argmax()] //= 3
+    arrays, code = [], []
+    for i in range(rng.integers(1, 5)):
+        labels = [int(axis) for axis in rng.permutation(ndim) if rng.random() < 0.65]
+        values = np.array(rng.normal(size=cells[labels]) * rng.choice([1, 30]))
+        element = rng.choice([dtype] * 6 + ["float32", "int64", "int32", "int16", "int8", "bool"])
+        if element == dtype and rng.random() < 0.4:
+            chosen = rng.random(values.shape) < rng.choice([0.001, 0.5])
+            values[chosen] = rng.choice([-np.inf, -np.inf, -np.inf, np.inf, np.nan])
+        arrays.append(scrambled(rng, values.astype(element)))
+        code.append(("input", i, tuple(labels)))
+    frame = tuple(range(len(code)))
+    for _ in range(rng.integers(0, 7)):
+        name = rng.choice(["logadd", "logadd", "add", "subtract", "maximum", "switch", "tanh"])
+        code.append((name, *rng.integers(0, len(code), ARITY.get(name, 1)).tolist()))
+    outputs = tuple(
+        Output(
+            int(rng.integers(max(0, len(code) - 3), len(code))),
+            rng.choice([*IDENTITIES, "logsumexp"]),
+            tuple(int(axis) for axis in rng.permutation(ndim) if rng.random() < 0.5),
+            frame,
+        )
+        for _ in range(rng.integers(1, 4))
+    )
+    return Program(tuple(code), outputs, ndim, dtype), arrays, np.prod(cells)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_random_shapes_strides_and_extremes(kernel, dtype):
+    rng = np.random.default_rng(1)
+    for _ in range(400):
+        program, arrays, size = random_case(rng, dtype)
+        # The NumPy form in doubles is the truth for floats too.
+        _, truth = zip(*both_forms(kernel, program._replace(dtype="float64"), arrays))
+        for (native, _), expected in zip(both_forms(kernel, program, arrays), truth):
+            assert native.dtype == dtype and native.shape == expected.shape
+            tolerance = TOLERANCE[dtype] * 10
+            terms = max(size / max(native.size, 1), 1)
+            np.testing.assert_allclose(native, expected, rtol=tolerance, atol=tolerance * terms)
