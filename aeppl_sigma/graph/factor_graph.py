@@ -50,6 +50,16 @@ class FactorGraph:
         factors = sum(factor.count for factor in self.factors)
         return f"FactorGraph({variables} variables, {factors} factors)"
 
+    def _repr_svg_(self) -> str:
+        from aeppl_sigma.views.drawing import graph_svg
+
+        return graph_svg(self)
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.text import untypeset
+
+        return untypeset(self._repr_svg_())
+
     def variable(self, name: Any) -> GraphVariable:
         """The variable called `name`, or a `ModelError` that offers the nearest name."""
         if isinstance(name, str) and name in self.variables:

@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.messages import Message, MessageType
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from aeppl_sigma.views.summary import Summary
 
 
 class Marginal(ABC):
@@ -25,12 +28,15 @@ class Marginal(ABC):
         For a finite variable, its states.
     probs : ndarray
         For a finite variable, its shape plus a last axis over `states`.
+    time_axis : int or None
+        For a chain, the axis of the variable that is time.
     """
 
     name: str
     mean: Any
     sd: Any
     mcse: Any
+    time_axis: int | None = None
 
     @abstractmethod
     def particles(self) -> tuple[np.ndarray, np.ndarray]:
@@ -64,6 +70,27 @@ class Marginal(ABC):
             weight=weights.reshape(*batch, count),
             log_densities=[np.full(values.shape, -np.log(count))],
         )
+
+    def summary(self, prob: float = 0.95) -> "Summary":
+        """A table with each entry's mean, sd, central interval of probability `prob`, and mcse."""
+        from aeppl_sigma.views.summary import Summary
+
+        return Summary({self.name: self}, prob)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the fitting picture on matplotlib Axes, and return them.
+
+        That is bars for states, a density for particles, intervals for a plate, a band or a heat
+        map along time, and an image for a large matrix.
+        """
+        from aeppl_sigma.views.plots import plot_marginal
+
+        return plot_marginal(self, ax)
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import marginal_html
+
+        return marginal_html(self)
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=12):

@@ -50,6 +50,11 @@ class Plan:
         """`cells` and `memory` in words."""
         return f"{self.cells:.3g} cells a pass, about {format_bytes(self.memory)}"
 
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import plan_html
+
+        return plan_html(self)
+
     def __repr__(self) -> str:
         lines = [
             f"{step.label}: {'exact' if step.exact else 'approximate'}, {step.how}"

@@ -3,13 +3,16 @@
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.marginal import Marginal
 from aeppl_sigma.inference.plan import Plan
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from aeppl_sigma.views.summary import Summary
 
 
 class Values(Mapping[str, np.ndarray]):
@@ -109,8 +112,65 @@ class Posterior(ABC):
         """A chain's marginal at each step, given the data up to that step."""
         raise ModelError(f"{variable} is not a chain, so it has no filtered marginal.")
 
+    def summary(self, variables: Any = None, prob: float = 0.95) -> "Summary":
+        """A table with each entry's mean, sd, central interval and mcse.
+
+        Parameters
+        ----------
+        variables : variable, name or list of them, optional
+            By default, all of `names`.
+        prob : float
+            The probability of the interval.
+        """
+        from aeppl_sigma.views.summary import Summary
+
+        if variables is None:
+            return Summary({name: self[name] for name in self.names}, prob)
+        marginals = [self[key] for key in _as_keys(variables)]
+        return Summary({marginal.name: marginal for marginal in marginals}, prob)
+
+    def plot(self, variables: Any = None) -> Any:
+        """A matplotlib Figure with `Marginal.plot` of each of `variables`.
+
+        By default these are the first twelve, and a loopy run also shows its residual by sweep.
+        """
+        from aeppl_sigma.views.plots import plot_posterior
+
+        return plot_posterior(self, None if variables is None else _as_keys(variables))
+
+    def to_arviz(self, draws: int = 500, chains: int = 4, seed: Any = None) -> Any:
+        """ArviZ's ``InferenceData``, with `chains` sets of `draws` independent draws.
+
+        For an Aesara model it also has the observed data, posterior predictive draws and the
+        pointwise log-likelihood. The last two are conditional on a draw of every latent, those
+        that were summed out included, so ``az.loo`` leaves out one observation and not its
+        group. Missing observations are left out of all three.
+        """
+        from aeppl_sigma.views.inference_data import to_arviz
+
+        return to_arviz(self, draws, chains, seed)
+
+    def _predictive(
+        self, draws: Values, rng: np.random.Generator
+    ) -> dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """For each observed variable: its data, predictive draws and pointwise log-likelihood.
+
+        The data has NaN in its gaps. The other two have a leading axis over `draws`, and the
+        log-likelihood lacks the event axes.
+        """
+        return {}
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import posterior_html
+
+        return posterior_html(self)
+
     def __repr__(self) -> str:
         with np.printoptions(precision=6, threshold=6):
             evidence = np.asarray(self.log_evidence)
             error = "exact" if self.exact else f"se {self.log_evidence_se:.2g}"
             return f"Posterior({len(self)} variables, log_evidence={evidence}, {error})"
+
+
+def _as_keys(variables: Any) -> list[Any]:
+    return list(variables) if isinstance(variables, list | tuple | set) else [variables]

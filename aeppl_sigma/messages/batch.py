@@ -43,7 +43,9 @@ def as_dims(dims: Any, count: int, what: str) -> list[int]:
 
 def _as_sizes(sizes: Any, smallest: int, what: str) -> tuple[int, ...]:
     values = tuple(sizes) if isinstance(sizes, Iterable) else ()
-    if not values or not all(isinstance(n, numbers.Integral) and int(n) >= smallest for n in values):
+    if not values or not all(
+        isinstance(n, numbers.Integral) and int(n) >= smallest for n in values
+    ):
         raise MessageError(
             f"Expected whole numbers of at least {smallest} for {what}, got {sizes!r}."
         )

@@ -131,7 +131,16 @@ class LinkData:
         self.new = False
         return self.memory.clone() if clone and self.memory is not None else self.memory
 
+    @property
+    def ends(self) -> tuple[str, str]:
+        """The names of the node that writes and of the node that reads."""
+        variable, factor = (str(getattr(node, "name", node)) for node in (self.vn, self.fn))
+        return (variable, factor) if self.to_fn else (factor, variable)
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import link_html
+
+        return link_html(self)
+
     def __repr__(self) -> str:
-        names = [getattr(node, "name", node) for node in (self.vn, self.fn)]
-        source, target = names if self.to_fn else reversed(names)
-        return f"LinkData({source!r} -> {target!r})"
+        return f"LinkData({' -> '.join(map(repr, self.ends))})"

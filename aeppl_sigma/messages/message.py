@@ -267,6 +267,17 @@ class Message(Arithmetic, BatchOperations, Distribution):
                 shapes["_batch"] = values[tensor].type.shape[: len(self._batch)]
         return shapes
 
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the first coordinate for the first few batch entries, and return the Axes."""
+        from aeppl_sigma.views.plots import plot_message
+
+        return plot_message(self, ax)
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import message_html
+
+        return message_html(self)
+
     def __repr__(self) -> str:
         labels = ("batch_shape", "param_shape", "sample_shape", "event_shape")
         parts = [f"{label}={shape}" for label, shape in zip(labels, self.shape) if shape]

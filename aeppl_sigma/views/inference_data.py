@@ -1,0 +1,72 @@
+"""A posterior as ArviZ's `InferenceData`."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from aeppl_sigma.errors import ModelError, TooLarge
+from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.plan import format_bytes
+from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.views.extras import require
+
+import numpy as np
+
+_DRAWN_GROUPS = ("posterior", "posterior_predictive", "log_likelihood")
+_Groups = dict[str, dict[str, np.ndarray]]
+
+
+def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any) -> Any:
+    """See `Posterior.to_arviz`."""
+    arviz = require("arviz", "arviz")
+    if not all(isinstance(n, numbers.Integral) and n > 0 for n in (draws, chains)):
+        raise ModelError(f"`draws` and `chains` must be positive, not {draws!r} and {chains!r}.")
+    rng = np.random.default_rng(seed)
+    _check_size(_groups(posterior, 1, rng), draws * chains)
+    groups = _groups(posterior, draws * chains, rng)
+    for group in _DRAWN_GROUPS:
+        groups[group] = {
+            name: values.reshape(chains, draws, *values.shape[1:])
+            for name, values in groups[group].items()
+        }
+    data = arviz.from_dict(**{name: _renamed(group) for name, group in groups.items() if group})
+    data.attrs.update(
+        inference_library="aeppl_sigma",
+        log_evidence=posterior.log_evidence,
+        log_evidence_se=posterior.log_evidence_se,
+    )
+    return data
+
+
+def _groups(posterior: Posterior, count: int, rng: np.random.Generator) -> _Groups:
+    sample = posterior.sample(count, rng)
+    observed = {
+        name: _without_gaps(*map(np.asarray, parts))
+        for name, parts in posterior._predictive(sample, rng).items()
+    }
+    groups = {"posterior": {name: sample[name] for name in sample if name not in observed}}
+    for position, group in enumerate(("observed_data", "posterior_predictive", "log_likelihood")):
+        groups[group] = {name: parts[position] for name, parts in observed.items()}
+    return groups
+
+
+def _without_gaps(
+    data: np.ndarray, predicted: np.ndarray, log_likelihood: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """The observations of which something is there, along one axis if any is missing."""
+    n_batch = log_likelihood.ndim - 1
+    present = ~np.isnan(data).all(tuple(range(n_batch, data.ndim)))
+    if present.all() and n_batch:
+        return data, predicted, log_likelihood
+    return data[present], predicted[:, present], log_likelihood[:, present]
+
+
+def _check_size(one_draw: _Groups, count: int) -> None:
+    size = count * sum(x.nbytes for group in _DRAWN_GROUPS for x in one_draw[group].values())
+    if size > Method().memory_limit:
+        raise TooLarge(f"{count} draws need {format_bytes(size)}. Ask for fewer with `draws=`.")
+
+
+def _renamed(group: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """ArviZ keeps two names for its own dimensions."""
+    return {f"{name}_" if name in ("chain", "draw") else name: x for name, x in group.items()}

@@ -1,0 +1,55 @@
+"""Users' names and numbers as short, harmless text."""
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+
+def plain(value: Any, width: int = 40) -> str:
+    """`value` as one printable line of at most `width` characters."""
+    text = str(value)
+    if len(text) > width:
+        # Names often differ only in their last characters.
+        tail = width // 3
+        text = f"{text[: width - tail - 3]}...{text[-tail:]}"
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def markup(value: Any, width: int = 200) -> str:
+    """`value` as text inside HTML or SVG."""
+    return html.escape(plain(value, width))
+
+
+def untypeset(content: str) -> str:
+    """HTML in which Jupyter does not read dollar signs as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+
+
+def number(value: Any, digits: int = 4) -> str:
+    """A number with about `digits` significant digits, and no exponent in the usual range."""
+    value = float(value)
+    return f"{value:.0f}" if 10**digits <= abs(value) < 1e9 else f"{value + 0.0:.{digits}g}"
+
+
+def entry_label(name: str, shape: Sequence[int], position: int) -> str:
+    """The label, such as ``theta[1, 2]``, of a variable's entry at a flat position."""
+    if not shape:
+        return name
+    return f"{name}[{', '.join(map(str, np.unravel_index(position, shape)))}]"
+
+
+def html_table(
+    rows: Iterable[Sequence[Any]], header: Sequence[Any] = (), left: bool = False
+) -> str:
+    """A table whose first column labels the rows. Every cell is escaped."""
+    align = ' style="text-align:left"'
+    head = "".join(f"<th{align * left}>{markup(cell)}</th>" for cell in header)
+    body = "".join(
+        f"<tr><th{align}>{markup(label)}</th>"
+        + "".join(f"<td{align * left}>{markup(cell, 400)}</td>" for cell in cells)
+        + "</tr>"
+        for label, *cells in rows
+    )
+    return f"<table><thead>{head and f'<tr>{head}</tr>'}</thead><tbody>{body}</tbody></table>"

@@ -1,0 +1,53 @@
+from itertools import combinations
+from xml.etree import ElementTree
+
+from aeppl_sigma.graph import FactorGraph
+from aeppl_sigma.views.layout import lay_out
+
+import numpy as np
+import pytest
+
+from tests.views.helpers import HOSTILE
+
+
+def texts(graph):
+    root = ElementTree.fromstring(graph._repr_html_())
+    assert not [element for element in root.iter() if element.tag.endswith("script")]
+    return [element.text for element in root.iter() if element.tag.endswith("text")]
+
+
+def random_network(rng, count, plates=((),)):
+    graph = FactorGraph()
+    for i in range(count):
+        graph.add_variable(f"v{i}", 2, plates[rng.integers(len(plates))])
+        parents = [f"v{j}" for j in rng.permutation(i)[: rng.integers(3)]]
+        scope = [(n, 0) if graph.variables[n].batch_shape else n for n in parents] + [f"v{i}"]
+        graph.add_factor(scope, np.zeros([2] * len(scope)), child=f"v{i}")
+    return graph
+
+
+def test_plates_and_names():
+    graph = FactorGraph()
+    graph.add_variable(HOSTILE, 2)
+    graph.add_variable("pixel", 2, batch_shape=(1000,))
+    graph.add_factor([HOSTILE, "pixel"], np.zeros((2, 2)), name=HOSTILE)
+    graph.add_factor([("pixel", np.arange(999)), ("pixel", np.arange(1, 1000))], np.eye(2))
+    assert {"pixel", "1,000", "×999"} < set(texts(graph))
+    assert texts(FactorGraph()) == ["0 of 0 variables and 0 of 0 factors"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_nodes_do_not_overlap_and_parents_are_above(seed):
+    nodes = lay_out(random_network(np.random.default_rng(seed), 15, [(), (3,), (5,)]))
+    for a, b in combinations(nodes, 2):
+        apart = abs(a.x - b.x) >= (a.width + b.width) / 2
+        assert apart or (a.layer != b.layer and a.plate == b.plate)
+    for factor in (node for node in nodes if hasattr(node.record, "child")):
+        *parents, child = factor.neighbours
+        assert all(parent.y < factor.y for parent in parents) and factor.y < child.y
+
+
+def test_a_large_graph_is_cut():
+    graph = random_network(np.random.default_rng(0), 1500)
+    assert texts(graph)[-1] == "40 of 1,500 variables and 40 of 1,500 factors"
+    assert len(graph._repr_svg_()) < 50_000
