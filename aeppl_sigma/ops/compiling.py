@@ -1,19 +1,66 @@
 """Turn one of our graphs into a function, without Aesara's rewrites or linkers."""
 
+import importlib.util
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.native import compiling
 from aeppl_sigma.backend.simplify import simplify
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops.fusion.rewrite import fuse
 
 from aesara.graph.basic import Variable
 
 
+def check_device(device: str) -> None:
+    """Raise `ModelError` unless graphs can be run on `device`."""
+    if device == "cpu":
+        return
+    if not isinstance(device, str) or not re.fullmatch(r"jax|cuda(:[0-9]{1,6})?", device):
+        raise ModelError(f"Expected the device 'cpu', 'jax', 'cuda' or 'cuda:N', got {device!r}.")
+    if importlib.util.find_spec("jax") is None:
+        extra = device.partition(":")[0]
+        raise ModelError(f"The device {device!r} needs JAX: pip install 'aeppl_sigma[{extra}]'.")
+    from aeppl_sigma.ops.jax.devices import find_device
+
+    find_device(device)
+
+
 def compile_graph(
-    inputs: Sequence[Variable], outputs: Sequence[Variable], device: str = "cpu", wait: bool = True
+    inputs: Sequence[Variable],
+    outputs: Sequence[Variable],
+    device: str = "cpu",
+    wait: bool = True,
+    fetch: bool = True,
 ) -> Callable[..., list[Any]]:
-    """The function from the values of `inputs` to a list of the values of `outputs`."""
-    with compiling(wait):
-        return Evaluator(inputs, fuse(inputs, simplify(inputs, outputs)))
+    """The function from the values of `inputs` to a list of the values of `outputs`.
+
+    Arguments must be arrays of their variables' dtypes. Results may be views of the arguments or
+    of constants. Shared variables are read at each call. The function can be pickled.
+
+    Parameters
+    ----------
+    device : str
+        "cpu" for the native kernels; "jax", "cuda" or "cuda:N" for JAX.
+    wait : bool
+        If False, an Op whose kernel is not yet built runs on NumPy, and no compiler is started.
+    fetch : bool
+        If False, results stay on the device, where the next call can take them as arguments.
+
+    Examples
+    --------
+    >>> import aesara.tensor as at, numpy as np
+    >>> x = at.dvector()
+    >>> compile_graph([x], [at.sqrt(x).sum()])(np.array([9.0, 16.0]))
+    [array(7.)]
+    """
+    check_device(device)
+    fused = fuse(inputs, simplify(inputs, outputs))
+    if device == "cpu":
+        with compiling(wait):
+            return Evaluator(inputs, fused)
+    from aeppl_sigma.ops.jax.devices import DeviceFunction
+
+    return DeviceFunction(inputs, fused, device, fetch)

@@ -102,4 +102,4 @@ class _PrepareJax(GraphRewriter):
         importlib.import_module("aeppl_sigma.ops.jax").prepare_for_linker(fgraph)
 
 
-optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=99.9)
+optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=0.005)

@@ -1,0 +1,51 @@
+"""Our Ops under ``aesara.function(..., mode="JAX")``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.jax.tracing import pure_function
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.fg import FunctionGraph
+from aesara.link.jax.dispatch import jax_funcify
+from aesara.tensor.type import TensorType
+
+
+@jax_funcify.register(KernelOp)
+def _kernel_op(op: KernelOp, node: Apply, **kwargs: Any) -> NodeFunction:
+    return op.jax_form(node)
+
+
+class TracedGraph(KernelOp):
+    """A whole graph as one node, so that it is traced with our forms of Aesara's Ops."""
+
+    def __init__(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> None:
+        self.graph = (list(inputs), list(outputs))
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [output.type() for output in self.graph[1]])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return _unpacked(compile_graph(*self.graph), node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return _unpacked(pure_function(*self.graph), node)
+
+
+def _unpacked(function: NodeFunction, node: Apply) -> NodeFunction:
+    return function if node.nout > 1 else lambda *values: function(*values)[0]
+
+
+def prepare_for_linker(fgraph: FunctionGraph) -> None:
+    """Take over a graph that has one of our Ops. Others, and those that draw, stay Aesara's."""
+    if not any(isinstance(node.op, KernelOp) for node in fgraph.apply_nodes):
+        return
+    outputs = list(fgraph.outputs)
+    inputs = [variable for variable in leaves(outputs) if not isinstance(variable, Constant)]
+    if all(isinstance(variable.type, TensorType) for variable in inputs):
+        for index, new in enumerate(TracedGraph(inputs, outputs).make_node(*inputs).outputs):
+            fgraph.change_node_input("output", index, new, reason="aeppl_sigma_jax")

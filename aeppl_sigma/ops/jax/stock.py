@@ -1,0 +1,232 @@
+"""JAX forms of Aesara's Ops, where its own are missing, wrong, or refuse concrete shapes."""
+
+from collections.abc import Callable
+from functools import partial, reduce, singledispatch
+from typing import Any
+
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.fusion.arrays import functions
+from aeppl_sigma.ops.jax.contract import JaxRunner, erfcx
+
+import aesara.scalar as aes
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+from aesara.compile.ops import ViewOp
+from aesara.graph.basic import Apply
+from aesara.graph.op import Op
+from aesara.ifelse import IfElse
+from aesara.link.jax.dispatch import jax_funcify
+from aesara.tensor import basic, extra_ops, slinalg, subtensor
+from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.math import Argmax, MaxAndArgmax, MulWithoutZeros
+from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
+from aesara.tensor.sort import ArgSortOp, SortOp
+from aesara.tensor.special import SoftmaxGrad
+from aesara.tensor.xlogx import XlogX, XlogY0
+from jax.scipy import special
+
+
+@singledispatch
+def jax_form(op: Op, node: Apply) -> NodeFunction:
+    """The function that JAX traces for a node. Shapes and slices reach it as NumPy values."""
+    return jax_funcify(op, node=node)
+
+
+def _ints(values: Any) -> tuple[int, ...]:
+    return tuple(int(value) for value in values)
+
+
+def _simple(*ops: type) -> Callable[[Callable[..., Any]], None]:
+    """Register ``function(op, *values)`` as the form of these Ops."""
+
+    def register(function: Callable[..., Any]) -> None:
+        for op in ops:
+            jax_form.register(op, lambda op, node: partial(function, op))
+
+    return register
+
+
+# ---- Elementwise Ops and reductions
+
+_INSTRUCTIONS = functions(jnp, JaxRunner.special)
+_SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
+    aes.Add: lambda *terms: reduce(jnp.add, terms),
+    aes.Mul: lambda *terms: reduce(jnp.multiply, terms),
+    aes.Second: lambda x, y: jnp.broadcast_arrays(x, y)[1],
+    aes.Identity: jnp.asarray,
+    aes.Cast: jnp.asarray,
+    aes.Clip: lambda x, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
+    aes.Reciprocal: jnp.reciprocal,
+    aes.Softplus: _INSTRUCTIONS["softplus"],
+    aes.Log1mexp: _INSTRUCTIONS["log1mexp"],
+    aes.Erfcx: erfcx,
+    aes.Erfcinv: lambda x: -special.ndtri(x / 2) / np.sqrt(2),
+    aes.Psi: special.digamma,
+    aes.TriGamma: partial(special.polygamma, 1),
+    aes.GammaInc: special.gammainc,
+    aes.GammaIncC: special.gammaincc,
+    aes.math.GammaIncDer: jax.lax.igamma_grad_a,
+    aes.math.GammaIncCDer: lambda a, x: -jax.lax.igamma_grad_a(a, x),
+    aes.BetaInc: special.betainc,
+    aes.RoundHalfAwayFromZero: jax.lax.round,
+    XlogX: lambda x: special.xlogy(x, x),
+    XlogY0: special.xlogy,
+}
+
+
+def _scalar_function(op: aes.ScalarOp) -> NodeFunction:
+    if type(op) in _SCALAR_FUNCTIONS:
+        return _SCALAR_FUNCTIONS[type(op)]
+    name = (getattr(op, "nfunc_spec", None) or ("",))[0]
+    library = special if name.startswith("scipy.special.") else jnp
+    function = getattr(library, name.rpartition(".")[2], None)
+    if function is None:
+        raise NotImplementedError(f"JAX has no form of {op}.")
+    return function
+
+
+@jax_form.register
+def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
+    function, dtype = _scalar_function(op.scalar_op), node.outputs[0].dtype
+    if isinstance(op.scalar_op, (aes.Switch, aes.Second)):
+        return function
+    # JAX would take the log of an int8 in float32.
+    wide = jax.dtypes.canonicalize_dtype(np.result_type(dtype, *(x.dtype for x in node.inputs)))
+    return lambda *values: function(*jnp.broadcast_arrays(*(jnp.asarray(x, wide) for x in values)))
+
+
+_REDUCTIONS: dict[type, Callable[..., Any]] = {
+    aes.Add: jnp.sum,
+    aes.Mul: jnp.prod,
+    aes.AND: jnp.all,
+    aes.OR: jnp.any,
+    aes.ScalarMaximum: jnp.max,
+    aes.ScalarMinimum: jnp.min,
+    MulWithoutZeros: lambda x, axis: jnp.prod(jnp.where(x == 0, 1, x), axis) * jnp.any(x, axis),
+}
+
+
+@_simple(CAReduce)
+def _reduce(op: CAReduce, x: Any) -> Any:
+    return _REDUCTIONS[type(op.scalar_op)](x, None if op.axis is None else tuple(op.axis))
+
+
+@_simple(Argmax, MaxAndArgmax)
+def _argmax(op: Argmax | MaxAndArgmax, x: Any) -> Any:
+    axes = tuple(range(x.ndim)) if op.axis is None else _ints(op.axis)
+    moved = jnp.moveaxis(x, axes, range(len(axes)))
+    flat = moved.reshape(-1, *moved.shape[len(axes) :])
+    return flat.argmax(0) if isinstance(op, Argmax) else (flat.max(0), flat.argmax(0))
+
+
+@_simple(SoftmaxGrad)
+def _softmax_grad(op: SoftmaxGrad, cotangent: Any, p: Any) -> Any:
+    return p * (cotangent - jnp.sum(cotangent * p, op.axis, keepdims=True))
+
+
+# ---- Shapes
+
+
+@_simple(DimShuffle)
+def _dimshuffle(op: DimShuffle, x: Any) -> Any:
+    shape = [1 if axis == "x" else jnp.shape(x)[axis] for axis in op.new_order]
+    return jnp.transpose(x, op.transposition).reshape(shape)
+
+
+@_simple(ViewOp, Unbroadcast, basic.ScalarFromTensor, basic.TensorFromScalar)
+def _same(op: Op, x: Any) -> Any:
+    return x
+
+
+@_simple(SpecifyShape)
+def _specify_shape(op: SpecifyShape, x: Any, *shape: Any) -> Any:
+    if any(size is not None and size != actual for size, actual in zip(shape, jnp.shape(x))):
+        raise AssertionError(f"SpecifyShape: got shape {jnp.shape(x)}, expected {shape}")
+    return x
+
+
+@_simple(Reshape)
+def _reshape(op: Reshape, x: Any, shape: Any) -> Any:
+    return jnp.reshape(x, _ints(shape))
+
+
+@_simple(basic.Alloc, extra_ops.BroadcastTo)
+def _broadcast(op: Op, x: Any, *shape: Any) -> Any:
+    return jnp.broadcast_to(x, _ints(shape))
+
+
+@_simple(basic.MakeVector)
+def _make_vector(op: basic.MakeVector, *entries: Any) -> Any:
+    return jnp.array(entries)
+
+
+@_simple(basic.Join)
+def _join(op: basic.Join, axis: Any, *parts: Any) -> Any:
+    return jnp.concatenate(parts, int(axis))
+
+
+@_simple(basic.Split)
+def _split(op: basic.Split, x: Any, axis: Any, lengths: Any) -> Any:
+    parts = jnp.split(x, np.cumsum(lengths)[:-1], int(axis))
+    return parts if len(parts) > 1 else parts[0]
+
+
+@_simple(basic.ARange)
+def _arange(op: basic.ARange, *bounds: Any) -> Any:
+    return np.arange(*bounds, dtype=op.dtype)
+
+
+@_simple(basic.Eye)
+def _eye(op: basic.Eye, *sizes: Any) -> Any:
+    return jnp.eye(*_ints(sizes))
+
+
+@_simple(basic.Tri)
+def _tri(op: basic.Tri, *sizes: Any) -> Any:
+    return jnp.tri(*_ints(sizes))
+
+
+@_simple(extra_ops.Repeat)
+def _repeat(op: extra_ops.Repeat, x: Any, repeats: Any) -> Any:
+    return jnp.repeat(x, repeats, op.axis)
+
+
+# ---- Indexing
+
+
+def _index(op: Op, parts: Any) -> tuple[Any, ...]:
+    return tuple(subtensor.indices_from_subtensor(parts, getattr(op, "idx_list", None)))
+
+
+@_simple(subtensor.Subtensor, subtensor.AdvancedSubtensor, subtensor.AdvancedSubtensor1)
+def _get(op: Op, x: Any, *parts: Any) -> Any:
+    return jnp.asarray(x)[_index(op, parts)]
+
+
+@_simple(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
+def _put(op: Op, x: Any, y: Any, *parts: Any) -> Any:
+    x = jnp.asarray(x)
+    place, y = x.at[_index(op, parts)], jnp.asarray(y, x.dtype)
+    return place.set(y) if op.set_instead_of_inc else place.add(y)
+
+
+@_simple(SortOp, ArgSortOp)
+def _sort(op: Op, x: Any, axis: Any) -> Any:
+    return (jnp.sort if isinstance(op, SortOp) else jnp.argsort)(x, int(axis))
+
+
+@_simple(extra_ops.SearchsortedOp)
+def _search(op: extra_ops.SearchsortedOp, x: Any, values: Any, *sorter: Any) -> Any:
+    return jnp.searchsorted(x, values, op.side, *sorter)
+
+
+@_simple(IfElse)
+def _if_else(op: IfElse, condition: Any, *values: Any) -> Any:
+    chosen = [jnp.where(condition, a, b) for a, b in zip(values, values[op.n_outs :])]
+    return chosen if op.n_outs > 1 else chosen[0]
+
+
+@_simple(slinalg.CholeskySolve)
+def _cholesky_solve(op: slinalg.CholeskySolve, factor: Any, b: Any) -> Any:
+    return jax.scipy.linalg.cho_solve((factor, op.lower), b)

@@ -1,0 +1,135 @@
+"""An Aesara graph as a function that JAX can trace."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import leaf_value, toposort
+from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.simplify import simplify
+from aeppl_sigma.ops.fusion.rewrite import fuse
+from aeppl_sigma.ops.jax.stock import jax_form
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import aesara
+import jax
+import jax.numpy as jnp
+import numpy as np
+from aesara.compile.builders import OpFromGraph
+from aesara.graph.basic import Apply, Variable
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor.type import TensorType
+
+Checks = list[tuple[CheckAndRaise, Any]]
+"""Each check of a graph whose outcome is known only at run time, and whether it holds."""
+
+
+def is_real(variable: Variable) -> bool:
+    return getattr(variable.type, "dtype", "").startswith("float")
+
+
+def _is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.Array)
+
+
+def _typed(value: Any, variable: Variable) -> Any:
+    if not isinstance(variable.type, TensorType):
+        return value
+    if _is_concrete(value):
+        return np.asarray(value, variable.dtype)
+    return value.astype(jax.dtypes.canonicalize_dtype(variable.dtype))
+
+
+def trace(outputs: Sequence[Variable], values: dict[Variable, Any], checks: Checks) -> list[Any]:
+    """The values of `outputs`, from those in `values`. Adds to `checks`."""
+
+    def value_of(variable: Variable) -> Any:
+        return values[variable] if variable in values else leaf_value(variable)
+
+    for node in toposort(outputs, values):
+        results = _run(node, [value_of(variable) for variable in node.inputs], checks)
+        for variable, result in zip(node.outputs, results):
+            values.setdefault(variable, _typed(result, variable))
+    return [value_of(variable) for variable in outputs]
+
+
+def _run(node: Apply, arguments: list[Any], checks: Checks) -> Sequence[Any]:
+    op, concrete = node.op, list(map(_is_concrete, arguments))
+    if isinstance(op, OpFromGraph):
+        return trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments)), checks)
+    if isinstance(op, CheckAndRaise):
+        if not all(concrete[1:]):
+            checks.append((op, jnp.array([jnp.all(x) for x in arguments[1:]]).all()))
+        elif not all(np.all(x) for x in arguments[1:]):
+            raise op.exc_type(op.msg)
+        return arguments[:1]
+    if all(concrete) and not isinstance(op, KernelOp) and not any(map(_is_bulk, node.outputs)):
+        # JAX needs shapes and slices as numbers, and would trace even arithmetic on constants.
+        with np.errstate(all="ignore"):
+            result = numpy_function(op, node)(*arguments)
+    else:
+        result = jax_form(op, node)(*arguments)
+    return result if node.nout > 1 else [result]
+
+
+def _is_bulk(variable: Variable) -> bool:
+    return is_real(variable) and getattr(variable.type, "ndim", 0) > 0
+
+
+def pure_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list]:
+    """The graph as a JAX function, whose real results are all NaN if a check fails."""
+    fused = fuse(inputs, simplify(inputs, outputs))
+
+    def function(*values: Any) -> list[Any]:
+        if not jax.config.jax_enable_x64 and aesara.config.floatX == "float64":
+            raise RuntimeError(
+                "The graph is in float64, but JAX has been set to float32. Call "
+                "jax.config.update('jax_enable_x64', True), or set Aesara's floatX to float32."
+            )
+        checks: Checks = []
+        known = {v: _typed(jnp.asarray(x), v) for v, x in zip(inputs, values, strict=True)}
+        results = [jnp.asarray(result) for result in trace(fused, known, checks)]
+        if not checks:
+            return results
+        valid = jnp.array([holds for _, holds in checks]).all()
+        return [jnp.where(valid, x, jnp.nan) if is_real(v) else x for x, v in zip(results, outputs)]
+
+    return function
+
+
+def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list]:
+    """A pure JAX function from the values of `inputs` to a list of the values of `outputs`.
+
+    It can be jitted, mapped and differentiated in reverse mode. Its gradient is Aesara's, fused,
+    so it stores no lattice and is right at zeros. It cannot raise: where a check of the graph
+    fails, its results are NaN. Shared variables are read when it is traced.
+    """
+    forward = pure_function(inputs, outputs)
+    varying = [variable for variable in inputs if is_real(variable)]
+
+    @cache
+    def backward() -> Callable[..., list]:
+        seeds = [output.type() for output in outputs if is_real(output)]
+        # Copies keep apart outputs that are the same variable, or that depend on each other.
+        ends = [output.copy() for output in outputs if is_real(output)]
+        gradients = aesara.grad(
+            None,
+            varying,
+            known_grads=dict(zip(ends, seeds)),
+            consider_constant=inputs,
+            disconnected_inputs="ignore",
+        )
+        return pure_function([*inputs, *seeds], gradients)
+
+    def pull_back(values: tuple, cotangents: list) -> tuple:
+        seeds = [seed for seed, output in zip(cotangents, outputs) if is_real(output)]
+        gradients = dict(zip(varying, backward()(*values, *seeds)))
+        return tuple(
+            gradients[v].astype(x.dtype) if v in gradients else None for v, x in zip(inputs, values)
+        )
+
+    differentiable = jax.custom_vjp(lambda *values: forward(*values))
+    differentiable.defvjp(lambda *values: (forward(*values), values), pull_back)
+    return lambda *values: differentiable(
+        *(_typed(jnp.asarray(x), v) for v, x in zip(inputs, values, strict=True))
+    )
