@@ -11,7 +11,6 @@ from aeppl_sigma.messages.sizes import Shape, Sizes, static, zeros
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.messages.weights import LogWeights, log_count
 
-import aesara.tensor as at
 from aesara.tensor.var import TensorVariable
 
 if TYPE_CHECKING:
@@ -77,6 +76,9 @@ class Contents:
 
     def _folded(self, tensor: TensorVariable) -> TensorVariable:
         return fold(tensor) if self._foldable else tensor
+
+    def _normalized(self, log: bool) -> TensorVariable:
+        return self._folded(self._weights.normalized(len(self._batch), log))
 
     def _require(self, msg_type: MessageType, method: str) -> None:
         if msg_type not in self.type:
@@ -153,12 +155,12 @@ class Contents:
     @cached_property
     def log_weight(self) -> Any:
         """The log of `weight`, or 0 for the identity."""
-        return self._folded(self._weights.normalized(len(self._batch))) if self._weights else 0
+        return self._normalized(log=True) if self._weights else 0
 
     @cached_property
     def weight(self) -> Any:
         """Shape ``b_shape + s_shape``, summing to 1 in each batch entry; 1 for the identity."""
-        return self._folded(at.exp(self.log_weight)) if self._weights else 1
+        return self._normalized(log=False) if self._weights else 1
 
     @cached_property
     def unnormalized_log_weight(self) -> Any:

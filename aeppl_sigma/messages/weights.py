@@ -9,6 +9,7 @@ from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import Sizes
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.ops import log_contract
+from aeppl_sigma.ops.normalize import INVALID_WEIGHTS, Normalize
 
 import aesara.tensor as at
 import numpy as np
@@ -16,10 +17,6 @@ from aesara.graph.basic import Constant
 from aesara.raise_op import CheckAndRaise
 from aesara.tensor.var import TensorVariable
 
-INVALID = (
-    "Expected finite, non-negative weights with a positive sum in every batch entry, got a "
-    "negative, infinite or NaN weight (as from a negative power of zero), or only zeros."
-)
 _MOST_TERMS = 8
 
 
@@ -81,11 +78,12 @@ class LogWeights:
         """The log of each batch entry's sum without the offset, checked to be finite."""
         log_sum = self.contract(range(n_batch, self.ndim))
         finite = at.all(at.lt(at.abs(log_sum), np.inf))
-        return CheckAndRaise(MessageError, INVALID)(log_sum, finite)
+        return CheckAndRaise(MessageError, INVALID_WEIGHTS)(log_sum, finite)
 
-    def normalized(self, n_batch: int) -> TensorVariable:
-        """The logs of weights that sum to 1 in each batch entry."""
-        return self.relative - pad_right(self.log_sum(n_batch), self.ndim)
+    def normalized(self, n_batch: int, log: bool) -> TensorVariable:
+        """Weights that sum to 1 in each batch entry, or their logs."""
+        # A contraction over no axes computes a lazy table in the fused kernel.
+        return Normalize(n_batch, log)(self.contract(()) if len(self.terms) > 1 else self.terms[0])
 
     def folded(self) -> "LogWeights":
         """With everything computed that depends on constants alone."""
@@ -100,7 +98,7 @@ class LogWeights:
             values = self.terms[0].data
             largest = values.max(tuple(range(n_batch, values.ndim)), initial=-np.inf)
             if not np.isfinite(largest).all():
-                raise MessageError(INVALID)
+                raise MessageError(INVALID_WEIGHTS)
 
 
 def pad_right(tensor: TensorVariable, ndim: int) -> TensorVariable:
