@@ -90,7 +90,7 @@ def _factor(node: Node, record: Factor) -> str:
 def graph_svg(graph: FactorGraph) -> str:
     """Variables as ovals (blue if finite), factors as squares, and plates as frames.
 
-    Of a large graph only the first variables are drawn, with a caption that says so.
+    Of a large graph only a part is drawn, with a caption that says so.
     """
     nodes = lay_out(graph)
     shapes = dict.fromkeys(node.plate for node in nodes if node.plate)

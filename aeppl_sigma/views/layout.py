@@ -49,16 +49,37 @@ def plate_label(plate: tuple[int, ...]) -> str:
     return " × ".join(f"{size:,}" for size in plate)
 
 
+def _chosen_variables(graph: FactorGraph) -> list[str]:
+    """All the variables, or a connected part that grows from the first ones."""
+    if len(graph.variables) <= MOST_VARIABLES:
+        return list(graph.variables)
+    scopes = defaultdict(list)
+    for scope in (factor.scope for factor in graph.factors):
+        for name in scope:
+            scopes[name].append(scope)
+    chosen: dict[str, None] = {}
+    for root in graph.variables:
+        queue = [root]
+        for name in queue:
+            if len(chosen) == MOST_VARIABLES:
+                return list(chosen)
+            if name not in chosen:
+                chosen[name] = None
+                queue += [other for scope in scopes[name] for other in scope]
+    return list(chosen)
+
+
 def _nodes(graph: FactorGraph) -> list[Node]:
-    """The first variables, and the first factors among them."""
-    first = islice(graph.variables.values(), MOST_VARIABLES)
-    variables = {v.name: Node(v, v.batch_shape) for v in first}
+    """The variables to draw, and the first factors among them."""
+    chosen = (graph.variables[name] for name in _chosen_variables(graph))
+    variables = {v.name: Node(v, v.batch_shape) for v in chosen}
     inside = (f for f in graph.factors if all(name in variables for name in f.scope))
     nodes = list(variables.values())
     for factor in islice(inside, MOST_FACTORS):
         scope = [variables[name] for name in factor.scope]
         # Factors that join entries of a plate belong in it, whatever their number.
-        plate = max((node.plate for node in scope), key=math.prod, default=())
+        plates = (node.plate for node in scope if factor.count > 1)
+        plate = max(plates, key=math.prod, default=())
         nodes.append(Node(factor, plate, scope))
         for variable in scope:
             variable.neighbours.append(nodes[-1])

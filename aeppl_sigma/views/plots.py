@@ -218,5 +218,5 @@ def plot_message(message: Message, ax: Any = None) -> Any:
             _density(ax, values, weights, **style)
     if count > 1:
         ax.legend(fontsize="small")
-    ax.set(title=title, xlabel="first coordinate" * (sum(message.e_shape) > 1), ylim=(0, None))
+    ax.set(title=title, xlabel="first coordinate" * (message.e_shape != (1,)), ylim=(0, None))
     return ax

@@ -47,9 +47,10 @@ class Summary:
     def __init__(self, marginals: Mapping[str, Marginal], prob: float = 0.95) -> None:
         if not (isinstance(prob, numbers.Real) and 0 < prob < 1):
             raise ModelError(f"The interval's probability must lie in (0, 1), not {prob!r}.")
-        self._marginals = marginals
-        self._levels = ((1 - prob) / 2, (1 + prob) / 2)
-        self.columns = ("mean", "sd", *(f"{100 * level:g}%" for level in self._levels), "mcse")
+        self._marginals: Mapping[str, Marginal] = marginals
+        self._levels: tuple[float, float] = ((1 - prob) / 2, (1 + prob) / 2)
+        bounds = (f"{100 * level:g}%" for level in self._levels)
+        self.columns: tuple[str, ...] = ("mean", "sd", *bounds, "mcse")
         self._blocks: dict[str, np.ndarray] = {}
 
     def _block(self, name: str) -> np.ndarray:
