@@ -1,0 +1,1 @@
+"""Times aeppl_sigma beside its peers. Run ``python -m benchmarks --help``."""

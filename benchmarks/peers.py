@@ -1,0 +1,64 @@
+"""Run a peer in a process of the peers' own environment, which has NumPy 2."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import venv
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Contender, Unavailable, measure
+
+ROOT = Path(__file__).parent.parent
+
+
+@cache
+def peer_python() -> str:
+    """The interpreter named by AEPPL_SIGMA_PEERS, or else one set up from ``peers.txt``."""
+    if named := os.environ.get("AEPPL_SIGMA_PEERS"):
+        return named
+    folder, wanted = ROOT / ".venv-peers", ROOT / "benchmarks" / "peers.txt"
+    python, installed = folder / "bin" / "python", folder / wanted.name
+    if not installed.exists() or installed.read_text() != wanted.read_text():
+        print(f"Installing the peers in {folder}", file=sys.stderr)
+        venv.create(folder, with_pip=True)
+        subprocess.run([python, "-m", "pip", "install", "-q", "-r", wanted], check=True)
+        installed.write_text(wanted.read_text())
+    return str(python)
+
+
+def peer_environment() -> dict[str, str]:
+    """Our environment, without the settings that would hold a peer's BLAS back."""
+    dropped = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONPATH")
+    kept = {name: value for name, value in os.environ.items() if name not in dropped}
+    return kept | {"JAX_ENABLE_X64": "1"}
+
+
+def measure_peer(
+    contender: Contender, problem: Any, seconds: float, limit: float
+) -> tuple[list[np.ndarray], float]:
+    """As `measure`. Raises `Unavailable` if the peer fails, or is not done within `limit`."""
+    with tempfile.TemporaryDirectory() as folder:
+        job, result = Path(folder, "job.pickle"), Path(folder, "result.npz")
+        job.write_bytes(pickle.dumps((contender, problem, seconds)))
+        command = [peer_python(), "-m", __name__, job, result]
+        options: dict[str, Any] = {"cwd": ROOT, "env": peer_environment(), "timeout": limit}
+        try:
+            run = subprocess.run(command, capture_output=True, text=True, **options)
+        except subprocess.TimeoutExpired:
+            raise Unavailable(f"no answer in {limit:g} s") from None
+        if run.returncode:
+            raise Unavailable((run.stderr.strip() or f"exit {run.returncode}").splitlines()[-1])
+        with np.load(result) as saved:
+            *answer, taken = (saved[f"arr_{i}"] for i in range(len(saved.files)))
+    return answer, float(taken)
+
+
+if __name__ == "__main__":
+    answer, taken = measure(*pickle.loads(Path(sys.argv[1]).read_bytes()))
+    np.savez(sys.argv[2], *answer, taken)
