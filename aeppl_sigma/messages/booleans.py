@@ -88,7 +88,8 @@ def any_of(conditions: Iterable[Truth]) -> Truth:
 
 def negation(condition: Truth) -> Truth:
     """Whether `condition` fails."""
-    return decide(at.invert(condition)) if isinstance(condition, Variable) else not condition
+    # Without a compiler, Aesara fuses `invert` into Python's ~, which makes True -2.
+    return decide(at.eq(condition, 0)) if isinstance(condition, Variable) else not condition
 
 
 def guards(condition: Truth, complaint: str) -> list[TensorVariable]:

@@ -17,6 +17,8 @@ def differs(old: Message, new: Message, epsilon: float, worst_case: bool) -> Tru
     """Whether `new` counts as another message than `old`."""
     if old.type is not new.type or new.type is MessageType.Undefined:
         return True
+    if old is new:
+        return False
     if not (old.isid or new.isid or _comparable(old, new)):
         return True
     moved = MessageType.Particles in new.type and negation(old.same_particles_as(new))

@@ -11,6 +11,7 @@ from aeppl_sigma.messages.sizes import Shape, Sizes, static, zeros
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.messages.weights import LogWeights, log_count
 
+from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
 
 if TYPE_CHECKING:
@@ -75,7 +76,11 @@ class Contents:
         return self.device == "cpu" and None not in shape and math.prod(shape) <= _MOST_FOLDED_CELLS
 
     def _folded(self, tensor: TensorVariable) -> TensorVariable:
-        return fold(tensor) if self._foldable else tensor
+        """A view of the weights, as a constant if they are stored or few."""
+        stored = all(isinstance(term, Constant) for term in self._weights.terms)
+        return (
+            fold(tensor) if self._foldable or (stored and len(self._weights.terms) < 2) else tensor
+        )
 
     def _normalized(self, log: bool) -> TensorVariable:
         return self._folded(self._weights.normalized(len(self._batch), log))

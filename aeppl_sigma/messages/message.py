@@ -14,8 +14,9 @@ from aeppl_sigma.messages.distribution import Distribution, proper
 from aeppl_sigma.messages.families import get_family
 from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import Shape, Sizes, as_shape, conform, conform_lazily, sizes_of
-from aeppl_sigma.messages.tensors import as_device, as_tensor, fold, run
+from aeppl_sigma.messages.tensors import as_tensor, computed, fold
 from aeppl_sigma.messages.weights import LogWeights, log_of
+from aeppl_sigma.ops.compiling import check_device
 
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.var import TensorVariable
@@ -103,7 +104,8 @@ class Message(Arithmetic, BatchOperations, Distribution):
             self._take_particles(particles, log_densities)
             if log_weight is not None:
                 self._take_weights(as_tensor(log_weight, "log_weight"))
-        self._assign(**vars(self), device=as_device(device), attr=kwargs)
+        check_device(device)
+        self._assign(**vars(self), device=device, attr=kwargs)
 
     def _takes(self, component: MessageType, what: str) -> bool:
         if self.type is not MessageType.Undefined:
@@ -221,7 +223,8 @@ class Message(Arithmetic, BatchOperations, Distribution):
 
     def to_device(self, device: str) -> "Message":
         """This message, to be evaluated on `device`. A device that is not there raises."""
-        return self if device == self.device else self._replace(device=as_device(device))
+        check_device(device)
+        return self if device == self.device else self._replace(device=device)
 
     def eval(self, inputs: Mapping[Variable, Any] | None = None) -> "Message":
         """This message with constants for tensors. It never waits for a compiler.
@@ -234,9 +237,9 @@ class Message(Arithmetic, BatchOperations, Distribution):
         weights = self._weights.map(lambda x: x)
         message = self._replace(_weights=weights) if len(self._weights.terms) > 1 else self
         tensors = message._tensors()
-        computed = [tensor for tensor in tensors if not isinstance(tensor, Constant)]
-        arrays = run(computed, inputs, self.device) if computed else []
-        values = dict(zip(tensors, tensors)) | dict(zip(computed, map(constant, arrays)))
+        pending = [tensor for tensor in tensors if not isinstance(tensor, Constant)]
+        results = computed(pending, inputs, self.device) if pending else []
+        values = dict(zip(tensors, tensors)) | dict(zip(pending, results))
         return message._with_tensors(values, **message._shapes_of(values))
 
     def _tensors(self) -> list[TensorVariable]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from aeppl_sigma.backend.evaluator import evaluate, toposort
-from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves
+from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, replace
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.ops import compile_graph
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -15,10 +15,13 @@ import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.type import TensorType
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorConstant, TensorVariable
 
+_WORTH_FUSING = 100_000
 # Remembering these keeps a long chain of operations from being walked again at every step.
 _SYMBOLIC: WeakSet[Variable] = WeakSet()
+# The copies that constants have on a device, for as long as those constants live.
+_RESIDENT: WeakKeyDictionary[Variable, tuple[str, Any]] = WeakKeyDictionary()
 
 
 def as_tensor(value: Any, what: str, keep_integers: bool = False) -> TensorVariable:
@@ -65,8 +68,9 @@ def fold(tensor: TensorVariable) -> TensorVariable:
     """`tensor` as a constant if it is computed from constants, and otherwise as it is."""
     if tensor.owner is None or not is_constant(tensor):
         return tensor
-    if any(isinstance(node.op, KernelOp) for node in toposort([tensor])):
-        return constant(run([tensor])[0])
+    large = any(np.size(leaf.data) > _WORTH_FUSING for leaf in leaves([tensor]))
+    if large or any(isinstance(node.op, KernelOp) for node in toposort([tensor])):
+        return computed([tensor])[0]
     return constant(evaluate([tensor], {})[0])
 
 
@@ -74,6 +78,13 @@ def run(
     outputs: Sequence[Variable], inputs: Mapping[Variable, Any] | None = None, device: str = "cpu"
 ) -> list[np.ndarray]:
     """The values of `outputs`. Kernels that are not built yet run in their NumPy forms."""
+    return [result.data for result in computed(outputs, inputs, device)]
+
+
+def computed(
+    outputs: Sequence[Variable], inputs: Mapping[Variable, Any] | None = None, device: str = "cpu"
+) -> list[TensorVariable]:
+    """As `run`, giving constants. Their values also stay on `device`, for the next call there."""
     given = {variable: _input_value(variable, value) for variable, value in (inputs or {}).items()}
     missing = [
         str(leaf)
@@ -82,7 +93,28 @@ def run(
     ]
     if missing:
         raise MessageError(f"Expected `inputs` to give a value for {', '.join(missing)}.")
-    return compile_graph(list(given), list(outputs), device, wait=False)(*given.values())
+    if device == "cpu":
+        function = compile_graph(list(given), list(outputs), wait=False)
+        return [constant(array) for array in function(*given.values())]
+    # As inputs, the data is neither folded on the host nor compiled into the program.
+    data = {leaf: leaf.type() for leaf in leaves(outputs, given) if _is_data(leaf)}
+    given |= {stand_in: _on_device(leaf, device) for leaf, stand_in in data.items()}
+    function = compile_graph(list(given), replace(outputs, data), device, fetch=False)
+    results = {constant(np.array(array)): (device, array) for array in function(*given.values())}
+    _RESIDENT.update(results)
+    return list(results)
+
+
+def _is_data(leaf: Variable) -> bool:
+    return isinstance(leaf, TensorConstant) and leaf.data.dtype.kind == "f" and leaf.data.size > 1
+
+
+def _on_device(tensor: TensorConstant, device: str) -> Any:
+    if _RESIDENT.get(tensor, ("",))[0] != device:
+        stand_in = tensor.type()
+        (array,) = compile_graph([stand_in], [stand_in], device, fetch=False)(tensor.data)
+        _RESIDENT[tensor] = device, array
+    return _RESIDENT[tensor][1]
 
 
 def _input_value(variable: Variable, value: Any) -> Any:
@@ -100,10 +132,3 @@ def _input_value(variable: Variable, value: Any) -> Any:
             f"{variable}, got {array.dtype} values of shape {array.shape}."
         )
     return cast
-
-
-def as_device(device: str) -> str:
-    """`device`, checked to be there."""
-    if device != "cpu":
-        run([constant(0.0)], device=device)
-    return device

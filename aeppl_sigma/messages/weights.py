@@ -96,6 +96,8 @@ class LogWeights:
         """Raise now if the weights are one constant that cannot be normalised."""
         if len(self.terms) == 1 and isinstance(self.terms[0], Constant):
             values = self.terms[0].data
+            if values.size and np.isfinite([values.min(), values.max()]).all():
+                return
             largest = values.max(tuple(range(n_batch, values.ndim)), initial=-np.inf)
             if not np.isfinite(largest).all():
                 raise MessageError(INVALID_WEIGHTS)

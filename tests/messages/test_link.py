@@ -114,7 +114,7 @@ def test_shapes():
     data.write(weighted([[1, 2]] * 2))
 
 
-@pytest.mark.parametrize("mode", ["FAST_COMPILE", "JAX"])
+@pytest.mark.parametrize("mode", [aesara.Mode("py", "fast_run"), "JAX"])
 def test_a_symbolic_write_compiles_and_refuses_truth_testing(mode):
     if mode == "JAX":
         pytest.importorskip("jax")
@@ -123,7 +123,8 @@ def test_a_symbolic_write_compiles_and_refuses_truth_testing(mode):
     data = rewritten(old, old.event_reweight(aesara.tensor.log(weight)))
     with pytest.raises(MessageError, match="symbolic boolean"):
         bool(data.new)
-    f = aesara.function([weight], [data.new, data.memory.weight], mode=mode)
+    with aesara.config.change_flags(cxx=""):
+        f = aesara.function([weight], [data.new, data.memory.weight], mode=mode)
     for given, changed, kept in (([1, 3.001], False, 0.25), ([1, 1.0], True, 0.5)):
         new, memory = f(np.array([given]))
         assert new == changed and memory[0, 0] == pytest.approx(kept, rel=1e-12)

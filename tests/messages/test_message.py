@@ -134,7 +134,8 @@ def test_eval_on_jax_agrees_and_raises_the_same_errors():
     feed = Feed("symbolic")
     message = feed.message(**contents(np.random.default_rng(5)))
     moved = (message.to_device("jax") * 2).event_marginalize(0).eval(feed.inputs)
-    assert moved.device == "jax"
+    assert moved.device == "jax" and isinstance(moved.weight, Constant)
+    assert_same((moved + moved).eval(), moved.to_device("cpu") * 2)
     assert_same(moved, (message * 2).event_marginalize(0), feed)
     with pytest.raises(MessageError, match="non-negative"):
         weighted([[1.0, -1.0]], feed).to_device("jax").eval(feed.inputs)
