@@ -6,8 +6,10 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.chain.reference import Reference, result_shapes
-from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape
+from aeppl_sigma.ops.chain.native import Native
+from aeppl_sigma.ops.chain.reference import Reference
+from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape, result_shapes
+from aeppl_sigma.ops.chain.streaming import Streaming
 from aeppl_sigma.ops.chain.transition import Transition
 from aeppl_sigma.ops.contract import log_contract
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -52,13 +54,14 @@ class Chain:
     ) -> None:
         logs = [_full(as_float(x), shape.cells(r)) for x, r in zip((initial, unary, pair), ROLES)]
         found = [probabilities_of(x) for x in logs]
-        tables = [_stored(x) if p is None else p for x, p in zip(logs, found)]
-        transition = None
         varies = found[2] is None and not logs[2].broadcastable[-3]
         large = shape.states * shape.size > _STORED_CELLS
         if varies and large and (streamed := Transition.of(logs[2])):
-            transition, tables[2:] = streamed
-        self.form = Form(shape, tuple(p is not None for p in found), transition)
+            self.form = Form(shape, transition=streamed[0])
+            tables = [_stored(logs[0]), _stored(logs[1]), *streamed[1]]
+        else:
+            self.form = Form(shape, tuple(p is not None for p in found))
+            tables = [_stored(x) if p is None else p for x, p in zip(logs, found)]
         links = np.ones([1] * (logs[1].ndim - 1), bool) if linked is None else linked
         self._inputs = [constant(links), *tables]
         self._forward = ChainOp(self.form, "forward")(*self._inputs)
@@ -133,7 +136,7 @@ class ChainOp(KernelOp):
     """
 
     __props__ = ("form", "query", "wanted", "summed")
-    source = None
+    source = "chain.cpp"
 
     def __init__(
         self,
@@ -154,7 +157,8 @@ class ChainOp(KernelOp):
         batch = _static_batch(tables, ndim)
         nodes = placeholder([*batch, shape.steps, shape.states])
         if self.query == "forward":
-            outputs = [placeholder(batch), nodes, placeholder([], "int64")]
+            messages = placeholder(nodes.type.shape, "float64")
+            outputs = [placeholder(batch), messages, placeholder([], "int64")]
         elif self.query == "backward":
             batch = _static_batch([*tables, own[-1]], ndim)
             types = [x.type for x in tables[1:]]
@@ -174,10 +178,17 @@ class ChainOp(KernelOp):
         return self._unpacked(node, Reference(self.form, self.wanted, self.summed))
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        from aeppl_sigma.ops.chain.native import native_solver
+        kind, dtype = Streaming if self.form.transition else Native, node.inputs[2].dtype
+        query = getattr(kind(kernel, self.form, self.wanted, self.summed, dtype), self.query)
+        if node.nout > 1 and dtype == "float64":
+            return query
+        dtypes = [output.dtype for output in node.outputs]
 
-        solver = native_solver(kernel, self.form, self.wanted, self.summed, node.inputs[2].dtype)
-        return self._unpacked(node, solver)
+        def converted(*values: Any) -> Any:
+            results = [x.astype(to, copy=False) for x, to in zip(query(*values), dtypes)]
+            return results if len(results) > 1 else results[0]
+
+        return converted
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.chain import JaxSolver

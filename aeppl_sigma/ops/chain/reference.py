@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aeppl_sigma.ops.chain.shape import ROLES, Form, batch_shape, largest_gradient
+from aeppl_sigma.ops.chain.shape import Form, batch_shape, largest_gradient, result_shapes
 from aeppl_sigma.ops.compiling import compile_graph
 
 import numpy as np
@@ -100,7 +100,7 @@ class Reference:
         messages, scales = self._sweep("sum", linked, logs)
         last = self._reduce(messages[..., -1, :] + logs[1][..., -1, :], -1)
         total = (scales.sum(-2) + last)[..., 0]
-        return [total, messages, self.xp.asarray(self.shape.steps)]
+        return [total, messages, self.xp.asarray(0)]
 
     def filter(self, linked: Any, *tables: Any, semiring: str = "sum") -> list[Any]:
         logs = self._logs(tables)
@@ -114,8 +114,7 @@ class Reference:
 
     def predictions(self, linked: Any, logs: Sequence[Any], messages: Any, middle: Any) -> Any:
         """The messages of `forward`, which another form may have written in its own way."""
-        ours = middle == self.shape.steps and not (messages > 0).any()
-        return messages if ours else self._sweep("sum", linked, logs)[0]
+        return messages if middle == 0 else self._sweep("sum", linked, logs)[0]
 
     def backward(self, linked: Any, *inputs: Any) -> list[Any]:
         xp, shape, axis = self.xp, self.shape, linked.ndim - 1
@@ -206,18 +205,3 @@ class Reference:
         last = choose(of_draws(self.at(scores, end, axis), xp.arange(shape.states)), end)
         path = self.add_at(xp.zeros((*draws, shape.steps), last.dtype), last, end, len(draws))
         return [self.loop(end, step, (last, path))[1] % shape.size]
-
-
-def result_shapes(
-    form: Form,
-    wanted: Sequence[int],
-    summed: Sequence[int] | None,
-    batch: Sequence[Any],
-    tables: Sequence[Any],
-) -> list[tuple[Any, ...]]:
-    """The shapes of the outputs of the query "backward"."""
-    if summed is None:
-        return [tables[position].shape for position in wanted]
-    batch = [1 if axis in summed else length for axis, length in enumerate(batch)]
-    roles = [ROLES[position] for position in wanted]
-    return [(*batch, form.shape.times(role), *form.shape.cells(role)) for role in roles]

@@ -1,5 +1,6 @@
 """The static description of a chain."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,3 +72,18 @@ def batch_shape(linked: Any, *arrays: Any) -> tuple[int, ...]:
 def largest_gradient(dtype: Any) -> float:
     """Where a derivative at a probability of zero saturates, so that times 0 it is still 0."""
     return 1e36 if dtype == "float32" else 1e300
+
+
+def result_shapes(
+    form: Form,
+    wanted: Sequence[int],
+    summed: Sequence[int] | None,
+    batch: Sequence[Any],
+    tables: Sequence[Any],
+) -> list[tuple[Any, ...]]:
+    """The shapes of the outputs of the query "backward"."""
+    if summed is None:
+        return [tables[position].shape for position in wanted]
+    batch = [1 if axis in summed else length for axis, length in enumerate(batch)]
+    roles = [ROLES[position] for position in wanted]
+    return [(*batch, form.shape.times(role), *form.shape.cells(role)) for role in roles]

@@ -1,0 +1,53 @@
+"""The chain Op in JAX: the reference recursions, with XLA's loop and an exact gradient rule."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aeppl_sigma.ops.chain.reference import Reference
+from aeppl_sigma.ops.jax import jax_function
+
+import jax
+import jax.numpy as jnp
+
+
+class JaxSolver(Reference):
+    """As `Reference`. A transition is evaluated inside the loop, one step at a time."""
+
+    xp = jnp
+
+    def compile(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[Any]]:
+        return jax_function(inputs, outputs)
+
+    def loop(self, count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
+        return jax.lax.fori_loop(0, count, body, state)
+
+    def at(self, x: Any, t: Any, axis: int) -> Any:
+        return jnp.asarray(x) if x.shape[axis] == 1 else jax.lax.dynamic_slice_in_dim(x, t, 1, axis)
+
+    def add_at(self, x: Any, part: Any, t: Any, axis: int) -> Any:
+        total = (self.at(x, t, axis) + self.sum_like(part, x)).astype(x.dtype)
+        return (
+            total if x.shape[axis] == 1 else jax.lax.dynamic_update_slice_in_dim(x, total, t, axis)
+        )
+
+    def predictions(self, linked: Any, logs: Sequence[Any], messages: Any, middle: Any) -> Any:
+        return messages
+
+    def forward(self, linked: Any, *tables: Any) -> list[Any]:
+        # JAX's own rule would store every step's table, and give NaN at zeros.
+        floats = [i for i, x in enumerate(tables) if jnp.issubdtype(x.dtype, jnp.floating)]
+
+        def run(*tables: Any) -> list[Any]:
+            return Reference.forward(self, linked, *tables)
+
+        def remember(*tables: Any) -> tuple[Any, Any]:
+            outputs = run(*tables)
+            return outputs, (*tables, *outputs)
+
+        def pull(saved: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+            gradients = JaxSolver(self.form, floats, None).backward(linked, *saved, cotangents[0])
+            return tuple(map(dict(zip(floats, gradients)).get, range(len(tables))))
+
+        function = jax.custom_vjp(run)
+        function.defvjp(remember, pull)
+        return function(*map(jnp.asarray, tables))
