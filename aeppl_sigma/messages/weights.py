@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
@@ -130,6 +131,6 @@ def log_count(sizes: Sizes) -> TensorVariable:
     count = as_float(math.prod(size for size in sizes if isinstance(size, int)))
     for size in sizes:
         if isinstance(size, tuple):
-            tensor, axis = size[0]
-            count = count * as_float(tensor.shape[axis])
+            lengths = (as_float(tensor.shape[axis]) for tensor, axis in size)
+            count = count * reduce(at.maximum, lengths)
     return fold(at.log(count))
