@@ -12,6 +12,7 @@ from aeppl_sigma.errors import (
 )
 from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+from aeppl_sigma.io import read_evidence, read_network
 from aeppl_sigma.messages import (
     LinkData,
     Message,
@@ -45,5 +46,7 @@ __all__ = [
     "VariableMetatype",
     "VariableNode",
     "constraints",
+    "read_evidence",
+    "read_network",
     "truncated",
 ]

@@ -1,1 +1,52 @@
 """Reading networks and evidence from files."""
+
+import os
+
+from aeppl_sigma.graph import FactorGraph
+from aeppl_sigma.io import bif, uai
+from aeppl_sigma.io.source import Source
+
+__all__ = ["read_evidence", "read_network"]
+
+
+def read_network(path: str | os.PathLike) -> FactorGraph:
+    """The network in a BIF or UAI file, gzipped or not. The content decides, not the name.
+
+    UAI variables are named ``"0"``, ``"1"``, ..., and their tables are taken as they are. A BIF row
+    that sums to within 0.01 of 1 is renormalised.
+
+    Raises
+    ------
+    FormatError
+        With the file and line, if the file is malformed or past a limit: 256 MB of text, a million
+        variables or tables, 100 million entries or states in all, and 30 variables in a table.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "pair.uai")
+    ...     _ = path.write_text("MARKOV  2  2 2  1  2 0 1  4  0 3 2 2")
+    ...     read_network(path)
+    FactorGraph(2 variables, 1 factors)
+    """
+    source = Source(path)
+    header = uai.HEADER.match(source.text)
+    return uai.read_model(source, header) if header else bif.read(source)
+
+
+def read_evidence(path: str | os.PathLike) -> dict:
+    """The `realized` in a UAI evidence file: a state's index for each observed variable's name.
+
+    A file of several samples gives a list for each name, with None where a sample lacks it.
+
+    Examples
+    --------
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "pair.evid")
+    ...     _ = path.write_text("2  0 1  7 0")
+    ...     read_evidence(path)
+    {'0': 1, '7': 0}
+    """
+    return uai.read_evidence(Source(path))

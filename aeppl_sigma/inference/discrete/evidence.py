@@ -1,0 +1,178 @@
+"""From the `realized` of a factor graph, as people have it, to the indices of states."""
+
+import numbers
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph import FactorGraph, GraphVariable
+from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.inference.discrete.tables import values_at
+
+import numpy as np
+from aesara.graph.basic import Variable
+
+GAP = -1
+_TRUTH = {"true": True, "yes": True, "false": False, "no": False, "1": True, "0": False}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Observed states.
+
+    Attributes
+    ----------
+    states
+        For each name that was given, int64 indices ``(rows, count)``, with -1 in the gaps.
+    rows
+        The number of rows. None if there is no row axis: the arrays then have one row.
+    """
+
+    states: dict[str, np.ndarray]
+    rows: int | None
+
+
+def _is_gap(value: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    if value is None or value is np.ma.masked or (pandas and value is pandas.NA):
+        return True
+    return isinstance(value, (float, np.floating)) and value != value
+
+
+def _state_of_flag(variable: GraphVariable, flag: bool) -> int | None:
+    """pandas reads the labels TRUE and FALSE as booleans, and files list either of them first."""
+    states = variable.states
+    if not any(isinstance(label, str) for label in states):
+        return states.index(flag) if flag in states else None
+    matches = [i for i, label in enumerate(states) if _TRUTH.get(str(label).lower()) is flag]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _state_of_number(variable: GraphVariable, number: Any) -> int | None:
+    states = variable.states
+    if not isinstance(states, range) and any(isinstance(s, numbers.Real) for s in states):
+        return states.index(number) if number in states else None
+    return int(number) if 0 <= number < len(states) and number == int(number) else None
+
+
+def state_of(variable: GraphVariable, value: Any, place: str = "") -> int:
+    """The index of the state that one value names, or `GAP`.
+
+    A string is a label. So is a number if the labels are numbers, and otherwise it is an index.
+    """
+    states = variable.states
+    if isinstance(value, str) and isinstance(states, range):
+        state = _state_of_number(variable, int(value[:19])) if value.isdecimal() else None
+    elif isinstance(value, (bool, np.bool_)):
+        state = _state_of_flag(variable, bool(value))
+    elif _is_gap(value):
+        return GAP
+    elif isinstance(value, numbers.Real):
+        state = _state_of_number(variable, value)
+    else:
+        state = states.index(value) if np.ndim(value) == 0 and value in states else None
+    if state is not None:
+        return state
+    if isinstance(states, range):
+        advice = f"Its states are 0 to {len(states) - 1}."
+    else:
+        shown = ", ".join(map(repr, states[:12])) + (", ..." if len(states) > 12 else "")
+        advice = f"{suggestion(value, states)} Its states are {shown}."
+    raise ModelError(f"{variable.name!r} has no state {value!r}{place}. {advice}")
+
+
+def _coded(value: Any) -> tuple[np.ndarray, list[Any]]:
+    """The distinct entries of an array, and which of them is where; -1 in known gaps."""
+    if hasattr(value, "factorize"):
+        codes, distinct = value.factorize()
+        return codes, distinct.tolist()
+    # NumPy would make text of the NaN in ["yes", nan], and a number of the flag in [True, nan].
+    array = np.asarray(value, None if hasattr(value, "dtype") else object)
+    if array.dtype == object:
+        seen: dict[tuple[type, Any], int] = {}
+        found = [seen.setdefault((type(x), x), len(seen)) for x in array.ravel().tolist()]
+        codes, distinct = np.array(found, np.intp), [x for _, x in seen]
+    else:
+        values, codes = np.unique(array, return_inverse=True)
+        distinct = values.tolist()
+    codes = codes.reshape(array.shape)
+    return np.where(value.mask, -1, codes) if np.ma.isMaskedArray(value) else codes, distinct
+
+
+def _states_of(variable: GraphVariable, value: Any) -> np.ndarray:
+    if value is None:
+        return np.full(variable.batch_shape, GAP)
+    if isinstance(value, tuple) and not variable.batch_shape and value in variable.states:
+        return np.array(variable.states.index(value))
+    try:
+        codes, distinct = _coded(value)
+    except (TypeError, ValueError) as error:
+        raise ModelError(
+            f"The value of {variable.name!r} must be a state or a rectangular array of states."
+        ) from error
+    states = np.full(len(distinct) + 1, GAP, np.int64)
+    for code in np.flatnonzero(np.bincount(codes.ravel() + 1)[1:]):
+        try:
+            states[code] = state_of(variable, distinct[code])
+        except ModelError:
+            first = ", ".join(map(str, np.argwhere(codes == code)[0]))
+            state_of(variable, distinct[code], f" (at position {first})" if first else "")
+    return np.asarray(states[codes])
+
+
+def entries_of(realized: Any) -> list[tuple[Any, Any]]:
+    """The names and values of a mapping, a DataFrame or one of its rows."""
+    if realized is None:
+        return []
+    if not hasattr(realized, "items"):
+        raise ModelError(
+            "For a factor graph, `realized` maps names to states: give a dict or a DataFrame, "
+            f"not {type(realized).__name__}."
+        )
+    return list(realized.items())
+
+
+def has_rows(variable: GraphVariable, shape: tuple[int | None, ...]) -> bool:
+    """Whether a value of this shape has a leading axis of rows."""
+    batch = variable.batch_shape
+    extra = len(shape) - len(batch)
+    if extra not in (0, 1) or any(n not in (None, size) for n, size in zip(shape[extra:], batch)):
+        raise ModelError(
+            f"The value of {variable.name!r} has shape {shape}. It must have the variable's batch "
+            f"shape {batch}, with at most one axis of rows in front."
+        )
+    return bool(extra)
+
+
+def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = None) -> Evidence:
+    """Resolve `realized`. Shared and symbolic values in it are evaluated at `inputs`.
+
+    Examples
+    --------
+    >>> g = FactorGraph()
+    >>> g.add_variable("rain", ["no", "yes"])
+    >>> read_realized(g, {"rain": ["yes", None, 0]}).states["rain"].ravel()
+    array([ 1, -1,  0])
+    """
+    states: dict[str, np.ndarray] = {}
+    lengths = {len(realized): "the table"} if hasattr(realized, "columns") else {}
+    for name, value in entries_of(realized):
+        variable = graph.variable(name)
+        if name in states:
+            raise ModelError(f"`realized` has two columns named {name!r}. Drop one.")
+        if isinstance(value, Variable):
+            (value,) = values_at([value], inputs)
+        found = _states_of(variable, value)
+        rows = len(found) if has_rows(variable, found.shape) else None
+        if rows is not None:
+            lengths.setdefault(rows, repr(name))
+        states[variable.name] = found.reshape(1 if rows is None else rows, variable.block.count)
+    if len(lengths) > 1:
+        counts = " and ".join(f"{name} has {rows}" for rows, name in lengths.items())
+        raise ModelError(f"The columns of `realized` must be equally long, but {counts} rows.")
+    for rows in lengths:
+        filled = {name: np.broadcast_to(x, (rows, x.shape[1])) for name, x in states.items()}
+        return Evidence(filled, rows)
+    return Evidence(states, None)

@@ -1,0 +1,216 @@
+"""A snapshot of a factor graph, with its variables and tables numbered for the engines."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.graph import Factor, GraphVariable
+from aeppl_sigma.inference.discrete.tables import factor_values
+from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.plan import format_bytes
+
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+_ROUNDING = 1e-13
+
+
+class Pattern(NamedTuple):
+    """All of a query that its plan depends on.
+
+    Attributes
+    ----------
+    names
+        The observed variables. Their entries, one after another, are the columns of the evidence.
+    gaps
+        A flag for each column: whether some row lacks it. Empty if none does.
+    rows
+        The order of magnitude of the number of rows, or 0 if there is no axis of rows.
+    memory, device
+        As the user gave them.
+    """
+
+    names: tuple[str, ...]
+    gaps: bytes
+    rows: int
+    memory: int | None
+    device: str
+
+    @property
+    def memory_limit(self) -> int:
+        """`memory`, or its default."""
+        return Method(memory=self.memory).memory_limit
+
+    def require_room(self, what: str, cells: float) -> None:
+        """Refuse a result that is larger than a plan may be."""
+        if 8 * cells > self.memory_limit:
+            raise TooLarge(
+                f"{what} would take {format_bytes(8.0 * min(cells, 1e300))}, and `memory` allows "
+                f"{format_bytes(self.memory_limit)}. Ask for fewer at a time, or raise `memory=`."
+            )
+
+
+class Layout:
+    """Variables and factors.
+
+    A `probe` is one more factor. It has the last group to itself, so its belief can be read.
+
+    Attributes
+    ----------
+    first
+        The number of each variable's first entry.
+    spans
+        Where each variable's probabilities are in a row of marginals.
+    simple
+        The states and the span of each variable that is finite and no plate.
+    groups
+        The factors, in lists that go to an engine as one table. In a graph with plates, each has
+        its own. In one without, all constant factors of one shape share one.
+    """
+
+    def __init__(
+        self,
+        variables: Mapping[str, GraphVariable],
+        factors: Sequence[Factor],
+        probe: Factor | None = None,
+    ) -> None:
+        self.variables, self.factors = dict(variables), [*factors, *([probe] if probe else [])]
+        self.probe = probe
+        self.blocks = [variable.block for variable in variables.values()]
+        self.has_plates = any(block.shape for block in self.blocks)
+        counts = [block.count for block in self.blocks]
+        self.first = dict(zip(variables, itertools.accumulate(counts, initial=0)))
+        widths = [count * block.size for count, block in zip(counts, self.blocks)]
+        ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        self.spans = dict(zip(variables, itertools.starmap(slice, ends)))
+        self.n_entries, self.n_states = sum(counts), sum(widths)
+        self.has_particles = any(v.particles is not None for v in variables.values())
+        self.simple = {
+            name: (variable.states, self.spans[name])
+            for name, variable in variables.items()
+            if variable.particles is None and not variable.batch_shape
+        }
+        groups: dict[Any, list[Factor]] = {}
+        for factor in self.factors:
+            values = factor.require_values()
+            alone = self.has_plates or factor is probe or factor.count != 1
+            key = factor if alone or not isinstance(values, np.ndarray) else values.shape
+            groups.setdefault(key, []).append(factor)
+        self.groups = list(groups.values())
+        self._conditional: dict[tuple[Factor, str], bool] = {}
+        self._symbolic = {
+            group[0]: number
+            for number, group in enumerate(self.groups)
+            if not isinstance(group[0].log_values, np.ndarray)
+        }
+
+    def sizes(self) -> np.ndarray:
+        """The number of states of each entry."""
+        sizes, counts = [b.size for b in self.blocks], [b.count for b in self.blocks]
+        return np.repeat(np.array(sizes, np.int64), counts)
+
+    def entries(self, names: Sequence[str]) -> np.ndarray:
+        """The numbers of all entries of these variables."""
+        parts = [self.first[name] + self.variables[name].whole.entries for name in names]
+        return np.concatenate([np.zeros(0, np.int64), *parts])
+
+    def scopes(self) -> list[np.ndarray]:
+        """For each group, the entries ``(count, arity)`` that its factors are over."""
+        scopes = []
+        for group in self.groups:
+            firsts = np.array([[self.first[s.block.name] for s in f.slots] for f in group], int)
+            if len(group) == 1 and group[0].slots:
+                firsts = firsts + np.stack([slot.entries for slot in group[0].slots], 1)
+            scopes.append(firsts)
+        return scopes
+
+    @cached_property
+    def _tables(self) -> list[Any]:
+        """A table for each group, with one row: an array, or a tensor where it is symbolic."""
+        parts: list[list[Any]] = [[factor.log_values for factor in group] for group in self.groups]
+        return [(np.concatenate(part) if len(part) > 1 else part[0])[None] for part in parts]
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """The shapes of `values`."""
+        return [
+            (1, table.type.shape[1], *(slot.block.size for slot in group[0].slots))
+            if isinstance(table, TensorVariable)
+            else table.shape
+            for table, group in zip(self._tables, self.groups)
+        ]
+
+    def tensors(self) -> list[TensorVariable]:
+        """The table of each group, ``(1, count or 1, *sizes)``."""
+        return [as_float(table) for table in self._tables]
+
+    def evaluate(self, inputs: Mapping | None) -> dict[Factor, np.ndarray]:
+        """The present log values of the symbolic factors."""
+        if not self._symbolic:
+            return {}
+        return dict(zip(self._symbolic, factor_values(list(self._symbolic), inputs)))
+
+    def values(self, evaluated: Mapping[Factor, np.ndarray]) -> list[np.ndarray]:
+        """The values of `tensors`, given what `evaluate` found."""
+        if not self._symbolic:
+            return self._tables
+        tables = list(self._tables)
+        for factor, number in self._symbolic.items():
+            tables[number] = evaluated[factor][None]
+        return tables
+
+    @cached_property
+    def _touching(self) -> dict[str, list[Factor]]:
+        touching: dict[str, list[Factor]] = {name: [] for name in self.variables}
+        for factor in self.factors:
+            for slot in factor.slots:
+                touching[slot.block.name].append(factor)
+        return touching
+
+    def barren(self, wanted: Collection[str]) -> dict[str, Factor]:
+        """The variables that sum out to 1 with their table, children first, if not `wanted`.
+
+        In a Bayesian network, these are all but the ancestors of `wanted`.
+        """
+        found: dict[str, Factor] = {}
+        dropped: set[Factor] = set()
+        left = {name: len(factors) for name, factors in self._touching.items()}
+        pending = [name for name, count in left.items() if count == 1]
+        for name in pending:
+            if name in wanted or left[name] != 1:
+                continue
+            (factor,) = [f for f in self._touching[name] if f not in dropped]
+            if (factor, name) not in self._conditional:
+                self._conditional[factor, name] = _is_conditional(factor, self.variables[name])
+            if self._conditional[factor, name]:
+                found[name] = factor
+                dropped.add(factor)
+                for other in factor.scope:
+                    left[other] -= 1
+                    if left[other] == 1:
+                        pending.append(other)
+        return found
+
+    def needed_for(self, wanted: Collection[str], probe: Factor | None = None) -> "Layout":
+        """The part that decides the joint distribution of `wanted`, and the evidence on them."""
+        barren = self.barren(wanted)
+        if not barren and not probe:
+            return self
+        dropped = set(barren.values())
+        variables = {name: v for name, v in self.variables.items() if name not in barren}
+        return Layout(
+            variables, [factor for factor in self.factors if factor not in dropped], probe
+        )
+
+
+def _is_conditional(factor: Factor, child: GraphVariable) -> bool:
+    """Whether the factor is one constant table that sums to 1 over the states of `child`."""
+    values = factor.log_values
+    if not isinstance(values, np.ndarray) or factor.count != 1 or child.batch_shape:
+        return False
+    if values.max() > _ROUNDING:
+        return False
+    sums = np.exp(values).sum(1 + factor.scope.index(child.name))
+    return bool(np.abs(sums - 1).max() < _ROUNDING)

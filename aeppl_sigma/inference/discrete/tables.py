@@ -1,0 +1,58 @@
+"""The present values of a factor graph's tables."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph import Factor, FactorGraph
+from aeppl_sigma.graph.validation import check_log_values
+
+import numpy as np
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.random.type import RandomType
+
+
+def _as_value_of(variable: Variable, value: Any) -> np.ndarray:
+    try:
+        inexact = variable.dtype.startswith("float")
+        return variable.type.filter(np.asarray(value), allow_downcast=inexact)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"The input {variable} needs a value of type {variable.type}.") from error
+
+
+def values_at(tensors: Sequence[Variable], inputs: Mapping | None) -> list[np.ndarray]:
+    """Evaluate `tensors`, given a value for each free input, by variable or by name."""
+    inputs = inputs or {}
+    known = {}
+    for leaf in leaves(tensors, inputs):
+        key = leaf if leaf in inputs else leaf.name
+        if key in inputs:
+            known[leaf] = _as_value_of(leaf, inputs[key])
+        elif isinstance(leaf.type, RandomType):
+            raise ModelError(
+                "A table of the factor graph depends on a random variable. Give it a value in "
+                "`inputs=`, or use `log_evidence` as a potential of the model that it belongs to."
+            )
+        elif not isinstance(leaf, (Constant, SharedVariable)):
+            raise ModelError(f"The input {leaf} has no value. Give one in `inputs=`.")
+    return [np.asarray(value) for value in evaluate(tensors, known)]
+
+
+def factor_values(factors: Sequence[Factor], inputs: Mapping | None) -> list[Any]:
+    """For each factor, its checked log values ``(count or 1, *sizes)``, or None if it has none."""
+    values: list[Any] = [factor.log_values for factor in factors]
+    symbolic = [i for i, x in enumerate(values) if isinstance(x, Variable)]
+    for i, array in zip(symbolic, values_at([values[i] for i in symbolic], inputs)):
+        check_log_values(factors[i].name, array)
+        sizes = [slot.block.size for slot in factors[i].slots]
+        # A copy, so that a later change to a shared variable leaves old posteriors alone.
+        values[i] = np.array(np.broadcast_to(array, (len(array), *sizes)), float, order="C")
+    return values
+
+
+def concrete_values(graph: FactorGraph, inputs: Mapping | None) -> list[Any]:
+    """`factor_values` of all the factors of a graph."""
+    return factor_values(graph.factors, inputs)

@@ -1,0 +1,85 @@
+"""The text of a file, errors that point into it, and the checks that all formats share."""
+
+import graphlib
+import gzip
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from aeppl_sigma.errors import FormatError
+
+MAX_BYTES = 256_000_000
+MAX_ITEMS = 1_000_000
+MAX_CELLS = 100_000_000
+MAX_ARITY = 30
+
+
+def quoted(text: str) -> str:
+    """The start of `text`, for a message."""
+    text = text.strip()
+    return repr(text if len(text) <= 40 else text[:40] + "...")
+
+
+class Source:
+    """A file's text. A reader may edit it, as long as the line breaks stay."""
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.name = os.fspath(path)
+        self._cells = 0
+        data = self._bytes()
+        try:
+            self.text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            problem = "This is not UTF-8 text. Save the file as UTF-8."
+            raise FormatError(f"{self.name}, line {line}: {problem}") from None
+        if "\r" in self.text:
+            self.text = self.text.replace("\r\n", "\n").replace("\r", "\n")
+        if "\0" in self.text:
+            raise self.error(self.text.index("\0"), "This is not text. Save the file as UTF-8.")
+
+    def _bytes(self) -> bytearray:
+        data = bytearray()
+        with open(self.name, "rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            try:
+                while chunk := stream.read1(1 << 20):
+                    data += chunk
+                    if len(data) > MAX_BYTES:
+                        raise FormatError(
+                            f"{self.name}: The text is past the limit of {MAX_BYTES:,} bytes."
+                        )
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                line = data.count(b"\n") + 1
+                problem = f"The gzip data is damaged or cut short ({error}). Fetch the file again."
+                raise FormatError(f"{self.name}, line {line}: {problem}") from None
+        return data
+
+    def error(self, offset: int, problem: str) -> FormatError:
+        """The error for the line of the first visible character from `offset` on, or the last."""
+        offset = min(len(self.text) - len(self.text[offset:].lstrip()), len(self.text.rstrip()))
+        line = self.text.count("\n", 0, offset) + 1
+        return FormatError(f"{self.name}, line {line}: {problem}")
+
+    def refusal_of(self, arity: int, cells: int) -> str | None:
+        """Count a table against the limits before it is made, and say which it passes."""
+        self._cells += cells
+        if arity > MAX_ARITY:
+            return f"A table of {arity:,} variables is past the limit of {MAX_ARITY}."
+        if self._cells > MAX_CELLS:
+            return f"This takes the network past the limit of {MAX_CELLS:,} entries."
+        return None
+
+
+def require_acyclic(
+    parents: Mapping[Any, Iterable[Any]], error: Callable[[Any, str], FormatError]
+) -> None:
+    """Raise ``error(child, problem)`` for a child on a cycle, if there is one."""
+    try:
+        graphlib.TopologicalSorter(parents).prepare()
+    except graphlib.CycleError as found:
+        cycle = found.args[1]
+        path = " -> ".join(map(str, cycle[:12])) + (" -> ..." if len(cycle) > 12 else "")
+        problem = f"The network has a cycle: {path}. A Bayesian network must have none."
+        raise error(cycle[0], problem) from None
