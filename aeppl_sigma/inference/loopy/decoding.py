@@ -1,0 +1,146 @@
+"""A joint state from max-product messages.
+
+Each variable's best state alone is not enough: under ties, these may belong to different modes.
+"""
+
+import dataclasses
+from functools import cached_property
+
+from aeppl_sigma.errors import ImpossibleEvidence, NotConverged
+from aeppl_sigma.inference.loopy.layout import Layout, Weights, hops_from_roots
+from aeppl_sigma.inference.loopy.propagation import Advance, Propagation, Run, not_converged_text
+from aeppl_sigma.inference.methods import Loopy
+from aeppl_sigma.ops.loopy import along_slot
+
+import numpy as np
+
+_TIE = 1e-3
+"""Log beliefs this close count as tied. A generous value costs only time."""
+
+_MAX_STEPS, _SEARCH_CELLS = 1000, 10**6
+"""The search for a possible state ends after this many steps, or cells over all its steps."""
+
+
+def find_mode(
+    propagation: Propagation,
+    weights: Weights,
+    observed: np.ndarray | None,
+    method: Loopy,
+    advance: Advance,
+) -> np.ndarray:
+    """A state for each variable: the joint mode on a tree, and elsewhere an estimate of it.
+
+    The result never has probability zero. Where hard constraints defeat the decoding, a bounded
+    depth-first search rules states out, and propagates again after each step.
+    """
+    layout = propagation.layout
+    starts = layout.schedule.starts
+    # Each step of the search bans some cells, and holds those to ban instead if that fails.
+    steps: list[tuple[np.ndarray, np.ndarray | None]] = []
+    for _ in range(min(_MAX_STEPS, 4 + _SEARCH_CELLS // max(layout.n_cells, 1))):
+        prior = weights.prior.copy()
+        for banned, _instead in steps:
+            prior[banned] = -np.inf
+        narrowed = dataclasses.replace(weights, prior=prior)
+        run = propagation.run(narrowed, observed, method, maximise=True, advance=advance)
+        if run.impossible:
+            _backtrack(steps)
+            continue
+        if not (steps or run.converged or method.sweeps is not None):
+            raise NotConverged("Max-product did not converge. " + not_converged_text(run, method))
+        decoder = _Decoder(layout, run)
+        states = decoder.decode()
+        if decoder.is_possible(states):
+            return states
+        options = decoder.count(run.totals > -np.inf)
+        if options.max() == 1:
+            _backtrack(steps)
+            continue
+        variable = np.where(options > 1, options, options.max() + 1).argmin()
+        cells = np.arange(starts[variable], starts[variable + 1])
+        best = run.totals[cells].argmax()
+        steps.append((np.delete(cells, best), cells[[best]]))
+    raise NotConverged(
+        "Max-product found no joint state of positive probability, and there may be none. "
+        "An exact method can settle it."
+    )
+
+
+def _backtrack(steps: list[tuple[np.ndarray, np.ndarray | None]]) -> None:
+    while steps:
+        _, instead = steps.pop()
+        if instead is not None:
+            steps.append((instead, None))
+            return
+    raise ImpossibleEvidence(
+        "The search for the mode has shown that no joint state is possible, which the marginals of "
+        "loopy propagation could not. Check the tables and the evidence."
+    )
+
+
+class _Decoder:
+    def __init__(self, layout: Layout, run: Run) -> None:
+        self.layout, self.run, self.schedule = layout, run, layout.schedule
+        self.tables = self.schedule.tables(run.tables)
+
+    def count(self, cells: np.ndarray) -> np.ndarray:
+        """How many of each variable's cells are true."""
+        return np.add.reduceat(cells, self.schedule.starts[:-1], dtype=np.int64)
+
+    def decode(self) -> np.ndarray:
+        """Variables with one best state take it; the others choose in turn, given those before."""
+        starts, totals = self.schedule.starts, self.run.totals
+        top = np.repeat(np.maximum.reduceat(totals, starts[:-1]), np.diff(starts))
+        near = totals >= top - _TIE - 64 * np.finfo(totals.dtype).eps * np.abs(top)
+        counts = self.count(near)
+        tied = counts > 1
+        states = np.flatnonzero(near)[np.cumsum(counts) - counts] - starts[:-1]
+        if tied.any():
+            states[tied] = -1
+            # Outwards from a root, so that on a tree no choice has to suit two separate others.
+            hops = hops_from_roots(self.layout.incidence(tied))[0][: len(tied)]
+            for variable in np.flatnonzero(tied)[np.argsort(hops[tied], kind="stable")]:
+                states[variable] = self._best_state(variable, states)
+        return states
+
+    def is_possible(self, states: np.ndarray) -> bool:
+        """Whether no factor is zero at `states`."""
+        picked = [self.run.prior[self.schedule.starts[:-1] + states]]
+        for group, table in zip(self.schedule.groups, self.tables):
+            picked.append(table[(np.arange(len(table)), *states[group.variables].T)])
+        return all((values > -np.inf).all() for values in picked)
+
+    @cached_property
+    def _links(self) -> tuple[np.ndarray, np.ndarray]:
+        """The (group, factor, slot) of the edges, sorted by variable, and where each one's start."""
+        places = [
+            np.insert(np.indices(group.variables.shape).reshape(2, -1), 0, number, axis=0)
+            for number, group in enumerate(self.schedule.groups)
+        ]
+        order = np.argsort(self.schedule.edges, kind="stable")
+        firsts = np.searchsorted(self.schedule.edges[order], np.arange(len(self.schedule.starts)))
+        return np.hstack([np.zeros((3, 0), int), *places]).T[order], firsts
+
+    @cached_property
+    def _incoming(self) -> list[list[np.ndarray]]:
+        return self.run.incoming(self.schedule)
+
+    def _best_state(self, variable: int, states: np.ndarray) -> int:
+        places, firsts = self._links
+        scores = self.run.prior[self.schedule.starts[variable] : self.schedule.starts[variable + 1]]
+        for number, factor, slot in places[firsts[variable] : firsts[variable + 1]].tolist():
+            scores = scores + self._message(number, factor, slot, states)
+        return int(scores.argmax())
+
+    def _message(self, number: int, factor: int, slot: int, states: np.ndarray) -> np.ndarray:
+        """A factor's max-product message to a slot, given the states that are decided."""
+        group = self.schedule.groups[number]
+        decided = states[group.variables[factor]].tolist()
+        index = [slice(None) if state < 0 else state for state in decided]
+        table = self.tables[number][(0 if group.shared else factor, *index)]
+        open_slots = [other for other, state in enumerate(decided) if state < 0]
+        for axis, other in enumerate(open_slots):
+            if other != slot:
+                incoming = self._incoming[number][other][factor : factor + 1]
+                table = table + along_slot(incoming, axis, len(open_slots))[0]
+        return table.max(tuple(axis for axis, other in enumerate(open_slots) if other != slot))

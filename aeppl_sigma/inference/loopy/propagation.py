@@ -1,0 +1,202 @@
+"""Sweeping until no link is new."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.loopy.layout import Layout, Weights
+from aeppl_sigma.inference.methods import Loopy
+from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops.loopy import MAX_SWEEPS, LoopySweeps, Schedule, numpy_sweep
+
+import numpy as np
+
+Advance = Callable[..., None]
+
+_CALL_SECONDS = 0.3
+"""How long one call of the compiled sweeps should take, between two reports of progress."""
+
+_PATIENCE = 500
+"""A run gives up when this many undamped sweeps' worth do not bring the residual down by a tenth."""
+
+
+def _silently(*args: Any, **figures: Any) -> None:
+    pass
+
+
+@dataclass
+class Run:
+    """The state of one propagation.
+
+    Attributes
+    ----------
+    prior
+        The log weight of each cell apart from its messages, with the evidence.
+    memories
+        The log messages of the tables, followed by any that other rules send.
+    totals
+        The unnormalised log belief of each cell.
+    log_partition
+        The Bethe estimate; ``-inf`` if propagation has shown that no state is possible.
+    residuals
+        For each sweep, the largest undamped change of a link.
+    """
+
+    prior: np.ndarray
+    tables: np.ndarray
+    memories: list[np.ndarray]
+    totals: np.ndarray
+    log_partition: float = np.nan
+    residuals: list[float] = field(default_factory=list)
+    converged: bool = False
+    exact: bool = False
+
+    @property
+    def impossible(self) -> bool:
+        """Whether the evidence is known to have probability zero."""
+        return self.log_partition == -np.inf
+
+    def incoming(self, schedule: Schedule) -> list[list[np.ndarray]]:
+        """For each group and slot, the ``(count, size)`` log messages to the factors."""
+        with np.errstate(invalid="ignore"):
+            parts = schedule.memories(numpy_sweep(schedule).incoming(self.totals, self.memories[0]))
+        return [group.by_slot(part) for group, part in zip(schedule.groups, parts)]
+
+
+class Propagation:
+    """The compiled sweeps of one layout, and the loop that calls them."""
+
+    def __init__(self, layout: Layout, device: str = "cpu") -> None:
+        self.layout, self.device = layout, device
+        self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
+        self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
+        self._depths: dict[bytes | None, int | None] = {}
+        # A cautious guess, which the first call replaces.
+        self._sweep_seconds = 1e-6 + (layout.cells + 10 * layout.links) * (
+            1e-9 if self.native else 1e-8
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_functions": {}}
+
+    @property
+    def bytes(self) -> int:
+        """The estimated peak memory of one run."""
+        return self.layout.bytes(self.native)
+
+    def run(
+        self,
+        weights: Weights,
+        observed: np.ndarray | None,
+        method: Loopy,
+        *,
+        maximise: bool = False,
+        start: Sequence[np.ndarray] | None = None,
+        advance: Advance = _silently,
+    ) -> Run:
+        """Propagate, from uniform messages or from the memories `start` of an earlier run.
+
+        `observed` holds a state, or -1, for each variable. Nothing is raised for a run that does
+        not converge or shows the evidence to be impossible: the result says so.
+        """
+        limits = np.finfo(self.layout.dtype)
+        rounding = float(limits.eps) ** 0.7
+        epsilon = max(method.epsilon, 64 * float(limits.eps))
+        depth = self.tree_depth(observed)
+        prior, shift = self.layout.centred(self.layout.conditioned(weights.prior, observed))
+        run = Run(prior, weights.tables, self._first_memories(start), prior)
+        if method.sweeps is not None:
+            self._sweep(run, maximise, method.damping, -1.0, method.sweeps, advance)
+        elif depth is not None:
+            # A tree has one fixed point and cannot oscillate, so damping would only delay it.
+            self._sweep(run, maximise, 0.0, rounding, depth, advance)
+        else:
+            self._sweep_to_rest(run, maximise, method.damping, epsilon, advance)
+        run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
+        run.memories = [np.asarray(memory) for memory in run.memories]
+        last = run.residuals[-1] if run.residuals else np.inf
+        run.exact = depth is not None and (method.sweeps is None or last <= rounding)
+        run.converged = run.exact or last <= epsilon
+        run.log_partition += weights.constant + shift
+        if not run.log_partition < np.inf:
+            raise ModelError(f"The log values are too large to add up in {self.layout.dtype}.")
+        return run
+
+    def tree_depth(self, observed: np.ndarray | None) -> int | None:
+        """`Layout.tree_depth`, remembered for the last pattern of evidence."""
+        key = None if observed is None else np.packbits(observed < 0).tobytes()
+        depths = self._depths
+        if key not in depths:
+            depths = self._depths = {key: self.layout.tree_depth(observed)}
+        return depths[key]
+
+    def _first_memories(self, start: Sequence[np.ndarray] | None) -> list[np.ndarray]:
+        if start is None:
+            return [np.zeros(self.layout.schedule.n_memories, self.layout.dtype)]
+        # A zero never leaves a link again, and these may have come from other tables.
+        return [np.where(memory > -np.inf, memory, 0) for memory in start]
+
+    def _sweep_to_rest(
+        self, run: Run, maximise: bool, damping: float, epsilon: float, advance: Advance
+    ) -> None:
+        patience, best = round(_PATIENCE / (1 - damping)), np.inf
+        while not self._sweep(run, maximise, damping, epsilon, patience, advance):
+            before, best = best, min(run.residuals[-patience:])
+            if best >= 0.9 * before:
+                return
+
+    def _sweep(
+        self, run: Run, maximise: bool, damping: float, epsilon: float, n: int, advance: Advance
+    ) -> bool:
+        """Up to `n` more sweeps. Returns whether there is no need for any others."""
+        controls = [np.array(value, self.layout.dtype) for value in (damping, epsilon)]
+        end = len(run.residuals) + n
+        while True:
+            fitting = int(_CALL_SECONDS / self._sweep_seconds) + 1
+            limit = min(end - len(run.residuals), fitting, MAX_SWEEPS)
+            began = time.perf_counter()
+            residuals = self._call(run, maximise, controls, limit)
+            residuals = residuals[~np.isnan(residuals)].tolist()
+            run.residuals += residuals
+            if not residuals or run.impossible:
+                return True
+            self._sweep_seconds = 1e-6 + (time.perf_counter() - began) / len(residuals)
+            advance(len(residuals), residual=residuals[-1])
+            if residuals[-1] <= controls[1]:
+                return True
+            if len(run.residuals) == end:
+                return False
+
+    def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
+        """Move `run` on by at most `limit` sweeps, and return their residuals."""
+        if maximise not in self._functions:
+            inputs = sweep_inputs(self.layout)
+            outputs = LoopySweeps(self.layout.schedule, maximise)(*inputs)
+            # With the prior and the tables among the results, all state stays on the device.
+            outputs = [*outputs, *inputs[:2]]
+            self._functions[maximise] = compile_graph(inputs, outputs, self.device, fetch=False)
+        arguments = run.prior, run.tables, run.memories[0], *controls, np.array(limit, np.int64)
+        results = self._functions[maximise](*arguments)
+        run.memories[0], run.totals, residuals, estimate, run.prior, run.tables = results
+        run.log_partition = float(estimate)
+        return np.asarray(residuals)
+
+
+def sweep_inputs(layout: Layout) -> list[Any]:
+    """Symbolic inputs for `LoopySweeps`."""
+    schedule = layout.schedule
+    shapes = [(layout.n_cells,), (schedule.n_table_cells,), (schedule.n_memories,), (), ()]
+    return [*(placeholder(shape, layout.dtype) for shape in shapes), placeholder((), "int64")]
+
+
+def not_converged_text(run: Run, method: Loopy) -> str:
+    """Why a run that did not converge is no answer, and what to try."""
+    return (
+        f"After {len(run.residuals)} sweeps a link still changes by {run.residuals[-1]:.3g}, above "
+        f"epsilon={method.epsilon:g}, and the change has stopped falling. Try more damping than "
+        f"{method.damping:g} or an exact method, or accept a fixed number with Loopy(sweeps=n)."
+    )

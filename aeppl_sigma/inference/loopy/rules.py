@@ -1,0 +1,93 @@
+"""Propagation in a graph where some factors are users' own nodes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.backend.graphs import constant, leaves, placeholder
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph.nodes import reply
+from aeppl_sigma.graph.plates import log_weights_of
+from aeppl_sigma.graph.records import Factor
+from aeppl_sigma.inference.discrete.tables import values_at
+from aeppl_sigma.inference.loopy.layout import Layout
+from aeppl_sigma.inference.loopy.propagation import Propagation, Run, sweep_inputs
+from aeppl_sigma.ops import compile_graph, segment_sum
+from aeppl_sigma.ops.loopy import LoopySweeps, without_own, write_link
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Constant
+from aesara.tensor.var import TensorVariable
+
+
+class RulePropagation(Propagation):
+    """One sweep runs each rule's own graph, and then the kernel for the factors with tables.
+
+    The rules are traced for each query, because they may read attributes that have changed.
+    """
+
+    def __init__(
+        self, layout: Layout, rules: Sequence[Factor], inputs: Any, device: str = "cpu"
+    ) -> None:
+        super().__init__(layout, device)
+        self.links = [(rule, slot) for rule in rules for slot in rule.slots]
+        prior, tables, memories, damping, epsilon, _ = sweep_inputs(layout)
+        totals = prior.type()
+        olds = [placeholder((rule.count, slot.block.size)) for rule, slot in self.links]
+        cells = [layout.cells_of(slot).ravel() for _, slot in self.links]
+
+        remaining = iter(zip(olds, cells))
+        fresh = []
+        for rule in rules:
+            fresh += _replies(rule, totals, [next(remaining) for _ in rule.slots])
+        news, changes = zip(*(write_link(at, *pair, damping) for pair in zip(olds, fresh)))
+        heard = at.concatenate([new.ravel() for new in news])
+        informed = prior + segment_sum(heard, np.concatenate(cells), layout.n_cells, 0)
+
+        once = constant(1, "int64")
+        sweep = LoopySweeps(layout.schedule)
+        after, beliefs, residuals, estimate = sweep(
+            informed, tables, memories, damping, epsilon, once
+        )
+        residual = at.stack([residuals[0], *changes]).max()
+        valid = at.stack([at.all(weights < np.inf) for weights in fresh])
+        arguments = [damping, epsilon, prior, tables, totals, memories, *olds]
+        outputs = [valid, residual, estimate, prior, tables, beliefs, after, *news]
+        free = [v for v in leaves(outputs) if v not in arguments and not isinstance(v, Constant)]
+        self._given = values_at(free, inputs)
+        self._function = compile_graph([*arguments, *free], outputs, device, fetch=False)
+
+    def tree_depth(self, observed: np.ndarray | None) -> None:
+        """None, since a rule need not settle even on a tree."""
+        return None
+
+    def _first_memories(self, start: Sequence[np.ndarray] | None) -> list[np.ndarray]:
+        shapes = [(rule.count, slot.block.size) for rule, slot in self.links]
+        return [*super()._first_memories(None), *(np.zeros(s, self.layout.dtype) for s in shapes)]
+
+    def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
+        if not run.residuals:
+            possible = np.maximum.reduceat(run.prior, self.layout.schedule.starts[:-1]) > -np.inf
+            run.log_partition = 0.0 if possible.all() else -np.inf
+        if limit == 0 or run.impossible:
+            return np.zeros(0)
+        state = run.prior, run.tables, run.totals, *run.memories
+        valid, residual, estimate, *results = self._function(*controls, *state, *self._given)
+        run.prior, run.tables, run.totals, *run.memories = results
+        for (rule, slot), fine in zip(self.links, np.asarray(valid)):
+            if not fine:
+                raise ModelError(f"{rule.node!r} sent NaN or +inf to {slot.block.name!r}.")
+        run.log_partition = float(estimate)
+        return np.array([float(residual)])
+
+
+def _replies(
+    rule: Factor, totals: TensorVariable, links: Sequence[tuple[TensorVariable, np.ndarray]]
+) -> list[TensorVariable]:
+    """The log weights that a rule sends to each slot, given each link's memory and cells."""
+    heard = {}
+    for neighbour, slot, (own, cells) in zip(rule.node.neighbours, rule.slots, links):
+        gathered = totals[cells.reshape(own.type.shape)]
+        weights = at.specify_shape(without_own(at, gathered, own), own.type.shape)
+        heard[neighbour] = neighbour.message(weights, slot.entries)
+    return [log_weights_of(reply(rule.node, v, heard), v, rule.count) for v in heard]

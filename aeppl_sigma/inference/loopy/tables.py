@@ -1,0 +1,78 @@
+"""Loopy propagation on blocks and symbolic tables, for the lattices of models."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.progress import progress as progress_bar
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph.tables import Block, Table
+from aeppl_sigma.inference.loopy.beliefs import Beliefs
+from aeppl_sigma.inference.loopy.decoding import find_mode
+from aeppl_sigma.inference.loopy.layout import Layout, Weights, Wiring
+from aeppl_sigma.inference.loopy.propagation import Propagation
+from aeppl_sigma.inference.methods import Loopy
+from aeppl_sigma.ops import compile_graph
+
+import numpy as np
+from aesara.graph.basic import Variable
+
+
+class TablePropagation:
+    """Loopy propagation on `tables`, whose log values are functions of `inputs`.
+
+    It compiles once, and each call takes one value for each input. Rows are independent problems.
+    The tables of all rows of a call are stored at once, so split the rows by `bytes_per_row`.
+
+    Raises
+    ------
+    TooLarge
+        If even one row needs more memory than `method` allows.
+    """
+
+    def __init__(
+        self,
+        blocks: Iterable[Block],
+        tables: Sequence[Table],
+        inputs: Sequence[Variable],
+        method: Loopy,
+        device: str = "cpu",
+    ) -> None:
+        wirings = [Wiring(t.slots, t.count, t.log_values.type.shape[1] == 1) for t in tables]
+        self.layout, self.method = Layout(blocks, wirings), method
+        self._propagation = Propagation(self.layout, device)
+        self.layout.check_size(method.memory_limit, self._propagation.native)
+        self.cells, self.bytes_per_row = self.layout.cells, self._propagation.bytes
+        outputs = [table.log_values for table in tables]
+        self._evaluate: Callable[..., Sequence[Any]] = compile_graph(inputs, outputs, device)
+
+    def __call__(
+        self, values: Sequence[Any], start: Beliefs | None = None, progress: bool = False
+    ) -> Beliefs:
+        """Propagate in each row, from uniform messages or from those of `start`."""
+        runs = []
+        with progress_bar("sweeps", enabled=progress) as advance:
+            for row, weights in enumerate(self._weights(values)):
+                warm = None if start is None else start.runs[row % len(start.runs)].memories
+                run = self._propagation.run(weights, None, self.method, start=warm, advance=advance)
+                runs.append(run)
+        return Beliefs(self.layout, runs)
+
+    def mode(self, values: Sequence[Any], progress: bool = False) -> dict[Block, np.ndarray]:
+        """The ``(rows, count)`` states of each block in the joint mode, by max-product."""
+        with progress_bar("sweeps", enabled=progress) as advance:
+            rows = self._weights(values)
+            states = np.stack(
+                [find_mode(self._propagation, row, None, self.method, advance) for row in rows]
+            )
+        return {block: self.layout.entries_of(states, block) for block in self.layout.blocks}
+
+    def _weights(self, values: Sequence[Any]) -> Iterable[Weights]:
+        arrays = [np.asarray(array) for array in self._evaluate(*values)]
+        for wiring, array in zip(self.layout.wirings, arrays):
+            if array.size and not array.max() < np.inf:
+                names = ", ".join(repr(slot.block.name) for slot in wiring.slots) or "the data"
+                raise ModelError(
+                    f"A log density over {names} is NaN or +inf. Check its parameters."
+                )
+        for row in range(max(map(len, arrays), default=1)):
+            yield self.layout.pack([array[row % len(array)] for array in arrays])
