@@ -16,13 +16,13 @@ class BatchedOp(KernelOp):
     Attributes
     ----------
     core_ndims
-        For each input, and for the output, how many last axes the Op works on.
+        For each input, how many last axes the Op works on.
     """
 
-    core_ndims: ClassVar[tuple[tuple[int, ...], tuple[int]]]
+    core_ndims: ClassVar[tuple[int, ...]]
 
     def make_node(self, *inputs: Any) -> Apply:
-        pairs = list(zip(map(at.as_tensor, inputs), self.core_ndims[0]))
+        pairs = list(zip(map(at.as_tensor, inputs), self.core_ndims))
         depth = max(x.ndim - core for x, core in pairs)
         aligned = [
             x if x.ndim - core == depth else at.shape_padleft(x, depth + core - x.ndim)

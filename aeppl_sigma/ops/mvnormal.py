@@ -116,7 +116,7 @@ class MvNormalLogDensity(BatchedOp):
     """
 
     __props__ = ("ridge",)
-    core_ndims = ((1, 2, 1), (0,))
+    core_ndims = (1, 2, 1)
 
     def __init__(self, ridge: float = 0.0) -> None:
         self.ridge = ridge

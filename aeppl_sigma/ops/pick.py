@@ -40,7 +40,7 @@ class Pick(BatchedOp):
     """``table[..., index]`` cell by cell, and ``-inf`` where the index is out of range."""
 
     __props__ = ()
-    core_ndims = ((1, 0), (0,))
+    core_ndims = (1, 0)
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         return _pick
