@@ -51,7 +51,8 @@ static PyObject* run(Arguments args) {
   Buffer<char> scratch(plan.scratch_bytes);
   arrays[0] = scratch.data();
 
-  auto work = [&] { run_stages((const Stage*)words, plan.n_stages, plan.single, arrays.data()); };
+  auto stages = plan.single ? run_stages<float> : run_stages<double>;
+  auto work = [&] { stages((const Stage*)words, plan.n_stages, arrays.data()); };
   if (plan.total_ns < parallel_threshold_ns) work();
   else without_gil(work);
   return Py_NewRef(plan.n_outputs == 1 ? PyTuple_GET_ITEM(results.object, 0) : results.object);

@@ -12,7 +12,8 @@ constexpr int max_loops = 40;
 
 // In the plan this is followed by its loops, loads, instructions and stores.
 struct Stage {
-  int64_t n_loops, row_loop, column_loop, split_loop, n_tasks, total_ns;
+  int64_t condition;  // unless negative, where in scratch a value is that must not be 0
+  int64_t total_ns, n_loops, row_loop, column_loop, split_loop, n_tasks;
   int64_t n_loads, n_instructions, n_stores, n_registers;
 
   struct Loop {
@@ -151,12 +152,13 @@ template <class T> class Walk {
   int64_t at_[max_loops], from_[max_loops], to_[max_loops];
 };
 
-inline void run_stages(const Stage* stage, int64_t count, bool single, char* const* arrays) {
-  for (; count--; stage = stage->next())
-    parallel_for(stage->n_tasks, stage->total_ns, [&](int64_t task, int) {
-      if (single) Walk<float>(*stage, arrays, task).run();
-      else Walk<double>(*stage, arrays, task).run();
-    });
+// The first of `arrays` is the scratch area.
+template <class T> void run_stages(const Stage* stage, int64_t count, char* const* arrays) {
+  for (; count--; stage = stage->next()) {
+    if (stage->condition >= 0 && *(const T*)(arrays[0] + stage->condition) == 0) continue;
+    auto walk = [&](int64_t task, int) { Walk<T>(*stage, arrays, task).run(); };
+    parallel_for(stage->n_tasks, stage->total_ns, walk);
+  }
 }
 
 }  // namespace sigma

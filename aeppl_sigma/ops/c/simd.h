@@ -42,7 +42,11 @@ template <> struct Simd<double> {
   // Adding this rounds to an integer, which then sits in the low bits.
   static constexpr double rounder = 0x1.8p52;
   static constexpr double exp_limit = 750;
-  static constexpr int exp_degree = 13, log_degree = 10;
+  static constexpr int exp_degree = 13;
+  // (2 atanh(s) / s - 2) / s^2, interpolated at Chebyshev points in s^2 <= 0.04.
+  static constexpr double atanh_fit[] = {
+      0.151136808935312, 0.15284232657100633, 0.18184588603804439, 0.22222183180681265,
+      0.2857142883267973, 0.3999999999934565, 0.6666666666666693};
 };
 template <> struct Simd<float> {
   typedef VecF Vec;
@@ -53,7 +57,8 @@ template <> struct Simd<float> {
   static constexpr float ln2_high = 0x1.62e4p-1f, ln2_low = 0x1.7f7d1cp-20f;
   static constexpr float rounder = 0x1.8p23f;
   static constexpr float exp_limit = 106;
-  static constexpr int exp_degree = 7, log_degree = 4;
+  static constexpr int exp_degree = 7;
+  static constexpr float atanh_fit[] = {0.299556043f, 0.399790177f, 0.666667134f};
 };
 
 template <class T> using Vec = typename Simd<T>::Vec;
@@ -199,11 +204,12 @@ template <int first, int last, class V, class T = Scalar<V>> SIGMA_INLINE V exp_
   else return exp_series<first + 1, last>(x) * x + coefficient;
 }
 
-// The sum over k in [first, last] of 2 x^(k - first) / (2k + 1).
-template <int first, int last, class V, class T = Scalar<V>> SIGMA_INLINE V atanh_series(V x) {
-  constexpr T coefficient = T(2.0 / (2 * first + 1));
-  if constexpr (first == last) return splat(coefficient);
-  else return atanh_series<first + 1, last>(x) * x + coefficient;
+// Highest power first.
+template <class V, class T, int n> SIGMA_INLINE V polynomial(V x, const T (&coefficients)[n]) {
+  V sum = splat(coefficients[0]);
+#pragma GCC unroll 24
+  for (int k = 1; k < n; k++) sum = sum * x + coefficients[k];
+  return sum;
 }
 
 #if SIGMA_AVX512
@@ -249,22 +255,35 @@ template <bool term = false, class V, class T = Scalar<V>> SIGMA_INLINE V vexp(V
 #endif
 }
 
-template <class V, class T = Scalar<V>> SIGMA_INLINE V vlog(V x) {
+// log(2^e (1 + f)), for f between -0.3 and 0.5.
+template <class V, class T = Scalar<V>> SIGMA_INLINE V log_of_parts(V e, V f) {
   typedef Simd<T> S;
-  // x = 2^e (1 + f), with 1 + f near 1.
+  V s = f / (T(2) + f), z = s * s;
+  return e * S::ln2_high + (f + (s * (z * polynomial(z, S::atanh_fit) - f) + e * S::ln2_low));
+}
+
+// log(x + rest) if `split`, where rest is below the last bit of x.
+template <bool split = false, class V, class T = Scalar<V>>
+SIGMA_INLINE V vlog(V x, V rest = V{}) {
 #if SIGMA_AVX512
-  V e, f;
+  // For each class of x (NaN, NaN, 0, 1, -inf, inf, negative, positive), what replaces the result.
+  constexpr int edges = 0x03530422;
   if constexpr (sizeof(T) == 8) {
-    e = __builtin_ia32_getexppd512_mask(x, x, -1, 4);
-    f = __builtin_ia32_getmantpd512_mask(x, 0, x, -1, 4);
+    typedef long long Table __attribute__((vector_size(64)));
+    V m = __builtin_ia32_getmantpd512_mask(x, 3, x, -1, 4);  // in [0.75, 1.5)
+    V e = __builtin_ia32_getexppd512_mask(x, x, -1, 4);
+    e = m < 1.0 ? e + 1.0 : e;
+    V f = split ? (m - 1.0) + __builtin_ia32_scalefpd512_mask(rest, -e, e, -1, 4) : m - 1.0;
+    return __builtin_ia32_fixupimmpd512_mask(log_of_parts(e, f), x, edges - Table{}, 0, -1, 4);
   } else {
-    e = __builtin_ia32_getexpps512_mask(x, x, -1, 4);
-    f = __builtin_ia32_getmantps512_mask(x, 0, x, -1, 4);
+    V m = __builtin_ia32_getmantps512_mask(x, 3, x, -1, 4);
+    V e = __builtin_ia32_getexpps512_mask(x, x, -1, 4);
+    e = m < 1.0f ? e + 1.0f : e;
+    V f = split ? (m - 1.0f) + __builtin_ia32_scalefps512_mask(rest, -e, e, -1, 4) : m - 1.0f;
+    return __builtin_ia32_fixupimmps512_mask(log_of_parts(e, f), x, edges - MaskF{}, 0, -1, 4);
   }
-  e = f > T(1.4142135623730951) ? e + T(1) : e;
-  f = (f > T(1.4142135623730951) ? f * T(0.5) : f) - T(1);
-  V edge = e;
 #else
+  typedef Simd<T> S;
   typedef typename S::Bits Bits;
   Mask<T> denormal = x < S::tiny;
   Bits bits = Bits(denormal ? x * T(0x1p60) : x);
@@ -272,20 +291,16 @@ template <class V, class T = Scalar<V>> SIGMA_INLINE V vlog(V x) {
   Bits biased = (bits + (one - Bits(splat(T(0.7071067811865476))))) >> S::mantissa;
   V f = V(bits + one - (biased << S::mantissa)) - T(1);
   V e = V(biased + Bits(splat(S::rounder))) - (S::rounder + S::bias);
-  e = denormal ? e - T(60) : e;
-  V edge = x == T(0) ? splat(-infinity<T>) : x;
+  V result = log_of_parts(denormal ? e - T(60) : e, f);
+  if constexpr (split) result += rest / x;
+  result = x <= S::huge ? result : x;
+  return x < T(0) ? splat(not_a_number<T>) : x == T(0) ? splat(-infinity<T>) : result;
 #endif
-  V s = f / (T(2) + f), z = s * s;
-  V small = s * (z * atanh_series<1, S::log_degree>(z) - f) + e * S::ln2_low;
-  V result = e * S::ln2_high + (f + small);
-  result = vabs(edge) <= S::huge ? result : edge;
-  return x < T(0) ? splat(not_a_number<T>) : result;
 }
 
 template <class V, class T = Scalar<V>> SIGMA_INLINE V vlog1p(V x) {
   V u = T(1) + x;
-  V lost = (x - (u - T(1))) / u;  // what rounding took from u; NaN at x = -1 and at infinity
-  return vlog(u) + (lost == lost ? lost : V{});
+  return vlog<true>(u, x - (u - T(1)));
 }
 
 }  // namespace sigma

@@ -7,14 +7,6 @@
 
 namespace sigma::special {
 
-// Highest power first.
-template <int n> SIGMA_INLINE VecD polynomial(VecD x, const double (&coefficients)[n]) {
-  VecD sum = splat(coefficients[0]);
-#pragma GCC unroll 24
-  for (int k = 1; k < n; k++) sum = sum * x + coefficients[k];
-  return sum;
-}
-
 template <double (*function)(double)> VecD each_lane(VecD x) {
   for (int i = 0; i < lanes<double>; i++) x[i] = function(x[i]);
   return x;
@@ -40,21 +32,28 @@ inline VecD tanh(VecD x) {
 }
 
 inline VecD expit(VecD x) {
-  VecD e = exp(-vabs(x));
+  VecD e = vexp(-vabs(x));
   return (x < 0.0 ? e : splat(1.0)) / (1.0 + e);
 }
 
-inline VecD softplus(VecD x) { return vmax(VecD{}, x) + log1p(exp(-vabs(x))); }
+inline VecD softplus(VecD x) {
+  VecD e = vexp(-vabs(x));
+  MaskD halved = e > 0.5;
+  return vmax(VecD{}, x) + log_of_parts(halved ? splat(1.0) : VecD{}, halved ? 0.5 * e - 0.5 : e);
+}
 
 inline VecD log1mexp(VecD x) { return x < -M_LN2 ? log1p(-exp(x)) : log(-expm1(x)); }
 
 // The product of x, x + 1, ..., x + 9, and its derivative: these take x into Stirling's range.
-struct Rising {
-  VecD value, slope;
-  explicit Rising(VecD x) : value(x), slope(splat(1.0)) {
-    for (double k = 1; k < 10; k++) slope = slope * (x + k) + value, value *= x + k;
-  }
-};
+// It is a polynomial in x (x + 9), by pairing the factors from both ends.
+SIGMA_INLINE VecD rising(VecD x) {
+  VecD y = x * (x + 9.0);
+  return y * ((y + 8.0) * (y + 14.0)) * ((y + 18.0) * (y + 20.0));
+}
+SIGMA_INLINE VecD rising_slope(VecD x) {
+  constexpr double slope[] = {5, 240, 3924, 24352, 40320};
+  return (2.0 * x + 9.0) * polynomial(x * (x + 9.0), slope);
+}
 
 // Near its zeros at 1 and 2 the error is absolute, at most 1e-14.
 inline VecD gammaln(VecD x) {
@@ -62,10 +61,11 @@ inline VecD gammaln(VecD x) {
   VecD z = small ? x + 10.0 : x, r = 1.0 / z;
   constexpr double stirling[] = {1.0 / 156,  -691.0 / 360360, 1.0 / 1188, -1.0 / 1680,
                                  1.0 / 1260, -1.0 / 360,      1.0 / 12};
-  VecD result = (z - 0.5) * (log(z) - 1.0) + (0.4189385332046727 + r * polynomial(r * r, stirling));
+  VecD result = (z - 0.5) * (vlog(z) - 1.0) + (0.4189385332046727 + r * polynomial(r * r, stirling));
   if (!any_lane(small)) return result;
-  result = small ? result - log(Rising(x).value) : result;
+  result = small ? result - vlog(rising(x)) : result;
   result = (x == 1.0) | (x == 2.0) ? VecD{} : result;
+  if (!any_lane(x < 1e-300)) return result;
   MaskD pole = (x <= 0.0) & (floor(x) == x), awkward = (x < 1e-300) & ~pole;
   if (any_lane(awkward)) result = awkward ? each_lane<::lgamma>(x) : result;
   return pole ? splat(infinity<double>) : result;
@@ -78,10 +78,9 @@ inline VecD digamma(VecD x) {
   VecD z = small ? y + 10.0 : y, r = 1.0 / z;
   constexpr double series[] = {1.0 / 12,  -691.0 / 32760, 1.0 / 132, -1.0 / 240,
                                1.0 / 252, -1.0 / 120,     1.0 / 12};
-  VecD result = log(z) - r * (0.5 + r * polynomial(r * r, series));
+  VecD result = vlog(z) - r * (0.5 + r * polynomial(r * r, series));
   if (!any_lane(small | negative)) return result;
-  Rising rising(y);
-  result = small ? result - rising.slope / rising.value : result;
+  result = small ? result - rising_slope(y) / rising(y) : result;
   if (!any_lane(negative)) return result;
   VecD fraction = x - floor(x + 0.5);
   VecD reflected = result - M_PI / each_lane<::tan>(M_PI * fraction);
@@ -128,7 +127,7 @@ inline VecD erf(VecD x) {
 
 // Whole exponents go through libm, so that 2^3 is exactly 8.
 inline VecD power(VecD x, VecD y) {
-  VecD result = exp(y * log(x));
+  VecD result = vexp(y * vlog(x));
   MaskD awkward = (floor(y) == y) | (result != result);
   if (any_lane(awkward))
     for (int i = 0; i < lanes<double>; i++)

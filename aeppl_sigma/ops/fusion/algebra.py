@@ -51,6 +51,8 @@ def multiply(a: Term, b: Term) -> Term:
         a, b = b, a
     if b.value is None:
         return apply("multiply", a, b)
+    if a.name == "negative":
+        a, b = a.operands[0], negative(b)
     if a.name == "multiply" and 1e-8 < abs((a.operands[1].value or 0) * b.value) < 1e8:
         a, b = a.operands[0], apply("multiply", a.operands[1], b)
     return a if b is ONE else apply("negative", a) if b.value == -1 else apply("multiply", a, b)
@@ -78,6 +80,8 @@ def power(x: Term, y: Term) -> Term:
 def switch(condition: Term, a: Term, b: Term) -> Term:
     if condition.value is not None:
         return a if condition.value else b
+    if a.name == b.name and a.name in ("negative", "softplus"):
+        return apply(a.name, switch(condition, *a.operands, *b.operands))
     return a if a is b else apply("switch", condition, a, b)
 
 
@@ -126,6 +130,15 @@ def log1p(x: Term) -> Term:
     return apply("log1p", x)
 
 
+def less_equal(a: Term, b: Term) -> Term:
+    """Densities check that rates and probabilities are in range, which these are unless NaN."""
+    if a is ZERO and b.name in ("exp", "expit", "softplus"):
+        return apply("equal", *b.operands, *b.operands)
+    if b is ONE and a.name == "expit":
+        return apply("equal", *a.operands, *a.operands)
+    return apply("less_equal", a, b)
+
+
 def _truth(x: Term) -> Term:
     return apply("not_equal", x, 0)
 
@@ -146,7 +159,6 @@ _PLAIN = {
     aes.Expm1: "expm1",
     aes.Floor: "floor",
     aes.GammaLn: "gammaln",
-    aes.LE: "less_equal",
     aes.LT: "less",
     aes.Log1mexp: "log1mexp",
     aes.NEQ: "not_equal",
@@ -168,7 +180,8 @@ RULES: dict[type, Callable[..., Term]] = {
     aes.Clip: lambda x, low, high: switch(
         apply("less", x, low), low, switch(apply("less", high, x), high, x)
     ),
-    aes.GE: lambda a, b: apply("less_equal", b, a),
+    aes.GE: lambda a, b: less_equal(b, a),
+    aes.LE: less_equal,
     aes.GT: lambda a, b: apply("less", b, a),
     aes.Identity: lambda x: x,
     aes.IsInf: lambda x: apply("equal", apply("abs", x), math.inf),
@@ -278,12 +291,21 @@ _LINEAR_IN = {
 }
 
 
+def _sign_outside(name: str, t: Term, other: Term) -> Term:
+    """An instruction that is linear in `t`, whose constant factor moves out, to leave the sum."""
+    if t.name == "negative":
+        return negative(apply(name, t.operands[0], other))
+    if t.name == "multiply" and 1e-8 < abs(t.operands[1].value or 0) < 1e8:
+        return multiply(apply(name, t.operands[0], other), t.operands[1])
+    return apply(name, t, other)
+
+
 def _plain_scale(t: Term, factor: Term) -> Term:
     if t is ZERO or factor is ZERO:
         return ZERO
     if any(x.value and math.isfinite(x.value) for x in (t, factor)):
         return multiply(t, factor)
-    return apply("scale", t, factor)
+    return _sign_outside("scale", t, factor)
 
 
 def scale(t: Term, factor: Term) -> Term:
@@ -327,7 +349,7 @@ def _without(x: Term, addend: Term, reach: int = _REACH) -> Term | None:
 def _plain_shrink(t: Term, divisor: Term) -> Term:
     if divisor.value and math.isfinite(divisor.value):
         return divide(t, divisor)
-    return ZERO if t is ZERO else apply("shrink", t, divisor)
+    return ZERO if t is ZERO else _sign_outside("shrink", t, divisor)
 
 
 def over_probability(t: Term, p: Term) -> Term | None:

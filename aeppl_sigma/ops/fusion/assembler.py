@@ -62,21 +62,25 @@ def compound(steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]) -> Ste
     return steps
 
 
-def allocate(loads: Sequence[int], steps: Steps, roots: Sequence[int]) -> dict[int, int]:
+def allocate(
+    loads: Sequence[int], steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]
+) -> dict[int, int]:
     """A register for each value. Loads keep theirs from tile to tile."""
     registers = {position: index for index, position in enumerate(loads)}
     last_use = {operand: position for position, step in steps.items() for operand in step[1:]}
     free: list[int] = []
     count = len(loads)
     for position, step in steps.items():
-        # The result never shares a register with an operand, which may be read once for each row.
+        spent = [
+            x for x in set(step[1:]) if last_use[x] == position and x in steps and x not in roots
+        ]
+        # An operand that is broadcast is read many times, so the result must not overwrite it.
+        free += [registers[x] for x in spent if shapes[x] == shapes[position]]
         if not free:
             free.append(count)
             count += 1
         registers[position] = free.pop()
-        for operand in set(step[1:]):
-            if last_use[operand] == position and operand in steps and operand not in roots:
-                free.append(registers[operand])
+        free += [registers[x] for x in spent if shapes[x] != shapes[position]]
     return registers
 
 
@@ -87,11 +91,10 @@ def stage_words(
     stores: Sequence[Store],
     registers: Mapping[int, int],
     opcodes: Mapping[str, int],
-    total_ns: float,
 ) -> list[int]:
-    """One ``Stage``, with its loops, loads, instructions and stores."""
+    """A ``Stage`` from ``n_loops`` on, with its loops, loads, instructions and stores."""
     loops = tiling.loops
-    words = [len(loops), tiling.row, tiling.column, tiling.split, tiling.tasks, int(total_ns)]
+    words = [len(loops), tiling.row, tiling.column, tiling.split, tiling.tasks]
     words += [len(loads), len(steps), len(stores), max(registers.values()) + 1]
     for loop in loops:
         words += [loop.extent, loop.block]

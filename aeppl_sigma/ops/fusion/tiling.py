@@ -23,9 +23,9 @@ class View(NamedTuple):
     itemsize: int
     strides: Shape
 
-    def size(self, cells: Shape) -> int:
-        """How many distinct values there are."""
-        return math.prod([n for n, stride in zip(cells, self.strides) if stride])
+    def shape(self, cells: Shape) -> Shape:
+        """`cells`, with length 1 along the axes where values repeat."""
+        return tuple([n if stride else 1 for n, stride in zip(cells, self.strides)])
 
     def scattered(self, axis: int) -> bool:
         """Whether a vector along `axis` must be moved value by value."""
@@ -71,7 +71,12 @@ def merged_loops(cells: Shape, views: Sequence[View]) -> list[Loop]:
 
 
 def best_column(
-    loops: Sequence[Loop], loads: Sequence[View], stores: Sequence[View], work: float, lanes: int
+    loops: Sequence[Loop],
+    loads: Sequence[View],
+    stores: Sequence[View],
+    work: float,
+    lanes: int,
+    logsumexp: bool,
 ) -> Loop:
     """The loop to run vectors along. `work` is in cycles for each vector."""
 
@@ -86,7 +91,9 @@ def best_column(
             for view in views
             if view.scattered(loop.axes[-1])
         )
-        return (work * -(-length // lanes) + per_row) / length + moves
+        # Across rows, a logsumexp has to keep a running maximum for each lane.
+        per_vector = work + (4 if logsumexp and loop.stride(stores[0]) else 0)
+        return (per_vector * -(-length // lanes) + per_row) / length + moves
 
     return min(reversed(loops), key=cycles_per_cell)
 
@@ -148,7 +155,7 @@ def schedule(
 
     def option(position: int) -> tuple[int, bool, int, int]:
         loop = loops[position]
-        partial = sum(view.size(cells) for view in stores if loop.stride(view) == 0)
+        partial = sum(math.prod(view.shape(cells)) for view in stores if loop.stride(view) == 0)
         tasks = max(1, min(wanted, loop.blocks, room // partial if partial else wanted))
         return min(tasks, 16), not partial, -position, tasks
 

@@ -1,0 +1,85 @@
+"""Take work out of a reduction, by the distributive law."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from aeppl_sigma.ops.fusion.program import Shape
+from aeppl_sigma.ops.fusion.values import Values
+
+Wrap = Callable[[int], int]
+"""From the reduced core to the result."""
+
+
+def _constant_along_sum(values: Values, position: int, result: Shape) -> bool:
+    return all(n <= kept for n, kept in zip(values.shapes[position], result))
+
+
+def addends(values: Values, root: int) -> list[int]:
+    """The log factors of a total, largest first."""
+    found, stack = [], [root]
+    while stack and len(found) + len(stack) < 32:
+        position = stack.pop()
+        if values.code[position][0] == "logadd":
+            stack.extend(values.code[position][1:])
+        else:
+            found.append(position)
+    return sorted(found + stack, key=values.size, reverse=True)
+
+
+def logadd(values: Values, positions: Sequence[int]) -> int:
+    """The total of log factors, given largest first. The small ones meet first."""
+    return reduce(partial(values.apply, "logadd"), reversed(positions))
+
+
+def peel(values: Values, root: int, reduction: str, result: Shape) -> tuple[int, Wrap | None]:
+    """What must stay inside a reduction to this shape, and how to finish it if that is not all."""
+    if reduction == "sum":
+        return _peel_factors(values, root, result)
+    parts = addends(values, root)
+    outside = [part for part in parts if _constant_along_sum(values, part, result)]
+    inside = [part for part in parts if part not in outside]
+    if reduction == "logadd" or not outside or not inside:
+        return root, None
+    return logadd(values, inside), lambda core: logadd(values, [core, *outside])
+
+
+def _peel_factors(values: Values, core: int, result: Shape) -> tuple[int, Wrap | None]:
+    steps = []
+    while True:
+        name, *operands = values.code[core]
+        if name in ("multiply", "scale") and _constant_along_sum(values, operands[0], result):
+            operands.reverse()
+        if name not in ("negative", "multiply", "scale", "divide", "shrink"):
+            break
+        if not all(_constant_along_sum(values, factor, result) for factor in operands[1:]):
+            break
+        core = operands[0]
+        steps.append((name, operands[1:]))
+
+    def wrap(total: int) -> int:
+        for name, factors in reversed(steps):
+            total = values.apply(name, total, *factors)
+        return total
+
+    return core, wrap if steps else None
+
+
+def two_tables(values: Values, root: int, cells: Shape) -> tuple[int, int] | None:
+    """A total as the sum of two tables, if both are much smaller than it: a matrix product."""
+    first, *others = addends(values, root)
+    groups: tuple[list[int], list[int]] = ([first], [])
+
+    def size(group: Sequence[int]) -> int:
+        return math.prod(
+            map(max, (1,) * len(cells), (1,) * len(cells), *(values.shapes[p] for p in group))
+        )
+
+    for part in others:
+        min(groups, key=lambda group: size([*group, part]) - size(group)).append(part)
+    count = math.prod(cells)
+    if groups[1] and all(
+        size(g) * 8 <= count and values.affordable(size(g), count) for g in groups
+    ):
+        return logadd(values, groups[0]), logadd(values, groups[1])
+    return None
