@@ -7,8 +7,9 @@ from typing import Any
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.inference.marginal import Marginal
 from aeppl_sigma.messages import Message
+from aeppl_sigma.messages.tensors import run
 from aeppl_sigma.views.extras import require
-from aeppl_sigma.views.text import entry_label, plain
+from aeppl_sigma.views.text import entry_label, number, plain
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d
@@ -51,22 +52,28 @@ def density_curve(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, 
     low, high = max(low, deciles[0] - reach), min(high, deciles[-1] + reach)
     if high - low <= 1e-12 * max(abs(low), abs(high)):
         return None
-    mass, edges = np.histogram(values, 512, (low, high), weights=weights)
-    step = edges[1] - edges[0]
     # The usual rule with a local scale, which two distant modes do not inflate.
     scale = np.median(np.diff(deciles)) / 0.3
-    bandwidth = max(0.9 * scale * (weights @ weights) ** 0.2 / step, 2)
-    return edges[:-1] + step / 2, gaussian_filter1d(mass / step, bandwidth, mode="reflect")
+    bandwidth = max(0.9 * scale * (weights @ weights) ** 0.2, (high - low) / 256)
+    # Mass is reflected at the extreme particles, which may lie against a bound.
+    low, high = max(low - 3 * bandwidth, values.min()), min(high + 3 * bandwidth, values.max())
+    mass, edges = np.histogram(values, 512, (low, high), weights=weights)
+    step = edges[1] - edges[0]
+    return edges[:-1] + step / 2, gaussian_filter1d(mass / step, bandwidth / step, mode="reflect")
+
+
+def _curve(ax: Any, values: np.ndarray, density: np.ndarray, **style: Any) -> None:
+    (line,) = ax.plot(values, density, **style)
+    ax.fill_between(values, density, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set_ylabel("density")
 
 
 def _density(ax: Any, values: np.ndarray, weights: np.ndarray, **style: Any) -> None:
     curve = density_curve(values, weights)
     if curve is None:
-        ax.axvline(values @ weights, **style)
+        _bars(ax, [number(values @ weights)], np.ones(1), **style)
     else:
-        (line,) = ax.plot(*curve, **style)
-        ax.fill_between(*curve, color=line.get_color(), alpha=0.2, linewidth=0)
-    ax.set_ylabel("density")
+        _curve(ax, *curve, **style)
 
 
 def _bars(ax: Any, states: Any, probs: np.ndarray, **style: Any) -> None:
@@ -197,21 +204,23 @@ def plot_message(message: Message, ax: Any = None) -> Any:
     """See `Message.plot`."""
     if message.isid and not message.particles:
         raise MessageError("Expected a message with contents to plot, got an identity.")
-    message = message.eval().batch_flatten()
+    message = (message if message.b_shape else message.batch_unsqueeze(0)).batch_flatten().eval()
     count = min(message.b_shape[0] or 0, _MOST_SERIES)
     title = f"{count} of {message.b_shape[0]} batch entries" * (count != message.b_shape[0])
     message = message.batch_narrow(0, count)
+    drawn = not message.particles and not message.family.states(message.p_shape[0])
     if not message.particles:
-        finite = message.family.states(message.p_shape[0])
-        message = message.to_particles(None if finite else 50_000, seed=0)
-    message = message.eval()
-    x, weight = message._marginal(0)
+        message = message.to_particles(20_000 if drawn else None, seed=0)
+    x, weight, log_density = run([*message._marginal(0), message._densities[0]])
     ax = _panels(1)[1][0] if ax is None else ax
-    columns = np.broadcast_arrays(x.data[..., 0], message._folded(weight).data)
-    states = np.unique(columns[0])
-    for entry, (values, weights) in enumerate(zip(*columns)):
+    states = np.unique(x[..., 0])
+    for entry, (values, weights) in enumerate(zip(*np.broadcast_arrays(x[..., 0], weight))):
         style = {"label": f"entry {entry}", "color": f"C{entry}"}
-        if (states == np.round(states)).all():
+        if drawn and message.e_shape == (1,):
+            # Draws from a family carry its exact density.
+            order = np.argsort(values)[10:-10:10]
+            _curve(ax, values[order], np.exp(log_density[entry, order]), **style)
+        elif (states == np.round(states)).all():
             probs = np.bincount(np.searchsorted(states, values), weights, len(states))
             _bars(ax, states.astype(int), probs, alpha=1 / count**0.5, **style)
         else:
