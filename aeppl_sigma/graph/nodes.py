@@ -1,6 +1,7 @@
 """The nodes of a factor graph, and the rule that each follows."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 from aeppl_sigma.errors import MessageError, ModelError
 from aeppl_sigma.messages import LinkData, Message, MessageType, Variable
@@ -119,7 +120,7 @@ class FactorNode(Node):
         raise ModelError(f"{self!r} has no rule. Subclass FactorNode and override `message_to`.")
 
     def compute(self) -> None:
-        heard: dict[VariableNode, Message] = {}
+        heard: dict[Any, Message] = {}
         for link in self.in_links:
             message = link.read()
             if "ports" in link.attr:
@@ -131,7 +132,7 @@ class FactorNode(Node):
                 ports = link.attr["ports"]
                 link.write(ports.join([reply(self, target, heard) for target in ports.neighbours]))
             else:
-                link.write(reply(self, link.vn, heard))
+                link.write(reply(self, cast(VariableNode, link.vn), heard))
 
 
 def reply(node: FactorNode, target: VariableNode, heard: Mapping[VariableNode, Message]) -> Message:

@@ -8,7 +8,14 @@ import weakref
 import aeppl_sigma as sg
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.graph.tables import Block, Slot, Table
-from aeppl_sigma.inference.loopy import TablePropagation, infer_loopy, propagation
+from aeppl_sigma.inference.loopy import (
+    TablePropagation,
+    bethe_log_partition,
+    infer_loopy,
+    loopy_log_evidence,
+    propagation,
+)
+from aeppl_sigma.ops import compile_graph
 
 import aesara
 import aesara.tensor as at
@@ -402,3 +409,34 @@ def test_tables_with_rows_and_a_warm_start():
         np.testing.assert_array_equal(sweeps.mode(values)[block][row], expected.mode()["pixel"])
     assert cold.converged.all() and not cold.exact
     assert [len(run.residuals) for run in sweeps(values, start=cold).runs] == [1, 1]
+
+    estimate = bethe_log_partition([block], tables, sg.Loopy(epsilon=1e-12))
+    function = compile_graph([scale], [estimate, aesara.grad(estimate.sum(), scale)])
+    value, gradient = function(*values)
+    np.testing.assert_allclose(value, cold.log_partition)
+    slope = (function(values[0] + 1e-5)[0] - function(values[0] - 1e-5)[0]) / 2e-5
+    np.testing.assert_allclose(gradient, slope, rtol=1e-6)
+
+
+def test_symbolic_evidence_has_the_gradient_of_its_value():
+    unary, table = random_grid(states=3)[0], np.array([[1, 0, -np.inf], [0, 1, 0], [0, 0, 1]])
+    shift, seen = at.vector(), aesara.shared(np.full(9, np.nan))
+    graph = grid(3, 3, unary, shift[1] * np.eye(3) + table)
+    graph.add_factor(["pixel"], shift[0] * np.arange(3))
+    estimate = loopy_log_evidence(graph, {"pixel": seen}, sg.Loopy(epsilon=1e-12), [shift**2])
+    function = compile_graph([shift], [estimate, aesara.grad(estimate, shift)])
+    seen.set_value(np.array([1] + [np.nan] * 8))
+    point = np.array([0.3, -0.2])
+    value, gradient = function(point)
+    expected = loopy(graph, {"pixel": seen}, {shift: point}).log_evidence
+    assert value == pytest.approx(expected + point @ point)
+    slopes = [(function(point + h)[0] - function(point - h)[0]) / 2e-5 for h in 1e-5 * np.eye(2)]
+    np.testing.assert_allclose(gradient, slopes, rtol=1e-6)
+
+
+def test_symbolic_evidence_of_rows_and_of_oscillations():
+    rows = {"s": "no", "r": ["yes", "no"], "w": "yes"}
+    estimate = loopy_log_evidence(sprinkler(), rows, sg.Loopy())
+    np.testing.assert_allclose(np.exp(aesara.function([], estimate)()), [0.369, 0])
+    with pytest.raises(sg.NotConverged):
+        compile_graph([], [loopy_log_evidence(frustrated(), None, sg.Loopy(damping=0))])()

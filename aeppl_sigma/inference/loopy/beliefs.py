@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+from aeppl_sigma.errors import NotConverged
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.loopy.layout import Layout
-from aeppl_sigma.inference.loopy.propagation import Run
+from aeppl_sigma.inference.loopy.propagation import Run, not_converged_text
+from aeppl_sigma.inference.methods import Loopy
 from aeppl_sigma.ops.loopy import along_slot
 
 import numpy as np
@@ -41,6 +44,14 @@ class Beliefs:
     def exact(self) -> bool:
         """Whether the graph is a tree, on which the beliefs are the true marginals."""
         return all(run.exact for run in self.runs)
+
+    def require_converged(self, method: Loopy, posterior: Any = None) -> None:
+        """Raise `NotConverged` for a row that is not at rest, unless `method` fixes the sweeps."""
+        if method.sweeps is None and not self.converged.all():
+            row = int(self.converged.argmin())
+            where = f" in row {row}" if len(self.runs) > 1 else ""
+            advice = not_converged_text(self.runs[row], method)
+            raise NotConverged(f"Loopy propagation did not converge{where}. {advice}", posterior)
 
     def belief(self, block: Block) -> np.ndarray:
         """Probabilities of shape ``(rows, count, size)``."""

@@ -112,7 +112,7 @@ class _Decoder:
 
     @cached_property
     def _links(self) -> tuple[np.ndarray, np.ndarray]:
-        """The (group, factor, slot) of the edges, sorted by variable, and where each one's start."""
+        """The (group, factor, slot) of the edges, sorted by variable, and where each starts."""
         places = [
             np.insert(np.indices(group.variables.shape).reshape(2, -1), 0, number, axis=0)
             for number, group in enumerate(self.schedule.groups)

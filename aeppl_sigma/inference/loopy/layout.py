@@ -100,7 +100,7 @@ class Layout:
         return self._totals[3]
 
     def bytes(self, native: bool, rows: int = 1) -> int:
-        """The peak memory of a run for each row. The native kernel stores no cells that it visits."""
+        """The peak memory of a run for each row. Only NumPy and JAX store the visited cells."""
         visited, stored, values, _ = self._totals
         tiles = 2 * stored + self.links + (0 if native else 3 * visited)
         return (tiles + (3 + rows) * (values + 2 * self.n_cells)) * np.dtype(self.dtype).itemsize
@@ -183,7 +183,7 @@ class Layout:
             np.add.at(prior, cells.ravel(), np.broadcast_to(values, cells.shape).ravel())
 
     def conditioned(self, prior: np.ndarray, observed: np.ndarray | None) -> np.ndarray:
-        """`prior` without the states that `observed` (a state or -1 for each variable) rules out."""
+        """`prior` without what `observed` (a state or -1 for each variable) rules out."""
         if observed is None:
             return prior
         starts, seen = self.schedule.starts, observed >= 0
@@ -207,7 +207,7 @@ class Layout:
         return np.repeat(np.arange(counts.sum()), np.repeat(arities, counts))
 
     def incidence(self, chosen: np.ndarray) -> Any:
-        """The edges of the `chosen` variables, as a sparse graph over variables and then factors."""
+        """The edges of the `chosen` variables, as a sparse graph over variables and factors."""
         edges = self.schedule.edges
         kept = chosen[edges]
         size = self.n_variables + sum(len(group.variables) for group in self.schedule.groups)

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from aeppl_sigma.backend.progress import progress as progress_bar
 from aeppl_sigma.graph import Factor, FactorGraph, GraphVariable
 from aeppl_sigma.inference.discrete.evidence import GAP, Evidence
 from aeppl_sigma.inference.discrete.tables import factor_values
+from aeppl_sigma.inference.loopy.beliefs import Beliefs
 from aeppl_sigma.inference.loopy.layout import Layout, Weights, Wiring
 from aeppl_sigma.inference.loopy.propagation import Propagation
 from aeppl_sigma.inference.loopy.rules import RulePropagation
@@ -21,6 +23,10 @@ def _wiring(factor: Factor) -> Wiring:
     values = factor.require_values()
     shape = values.shape if isinstance(values, np.ndarray) else values.type.shape
     return Wiring(factor.slots, factor.count, shape[0] == 1)
+
+
+def _rows(evidence: Evidence) -> int:
+    return 1 if evidence.rows is None else evidence.rows
 
 
 class PreparedGraph:
@@ -43,6 +49,12 @@ class PreparedGraph:
         self.propagation = Propagation(self.layout, device)
         self._constant = all(isinstance(f.log_values, np.ndarray) for f in self.factors)
 
+    def without_factors(self) -> FactorGraph:
+        """A graph of the variables alone."""
+        graph = FactorGraph()
+        graph.variables.update(self.variables)
+        return graph
+
     @cached_property
     def _packed(self) -> tuple[list[Any], Weights]:
         return self._pack(None)
@@ -54,7 +66,8 @@ class PreparedGraph:
     def query(
         self, evidence: Evidence, method: Loopy, inputs: Mapping | None, progress: bool
     ) -> "Query":
-        """A query, with the present values of symbolic tables."""
+        """A query, with the present values of symbolic tables. `TooLarge` if it would not fit."""
+        self.layout.check_size(method.memory_limit, self.propagation.native, _rows(evidence))
         values, weights = self._packed if self._constant else self._pack(inputs)
         propagation = self.propagation
         if self.rules:
@@ -83,6 +96,18 @@ class Query:
         for name, states in self.evidence.states.items():
             layout.entries_of(observed, self.graph.variables[name].block)[:] = states[row]
         return observed
+
+    def propagate(self) -> Beliefs:
+        """Run sum-product in each row."""
+        method, rows = self.method, _rows(self.evidence)
+        with progress_bar(
+            "sweeps", method.sweeps and method.sweeps * rows, self.progress
+        ) as advance:
+            runs = [
+                self.propagation.run(self.weights, self.observed(row), method, advance=advance)
+                for row in range(rows)
+            ]
+        return Beliefs(self.graph.layout, runs)
 
     def numbered(self) -> tuple[FactorGraph, dict[str, np.ndarray]]:
         """The same query as a graph of constants whose states are numbered, and its `realized`."""

@@ -21,7 +21,7 @@ _CALL_SECONDS = 0.3
 """How long one call of the compiled sweeps should take, between two reports of progress."""
 
 _PATIENCE = 500
-"""A run gives up when this many undamped sweeps' worth do not bring the residual down by a tenth."""
+"""A run gives up when this many sweeps, over 1 - damping, cut the residual by under a tenth."""
 
 
 def _silently(*args: Any, **figures: Any) -> None:

@@ -5,15 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype
-from aeppl_sigma.backend.progress import progress as progress_bar
-from aeppl_sigma.errors import ImpossibleEvidence, NotConverged
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.discrete.evidence import read_realized
 from aeppl_sigma.inference.discrete.tables import values_at
-from aeppl_sigma.inference.loopy.beliefs import Beliefs
 from aeppl_sigma.inference.loopy.posterior import LoopyPosterior
 from aeppl_sigma.inference.loopy.prepared import PreparedGraph
-from aeppl_sigma.inference.loopy.propagation import not_converged_text
 from aeppl_sigma.inference.methods import Loopy
 from aeppl_sigma.inference.posterior import Posterior
 
@@ -62,27 +59,16 @@ def infer_loopy(
     >>> post["spin"].mean.round(3), post.exact
     (array([1.   , 0.807, 0.807]), True)
     """
-    prepared = prepare(graph, device)
     evidence = read_realized(graph, realized, inputs)
-    rows = 1 if evidence.rows is None else evidence.rows
-    prepared.layout.check_size(method.memory_limit, prepared.propagation.native, rows)
-    query = prepared.query(evidence, method, inputs, progress)
-    runs = []
-    with progress_bar("sweeps", method.sweeps and method.sweeps * rows, progress) as advance:
-        for row in range(rows):
-            observed = query.observed(row)
-            runs.append(query.propagation.run(query.weights, observed, method, advance=advance))
-            if runs[-1].impossible:
-                raise _impossible(list(evidence.states), None if evidence.rows is None else row)
+    query = prepare(graph, device).query(evidence, method, inputs, progress)
+    beliefs = query.propagate()
     extra = sum(value.sum() for value in values_at(list(map(as_float, potentials)), inputs))
-    if extra == -np.inf:
-        raise ImpossibleEvidence("A potential is -inf, so no state is possible.")
-    posterior = LoopyPosterior(query, Beliefs(prepared.layout, runs), extra)
-    for row, run in enumerate(runs):
-        if not run.converged and method.sweeps is None:
-            where = "" if evidence.rows is None else f" in row {row}"
-            text = f"Loopy propagation did not converge{where}. {not_converged_text(run, method)}"
-            raise NotConverged(text, posterior)
+    if not extra < np.inf:
+        raise ModelError("The potentials add up to NaN or +inf. Check their inputs.")
+    for row in np.flatnonzero(beliefs.log_partition + extra == -np.inf):
+        raise _impossible(list(evidence.states), None if evidence.rows is None else row)
+    posterior = LoopyPosterior(query, beliefs, extra)
+    beliefs.require_converged(method, posterior)
     return posterior
 
 

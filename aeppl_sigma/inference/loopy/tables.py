@@ -1,6 +1,6 @@
 """Loopy propagation on blocks and symbolic tables, for the lattices of models."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.progress import progress as progress_bar
@@ -15,6 +15,23 @@ from aeppl_sigma.ops import compile_graph
 
 import numpy as np
 from aesara.graph.basic import Variable
+
+
+def layout_of(blocks: Iterable[Block], tables: Sequence[Table]) -> Layout:
+    """The layout of blocks and symbolic tables."""
+    wirings = [Wiring(t.slots, t.count, t.log_values.type.shape[1] == 1) for t in tables]
+    return Layout(blocks, wirings)
+
+
+def weights_by_row(layout: Layout, arrays: Sequence[np.ndarray]) -> Iterator[Weights]:
+    """The weights of each row, from the value of each table."""
+    for wiring, array in zip(layout.wirings, arrays):
+        if array.size and not array.max() < np.inf:
+            names = ", ".join(repr(slot.block.name) for slot in wiring.slots) or "the data"
+            raise ModelError(f"A log density over {names} is NaN or +inf. Check its parameters.")
+    (rows,) = np.broadcast_shapes((1,), *(array.shape[:1] for array in arrays))
+    for row in range(rows):
+        yield layout.pack([array[row % len(array)] for array in arrays])
 
 
 class TablePropagation:
@@ -37,8 +54,7 @@ class TablePropagation:
         method: Loopy,
         device: str = "cpu",
     ) -> None:
-        wirings = [Wiring(t.slots, t.count, t.log_values.type.shape[1] == 1) for t in tables]
-        self.layout, self.method = Layout(blocks, wirings), method
+        self.layout, self.method = layout_of(blocks, tables), method
         self._propagation = Propagation(self.layout, device)
         self.layout.check_size(method.memory_limit, self._propagation.native)
         self.cells, self.bytes_per_row = self.layout.cells, self._propagation.bytes
@@ -66,13 +82,5 @@ class TablePropagation:
             )
         return {block: self.layout.entries_of(states, block) for block in self.layout.blocks}
 
-    def _weights(self, values: Sequence[Any]) -> Iterable[Weights]:
-        arrays = [np.asarray(array) for array in self._evaluate(*values)]
-        for wiring, array in zip(self.layout.wirings, arrays):
-            if array.size and not array.max() < np.inf:
-                names = ", ".join(repr(slot.block.name) for slot in wiring.slots) or "the data"
-                raise ModelError(
-                    f"A log density over {names} is NaN or +inf. Check its parameters."
-                )
-        for row in range(max(map(len, arrays), default=1)):
-            yield self.layout.pack([array[row % len(array)] for array in arrays])
+    def _weights(self, values: Sequence[Any]) -> Iterator[Weights]:
+        return weights_by_row(self.layout, self._evaluate(*values))
