@@ -100,7 +100,7 @@ def nested_plates(p):
     p.table(
         (g, ALL), (z, np.s_[None, :, :, None]), (groups, np.tile([[0], [1], [2]], (2, 1, 1, 2)))
     )
-    p.table((groups, p.rng.integers(3, size=7)), (g, ALL))
+    p.table((groups, p.rng.integers(3, size=40)), (g, ALL))
     return {g: "plate", groups: "plate", z: "plate"}
 
 
@@ -109,7 +109,7 @@ def ragged_plates(p):
     parent, seen = p.rng.integers(3, size=6), p.rng.permutation(6)[:4]
     p.table((z, ALL), (groups, parent))
     p.table((groups, parent[seen]), (z, seen))
-    p.table((z, p.rng.integers(6, size=9)))
+    p.table((z, p.rng.integers(6, size=9) ** 2 // 5))
     return {groups: "plate", z: "plate"}
 
 

@@ -8,6 +8,7 @@ from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.gathers import lay_out
 from aeppl_sigma.inference.elimination.plates import states_of
 from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.separator import Separator
@@ -156,7 +157,7 @@ class _AppliedChain(Applied):
         step, sizes = self.step, window.scope.sizes
         role, segments = step.roles[window], step.segments[window]
         x = segments.sum(x, sizes, needed)
-        x = lazy.regroup(x, [((segments.length,), step.grid(role)), *lazy.kept(sizes)])
+        x = lay_out(x, step.grid(role), sizes)
         cells = step.cell_groups(role)
         x = lazy.place(x, step.axes(window), step.time_axis + 1 + sum(len(c) for c, _ in cells))
         return lazy.regroup(x, [*lazy.kept([*step.batch, step.shape.times(role)]), *cells])

@@ -6,7 +6,8 @@ from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
-from aeppl_sigma.inference.elimination.segments import Segments, gather
+from aeppl_sigma.inference.elimination.gathers import gather
+from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.separator import Separator
 from aeppl_sigma.inference.elimination.splits import Split, split_by_flaws
 from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms

@@ -1,32 +1,19 @@
 """Moving values between the factors of a table and the entries that they belong to."""
 
+import math
 from functools import cached_property
 
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.gathers import gather, is_constant, lay_out
 
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
-
-def is_constant(index: np.ndarray) -> bool:
-    """Whether all items of a non-empty vector are equal."""
-    return bool(index[0] == index[-1] and (index.strides == (0,) or (index == index[0]).all()))
-
-
-def gather(x: TensorVariable, index: np.ndarray, length: int) -> TensorVariable:
-    """`x` at `index` along its second axis, which has `length` items or is broadcast."""
-    if x.broadcastable[1]:
-        return x
-    first, last = int(index[0]), int(index[-1])
-    if is_constant(index):
-        return ops.take(x, index[:1], 1)
-    step = int(index[1]) - first
-    if step > 0 and last == first + step * (len(index) - 1) and (np.diff(index) == step).all():
-        return x if len(index) == length else ops.take(x, slice(first, last + 1, step), 1)
-    return ops.take(x, index, 1)
+_CHUNK_PRICE = 6
+"""What it costs to store a partial sum and to add it up, in evaluations of a factor."""
 
 
 class Segments:
@@ -67,7 +54,18 @@ class Segments:
         """The numbers that `sum` stores for factors of `width` cells."""
         if self.is_injective:
             return 0
-        return width * (self.length if self.tiling else self.length + len(self.index))
+        chunks = 0 if self.tiling else self._chunks(self._chunk_length).sum()
+        return width * int(self.length + chunks)
+
+    def _chunks(self, length: int) -> np.ndarray:
+        return -(-self._counts // length)
+
+    @cached_property
+    def _chunk_length(self) -> int:
+        """How many factors of an entry to add up in one fused loop, padding the last of them."""
+        most = int(self._counts.max())
+        choices = {*np.geomspace(1, most, 12).round().astype(int).tolist()}
+        return min(sorted(choices), key=lambda n: self._chunks(n).sum() * (n + _CHUNK_PRICE))
 
     def function(self, values: np.ndarray) -> np.ndarray | None:
         """For each entry, the value that its factors share (-1 if it has none), if they all do."""
@@ -93,13 +91,30 @@ class Segments:
             return self._repeat(x, needed)
         if self.tiling:
             before, after = self.tiling
-            groups = [((len(self.index),), (before, self.length, after)), *lazy.kept(sizes)]
-            return ops.log_contract([lazy.regroup(x, groups)], (), plate_axes=(1, 3))
+            return _plate_sum(
+                lay_out(x, (before, self.length, after), sizes), {1: before, 3: after}
+            )
         if not self.is_injective:
-            return ops.segment_sum(x, self.index, self.length, 1)
+            return self._ragged_sum(x, sizes)
         source = np.zeros(self.length, np.int64)
         source[self.index] = np.arange(len(self.index))
         return self._repeat(gather(x, source, len(self.index)), needed)
+
+    def _ragged_sum(self, x: TensorVariable, sizes: lazy.Sizes) -> TensorVariable:
+        length = self._chunk_length
+        if length == 1:
+            return ops.segment_sum(x, self.index, self.length, 1)
+        chunks, counts = self._chunks(length), self._counts
+        owners = np.repeat(np.arange(self.length), chunks)
+        ends = np.cumsum(counts)
+        shifts = ends - counts - (np.cumsum(chunks) - chunks) * length
+        ranks = np.arange(len(owners) * length).reshape(-1, length) + shifts[owners, None]
+        last = ends[owners, None] - 1
+        factors = np.argsort(self.index, kind="stable")[np.minimum(ranks, last)]
+        x = lay_out(x, factors.shape, sizes, factors.ravel())
+        real = constant((ranks <= last).reshape(1, *factors.shape, *[1] * len(sizes)))
+        sums = ops.log_contract([at.switch(real, x, as_float(0))], (), plate_axes=(2,))
+        return sums if (chunks == 1).all() else ops.segment_sum(sums, owners, self.length, 1)
 
     def _repeat(self, x: TensorVariable, needed: np.ndarray | None) -> TensorVariable:
         """`x` times each entry's number of factors."""
@@ -116,3 +131,10 @@ class Segments:
     def spread(self, x: TensorVariable) -> TensorVariable:
         """For each factor, its entry's item of `x`, along the second axis."""
         return x if self.is_identity else gather(x, self.index, self.length)
+
+
+def _plate_sum(x: TensorVariable, lengths: dict[int, int]) -> TensorVariable:
+    """The sum over some axes of these lengths, along which `x` may be broadcast."""
+    copies = math.prod(length for axis, length in lengths.items() if x.broadcastable[axis])
+    total = ops.log_contract([x], (), plate_axes=tuple(lengths))
+    return total if copies == 1 else total * as_float(copies)

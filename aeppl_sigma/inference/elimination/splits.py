@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
-from aeppl_sigma.inference.elimination.segments import gather
+from aeppl_sigma.inference.elimination.gathers import gather
 from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms
 
 import aesara.tensor as at
@@ -23,7 +23,8 @@ def split_by_flaws(plate: Step, flaws: Sequence[np.ndarray]) -> "Split | None":
     labels = np.zeros(block.count, np.int64)
     for mask in flaws:
         labels = _compress(2 * labels + mask)
-        if labels.max() >= MAX_PARTS:
+        # The network does better on a few entries that are mostly unlike each other.
+        if labels.max() >= min(MAX_PARTS, max(2, block.count // 8)):
             return None
     split = _split(block, plate.inputs, labels, [None] * (labels.max() + 1))
     if split is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aeppl_sigma.graph.tables import Block
-from aeppl_sigma.inference.elimination.segments import is_constant
+from aeppl_sigma.inference.elimination.gathers import is_constant
 from aeppl_sigma.inference.elimination.steps import MAX_SLOTS, Scope
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""The chain Op in JAX: the reference recursions, with XLA's loop and an exact gradient rule."""
+"""The chain Op in JAX: the reference recursions, in XLA's loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,22 +32,3 @@ class JaxSolver(Reference):
 
     def predictions(self, linked: Any, logs: Sequence[Any], messages: Any, middle: Any) -> Any:
         return messages
-
-    def forward(self, linked: Any, *tables: Any) -> list[Any]:
-        # JAX's own rule would store every step's table, and give NaN at zeros.
-        floats = [i for i, x in enumerate(tables) if jnp.issubdtype(x.dtype, jnp.floating)]
-
-        def run(*tables: Any) -> list[Any]:
-            return Reference.forward(self, linked, *tables)
-
-        def remember(*tables: Any) -> tuple[Any, Any]:
-            outputs = run(*tables)
-            return outputs, (*tables, *outputs)
-
-        def pull(saved: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            gradients = JaxSolver(self.form, floats, None).backward(linked, *saved, cotangents[0])
-            return tuple(map(dict(zip(floats, gradients)).get, range(len(tables))))
-
-        function = jax.custom_vjp(run)
-        function.defvjp(remember, pull)
-        return function(*map(jnp.asarray, tables))
