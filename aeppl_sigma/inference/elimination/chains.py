@@ -1,7 +1,7 @@
 """Summing out chains with the chain Op."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from aeppl_sigma import ops
@@ -15,6 +15,7 @@ from aeppl_sigma.inference.elimination.separator import Separator
 from aeppl_sigma.inference.elimination.steps import (
     MAX_SLOTS,
     Applied,
+    Beliefs,
     Scope,
     States,
     Step,
@@ -132,6 +133,7 @@ class ChainStep(Step):
 class _AppliedChain(Applied):
     def __init__(self, step: ChainStep, values: Sequence[TensorVariable], semiring: str) -> None:
         self.step, self.semiring = step, semiring
+        self._passes: dict[tuple[tuple[str, ...], tuple[int, ...]], list[TensorVariable]] = {}
         linked = step.linked()
         terms: dict[str, list[TensorVariable]] = {role: [] for role in ROLES}
         for window, x in zip(step.layout.windows, values):
@@ -186,32 +188,25 @@ class _AppliedChain(Applied):
         start = step.time_axis + 1 + (step.order - 1) * len(step.sizes)
         return [0, 1, step.time_axis, 2, start + step.blocks.index(block)]
 
-    def beliefs(
-        self, known: Mapping[Block | Scope, TensorVariable]
-    ) -> dict[Block | Scope, TensorVariable]:
+    def belief(self, item: Block | Scope, known: Beliefs) -> TensorVariable:
         step = self.step
-        weights = self._by_sequence(known[step.outputs[0]])
-        outer = range(3, step.time_axis)
-        passes: dict[tuple[bool, tuple[int, ...]], list[TensorVariable]] = {}
+        if isinstance(item, Block):
+            return self._smoothed("unary", self._block_axes(item), known)
+        window = step.layout.windows[step.inputs.index(item)]
+        belief = self._smoothed(step.roles[window], step.axes(window), known)
+        return step.segments[window].spread(belief)
 
-        def marginal(role: str, axes: Sequence[int]) -> TensorVariable:
-            # The kernel sums over the separator as it goes, which saves storing its axes.
-            key = role == "pair", tuple(axis for axis in outer if axis not in axes)
-            if key not in passes:
-                roles = ["pair"] if role == "pair" else ["initial", "unary"]
-                passes[key] = self.chain.beliefs(weights, roles, summed=key[1])
-            return self._marginal(passes[key][role == "unary"], role, axes)
+    def _smoothed(self, role: str, axes: Sequence[int], known: Beliefs) -> TensorVariable:
+        step = self.step
+        # The kernel sums over the separator as it goes, which saves storing its axes.
+        summed = tuple(axis for axis in range(3, step.time_axis) if axis not in axes)
+        roles = ("pair",) if role == "pair" else ("initial", "unary")
+        if (roles, summed) not in self._passes:
+            weights = self._by_sequence(known[step.outputs[0]])
+            self._passes[roles, summed] = self.chain.beliefs(weights, roles, summed)
+        return self._marginal(self._passes[roles, summed][roles.index(role)], role, axes)
 
-        beliefs: dict[Block | Scope, TensorVariable] = {
-            block: marginal("unary", self._block_axes(block)) for block in step.blocks
-        }
-        for window, role in step.roles.items():
-            beliefs[window.scope] = step.segments[window].spread(marginal(role, step.axes(window)))
-        return beliefs
-
-    def filtered(
-        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
-    ) -> tuple[TensorVariable, TensorVariable]:
+    def filtered(self, block: Block, known: Beliefs) -> tuple[TensorVariable, TensorVariable]:
         step = self.step
         log_probs, log_evidence = self._filter
         outside = self._by_sequence(lazy.log_ratio(known[step.outputs[0]], self.messages[0]))

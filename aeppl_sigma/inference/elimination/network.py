@@ -1,14 +1,15 @@
 """Handing what is neither a plate nor a chain to the network Op, one variable for each entry."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.segments import Segments
-from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms
+from aeppl_sigma.inference.elimination.steps import Applied, Beliefs, Scope, States, Step, Uniforms
 from aeppl_sigma.inference.plan import format_bytes
 from aeppl_sigma.ops.network import Network
 
@@ -80,20 +81,23 @@ class _AppliedNetwork(Applied):
             total, self.best = step.network.mode(self.tables)
         self.messages = [total[:, None]]
 
-    def beliefs(
-        self, known: Mapping[Block | Scope, TensorVariable]
-    ) -> dict[Block | Scope, TensorVariable]:
-        step, network = self.step, self.step.network
-        flat = network.marginals(self.tables)[1]
-        beliefs: dict[Block | Scope, TensorVariable] = {}
-        for block, first in step.first.items():
-            start, length = int(network.offsets[first]), block.count * block.size
-            groups = [((length,), (block.count, block.size))]
-            beliefs[block] = lazy.regroup(lazy.columns(flat, start, length), groups)
-        tables = network.table_beliefs(self.tables, range(len(self.tables))) if self.tables else []
-        for scope, segments, belief in zip(step.inputs, step.segments, tables):
-            beliefs[scope] = segments.spread(belief)
-        return beliefs
+    @cached_property
+    def _marginals(self) -> TensorVariable:
+        return self.step.network.marginals(self.tables)[1]
+
+    @cached_property
+    def _table_beliefs(self) -> dict[Scope, tuple[Segments, TensorVariable]]:
+        step = self.step
+        beliefs = step.network.table_beliefs(self.tables, range(len(self.tables)))
+        return dict(zip(step.inputs, zip(step.segments, beliefs)))
+
+    def belief(self, item: Block | Scope, known: Beliefs) -> TensorVariable:
+        if isinstance(item, Scope):
+            segments, belief = self._table_beliefs[item]
+            return segments.spread(belief)
+        start, length = self.step.network.offsets[self.step.first[item]], item.count * item.size
+        flat = lazy.columns(self._marginals, int(start), length)
+        return lazy.regroup(flat, [((length,), (item.count, item.size))])
 
     def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
         step = self.step

@@ -1,6 +1,6 @@
 """Summing out all entries of a block at once, where no factor ties two of them together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import constant
@@ -10,7 +10,7 @@ from aeppl_sigma.inference.elimination.gathers import gather
 from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.separator import Separator
 from aeppl_sigma.inference.elimination.splits import Split, split_by_flaws
-from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms
+from aeppl_sigma.inference.elimination.steps import Applied, Beliefs, Scope, States, Step, Uniforms
 
 import aesara.tensor as at
 import numpy as np
@@ -46,9 +46,9 @@ class Plate(Step):
     def __init__(
         self, block: Block, senders: Sequence[tuple[Scope, Segments]], separator: Separator
     ) -> None:
-        self.block, self.senders, self.separator = block, senders, separator
+        self.block, self.senders, self.separator = block, dict(senders), separator
         message = separator.scope()
-        self.blocks, self.inputs, self.outputs = [block], [s for s, _ in senders], [message]
+        self.blocks, self.inputs, self.outputs = [block], list(self.senders), [message]
         self.cells = float(block.count) * message.width * block.size
         self.cells += sum(s.count * s.width for s, segments in senders if not segments.is_injective)
         self.stored = float(block.count) * (message.width + block.size)
@@ -68,40 +68,32 @@ class Plate(Step):
 class _AppliedPlate(Applied):
     def __init__(self, step: Plate, values: Sequence[TensorVariable], semiring: str) -> None:
         self.step = step
+        self._marginals: dict[tuple[int, ...], TensorVariable] = {}
         self.operands = [
             lazy.place(segments.sum(x, scope.sizes), step.axes(scope), step.ndim)
-            for x, (scope, segments) in zip(values, step.senders)
+            for x, (scope, segments) in zip(values, step.senders.items())
         ]
         if all(x.broadcastable[-1] for x in self.operands):
             self.operands.append(lazy.zeros([*[1] * (step.ndim - 1), step.block.size]))
         self.messages = [ops.log_contract(self.operands, (step.ndim - 1,), semiring)]
 
-    def beliefs(
-        self, known: Mapping[Block | Scope, TensorVariable]
-    ) -> dict[Block | Scope, TensorVariable]:
+    def _log_marginal(self, axes: Sequence[int], known: Beliefs) -> TensorVariable:
         step = self.step
-        outside = lazy.log_ratio(known[step.outputs[0]], self.messages[0])
-        operands = [*self.operands, at.shape_padright(outside)]
-        own = [0, 1, step.ndim - 1]
-        self._log_belief = ops.log_contract(operands, range(2, step.ndim - 1))
-        marginals = {frozenset(own): at.exp(self._log_belief)}
+        others = tuple(axis for axis in range(step.ndim) if axis not in axes)
+        if others not in self._marginals:
+            outside = lazy.log_ratio(known[step.outputs[0]], self.messages[0])
+            operands = [*self.operands, at.shape_padright(outside)]
+            self._marginals[others] = ops.log_contract(operands, others)
+        return lazy.reorder(self._marginals[others], axes)
 
-        def marginal(axes: Sequence[int]) -> TensorVariable:
-            key = frozenset(axes)
-            if key not in marginals:
-                others = tuple(axis for axis in range(step.ndim) if axis not in key)
-                marginals[key] = at.exp(ops.log_contract(operands, others))
-            return lazy.reorder(marginals[key], axes)
+    def log_belief(self, block: Block, known: Beliefs) -> TensorVariable:
+        return self._log_marginal([0, 1, self.step.ndim - 1], known)
 
-        beliefs: dict[Block | Scope, TensorVariable] = {
-            scope: segments.spread(marginal(step.axes(scope))) for scope, segments in step.senders
-        }
-        return {**beliefs, step.block: marginal(own)}
-
-    def log_belief(
-        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
-    ) -> TensorVariable:
-        return self._log_belief
+    def belief(self, item: Block | Scope, known: Beliefs) -> TensorVariable:
+        if isinstance(item, Block):
+            return at.exp(self.log_belief(item, known))
+        log_belief = self._log_marginal(self.step.axes(item), known)
+        return self.step.senders[item].spread(at.exp(log_belief))
 
     def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
         block = self.step.block

@@ -81,6 +81,13 @@ class Elimination:
         self.cells = float(sum(step.cells for step in self._steps))
         self.bytes_per_row = stored_bytes(self._steps)
         self.n_uniforms = sum(step.n_uniforms for step in self._steps)
+        self._taker: dict[Block | Scope, Step] = {
+            item: step for step in self._steps for item in (*step.blocks, *step.inputs)
+        }
+        scopes = [*self._scopes.values(), *(s for step in self._steps for s in step.outputs)]
+        self._beliefs: dict[Block | Scope, TensorVariable] = dict.fromkeys(
+            (scope for scope in scopes if not scope.slots), as_float(np.ones((1, 1)))
+        )
         how: dict[Block, str] = {}
         for step in reversed(self._steps):
             kind = min(how[part] for part in step.parts) if isinstance(step, Split) else step.how
@@ -110,21 +117,28 @@ class Elimination:
         return self._forward("sum")
 
     @cached_property
-    def _applied(self) -> dict[Block, Applied]:
-        return {b: applied for step, applied in self._sums[0].items() for b in step.blocks}
-
-    @cached_property
     def _maxima(self) -> tuple[dict[Step, Applied], TensorVariable]:
         return self._forward("max")
 
-    @cached_property
-    def _beliefs(self) -> dict[Block | Scope, TensorVariable]:
-        one = as_float(np.ones((1, 1)))
-        scopes = [*self._scopes.values(), *(s for step in self._steps for s in step.outputs)]
-        known: dict[Block | Scope, TensorVariable] = {s: one for s in scopes if not s.slots}
-        for applied in reversed(self._sums[0].values()):
-            known.update(applied.beliefs(known))
-        return known
+    def _applied(self, item: Block | Scope) -> Applied:
+        """The step that takes `item`, once the beliefs that it needs are in `_beliefs`."""
+        stack = list(self._taker[item].results)
+        while stack:
+            later = stack.pop()
+            if later in self._beliefs:
+                continue
+            step = self._taker[later]
+            missing = [result for result in step.results if result not in self._beliefs]
+            if missing:
+                stack += [later, *missing]
+            else:
+                self._beliefs[later] = self._sums[0][step].belief(later, self._beliefs)
+        return self._sums[0][self._taker[item]]
+
+    def _belief(self, item: Block | Scope) -> TensorVariable:
+        if item not in self._beliefs:
+            self._beliefs[item] = self._applied(item).belief(item, self._beliefs)
+        return self._beliefs[item]
 
     @property
     def log_partition(self) -> TensorVariable:
@@ -138,15 +152,15 @@ class Elimination:
 
     def belief(self, block: Block) -> TensorVariable:
         """Each entry's probabilities, ``(rows, count, size)``; finite even in impossible rows."""
-        if block not in self._beliefs:
+        if block not in self._taker:
             return as_float(np.ones((1, block.count, block.size)))
-        return lazy.expand(self._beliefs[block], [block.count, block.size])
+        return lazy.expand(self._belief(block), [block.count, block.size])
 
     def log_belief(self, block: Block) -> TensorVariable:
         """The log of `belief`. For a plate it does not underflow."""
-        if block not in self._applied:
+        if block not in self._taker:
             return at.log(self.belief(block))
-        log_belief = self._applied[block].log_belief(block, self._beliefs)
+        log_belief = self._applied(block).log_belief(block, self._beliefs)
         return lazy.expand(log_belief, [block.count, block.size])
 
     def table_belief(self, table: Table) -> TensorVariable:
@@ -155,11 +169,10 @@ class Elimination:
         if not table.count:
             return lazy.zeros([1, *shape])
         groups = [(new, old) for old, new in _groups_of(table)]
-        return lazy.expand(lazy.regroup(self._beliefs[self._scopes[table]], groups), shape)
+        return lazy.expand(lazy.regroup(self._belief(self._scopes[table]), groups), shape)
 
     def _filtered(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
-        applied = self._applied.get(block)
-        return None if applied is None else applied.filtered(block, self._beliefs)
+        return self._applied(block).filtered(block, self._beliefs) if block in self._taker else None
 
     def filtered(self, block: Block) -> TensorVariable | None:
         """As `belief`, but without the chain's factors that reach past each entry's step.

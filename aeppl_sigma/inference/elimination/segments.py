@@ -10,6 +10,7 @@ from aeppl_sigma.inference.elimination.gathers import gather, is_constant, lay_o
 
 import aesara.tensor as at
 import numpy as np
+import scipy.sparse
 from aesara.tensor.var import TensorVariable
 
 _CHUNK_PRICE = 6
@@ -100,6 +101,12 @@ class Segments:
         source[self.index] = np.arange(len(self.index))
         return self._repeat(gather(x, source, len(self.index)), needed)
 
+    def _sorted(self) -> np.ndarray:
+        """The factors in the order of their entries. Transposing sorts them in linear time."""
+        count = len(self.index)
+        parts = np.ones(count, bool), self.index, np.arange(count + 1)
+        return scipy.sparse.csc_array(parts, (self.length, count)).tocsr().indices
+
     def _ragged_sum(self, x: TensorVariable, sizes: lazy.Sizes) -> TensorVariable:
         length = self._chunk_length
         if length == 1:
@@ -110,7 +117,7 @@ class Segments:
         shifts = ends - counts - (np.cumsum(chunks) - chunks) * length
         ranks = np.arange(len(owners) * length).reshape(-1, length) + shifts[owners, None]
         last = ends[owners, None] - 1
-        factors = np.argsort(self.index, kind="stable")[np.minimum(ranks, last)]
+        factors = self._sorted()[np.minimum(ranks, last)]
         x = lay_out(x, factors.shape, sizes, factors.ravel())
         real = constant((ranks <= last).reshape(1, *factors.shape, *[1] * len(sizes)))
         sums = ops.log_contract([at.switch(real, x, as_float(0))], (), plate_axes=(2,))

@@ -1,12 +1,12 @@
 """Splitting a block whose entries are not all alike into blocks whose entries are."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.gathers import gather
-from aeppl_sigma.inference.elimination.steps import Applied, Scope, States, Step, Uniforms
+from aeppl_sigma.inference.elimination.steps import Applied, Beliefs, Scope, States, Step, Uniforms
 
 import aesara.tensor as at
 import numpy as np
@@ -109,6 +109,10 @@ class Split(Step):
         self.outputs = [piece for pieces in self.pieces for piece in pieces]
 
     @property
+    def results(self) -> Sequence[Block | Scope]:
+        return [*self.parts, *self.outputs]
+
+    @property
     def n_uniforms(self) -> int:
         return 0
 
@@ -141,15 +145,12 @@ class _AppliedSplit(Applied):
             for factors in groups
         ]
 
-    def beliefs(
-        self, known: Mapping[Block | Scope, TensorVariable]
-    ) -> dict[Block | Scope, TensorVariable]:
+    def belief(self, item: Block | Scope, known: Beliefs) -> TensorVariable:
         step = self.step
-        beliefs: dict[Block | Scope, TensorVariable] = {
-            scope: _rejoin([known[piece] for piece in pieces], groups)
-            for scope, pieces, groups in zip(step.inputs, step.pieces, step.groups)
-        }
-        return {**beliefs, step.block: _rejoin([known[p] for p in step.parts], step.members)}
+        if isinstance(item, Block):
+            return _rejoin([known[part] for part in step.parts], step.members)
+        position = step.inputs.index(item)
+        return _rejoin([known[piece] for piece in step.pieces[position]], step.groups[position])
 
     def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
         step = self.step

@@ -43,6 +43,9 @@ class Scope:
         return list(dict.fromkeys(slot.block for slot in self.slots))
 
 
+Beliefs = Mapping[Block | Scope, TensorVariable]
+
+
 class Step(ABC):
     """Takes `blocks` out of the problem, and replaces `inputs`, all their tables, by `outputs`.
 
@@ -62,6 +65,11 @@ class Step(ABC):
     outputs: Sequence[Scope]
     cells: float = 0
     stored: float = 0
+
+    @property
+    def results(self) -> Sequence[Block | Scope]:
+        """All that the step leaves for later steps."""
+        return self.outputs
 
     @property
     def n_uniforms(self) -> int:
@@ -85,13 +93,15 @@ class Applied(ABC):
     messages: Sequence[TensorVariable]
 
     @abstractmethod
-    def beliefs(
-        self, known: Mapping[Block | Scope, TensorVariable]
-    ) -> dict[Block | Scope, TensorVariable]:
-        """The probabilities of the step's blocks and inputs, given those of all later steps.
+    def belief(self, item: Block | Scope, known: Beliefs) -> TensorVariable:
+        """The probabilities of one of the step's blocks or inputs, given those of its `results`.
 
         Rows and factors that are all alike may share an axis of static length 1.
         """
+
+    def log_belief(self, block: Block, known: Beliefs) -> TensorVariable:
+        """The log of a block's belief."""
+        return at.log(self.belief(block, known))
 
     @abstractmethod
     def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
@@ -100,14 +110,8 @@ class Applied(ABC):
         Each draw is of the problem that `rows` names.
         """
 
-    def log_belief(
-        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
-    ) -> TensorVariable:
-        """The log of a block's belief, once `beliefs` has been called."""
-        return at.log(known[block])
-
     def filtered(
-        self, block: Block, known: Mapping[Block | Scope, TensorVariable]
+        self, block: Block, known: Beliefs
     ) -> tuple[TensorVariable, TensorVariable] | None:
         """For a chain, see `Elimination.filtered` and `Elimination.filtered_evidence`."""
         return None
