@@ -9,6 +9,7 @@ import importlib
 import pkgutil
 import statistics
 import sys
+from functools import partial
 
 from benchmarks import workloads
 from benchmarks.floors import floor
@@ -31,9 +32,10 @@ def run_case(case: Case, seconds: float, with_peers: bool) -> tuple[float | None
     """Prints the row. Gives the ratio, if a peer answered, and whether all answers agreed."""
     answer, ours = measure(case.ours, case.problem, seconds)
     notes, times, agreed = [], [], True
-    for name, peer in case.peers.items() if with_peers else ():
+    for name, other in {**(case.peers if with_peers else {}), **case.also}.items():
+        timer = measure if name in case.also else partial(measure_peer, limit=case.limit)
         try:
-            theirs, taken = measure_peer(peer, case.problem, seconds, case.limit)
+            theirs, taken = timer(other, case.problem, seconds)
             case.check(answer, theirs)
         except Unavailable as reason:
             notes.append(f"{name}: failed ({str(reason)[:80]})")
@@ -43,7 +45,7 @@ def run_case(case: Case, seconds: float, with_peers: bool) -> tuple[float | None
             agreed = False
         else:
             notes.append(f"{name}: {duration(taken)}")
-            times.append(taken)
+            times += [taken] * (name in case.peers)
     ratio = min(times) / ours if times else None
     missed = ratio is not None and case.target is not None and ratio < case.target
     show(

@@ -44,6 +44,8 @@ class Case:
         By default they are compared within `tolerance`, both relative and absolute.
     limit : float
         Seconds after which a peer is given up on.
+    also : mapping
+        Other ways of ours, which are checked and timed, and left out of the ratio.
     """
 
     label: str
@@ -55,6 +57,7 @@ class Case:
     tolerance: float = 1e-8
     agree: Callable[[list[np.ndarray], list[np.ndarray]], None] | None = None
     limit: float = 600
+    also: Mapping[str, Contender] = field(default_factory=dict)
 
     def check(self, ours: list[np.ndarray], theirs: list[np.ndarray]) -> None:
         if self.agree:

@@ -7,13 +7,15 @@ import sys
 import warnings
 
 
-def _drop_blas_notice(record: logging.LogRecord) -> bool:
-    return "NumPy C-API based implementation" not in record.getMessage()
+def _drop_speed_notices(record: logging.LogRecord) -> bool:
+    notices = ("NumPy C-API based implementation", "g++ not detected")
+    return not any(notice in record.getMessage() for notice in notices)
 
 
 def import_aesara() -> None:
     """Import Aesara and aeppl quietly, and leave the environment as it was."""
-    logging.getLogger("aesara.tensor.blas").addFilter(_drop_blas_notice)
+    for name in ("aesara.tensor.blas", "aesara.configdefaults"):
+        logging.getLogger(name).addFilter(_drop_speed_notices)
     flags = os.environ.get("AESARA_FLAGS")
     if "aesara" not in sys.modules:
         # Later flags win, so a user's own BLAS setting still applies.

@@ -85,6 +85,7 @@ def scalar_function(op: aes.ScalarOp, n_outputs: int = 1) -> NodeFunction:
 @numpy_function.register
 def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
     scalar_op = op.scalar_op
+    function: NodeFunction
     if len(node.inputs) == 2 and type(scalar_op) in (aes.Add, aes.Mul):
         function = np.add if isinstance(scalar_op, aes.Add) else np.multiply
     else:
@@ -107,8 +108,8 @@ def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
 def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
     dropped = [axis for axis in range(node.inputs[0].ndim) if axis not in op.new_order]
     order = [axis for axis in op.new_order if axis != "x"] + dropped
-    index = (*(None if axis == "x" else slice(None) for axis in op.new_order), *[0] * len(dropped))
-    index = (*index, Ellipsis)
+    kept = [None if axis == "x" else slice(None) for axis in op.new_order]
+    index = (*kept, *[0] * len(dropped), Ellipsis)
     if order == sorted(order):
         return lambda x: x[index]
     return lambda x: x.transpose(order)[index]
@@ -116,7 +117,7 @@ def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
 
 @numpy_function.register
 def _reduce(op: CAReduce, node: Apply) -> NodeFunction:
-    ufunc = {
+    ufunc: Any = {
         aes.Add: np.add,
         aes.Mul: np.multiply,
         aes.AND: np.bitwise_and,

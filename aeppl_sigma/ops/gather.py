@@ -1,5 +1,7 @@
 """Gathers that keep fusion possible, and the sums that undo them."""
 
+import math
+from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
@@ -144,6 +146,7 @@ class Take(KernelOp):
 class SegmentSum(KernelOp):
     """The transpose of `Take`. An axis of length 1 is broadcast to all the segments' entries."""
 
+    source = "interpreter.cpp"
     __props__ = ("axis",)
 
     def __init__(self, axis: int) -> None:
@@ -160,6 +163,17 @@ class SegmentSum(KernelOp):
             total = np.zeros((int(count), *x.shape[1:]), x.dtype)
             np.add.at(total, segments, x)
             return np.moveaxis(total, 0, self.axis)
+
+        return add_up
+
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        if node.outputs[0].dtype not in ("float32", "float64"):
+            return self.numpy_form(node)
+
+        def add_up(x: np.ndarray, segments: np.ndarray, count: Any) -> np.ndarray:
+            before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
+            x = x.reshape(math.prod(before), x.shape[self.axis], math.prod(after))
+            return kernel.segment_sum(x, segments, int(count)).reshape(*before, count, *after)
 
         return add_up
 

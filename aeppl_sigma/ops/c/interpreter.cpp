@@ -1,6 +1,7 @@
 // The kernel of every contraction and fused expression.
 #include "binding.h"
 #include "interpreter.h"
+#include "segments.h"
 
 using namespace sigma;
 
@@ -64,4 +65,9 @@ static PyObject* describe(Arguments) {
   return Py_BuildValue("si", SIGMA_INSTRUCTIONS(SIGMA_WORD), SIGMA_VECTOR_BYTES);
 }
 
-SIGMA_MODULE(SIGMA_FUNCTION(run), SIGMA_FUNCTION(describe))
+// In this module because its users need both, and another would be another compiler run.
+static PyObject* segment_sum(Arguments args) {
+  return is_float32(args[0]) ? segment_sum_as<float>(args) : segment_sum_as<double>(args);
+}
+
+SIGMA_MODULE(SIGMA_FUNCTION(run), SIGMA_FUNCTION(describe), SIGMA_FUNCTION(segment_sum))

@@ -9,6 +9,7 @@
 namespace sigma {
 
 constexpr int max_loops = 40;
+constexpr int64_t streamed_bytes = 1 << 20;  // an input larger than this is taken to be out of cache
 
 // In the plan this is followed by its loops, loads, instructions and stores.
 struct Stage {
@@ -47,8 +48,7 @@ template <class T> class Walk {
       : stage_(stage),
         arrays_(arrays),
         task_(task),
-        size_(stage.loops()[stage.row_loop].block *
-              round_up_to_lanes<T>(stage.loops()[stage.column_loop].block)),
+        size_(register_size(stage)),
         memory_((stage.n_registers + LogSumExp<T>::registers) * size_ +
                 stage.n_registers * sizeof(Slot) / sizeof(T)),
         slots_((Slot*)&memory_[(stage.n_registers + LogSumExp<T>::registers) * size_]) {
@@ -81,6 +81,12 @@ template <class T> class Walk {
     int64_t rows, columns;
   };
 
+  // With some to spare, so that registers do not all begin in the same set of the cache.
+  static int64_t register_size(const Stage& stage) {
+    int64_t columns = round_up_to_lanes<T>(stage.loops()[stage.column_loop].block);
+    return stage.loops()[stage.row_loop].block * columns + 192 / sizeof(T);
+  }
+
   int64_t length(int64_t l) const {
     int64_t block = stage_.loops()[l].block;
     return to_[l] - at_[l] < block ? to_[l] - at_[l] : block;
@@ -106,6 +112,9 @@ template <class T> class Walk {
       Slot& slot = slots_[i];
       if (slot.source == w.start && slot.rows == rows_ && slot.columns == columns_) continue;
       const char* end = arrays_[load->array] + load->reach;
+      if (load->reach > streamed_bytes) {
+        ahead_ = w.start + (rows_ > 1 ? rows_ * w.row_step : columns_ * w.column_step);
+      }
       slot = {fetch(w, load->kind, end, &memory_[i * size_]), w.start, rows_, columns_};
     }
   }
@@ -136,7 +145,7 @@ template <class T> class Walk {
         accumulate(x, to, first, -infinity<T>, [](V a, V b) { return maximum(a, b); });
       } else {
         // Such a store is alone in its stage, and its reduced loops are the innermost.
-        LogSumExp<T> running(&memory_[stage_.n_registers * size_], size_);
+        LogSumExp<T> running(&memory_[stage_.n_registers * size_], size_, ahead_);
         if (to.column_step) running.add_columns(x, to, first);
         else running.add_rows(x, to, first);
         if (last) running.finish(to);
@@ -149,6 +158,7 @@ template <class T> class Walk {
   int64_t task_, size_, rows_, columns_;
   Buffer<T> memory_;
   Slot* slots_;
+  const char* ahead_ = (const char*)memory_.data();  // a guess at the next tile of a large input
   int64_t at_[max_loops], from_[max_loops], to_[max_loops];
 };
 

@@ -105,9 +105,19 @@ template <class T> struct LogSumExp {
   typedef Vec<T> V;
   static constexpr int registers = 4;
   T *peak, *total, *row_peak, *row_total;
+  const char* ahead;  // memory to prefetch while the exps keep the core busy
 
-  LogSumExp(T* memory, int64_t size)
-      : peak(memory), total(peak + size), row_peak(total + size), row_total(row_peak + size) {}
+  LogSumExp(T* memory, int64_t size, const char* ahead)
+      : peak(memory),
+        total(peak + size),
+        row_peak(total + size),
+        row_total(row_peak + size),
+        ahead(ahead) {}
+
+  static SIGMA_INLINE void prefetch(const char*& next) {
+    __builtin_prefetch(next, 0, 2);
+    next += SIGMA_VECTOR_BYTES;
+  }
 
   // One exp, whichever side is the larger.
   SIGMA_INLINE void merge(int64_t i, V new_peak, V new_total, bool fresh) {
@@ -124,6 +134,7 @@ template <class T> struct LogSumExp {
   // Along the rows: each row's maximum, and then its sum.
   void add_rows(const Operand& x, const Window& to, bool fresh) {
     const T none = -infinity<T>;
+    const char* next = ahead;
     auto same = [](V v) { return v; };
     auto larger = [](V a, V b) { return vmax(a, b); };
     auto plus = [](V a, V b) { return a + b; };
@@ -134,7 +145,7 @@ template <class T> struct LogSumExp {
     for (int64_t r = 0; r < to.rows; r++) {
       const char* row = x.start + r * x.row_step;
       T top = row_peak[r];
-      auto term = [top](V v) { return vexp<true>(v - top); };
+      auto term = [&](V v) { return prefetch(next), vexp<true>(v - top); };
       auto nan_or_one = [](V v) { return v != v ? v : splat(T(1)); };
       row_total[r] = sum_lanes(
           top - top == 0 ? fold_row(row, x.vector_step, to.columns, none, V{}, term, plus)
@@ -151,11 +162,12 @@ template <class T> struct LogSumExp {
   // Across the rows, or from tile to tile: every column is a result of its own.
   void add_columns(const Operand& x, const Window& to, bool fresh) {
     int64_t padded = round_up_to_lanes<T>(to.columns);
+    const char* next = ahead;
     for (int64_t r = 0; r < to.rows; r++, fresh = fresh && to.row_step) {
       const char* from = x.start + r * x.row_step;
       int64_t first = to.row_step ? r * padded : 0;
       for (int64_t i = first; i < first + padded; i += lanes<T>, from += x.vector_step)
-        merge(i, load((const T*)from), splat(T(1)), fresh);
+        prefetch(next), merge(i, load((const T*)from), splat(T(1)), fresh);
     }
   }
 

@@ -53,7 +53,7 @@ def multiply(a: Term, b: Term) -> Term:
         return apply("multiply", a, b)
     if a.name == "negative":
         a, b = a.operands[0], negative(b)
-    if a.name == "multiply" and 1e-8 < abs((a.operands[1].value or 0) * b.value) < 1e8:
+    if a.name == "multiply" and 1e-8 < abs((a.operands[1].value or 0) * (b.value or 0)) < 1e8:
         a, b = a.operands[0], apply("multiply", a.operands[1], b)
     return a if b is ONE else apply("negative", a) if b.value == -1 else apply("multiply", a, b)
 

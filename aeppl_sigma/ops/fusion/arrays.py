@@ -130,7 +130,7 @@ class ArrayRunner:
         return merge(results, block(whole * step, rest), whole * step) if rest else results
 
     def _values(self, order: Sequence[int], inputs: dict[int, Any], roots: set[int]) -> dict:
-        code, values = self.program.code, {}
+        code, values = self.program.code, dict[int, Any]()
         last_use = {operand: position for position in order for operand in operands(code[position])}
         for position in order:
             name, *arguments = code[position]

@@ -17,7 +17,7 @@ def _constant_along_sum(values: Values, position: int, result: Shape) -> bool:
 
 def addends(values: Values, root: int) -> list[int]:
     """The log factors of a total, largest first."""
-    found, stack = [], [root]
+    found, stack = list[int](), [root]
     while stack and len(found) + len(stack) < 32:
         position = stack.pop()
         if values.code[position][0] == "logadd":

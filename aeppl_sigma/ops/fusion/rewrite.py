@@ -59,7 +59,7 @@ class _Fusion:
         inputs = [self._lazy(variable) for variable in node.inputs]
         wanted = inputs[:1] if isinstance(node.op, VIEWS) else inputs
         if node.nout == 1 and all(wanted) and opaque(node.outputs[0]):
-            result = lower(node.op, node, wanted)
+            result = lower(node.op, node, [x for x in wanted if x])
             if result is not None:
                 self.lazy[node.outputs[0]] = result
                 self.lowered.add(node.outputs[0])

@@ -12,7 +12,7 @@ from types import ModuleType
 from aeppl_sigma.ops.fusion import assembler, factoring, tiling
 from aeppl_sigma.ops.fusion.assembler import Store
 from aeppl_sigma.ops.fusion.program import IDENTITIES, Program, Shape, needed
-from aeppl_sigma.ops.fusion.tiling import Loop, Tiling, View
+from aeppl_sigma.ops.fusion.tiling import Loop, Tiling
 from aeppl_sigma.ops.fusion.values import FIRST_INPUT, SCRATCH, Signature, Values
 
 import numpy as np
@@ -102,11 +102,11 @@ class _Planner:
         """By a product of scaled exponentials if possible, redone in logs if that loses mass."""
         values, shape = self.values, store.view.shape(cells)
         worthwhile = math.prod(cells) >= max(32 * FEW_CELLS, 8 * math.prod(shape))
-        tables = worthwhile and factoring.two_tables(values, store.value, cells)
-        if not tables:
+        parts = factoring.two_tables(values, store.value, cells) if worthwhile else None
+        if parts is None:
             return self.stage(cells, [store])
         apply, zero = values.apply, values.constant(0.0)
-        tables = tuple(self._reduced(x, "sum", values.shapes[x], values.shapes[x]) for x in tables)
+        tables = [self._reduced(x, "sum", values.shapes[x], values.shapes[x]) for x in parts]
         peaks = [self._reduced(x, "max", values.shapes[x], shape) for x in tables]
         scaled = [apply("share", x, peak, zero) for x, peak in zip(tables, peaks)]
         total = self._reduced(apply("multiply", *scaled), "sum", cells, shape)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from aeppl_sigma.ops.fusion.program import Shape
 
-CACHE_BYTES = 24 << 10
-"""What the registers of a tile may take of the first-level cache."""
-TILE_BYTES = (1 << 10, 8 << 10)
+CACHE_BYTES = 96 << 10
+"""The room for a tile's registers. Spilling from the first cache costs less than small tiles."""
+TILE_BYTES = (4 << 10, 16 << 10)
 TASK_NS = 6_000
 MAX_TASKS = 128
 MAX_PARTIAL_CELLS = 1 << 21

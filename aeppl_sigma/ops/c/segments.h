@@ -1,0 +1,39 @@
+// Sums of the entries that share a segment.
+#pragma once
+
+#include "binding.h"
+#include "simd.h"
+
+namespace sigma {
+
+// x is (outer, entries, inner) and the result (outer, count, inner). Entries are added in order.
+template <class T> PyObject* segment_sum_as(Arguments args) {
+  Array x = contiguous<T>(args[0]), segments = contiguous<int64_t>(args[1]);
+  require(x.ndim() == 3 && (x.shape(1) == segments.size() || x.shape(1) == 1),
+          "segment_sum needs one segment for each entry");
+  int64_t outer = x.shape(0), n = segments.size(), inner = x.shape(2), count = args.integer(2);
+  const int64_t* segment = segments.data<int64_t>();
+  for (int64_t i = 0; i < n; i++) {
+    if (segment[i] >= -count && segment[i] < count) continue;
+    PyErr_SetString(PyExc_IndexError, "a segment is out of range");
+    throw PythonError{};
+  }
+  Array total = zeros<T>({outer, count, inner});
+  int64_t tasks = outer < 64 ? outer : 64, step = x.stride(1);
+  auto add = [&](int64_t task, int) {
+    for (int64_t o = outer * task / tasks; o < outer * (task + 1) / tasks; o++) {
+      const T* from = x.data<T>() + o * x.shape(1) * inner;
+      T* sums = total.data<T>() + o * count * inner;
+      for (int64_t i = 0; i < n; i++, from += step) {
+        T* to = sums + (segment[i] < 0 ? segment[i] + count : segment[i]) * inner;
+        int64_t k = 0;
+        for (; k + lanes<T> <= inner; k += lanes<T>) store(to + k, load(to + k) + load(from + k));
+        for (; k < inner; k++) to[k] += from[k];
+      }
+    }
+  };
+  without_gil([&] { parallel_for(tasks, outer * n * (1 + 0.3 * inner), add); });
+  return total.release();
+}
+
+}  // namespace sigma
