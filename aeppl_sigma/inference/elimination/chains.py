@@ -146,8 +146,8 @@ class _AppliedChain(Applied):
         if linked is not None:
             grid = linked.reshape(step.grid("pair")).transpose(0, 2, 1)
             linked = np.expand_dims(grid, (0, *range(3, step.time_axis)))
-        tables = [lazy.total(terms[role], ndim + 1 + (role == "pair")) for role in ROLES]
-        self.chain = Chain(step.shape, *tables, linked)
+        initial, unary, pair = (lazy.total(terms[role], ndim + 1) for role in ROLES)
+        self.chain = Chain(step.shape, initial, unary, pair, linked)
         total = self.chain.log_partition if semiring == "sum" else self._filter[1][..., -1]
         sizes = step.outputs[0].sizes
         groups = [(step.batch[:2], (step.outputs[0].count,)), *lazy.kept(sizes)]

@@ -70,8 +70,10 @@ def _compact(index: np.ndarray) -> np.ndarray:
 
 def _source(x: TensorVariable, axis: int, depth: int) -> tuple[TensorVariable, np.ndarray | None]:
     """A smaller tensor, and the index along `axis` at which it gives `x`; or `x` and None."""
-    node = x.owner if depth else None
-    op, index = node and node.op, None
+    node = x.owner
+    if node is None or depth == 0:
+        return x, None
+    op, index = node.op, None
     if isinstance(op, DimShuffle) and op.new_order[axis] != "x":
         source, index = _source(node.inputs[0], op.new_order[axis], depth - 1)
         source = source.dimshuffle(op.new_order)

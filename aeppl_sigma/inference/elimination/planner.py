@@ -67,7 +67,7 @@ class _Planner:
     def _take(self, step: Step) -> None:
         self.steps.append(step)
         self.room -= stored_bytes([step])
-        changed = {}
+        changed: dict[Block, None] = {}
         for scope in step.inputs:
             for block in scope.blocks:
                 del self.touching[block][scope]

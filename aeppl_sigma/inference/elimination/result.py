@@ -81,9 +81,8 @@ class Elimination:
         self.cells = float(sum(step.cells for step in self._steps))
         self.bytes_per_row = stored_bytes(self._steps)
         self.n_uniforms = sum(step.n_uniforms for step in self._steps)
-        self._taker: dict[Block | Scope, Step] = {
-            item: step for step in self._steps for item in (*step.blocks, *step.inputs)
-        }
+        self._taker: dict[Block | Scope, Step] = {b: s for s in self._steps for b in s.blocks}
+        self._taker.update({scope: step for step in self._steps for scope in step.inputs})
         scopes = [*self._scopes.values(), *(s for step in self._steps for s in step.outputs)]
         self._beliefs: dict[Block | Scope, TensorVariable] = dict.fromkeys(
             (scope for scope in scopes if not scope.slots), as_float(np.ones((1, 1)))

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from aeppl_sigma.graph.tables import Block, Slot
 
@@ -16,7 +17,7 @@ MAX_SLOTS = 24
 States = Mapping[Block, TensorVariable]
 """For each block, its entries' states in n draws: integers of shape ``(n, count)``."""
 
-Uniforms = TensorVariable | None
+Uniforms: TypeAlias = TensorVariable | None
 """A step's share of the uniforms of n draws, ``(n, Step.n_uniforms)``; None asks for the mode."""
 
 

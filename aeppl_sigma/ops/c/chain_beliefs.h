@@ -65,7 +65,7 @@ class Smoother {
       double inverse = 1 / sum_lanes(outside * local);
       V ahead = local * other * (inverse * weight);
 #pragma GCC unroll 8
-      for (int i = 0; i < rows; i++) products[i] += ahead * behind[i];
+      for (int i = 0; i < rows; i++) products[i] += ahead * spread_lane(behind, i);
       if (!unary.data) return;
       V result = message * ahead;
       if (unary.linear)

@@ -36,6 +36,15 @@ SIGMA_INLINE V first_lanes(V v, int64_t count, double fill) {
   return lane < double(count) ? v : splat(fill);
 }
 
+// Lane i of v, in every lane.
+SIGMA_INLINE V spread_lane(V v, int i) {
+#if defined(__clang__)
+  return splat(v[i]);
+#else
+  return __builtin_shuffle(v, Mask<double>{} + i);
+#endif
+}
+
 // In the following, value(i) is the vector at position i of a row of n.
 
 // Writes the row, and pads it with zeros.

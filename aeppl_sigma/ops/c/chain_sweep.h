@@ -244,7 +244,7 @@ class Sweep {
   // Whether `run_in_registers` can take the next step.
   bool fits_in_registers() const {
     return shape.states <= L && shape.tails == 1 && sequence.pair.stride == 0 &&
-           *sequence.linked[edge()];
+           here->linear() && *sequence.linked[edge()];
   }
 
   // Steps towards `end` for as long as no step needs care; returns how many it took. At each,
@@ -257,29 +257,34 @@ class Sweep {
 #pragma GCC unroll 8
     for (int i = 0; i < rows; i++) table[i] = i < n ? load(matrix + i * L) : V{};
     const V padding = first_lanes(V{}, n, 1);
-    const Sequence s = sequence;
+    const Series<const bool> linked = sequence.linked;
     const int64_t way = direction(), limit = least((end - t) * way, 1 << 14), lag = forward;
     V weighted = load(here->weighted.data()), message = {};
-    double peaks = 0, last_peak = 0;
-    int64_t taken = 0;
-    for (int64_t next = t + way; taken < limit; taken++, next += way) {
-      V sums[2] = {};
+    double total = 0, last_peak = 0, peaks[stretch], locals[(stretch + 2) * L];
+    int64_t taken = 0, next = t + way;
+    // Stretches start short, because what follows a step that needs care is wasted.
+    for (int64_t count = 0, k = 0; k == count && taken < limit; taken += k) {
+      count = least(least(8 + taken, stretch), limit - taken);
+      exponentiate_unaries<rows>(next, count, peaks, locals);
+      for (k = 0; k < count; k++, next += way) {
+        V sums[2];
 #pragma GCC unroll 8
-      for (int i = 0; i < rows; i++)
-        sums[i % 2] = i < 2 ? table[i] * weighted[i] : sums[i % 2] + table[i] * weighted[i];
-      V product = sums[0] + sums[1], unary = load_first(s.unary[next], n, -inf);
-      double peak = max_lanes(unary);
-      V local = flushed_exp(unary - peak), test = product + padding;
-      auto fine = (test >= linear_floor) & (test <= linear_ceiling) & (local <= 1.0);
-      if (any_lane(~fine) || !*s.linked[next - lag] || !visitor.accepts(next)) break;
-      visitor.visit(next, weighted, product, local, peak);
-      message = product, weighted = product * local;
-      peaks += last_peak = peak;
+        for (int i = 0; i < rows; i++) {
+          V term = table[i] * spread_lane(weighted, i);
+          sums[i % 2] = i < 2 ? term : sums[i % 2] + term;
+        }
+        V product = sums[0] + sums[1], local = load(locals + k * n), test = product + padding;
+        bool fine = !any_lane(vmin(vmax(test, splat(linear_floor)), splat(linear_ceiling)) != test);
+        if (!fine || !*linked[next - lag] || !visitor.accepts(next)) break;
+        visitor.visit(next, weighted, product, local, peaks[k]);
+        message = product, weighted = product * local;
+        total += last_peak = peaks[k];
+      }
     }
     if (!taken) return 0;
     t += taken * way;
-    scale += peaks + double(taken) * transition->shift;
-    here->assign(message, s.unary[t], last_peak, weighted);
+    scale += total + double(taken) * transition->shift;
+    here->assign(message, sequence.unary[t], last_peak, weighted);
     spend(taken * 16);
     return taken;
   }
@@ -291,6 +296,28 @@ class Sweep {
   }
 
  private:
+  static constexpr int64_t stretch = 64;
+
+  // For `count` steps: the peak of each unary row, and exp(row - peak). The rows are packed, so
+  // that one exp serves several. A row without a finite peak gives zeros, and leaves no path.
+  template <int rows>
+  void exponentiate_unaries(int64_t first, int64_t count, double* peaks, double* out) const {
+    const int n = int(shape.states);
+    const double* row = sequence.unary[first];
+    for (int64_t k = 0, stride = sequence.unary.stride * direction(); k < count; k++, row += stride) {
+      V unary = load_first(row, n, -inf), peak = vmax(swap_lanes<1>(unary), unary);
+      if constexpr (rows > 2) peak = vmax(swap_lanes<2>(peak), peak);
+      if constexpr (rows > 4) peak = vmax(swap_lanes<4>(peak), peak);
+      peaks[k] = peak[0] + (any_lane(unary != unary) ? not_a_number<double> : 0);
+      store(out + k * n, unary - peak);
+    }
+    store(out + count * n, V{});
+    for (int64_t i = 0; i < count * n; i += L) {
+      V x = load(out + i);
+      store(out + i, x > -700.0 ? vexp(vmax(x, splat(-700.0))) : V{});
+    }
+  }
+
   void weigh() {
     if (!alive()) return;
     here->weigh(sequence.unary[t]);
@@ -333,7 +360,7 @@ inline void store_messages(Sweep& sweep, int64_t end, double* messages) {
     for (int64_t i = 0; i < n; i += L) write(messages + sweep.t * n, i, n, load(&sweep.here->message[i]));
     if (sweep.t != end && sweep.fits_in_registers())
       with_rows(n, [&](auto rows) { return sweep.run_in_registers<rows.value>(end, storing); });
-    if (sweep.t == end) return;
+    if (sweep.t == end || !sweep.alive()) return;
     sweep.step();
   }
 }
