@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,10 +21,12 @@ def run(path: Path) -> nbformat.NotebookNode:
     notebook = nbformat.read(path, as_version=4)
     # With no folders to search, the only kernel is this interpreter.
     manager = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    manager.transport = "ipc" if os.name == "posix" else "tcp"
     client = NotebookClient(notebook, manager, timeout=600, record_timing=False)
     client.coalesce_streams = True
-    client.execute(cwd=path.parent, cleanup_kc=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        if os.name == "posix":
+            manager.transport, manager.ip = "ipc", f"{scratch}/kernel"
+        client.execute(cwd=scratch, cleanup_kc=True)
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]

@@ -84,7 +84,7 @@ class LinkData:
         self.to_fn: bool = bool(to_fn)
         self.epsilon: float = epsilon
         self.worst_case: bool = worst_case
-        self.attr = kwargs
+        self.attr: dict[str, Any] = kwargs
         self.pretty_log: dict[str, Any] = {}
         self.reset_shape(msg_shape)
 
