@@ -8,10 +8,8 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import validation
 from aeppl_sigma.graph.links import Nodes
 from aeppl_sigma.graph.nodes import FactorNode
-from aeppl_sigma.graph.records import Factor, GraphVariable, suggestion
+from aeppl_sigma.graph.records import Factor, GraphVariable, find_variable
 from aeppl_sigma.graph.tables import Block, Slot, Table
-
-import numpy as np
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -31,6 +29,7 @@ class FactorGraph:
 
     Examples
     --------
+    >>> import numpy as np
     >>> g = FactorGraph()
     >>> g.add_variable("pixel", states=2, batch_shape=(4,))
     >>> g.add_factor(["pixel"], np.log([0.8, 0.2]))
@@ -62,9 +61,7 @@ class FactorGraph:
 
     def variable(self, name: Any) -> GraphVariable:
         """The variable called `name`, or a `ModelError` that offers the nearest name."""
-        if isinstance(name, str) and name in self.variables:
-            return self.variables[name]
-        raise ModelError(f"The graph has no variable {name!r}. {suggestion(name, self.variables)}")
+        return find_variable(self.variables, name)
 
     def add_variable(
         self,
@@ -168,16 +165,8 @@ class FactorGraph:
             slots = tuple([self.variable(item).whole for item in scope])
             if not any(slot.block.shape for slot in slots):
                 return slots, ()
-        blocks, entries = zip(*map(self._read_position, scope))
-        return validation.aligned_slots(name, blocks, entries)
-
-    def _read_position(self, item: Any) -> tuple[Block, np.ndarray]:
-        if isinstance(item, Slot):
-            variable = self.variable(item.block.name)
-            return variable.block, variable.whole.entries[item.entries]
-        name, *index = item if isinstance(item, (tuple, list)) and item else [item]
-        variable = self.variable(name)
-        return variable.block, validation.selected_entries(variable, tuple(index))
+        chosen, entries = zip(*(validation.read_position(self.variables, item) for item in scope))
+        return validation.aligned_slots(name, [variable.block for variable in chosen], entries)
 
     def tables(self) -> tuple[dict[str, Block], list[Table]]:
         """The graph as the engine sees it: its blocks by name, and a table for each factor."""

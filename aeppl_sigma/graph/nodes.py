@@ -123,16 +123,20 @@ class FactorNode(Node):
         heard: dict[Any, Message] = {}
         for link in self.in_links:
             message = link.read()
-            if "ports" in link.attr:
-                heard.update(link.attr["ports"].split(message))
+            if ports := ports_of(link):
+                heard.update(ports.split(message))
             elif message is not None:
                 heard[link.vn] = message
         for link in self.out_links:
-            if "ports" in link.attr:
-                ports = link.attr["ports"]
+            if ports := ports_of(link):
                 link.write(ports.join([reply(self, target, heard) for target in ports.neighbours]))
             else:
                 link.write(reply(self, cast(VariableNode, link.vn), heard))
+
+
+def ports_of(link: Any) -> Any:
+    """The `plates.Ports` of a link that a `FactorGraph` built; None for one that a user wired."""
+    return link.attr.get("ports")
 
 
 def reply(node: FactorNode, target: VariableNode, heard: Mapping[VariableNode, Message]) -> Message:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import MessageError
-from aeppl_sigma.graph.nodes import FactorNode, VariableNode
+from aeppl_sigma.graph.nodes import FactorNode, VariableNode, ports_of
 from aeppl_sigma.graph.records import Factor, GraphVariable
 from aeppl_sigma.messages import Message, MessageType, Variable, VariableMetatype, constraints
 from aeppl_sigma.messages.tensors import as_tensor, fold
@@ -79,9 +79,10 @@ class PlateNode(VariableNode):
         heard = self._heard()
         finite, zeros = self._sums(heard)
         for link in self.out_links:
-            entries = link.attr["ports"].entries
-            own_finite, own_zeros = heard.get(link.attr["ports"], (0, 0))
-            others = finite[entries] - own_finite, zeros[entries] - own_zeros
+            entries = ports_of(link).entries
+            index = constant(entries)
+            own_finite, own_zeros = heard.get(ports_of(link), (0, 0))
+            others = finite[index] - own_finite, zeros[index] - own_zeros
             shape = (len(entries), self.size)
             link.write(self.message(at.specify_shape(_with_zeros(*others), shape), entries))
 
@@ -90,7 +91,7 @@ class PlateNode(VariableNode):
         heard = {}
         for link in self.in_links:
             if link.memory is not None:
-                ports = link.attr["ports"]
+                ports = ports_of(link)
                 weights = log_weights_of(link.memory, self, len(ports.entries))
                 zero = at.eq(weights, -np.inf)
                 heard[ports] = at.switch(zero, as_float(0), weights), as_float(zero)

@@ -1,7 +1,7 @@
 """The light records in which a `FactorGraph` keeps its variables and factors."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,14 @@ class GraphVariable:
     def size(self) -> int:
         """The number of states or particles."""
         return self.block.size
+
+
+def find_variable(variables: Mapping[str, GraphVariable], key: Any) -> GraphVariable:
+    """The variable for a name or a node, or a `ModelError` that offers the nearest name."""
+    name = getattr(key, "name", key)
+    if isinstance(name, str) and name in variables:
+        return variables[name]
+    raise ModelError(f"The graph has no variable {key!r}. {suggestion(name, variables)}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.graph.records import Factor, GraphVariable
+from aeppl_sigma.graph.records import Factor, GraphVariable, find_variable
 from aeppl_sigma.graph.tables import Block, Slot
 
 import aesara.tensor as at
@@ -112,6 +112,18 @@ def selected_entries(variable: GraphVariable, index: tuple[Any, ...]) -> np.ndar
         raise ModelError(
             f"Cannot index {variable.name!r}, whose batch shape is {variable.batch_shape}: {error}."
         ) from None
+
+
+def read_position(
+    variables: Mapping[str, GraphVariable], item: Any
+) -> tuple[GraphVariable, np.ndarray]:
+    """The variable and the entries that one position of a scope picks."""
+    if isinstance(item, Slot):
+        variable = find_variable(variables, item.block)
+        return variable, variable.whole.entries[item.entries]
+    name, *index = item if isinstance(item, (tuple, list)) and item else [item]
+    variable = find_variable(variables, name)
+    return variable, selected_entries(variable, tuple(index))
 
 
 def aligned_slots(
@@ -279,7 +291,8 @@ def _members(factor: Factor, chosen: np.ndarray) -> Factor:
     values: Any = factor.log_values
     count, *sizes = _shape_of(values)
     if count != 1:
-        values = _with_shape(values[chosen], [len(chosen), *sizes])
+        index = chosen if isinstance(values, np.ndarray) else constant(chosen)
+        values = _with_shape(values[index], [len(chosen), *sizes])
     slots = tuple(Slot(slot.block, _frozen(slot.entries[chosen])) for slot in factor.slots)
     return dataclasses.replace(factor, slots=slots, count=len(chosen), log_values=values)
 

@@ -11,7 +11,6 @@ from aeppl_sigma.graph.tables import Block, Slot, Table
 from aeppl_sigma.inference.loopy import (
     TablePropagation,
     bethe_log_partition,
-    infer_loopy,
     loopy_log_evidence,
     propagation,
 )
@@ -27,7 +26,8 @@ from tests.factor_graphs import Enumerated, Pairwise, grid, grid_edges, random_t
 
 
 def loopy(graph, realized=None, inputs=None, device="cpu", **settings):
-    return infer_loopy(graph, realized, sg.Loopy(**settings), inputs, device, progress=False)
+    method = sg.Loopy(**settings)
+    return sg.infer(graph, realized=realized, inputs=inputs, method=method, device=device)
 
 
 def random_grid(seed=0, height=3, width=3, states=2, coupling=0.5):
@@ -82,11 +82,16 @@ def frustrated():
 def test_sprinkler_counts_its_loop_twice():
     post = loopy(sprinkler())
     assert post["w"].probs[1] == pytest.approx(0.5985, abs=1e-5)
-    assert Enumerated(sprinkler()).marginal("w")[0, 1] == pytest.approx(0.6471)
+    assert sg.infer(sprinkler())["w"].probs[1] == pytest.approx(0.6471)
     assert post.log_evidence == pytest.approx(0, abs=1e-5)
     assert post.converged and not post.exact and "approximate" in repr(post.plan)
     assert np.isnan(post.log_evidence_se) and np.isnan(post["w"].mcse)
     assert post.residuals[-1] <= 1e-6 < post.residuals[-2]
+
+
+def test_sprinkler_from_its_file(data_dir):
+    graph = sg.read_network(data_dir / "bif-dialects" / "agrum-WaterSprinkler.bif")
+    assert loopy(graph)["w"].probs[1] == pytest.approx(0.5985, abs=1e-5)
 
 
 def test_evidence_that_cuts_the_loop_makes_it_exact():
@@ -345,6 +350,8 @@ def test_a_rule_runs_beside_tables_and_follows_its_attributes():
     assert np.isnan(post.log_evidence) and all(link.memory is None for link in rule.out_links)
     with pytest.raises(sg.ModelError, match="table for every factor"):
         post.mode()
+    with pytest.raises(sg.ModelError, match="'diagonal' has an update rule"):
+        sg.infer(graphs[1])
 
 
 def test_a_rule_with_inputs_zeros_and_faults():
@@ -365,6 +372,15 @@ def test_a_rule_with_inputs_zeros_and_faults():
             loopy(graph, realized, {power: 2})
     with pytest.raises(sg.ModelError, match="sent NaN"):
         loopy(graph, inputs={power: -1})
+
+
+def test_a_rule_that_needs_numbers_is_told_why_it_gets_none():
+    class Eager(sg.FactorNode):
+        def message_to(self, target, incoming):
+            return sum(incoming.values()).eval()
+
+    with pytest.raises(sg.MessageError, match="Eager.*symbolic messages"):
+        loopy(grid(2, 2, np.zeros(2), Eager("eager")))
 
 
 def test_the_links_of_a_run_are_a_fixed_point_of_the_nodes():

@@ -4,7 +4,9 @@ Each variable's best state alone is not enough: under ties, these may belong to 
 """
 
 import dataclasses
+from bisect import bisect_right
 from functools import cached_property
+from itertools import accumulate
 
 from aeppl_sigma.errors import ImpossibleEvidence, NotConverged
 from aeppl_sigma.inference.loopy.layout import Layout, Weights, hops_from_roots
@@ -111,24 +113,22 @@ class _Decoder:
         return all((values > -np.inf).all() for values in picked)
 
     @cached_property
-    def _links(self) -> tuple[np.ndarray, np.ndarray]:
-        """The (group, factor, slot) of the edges, sorted by variable, and where each starts."""
-        places = [
-            np.insert(np.indices(group.variables.shape).reshape(2, -1), 0, number, axis=0)
-            for number, group in enumerate(self.schedule.groups)
-        ]
-        order = np.argsort(self.schedule.edges, kind="stable")
-        firsts = np.searchsorted(self.schedule.edges[order], np.arange(len(self.schedule.starts)))
-        return np.hstack([np.zeros((3, 0), int), *places]).T[order], firsts
+    def _edges(self) -> tuple[np.ndarray, np.ndarray, list[int]]:
+        """The edges sorted by variable, where each variable's begin, and each group's first."""
+        edges, sizes = self.schedule.edges, [group.variables.size for group in self.schedule.groups]
+        firsts = np.cumsum(np.bincount(edges + 1, minlength=len(self.schedule.starts)))
+        return np.argsort(edges, kind="stable"), firsts, list(accumulate(sizes, initial=0))
 
     @cached_property
     def _incoming(self) -> list[list[np.ndarray]]:
         return self.run.incoming(self.schedule)
 
     def _best_state(self, variable: int, states: np.ndarray) -> int:
-        places, firsts = self._links
+        edges, firsts, offsets = self._edges
         scores = self.run.prior[self.schedule.starts[variable] : self.schedule.starts[variable + 1]]
-        for number, factor, slot in places[firsts[variable] : firsts[variable + 1]].tolist():
+        for edge in edges[firsts[variable] : firsts[variable + 1]].tolist():
+            number = bisect_right(offsets, edge) - 1
+            factor, slot = divmod(edge - offsets[number], len(self.schedule.groups[number].sizes))
             scores = scores + self._message(number, factor, slot, states)
         return int(scores.argmax())
 

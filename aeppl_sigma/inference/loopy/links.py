@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.graph.links import Nodes
+from aeppl_sigma.graph.nodes import ports_of
 from aeppl_sigma.inference.loopy.prepared import Query
 from aeppl_sigma.inference.loopy.propagation import Run
 from aeppl_sigma.ops.loopy import without_own
@@ -28,7 +29,7 @@ def links_of(query: Query, run: Run) -> "nx.DiGraph":
         for links, weights in (node.out_links, sent), (node.in_links, received):
             by_neighbour = dict(zip(node.neighbours, weights))
             for link in links:
-                ports = link.attr["ports"]
+                ports = ports_of(link)
                 joined = np.concatenate([by_neighbour[neighbour] for neighbour in ports.neighbours])
                 link.write(ports.neighbours[0].message(joined, ports.entries), check_diff=False)
                 link.new = not run.converged

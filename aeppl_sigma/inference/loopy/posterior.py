@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from aeppl_sigma.backend.progress import progress as progress_bar
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.graph import GraphVariable, validation
-from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.graph.records import find_variable
 from aeppl_sigma.inference.discrete import infer_graph
 from aeppl_sigma.inference.discrete.results import marginal_of, values_of
 from aeppl_sigma.inference.loopy.beliefs import Beliefs
@@ -58,14 +58,8 @@ class LoopyPosterior(Posterior):
         """`values` without their leading axis, unless the evidence has rows."""
         return values[0, ...] if self._query.evidence.rows is None else values
 
-    def _variable(self, key: Any) -> GraphVariable:
-        name = getattr(key, "name", key)
-        if not (isinstance(name, str) and name in self._variables):
-            raise ModelError(f"The graph has no variable {key!r}. {suggestion(key, self.names)}")
-        return self._variables[name]
-
     def __getitem__(self, key: Any) -> Marginal:
-        variable = self._variable(key)
+        variable = find_variable(self._variables, key)
         probs = self._beliefs.belief(variable.block)
         probs = self._by_row(probs.reshape(len(probs), *variable.batch_shape, variable.size))
         marginal = marginal_of(variable, probs)
@@ -85,7 +79,7 @@ class LoopyPosterior(Posterior):
 
     def _values(self, states_of: Callable[[GraphVariable], np.ndarray]) -> Values:
         def lookup(key: Any) -> np.ndarray:
-            variable = self._variable(key)
+            variable = find_variable(self._variables, key)
             return values_of(variable, np.asarray(states_of(variable)))
 
         return Values(self.names, lookup)
@@ -149,13 +143,11 @@ class LoopyPosterior(Posterior):
         """
         if self._beliefs.exact:
             return self._on_tree.joint(*variables)
-        items = [item if isinstance(item, (tuple, list)) and item else [item] for item in variables]
-        chosen = [self._variable(item[0]) for item in items]
-        entries = [validation.selected_entries(v, tuple(i[1:])) for v, i in zip(chosen, items)]
-        if entries and not any(entry.ndim for entry in entries):
-            wanted = [(v, int(entry)) for v, entry in zip(chosen, entries)]
+        wanted = [validation.read_position(self._variables, item) for item in variables]
+        if wanted and not any(entry.ndim for _, entry in wanted):
             if len(wanted) == 1:
-                return self._by_row(self._beliefs.belief(chosen[0].block)[:, wanted[0][1]])
+                ((variable, entry),) = wanted
+                return self._by_row(self._beliefs.belief(variable.block)[:, entry])
             for number in self._beliefs.layout.places:
                 if (table := self._joint_in(number, wanted)) is not None:
                     return self._by_row(table)
@@ -165,7 +157,7 @@ class LoopyPosterior(Posterior):
         )
 
     def _joint_in(
-        self, number: int, wanted: Sequence[tuple[GraphVariable, int]]
+        self, number: int, wanted: Sequence[tuple[GraphVariable, np.ndarray]]
     ) -> np.ndarray | None:
         """The belief about `wanted` of a wiring's first factor that touches all of them."""
         slots = self._beliefs.layout.wirings[number].slots

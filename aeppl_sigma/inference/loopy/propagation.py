@@ -20,6 +20,9 @@ Advance = Callable[..., None]
 _CALL_SECONDS = 0.3
 """How long one call of the compiled sweeps should take, between two reports of progress."""
 
+_BATCH = 128
+"""The kernel is costly to set up and notices Ctrl-C itself, so a call may always run this many."""
+
 _PATIENCE = 500
 """A run gives up when this many sweeps, over 1 - damping, cut the residual by under a tenth."""
 
@@ -76,9 +79,7 @@ class Propagation:
         self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes | None, int | None] = {}
         # A cautious guess, which the first call replaces.
-        self._sweep_seconds = 1e-6 + (layout.cells + 10 * layout.links) * (
-            1e-9 if self.native else 1e-8
-        )
+        self._sweep_seconds = 1e-6 + 1e-8 * (layout.cells + 10 * layout.links)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_functions": {}}
@@ -156,7 +157,7 @@ class Propagation:
         controls = [np.array(value, self.layout.dtype) for value in (damping, epsilon)]
         end = len(run.residuals) + n
         while True:
-            fitting = int(_CALL_SECONDS / self._sweep_seconds) + 1
+            fitting = max(int(_CALL_SECONDS / self._sweep_seconds), _BATCH if self.native else 1)
             limit = min(end - len(run.residuals), fitting, MAX_SWEEPS)
             began = time.perf_counter()
             residuals = self._call(run, maximise, controls, limit)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant, leaves, placeholder
-from aeppl_sigma.errors import ModelError
+from aeppl_sigma.errors import MessageError, ModelError
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import Factor
 from aeppl_sigma.inference.discrete.tables import values_at
 from aeppl_sigma.inference.loopy.layout import Layout
 from aeppl_sigma.inference.loopy.propagation import Propagation, Run, sweep_inputs
-from aeppl_sigma.ops import compile_graph, segment_sum
+from aeppl_sigma.ops import compile_graph, segment_sum, take
 from aeppl_sigma.ops.loopy import LoopySweeps, without_own, write_link
 
 import aesara.tensor as at
@@ -87,7 +87,13 @@ def _replies(
     """The log weights that a rule sends to each slot, given each link's memory and cells."""
     heard = {}
     for neighbour, slot, (own, cells) in zip(rule.node.neighbours, rule.slots, links):
-        gathered = totals[cells.reshape(own.type.shape)]
+        gathered = take(totals, cells, 0).reshape(own.type.shape)
         weights = at.specify_shape(without_own(at, gathered, own), own.type.shape)
         heard[neighbour] = neighbour.message(weights, slot.entries)
-    return [log_weights_of(reply(rule.node, v, heard), v, rule.count) for v in heard]
+    try:
+        return [log_weights_of(reply(rule.node, v, heard), v, rule.count) for v in heard]
+    except MessageError as error:
+        raise MessageError(
+            f"Loopy could not compile the rule of {rule.node!r}, which it calls with symbolic "
+            f"messages that have no values yet. {error}"
+        ) from error
