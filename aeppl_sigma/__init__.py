@@ -11,8 +11,12 @@ from aeppl_sigma.errors import (
     TooLarge,
 )
 from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
+from aeppl_sigma.inference.evidence import log_evidence
+from aeppl_sigma.inference.infer import infer
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+from aeppl_sigma.inference.model_graph import factor_graph
 from aeppl_sigma.io import read_evidence, read_network
+from aeppl_sigma.measurable import log_density, marginal_rewriter, marginalize, recover
 from aeppl_sigma.messages import (
     LinkData,
     Message,
@@ -46,7 +50,14 @@ __all__ = [
     "VariableMetatype",
     "VariableNode",
     "constraints",
+    "factor_graph",
+    "infer",
+    "log_evidence",
     "read_evidence",
     "read_network",
+    "log_density",
+    "marginal_rewriter",
+    "marginalize",
+    "recover",
     "truncated",
 ]

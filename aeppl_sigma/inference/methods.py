@@ -134,8 +134,13 @@ class Loopy(Method):
         _require(self.sweeps is None or count, "sweeps", "a whole number", self.sweeps)
 
 
+_DEFAULT = Auto()
+
+
 def as_method(method: Method | None) -> Method:
     """`method`, checked, or the default."""
+    if method is None:
+        return _DEFAULT
     expected = "Auto(), Exact(), Lattice(...) or Loopy(...)"
-    _require(method is None or isinstance(method, Method), "method", expected, method)
-    return method or Auto()
+    _require(isinstance(method, Method), "method", expected, method)
+    return method

@@ -69,6 +69,15 @@ class Lifter:
             self._seen.update(node.outputs)
         return self._get(expression)
 
+    def assemble(self, parts: Sequence[Lifted], shape: tuple[int, ...]) -> Lifted:
+        """A plate of events of `shape`, from one plate for each coordinate of an event."""
+        ndim = len(parts[0].shape)
+        if ndim == len(shape):
+            return parts[0]
+        columns = [part.shuffled([*range(ndim), "x"]) for part in parts]
+        joined = moves.join(columns, ndim, parts[0].value.dtype)
+        return self.limits.stored(joined if joined.shape == shape else moves.reshape(joined, shape))
+
     def concrete(self, expression: Variable) -> np.ndarray:
         """The value of an expression of the inputs, which the plan then holds for alone."""
         value = np.array(self.model.examples.value(expression))
@@ -191,8 +200,8 @@ class Lifter:
     def _join(self, op: Op, node: Apply) -> list[Lifted]:
         output = node.outputs[0]
         if isinstance(op, MakeVector):
-            joined = self.stack([self._get(variable) for variable in node.inputs], output.dtype)
-            return [joined]
+            parts = [self._get(variable).with_ndim(1) for variable in node.inputs]
+            return [self.limits.stored(moves.join(parts, 0, output.dtype))]
         variables = node.inputs[1:]
         parts = [self._get(variable) for variable in variables]
         like = next(part for part, v in zip(parts, variables) if v in self._lifted)
@@ -202,12 +211,6 @@ class Lifter:
                 parts[position] = moves.as_states(self.concrete(variable), like) or parts[position]
         axis = int(at.get_scalar_constant_value(node.inputs[0])) % output.ndim
         return [self.limits.stored(moves.join(parts, axis, output.dtype))]
-
-    def stack(self, parts: Sequence[Lifted], dtype: str) -> Lifted:
-        """Tensors of one shape along a new last axis."""
-        ndim = len(parts[0].shape)
-        columns = [part.shuffled([*range(ndim), "x"]) for part in parts]
-        return self.limits.stored(moves.join(columns, ndim, dtype))
 
     @_register(_rule, indexing.READS)
     def _read(self, op: Op, node: Apply) -> list[Lifted]:

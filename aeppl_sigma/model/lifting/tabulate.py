@@ -113,7 +113,7 @@ def _flat(x: Lifted) -> TensorVariable:
     lattice = list(range(1, x.lead))
     long = [x.lead + axis for axis, size in enumerate(x.shape) if size != 1]
     if len(long) < 2:
-        return shuffle(x.value, [0, *(long or ["x"]), *lattice])
+        return shuffle(x.value, [0, long[0] if long else "x", *lattice])
     sizes = [x.shape[axis - x.lead] for axis in long]
     done: dict[tuple[TensorVariable, tuple], TensorVariable] = {}
 

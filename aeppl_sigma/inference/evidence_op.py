@@ -1,0 +1,224 @@
+"""The log evidence of a model as one Op, which plans when it first sees each set of shapes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.errors import ModelError, NotConverged
+from aeppl_sigma.inference.lattice.backends import Backend, Host, Traced
+from aeppl_sigma.inference.lattice.core import Dependence
+from aeppl_sigma.inference.lattice.integral import Integral
+from aeppl_sigma.inference.lattice.specialised import Specialised
+from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.query import Query
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import numpy as np
+from aesara.compile.mode import optdb
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.gradient import DisconnectedType, grad_not_implemented, grad_undefined
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.fg import FunctionGraph
+from aesara.graph.rewriting.basic import in2out, node_rewriter
+
+_KEPT_SHAPES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Integrand:
+    """What is summed out, and how.
+
+    Attributes
+    ----------
+    model
+        A `Query`, which is read anew for new shapes and whose inputs are checked; or one reading,
+        for which invalid parameters give ``-inf``, and a lattice that fails gives NaN.
+    """
+
+    model: Query | Specialised
+    method: Method
+    seed: int
+
+
+class Evidence(KernelOp):
+    """From the inputs of a model to its log evidence, and the gradients in those at `wrt`."""
+
+    __props__ = ("integrand", "wrt")
+
+    def __init__(self, integrand: Integrand, wrt: tuple[int, ...] = ()) -> None:
+        self.integrand, self.wrt = integrand, wrt
+
+    def __str__(self) -> str:
+        return f"Evidence{{gradients={list(self.wrt)}}}" if self.wrt else "Evidence"
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [placeholder(()), *(inputs[i].type() for i in self.wrt)])
+
+    def infer_shape(self, fgraph: Any, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [(), *(shapes[i] for i in self.wrt)]
+
+    def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
+        return False
+
+    def L_op(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
+        if any(not isinstance(x.type, DisconnectedType) for x in cotangents[1:]):
+            why = "The log evidence has no second derivatives: take differences of its gradient."
+            return [grad_not_implemented(self, i, x, why) for i, x in enumerate(inputs)]
+        wrt = tuple(i for i, x in enumerate(inputs) if "float" in x.dtype)
+        gradients = dict(zip(wrt, Evidence(self.integrand, wrt).make_node(*inputs).outputs[1:]))
+        return [
+            cotangents[0] * gradients[i] if i in wrt else grad_undefined(self, i, x)
+            for i, x in enumerate(inputs)
+        ]
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return _Runner(node)
+
+    def fastest_form(self, node: Apply) -> NodeFunction:
+        return _Runner(node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return _Runner(node).trace
+
+
+class _Runner:
+    """Runs one node, and keeps a compiled function for each of the last few shapes."""
+
+    def __init__(self, node: Apply) -> None:
+        self.node, self.integrand, self.wrt = node, node.op.integrand, node.op.wrt
+        self.checked = isinstance(self.integrand.model, Query)
+        self.fixed = {i for i, x in enumerate(node.inputs) if isinstance(x, Constant)}
+        self._functions: dict[tuple, Callable[..., list[Any]]] = {}
+
+    def __call__(self, *values: Any) -> Any:
+        shapes = tuple([value.shape for value in values])
+        results = None
+        if (function := self._functions.get(shapes)) is not None:
+            try:  # noqa: SIM105
+                results = function(*values)
+            except IndexError:
+                pass  # data that index out of range, which the checks below will name
+        if results is None or not results[0]:
+            results = self._prepare(shapes, values)(*values)
+        # A gradient may be a view of an input, or of a constant.
+        return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
+
+    def _integral(self, values: Sequence[Any], validate: bool) -> Integral:
+        model = self.integrand.model
+        specialised = model.specialised(values) if isinstance(model, Query) else model
+        if validate:
+            specialised.check_inputs(values)
+        example = values if self.checked else _examples_of(specialised)
+        return Integral(specialised, example, self.integrand.method, self.integrand.seed, self.wrt)
+
+    def _prepare(self, shapes: tuple, values: Sequence[Any]) -> Callable[..., list[Any]]:
+        """Raise if the inputs are invalid, and otherwise plan for them."""
+        integral = self._integral([np.array(value) for value in values], self.checked)
+        if self.checked:
+            integral.validity.check_states(values)
+            integral.validity.check_prior(integral.specialised.forward, values)
+        if len(self._functions) == _KEPT_SHAPES:
+            del self._functions[next(iter(self._functions))]
+        self._functions[shapes] = self._compile(integral, Host())
+        return self._functions[shapes]
+
+    def _compile(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]]:
+        """The function that gives whether its plan holds, and then the node's outputs."""
+        inputs = integral.specialised.model.inputs
+        dtypes = [output.dtype for output in self.node.outputs]
+        outputs = [x.astype(t) for x, t in zip(integral.graph(), dtypes)] if integral.direct else []
+        valid = integral.validity_graph(self.fixed if self.checked else range(len(inputs)))
+        function = backend.compile(inputs, [valid, *outputs])
+        return (
+            function if integral.direct else partial(self._on_lattice, integral, backend, function)
+        )
+
+    def _on_lattice(self, integral: Integral, backend: Backend, valid: Any, *values: Any) -> Any:
+        (holds,) = valid(*values)
+        if not backend.traced and not holds:
+            return [False]
+        try:
+            results = integral(values, backend)
+        except NotConverged:
+            if self.checked:
+                raise
+            results = [np.nan, *(np.full(values[i].shape, np.nan) for i in self.wrt)]
+        return [
+            holds,
+            *(backend.xp.asarray(x, v.dtype) for x, v in zip(results, self.node.outputs)),
+        ]
+
+    def trace(self, *values: Any) -> Any:
+        """The JAX form. Inputs that are invalid, or that the plan does not hold for, give NaN."""
+        backend = Traced()
+        examples, unknown = [], []
+        for position, (variable, value) in enumerate(zip(self.node.inputs, values)):
+            if isinstance(value, (np.ndarray, np.generic)):
+                examples.append(np.asarray(value, variable.dtype))
+            elif isinstance(variable, SharedVariable) and variable.get_value().shape == value.shape:
+                examples.append(variable.get_value())
+            else:
+                examples.append(np.ones(value.shape, variable.dtype))
+                unknown.append(position)
+        integral = self._traced_integral(examples, unknown)
+        holds, *results = self._compile(integral, backend)(*values)
+        results = [backend.xp.where(holds, result, np.nan) for result in results]
+        return results if self.wrt else results[0]
+
+    def _traced_integral(self, examples: Sequence[Any], unknown: Sequence[int]) -> Integral:
+        integral = self._integral(examples, validate=False)
+        model = integral.specialised.model
+        whole = [
+            model.inputs[i]
+            for i in unknown
+            if self.checked and "float" not in model.inputs[i].dtype
+        ]
+        if found := Dependence(whole)(*(guard for guard, _ in model.guards)):
+            variable = self.node.inputs[model.inputs.index(next(iter(found)))]
+            raise ModelError(
+                f"The value of {variable} sets a size or an index of the model, which JAX must "
+                "know when it traces. Make it a constant or a shared variable."
+            )
+        return integral
+
+
+def _examples_of(specialised: Specialised) -> list[Any]:
+    return [specialised.model.examples.value(variable) for variable in specialised.model.inputs]
+
+
+@node_rewriter([Evidence])
+def merge_evidence(fgraph: FunctionGraph, node: Apply) -> dict[Variable, Variable] | None:
+    """One pass for the value and for those gradients that are used."""
+    siblings = [
+        other
+        for other in fgraph.apply_nodes
+        if isinstance(other.op, Evidence)
+        and other.op.integrand is node.op.integrand
+        and other.inputs == node.inputs
+    ]
+    used = {
+        output: position
+        for other in siblings
+        for position, output in zip((-1, *other.op.wrt), other.outputs)
+        if fgraph.clients[output]
+    }
+    wrt = tuple(sorted(set(used.values()) - {-1}))
+    if len(siblings) == 1 and wrt == node.op.wrt:
+        return None
+    outputs = dict(
+        zip((-1, *wrt), Evidence(node.op.integrand, wrt).make_node(*node.inputs).outputs)
+    )
+    return {old: outputs[position] for old, position in used.items()}
+
+
+optdb.register(
+    "aeppl_sigma_evidence",
+    in2out(merge_evidence),
+    "fast_run",
+    "fast_compile",
+    "jax",
+    position=0.004,
+)

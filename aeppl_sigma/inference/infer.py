@@ -1,0 +1,73 @@
+"""The posterior of a model or of a factor graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.graph import FactorGraph
+from aeppl_sigma.inference.discrete import infer_graph
+from aeppl_sigma.inference.lattice.loopy import loopy_posterior
+from aeppl_sigma.inference.lattice.posterior import ModelPosterior
+from aeppl_sigma.inference.loopy import infer_loopy
+from aeppl_sigma.inference.methods import Loopy, Method, as_method
+from aeppl_sigma.inference.model_graph import unwrap
+from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.inference.query import Query, input_values
+from aeppl_sigma.ops import check_device
+
+
+def infer(
+    *model: Any,
+    realized: Any = None,
+    inputs: Mapping[Any, Any] | None = None,
+    potentials: Sequence[Any] = (),
+    method: Method | None = None,
+    seed: Any = None,
+    device: str = "cpu",
+    progress: bool = True,
+) -> Posterior:
+    """The posterior of a model, given data.
+
+    Parameters
+    ----------
+    *model
+        One `FactorGraph`; or further random variables to report, such as predictions; or nothing.
+        The random ancestors of `realized` are always included.
+    realized : mapping or DataFrame
+        From a random variable, or a name in a `FactorGraph`, to its value. NaN and masked entries
+        are missing. For a network, columns of equal length make one query for each row.
+    inputs : mapping
+        The values of the model's symbolic inputs, by variable or by name.
+    potentials : sequence of tensors
+        Further log terms. Each is summed over its entries.
+    method : Auto, Exact, Lattice or Loopy
+        By default ``Auto()``.
+    seed : int or Generator
+        The same seed gives the same result.
+    device : str
+        ``"cpu"`` for the C kernels, ``"cuda"`` or ``"cuda:N"``, or ``"jax"`` for JAX's default.
+    progress : bool
+        Whether long work shows a bar.
+
+    Raises
+    ------
+    ModelError, ImpossibleEvidence, TooLarge, NotConverged
+
+    Examples
+    --------
+    >>> import aesara.tensor as at
+    >>> srng = at.random.RandomStream(0)
+    >>> ill = srng.bernoulli(0.1, name="ill")
+    >>> test = srng.bernoulli(at.switch(ill, 0.9, 0.2), name="test")
+    >>> infer(realized={test: 1})[ill].probs.round(3)
+    array([0.667, 0.333])
+    """
+    method = as_method(method)
+    subject, realized, potentials = unwrap(model, realized, potentials)
+    if isinstance(subject, FactorGraph):
+        run: Any = infer_loopy if isinstance(method, Loopy) else infer_graph
+        return run(subject, realized, method, inputs, device, progress, potentials)
+    check_device(device)
+    query = Query.of(subject, realized, potentials)
+    values = input_values(query.source, realized.values(), inputs)
+    solve: Any = loopy_posterior if isinstance(method, Loopy) else ModelPosterior
+    return solve(query.source, query.specialised(values), values, method, seed, device, progress)

@@ -1,0 +1,176 @@
+"""Weighted averages over the rows, with their errors from independent replicates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.inference.lattice.layout import Grids
+from aeppl_sigma.inference.lattice.readouts import Reading, Readout
+from aeppl_sigma.inference.lattice.target import Target
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Joint particles of the global latents: equally long, independent replicates end to end.
+
+    Attributes
+    ----------
+    seeds
+        For each replicate, that of its local grids.
+    """
+
+    points: np.ndarray
+    log_proposal: np.ndarray
+    seeds: np.ndarray
+
+    @classmethod
+    def of(
+        cls, points: np.ndarray, log_proposal: Any, replicates: int, rng: np.random.Generator
+    ) -> "Rows":
+        log_proposal = np.broadcast_to(log_proposal, len(points))
+        return cls(points, log_proposal, rng.integers(1 << 62, size=replicates))
+
+    def batches(self, target: Target) -> Iterator[tuple[slice, Grids]]:
+        """Ranges of rows that can run together, and their grids."""
+        shares = len(self.seeds) if target.layout.locals else 1
+        length = len(self.points) // shares
+        for share, seed in zip(range(shares), self.seeds):
+            grids = (
+                target.layout.new_grids(np.random.default_rng(seed)) if target.layout.locals else []
+            )
+            for chunk in target.chunks(length):
+                start = share * length
+                yield slice(start + chunk.start, start + min(chunk.stop, length)), grids
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A quantity's posterior: its mean, the mean's standard error, and its sd or probabilities."""
+
+    mean: np.ndarray
+    sd: np.ndarray
+    error: np.ndarray
+    states: Any = None
+    probs: np.ndarray | None = None
+
+
+class _Sums:
+    """A quantity's weighted sums. They are taken about a first mean, so that no digits cancel."""
+
+    def __init__(self, replicates: int, reading: Reading, weights: np.ndarray) -> None:
+        self.states, self.shape = reading.states, reading.mean.shape[1:]
+        best = reading.mean[weights.argmax() % len(reading.mean)].ravel()
+        self.origin = 0 if self.states is not None else np.where(np.isfinite(best), best, 0)
+        size = best.size if self.states is None else best.size // len(self.states)
+        self.first, self.second = np.zeros((replicates, size)), np.zeros(best.size)
+
+    def scale(self, factor: float) -> None:
+        self.first *= factor
+        self.second *= factor
+
+    def add(self, reading: Reading, used: Any, weights: np.ndarray, shares: slice) -> None:
+        """`weights` has a row for each replicate in `shares`, and a column for each `used` row."""
+
+        def flat(x: np.ndarray) -> np.ndarray:
+            x = x.reshape(len(x), len(self.second) if x.size else 0)
+            return x[used] if len(x) > 1 else np.broadcast_to(x, (weights.shape[1], x.shape[1]))
+
+        total, values = weights.sum(0), flat(reading.mean)
+        if self.states is not None:
+            self.second += total @ values
+            numbers = np.asarray(self.states, float)
+            values = values.reshape(len(values), self.first.shape[1], len(numbers)) @ numbers
+        else:
+            values = values - self.origin
+            self.second += total @ (values * values)
+            if reading.variance is not None:
+                self.second += total @ flat(
+                    np.broadcast_to(reading.variance, (len(reading.variance), *self.shape))
+                )
+        self.first[shares] += weights @ values
+
+    def estimate(self, totals: np.ndarray) -> Estimate:
+        total, replicates = totals.sum(), len(totals)
+        mean = self.first.sum(0) / total
+        deviations = (self.first - totals[:, None] * mean) / total
+        error = np.sqrt((deviations**2).sum(0) * replicates / max(replicates - 1, 1))
+        if self.states is not None:
+            probs = (self.second / total).reshape(self.shape)
+            return _of_states(self.states, probs, error.reshape(self.shape[:-1]))
+        sd = np.sqrt(np.maximum(self.second / total - mean**2, 0))
+        return Estimate(*(x.reshape(self.shape) for x in (mean + self.origin, sd, error)))
+
+
+def _of_states(states: Any, probs: np.ndarray, error: np.ndarray) -> Estimate:
+    numbers = np.asarray(states, probs.dtype)
+    mean = probs @ numbers
+    sd = np.sqrt(np.einsum("...s,...s->...", probs, (numbers - np.asarray(mean)[..., None]) ** 2))
+    return Estimate(np.asarray(mean), sd, error, states, probs)
+
+
+def exactly(reading: Reading) -> Estimate:
+    """The estimate from the only row."""
+    mean = reading.mean[0, ...]
+    if reading.states is not None:
+        return _of_states(reading.states, mean, np.zeros(mean.shape[:-1]))
+    variance = 0 if reading.variance is None else reading.variance[0]
+    return Estimate(
+        mean, np.sqrt(np.maximum(variance, 0) + np.zeros_like(mean)), np.zeros(mean.shape)
+    )
+
+
+def average(
+    target: Target,
+    rows: Rows,
+    readouts: Sequence[Readout],
+    log_weights: np.ndarray | None = None,
+) -> tuple[np.ndarray, list[Estimate]]:
+    """The log weight of each row, unless given, and the estimate of each readout.
+
+    There are no estimates if no row has any weight.
+    """
+    outputs = [target.layout.elimination.log_partition, *(x for r in readouts for x in r.outputs)]
+    program = target.program(("average", *readouts), lambda: outputs)
+    ends = np.cumsum([1, *(len(readout.outputs) for readout in readouts)]).tolist()
+    replicates, count = len(rows.seeds), len(rows.points)
+    found = np.empty(count) if log_weights is None else log_weights
+    sums: list[_Sums] = []
+    totals, top = np.zeros(replicates), -np.inf
+
+    with np.errstate(all="ignore"):
+        for chunk, grids in rows.batches(target):
+            results = target.call(program, target.with_proposals(rows.points[chunk]), grids)
+            if log_weights is None:
+                found[chunk] = results[0] - rows.log_proposal[chunk]
+            own = np.where(found[chunk] < np.inf, found[chunk], -np.inf)
+            if not readouts or not own.max() > max(top - 200, -np.inf):
+                continue
+            readings = (r.read(results[a:b]) for r, a, b in zip(readouts, ends, ends[1:]))
+            if count == 1:
+                return found, [exactly(reading) for reading in readings]
+            if own.max() > top:
+                factor, top = np.exp(top - own.max()), own.max()
+                totals *= factor
+                for each in sums:
+                    each.scale(factor)
+            # Rows without weight may hold anything.
+            used = np.flatnonzero(own > top - 200)
+            labels = (chunk.start + used) // (count // replicates)
+            shares = slice(labels[0], labels[-1] + 1)
+            weights = np.exp(own[used] - top) * (labels == np.arange(replicates)[shares, None])
+            totals[shares] += weights.sum(1)
+            for position, reading in enumerate(readings):
+                if position == len(sums):
+                    sums.append(_Sums(replicates, reading, own))
+                sums[position].add(reading, used if len(used) < len(own) else ..., weights, shares)
+        return found, [each.estimate(totals) for each in sums]
+
+
+def evidence_of(log_weights: np.ndarray, replicates: int) -> tuple[float, float]:
+    """The log of the mean weight, and its standard error."""
+    top = log_weights.max()
+    means = np.exp(log_weights - top).reshape(replicates, -1).mean(1)
+    spread = means.std(ddof=1) / means.mean() if replicates > 1 else 0.0
+    return float(top + np.log(means.mean())), float(spread / np.sqrt(replicates))

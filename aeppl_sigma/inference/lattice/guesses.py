@@ -1,0 +1,87 @@
+"""Where each latent's prior lies, as a graph: its first proposal, or its first states."""
+
+from collections.abc import Mapping, Sequence
+
+from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
+from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.lifting import Lifted, Lifter, moves
+from aeppl_sigma.model.lifting.lifted import Axis
+from aeppl_sigma.model.vectorize import broadcast
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Variable
+from aesara.tensor.var import TensorVariable
+
+_SCENARIOS = 8
+"""Finite parents run through their states together, so that a guess covers all of a mixture."""
+
+Guess = tuple[TensorVariable, TensorVariable]
+
+
+def guesses(core: Core, sites: Sequence[Site], known: Mapping[Variable, Lifted]) -> list[Guess]:
+    """A centre and a spread for the coordinates or counts of `sites`, each ``(rows, entries)``.
+
+    Parents sit at their own centres, unless `known` gives their coordinates for each row.
+    """
+    lifter, scenario = Lifter(core.model, np.inf), placeholder(())
+    core.model.examples.values[scenario] = as_float(0.5).data
+    levels = as_float([(np.arange(_SCENARIOS) + 0.5) / _SCENARIOS])
+    axis = Axis(_SCENARIOS, lifter.numbering.add(Block("scenario", (), _SCENARIOS)))
+    lifter.bind(scenario, Lifted(levels, (), (axis,)))
+    for variable, lifted in known.items():
+        lifter.bind(variable, lifted)
+
+    placed: set[Variable] = set()
+
+    def lift(expression: TensorVariable, shape: tuple[int, ...]) -> Lifted:
+        # A chain reads itself, for which any valid value will do.
+        examples = core.model.examples
+        cycle = {v: constant(examples.value(v)) for v in core.reads(expression) - placed}
+        x = lifter(graphs.replace([expression], cycle)[0]).with_ndim(len(shape))
+        return Lifted(x.value, shape, x.axes)
+
+    found: dict[Site, tuple[Lifted, ...]] = {}
+    for site in core.ancestors(*(site.latent for site in sites)):
+        shape = shape_of(site)
+        if is_discrete(site):
+            centre, spread, value = _count_guess(site, scenario)
+            found[site] = lift(centre, shape), lift(spread, shape)
+        else:
+            own = core.coordinates(site)
+            value = own.value
+            if own.free not in known:
+                found[site] = tuple(lift(x, own.free.type.shape) for x in (own.centre, own.spread))
+                lifter.bind(own.free, found[site][0])
+        lifter.bind(site.latent, lift(value, shape))
+        placed.add(site.latent)
+    return [_envelope(*found[site]) for site in sites]
+
+
+def _count_guess(site: Site, scenario: TensorVariable) -> tuple[TensorVariable, ...]:
+    """The centre and spread of a discrete latent, and its value in a scenario."""
+    (centre, spread), support = site.law.guess(), site.law.support()
+    value = at.floor(centre)
+    if support.lower is not None and support.upper is not None:
+        states = support.upper - support.lower + 1
+        spanned = support.lower + at.floor(states * scenario)
+        value = at.switch(states <= 4 * _SCENARIOS, spanned, value)
+    results = [centre, spread, at.cast(value, "int64")]
+    if site.observed:
+        results = [at.alloc(x, *site.value.shape)[site.gaps] if x.ndim else x for x in results]
+    return tuple(results)
+
+
+def _envelope(centre: Lifted, spread: Lifted) -> Guess:
+    """One centre and spread that cover all scenarios."""
+    count = int(np.prod(centre.shape))
+    middle, width = (moves.reshape(x, (count,)).value for x in (centre, spread))
+    if spread.axes:
+        width = width.max(1)
+    if centre.axes:
+        high, low = middle.max(1), middle.min(1)
+        middle, width = (high + low) / 2, width + (high - low) / 2
+    return broadcast(as_float(middle), (1, count)), broadcast(as_float(width), (1, count))

@@ -1,0 +1,216 @@
+"""Loopy propagation on the lattice of an Aesara model, with particles refitted to its beliefs."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError, NotConverged, TooLarge
+from aeppl_sigma.inference.lattice.averages import exactly
+from aeppl_sigma.inference.lattice.draws import as_draws
+from aeppl_sigma.inference.lattice.grids import refit
+from aeppl_sigma.inference.lattice.layout import Layout
+from aeppl_sigma.inference.lattice.marginals import ContinuousMarginal, finite_marginal
+from aeppl_sigma.inference.lattice.moments import Moments
+from aeppl_sigma.inference.lattice.planner import Design
+from aeppl_sigma.inference.lattice.posterior import ModelPosterior, SourcePosterior
+from aeppl_sigma.inference.lattice.readouts import OnLattice, TooManyStates, readout_for
+from aeppl_sigma.inference.lattice.specialised import Specialised
+from aeppl_sigma.inference.loopy import TablePropagation, not_converged_text
+from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.methods import Auto, Loopy
+from aeppl_sigma.inference.plan import Plan, Step
+from aeppl_sigma.inference.posterior import Posterior, Values
+from aeppl_sigma.model.lifting import tabulate
+from aeppl_sigma.model.reader import Source
+from aeppl_sigma.ops import compile_graph
+
+import numpy as np
+
+_PARTICLES = (64, 48, 32, 24, 16)
+"""The first of these whose tables stay small is taken."""
+
+_SMALL_CELLS = 2e7
+_REFITS = 40
+_SETTLED = 0.1
+
+
+class Propagated:
+    """The beliefs of a model's lattice, once its windows and particles have stopped moving.
+
+    Attributes
+    ----------
+    arguments : list
+        The values of the layout's inputs.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        values: Sequence[Any],
+        method: Loopy,
+        rng: np.random.Generator,
+        device: str = "cpu",
+        progress: bool = False,
+    ) -> None:
+        self.design, self.method, self.device, self.progress = design, method, device, progress
+        states = design.first_states(design.discrete, values)
+        spans = design.spans(design.discrete)
+        while True:
+            self._choose_layout(states)
+            self._fit(values, rng)
+            impossible = self.beliefs.log_partition[0] == -np.inf
+            wider = dict(states)
+            for site in (site for site in states if not spans[site].whole):
+                probs = np.concatenate(
+                    [self.beliefs.belief(b) for b in self.layout.blocks_of[site]]
+                )
+                retry = impossible and self.propagation.cells < 1e6
+                ends = (True, True) if retry else spans[site].open_ends(states[site], probs)
+                wider[site] = spans[site].widened(states[site], *map(bool, ends))
+            if wider == states:
+                return
+            states = wider
+
+    def _choose_layout(self, states: Any) -> None:
+        for particles in _PARTICLES:
+            last = particles == _PARTICLES[-1] or not self.design.local
+            try:
+                self.layout = layout = self.design.layout(states, particles)
+                build = partial(TablePropagation, layout.blocks, layout.tables, layout.inputs)
+                key = ("loopy", self.method, self.device)
+                self.propagation = layout.cached(key, partial(build, self.method, self.device))
+            except TooLarge:
+                if last:
+                    raise
+            else:
+                if last or self.propagation.cells <= _SMALL_CELLS:
+                    return
+
+    def _fit(self, values: Sequence[Any], rng: np.random.Generator) -> None:
+        layout = self.layout
+        self.arguments, grids = first_arguments(layout, values, rng)
+        start = len(values) + 1
+        self.settled = False
+        for _ in range(_REFITS):
+            self.beliefs = self.propagation(self.arguments, progress=self.progress)
+            proposals, change = [], 0.0
+            for position, (local, grid) in enumerate(zip(layout.locals, grids)):
+                centre, spread = self.arguments[start + 2 * position : start + 2 * position + 2]
+                with np.errstate(all="ignore"):
+                    log_belief = np.log(self.beliefs.belief(local.block))
+                    *proposal, moved = refit(np, centre, spread, grid, log_belief)
+                proposals += [x.astype(float_dtype()) for x in proposal]
+                change = max(change, moved.max())
+            if change < _SETTLED:
+                self.settled = True
+                return
+            self.arguments[start : start + len(proposals)] = proposals
+
+
+def first_arguments(
+    layout: Layout, values: Sequence[Any], rng: np.random.Generator
+) -> tuple[list, Any]:
+    """The values of the layout's inputs with each local's particles on its prior, and the grids."""
+    rows, grids = [*values, np.empty((1, 0), float_dtype())], layout.new_grids(rng)
+    inputs = [*layout.core.model.inputs, layout.points]
+    start = layout.cached("priors", lambda: compile_graph(inputs, layout.first_proposals()))
+    return [*rows, *start(*rows), *(x for grid in grids for x in grid)], grids
+
+
+def loopy_posterior(
+    source: Source,
+    specialised: Specialised,
+    values: Sequence[Any],
+    method: Loopy,
+    seed: Any,
+    device: str,
+    progress: bool,
+) -> Posterior:
+    """The posterior of a model under `Loopy`."""
+    design, rng = specialised.checked_design(values, method, (0, 0)), np.random.default_rng(seed)
+    result = Propagated(design, values, method, rng, device, progress)
+    if result.beliefs.log_partition[0] == -np.inf:
+        raise ImpossibleEvidence("The data have probability zero: propagation leaves no state.")
+    (run,) = result.beliefs.runs
+    posterior: Any
+    if result.beliefs.exact and method.sweeps is None:
+        # On a tree the fixed point is the exact sum, which also has draws and measured errors.
+        exact = Auto(memory=method.memory)
+        posterior = ModelPosterior(source, specialised, values, exact, rng, device, progress)
+    else:
+        posterior = LoopyPosterior(source, specialised, values, result)
+    posterior.residuals, posterior.epsilon = run.residuals, method.epsilon
+    if not posterior.converged and method.sweeps is None:
+        drifting = "The particles keep moving under loopy propagation. Try Auto()."
+        raise NotConverged(
+            drifting if run.converged else not_converged_text(run, method), posterior
+        )
+    return posterior
+
+
+class LoopyPosterior(SourcePosterior):
+    """Beliefs of single variables, and the Bethe evidence. Their errors are unknown, so NaN."""
+
+    def __init__(
+        self, source: Source, specialised: Specialised, values: Sequence[Any], result: Propagated
+    ) -> None:
+        self.source, self.specialised, self.values = source, specialised, values
+        self._result, self.core = result, result.design.core
+        self.log_evidence = float(result.beliefs.log_partition[0])
+        self.exact = result.beliefs.exact and not self.core.continuous
+        self.log_evidence_se = 0.0 if self.exact else np.nan
+        self.converged = bool(result.beliefs.converged[0]) and result.settled
+
+    @cached_property
+    def plan(self) -> Plan:  # type: ignore[override]
+        step = Step(tuple(site.name for site in self.core.sites), "loopy propagation", self.exact)
+        return Plan((step,), self._result.propagation.cells, self._result.propagation.bytes_per_row)
+
+    def __getitem__(self, key: Any) -> Marginal:
+        name, expression, layout = self._name(key), self._translate(key), self._result.layout
+        groups = tabulate(layout.lifter(expression), layout.lifter.numbering)
+        if expression not in self.core.site_of and any(len(t.slots) > 1 for _, t in groups):
+            raise ModelError(
+                f"{name!r} reads several latents at once, whose joint law Loopy lacks."
+            )
+        beliefs: dict[Any, Any] = {}
+
+        def belief_of(block: Any) -> Any:
+            return beliefs.setdefault(block, placeholder((1, block.count, block.size)))
+
+        def run(outputs: Any) -> Any:
+            found = [self._result.beliefs.belief(block).astype(float_dtype()) for block in beliefs]
+            program = compile_graph([*layout.inputs, *beliefs.values()], outputs)
+            return program(*self._result.arguments, *found)
+
+        for finite in (True, False):
+            with suppress(TooManyStates):
+                if readout := readout_for(layout, Moments(expression), belief_of, finite):
+                    estimate = exactly(readout.read(run(readout.outputs)))
+                    break
+        estimate.error[...] = self.log_evidence_se
+        marginal: Marginal
+        if estimate.states is not None:
+            marginal = finite_marginal(name, estimate, self._result.design.is_unbounded(expression))
+        else:
+            part = OnLattice(layout, expression, belief_of)
+            marginal = ContinuousMarginal(name, estimate, lambda: part.listed(run(part.outputs)))
+        marginal.time_axis = self._time_axis(expression)
+        return marginal
+
+    def mode(self) -> Values:
+        if self.core.continuous:
+            name = self.core.continuous[0].name
+            raise ModelError(f"A joint mode needs an all-discrete posterior, and {name!r} is not.")
+        states = self._result.propagation.mode(self._result.arguments)
+        return self._values_at(as_draws(self._result.layout, states), None, self.names)
+
+    def _sample(self, n: int, rng: np.random.Generator) -> Values:
+        raise ModelError(
+            "Beliefs on a graph with loops define no joint law to draw from. Use Auto()."
+        )
+
+    def joint(self, *variables: Any) -> np.ndarray:
+        raise ModelError("Loopy keeps the beliefs of single variables only. Use Auto().")

@@ -1,0 +1,140 @@
+"""Finds the modes of the global latents, by climbing from many starts at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.inference.lattice.backends import Arrays
+from aeppl_sigma.inference.lattice.target import Target
+
+import numpy as np
+
+_ARRIVED = 2e-3
+"""A climb ends when the gain that it still expects is below this."""
+
+_SAME_MODE = 4.0
+"""The squared distance, in standard deviations, within which two climbs found one mode."""
+
+_NEGLIGIBLE = 16.0
+"""Modes with this much less log mass than the best are dropped."""
+
+
+def scatter(xp: Any, centre: Any, spread: Any, count: int, rng: np.random.Generator) -> Any:
+    """Starting points: from the prior, and closer to its centre, where a vague one is sane."""
+    noise = rng.standard_normal((count, len(centre)))
+    share = np.linspace(0, 1.5, count).clip(max=1)[:, None]
+    return centre + 1.5 * noise * xp.minimum(spread, 0.3) ** (1 - share) * spread**share
+
+
+def climb(target: Target, starts: Any, spread: Any) -> tuple[Any, Any, Any]:
+    """BFGS in a trust region, on all `starts` together: the points, values and inverse Hessians."""
+    xp, (count, dimension) = target.backend.xp, starts.shape
+    unit = xp.minimum(spread, 1 + xp.abs(starts))
+
+    def measure(points: Any, scales: Any) -> tuple[Any, Any]:
+        values, slopes = target.value_and_slope(points, scales)
+        return xp.where(xp.isfinite(values), values, -np.inf), xp.where(
+            xp.isfinite(slopes), slopes, 0
+        )
+
+    def step(fixed: Arrays, state: Arrays) -> tuple[Arrays, Any]:
+        (unit,), (x, f, g, inverse, radius) = fixed, state
+        direction = (inverse @ g[..., None])[..., 0]
+        length = xp.sqrt(((direction / unit) ** 2).sum(1))
+        move = direction * xp.minimum(radius / (length + 1e-300), 1)[:, None]
+        scales = xp.minimum(xp.sqrt(xp.abs(xp.einsum("nii->ni", inverse))), unit)
+        new_f, new_g = measure(x + move, scales)
+        better = new_f > f + 1e-4 * (g * move).sum(1)
+
+        change = g - new_g
+        curvature = (move * change).sum(1)
+        bent = better & (curvature > 0)
+        scaled = move / xp.where(bent, curvature, 1)[:, None]
+        left = np.eye(dimension) - scaled[:, :, None] * change[:, None, :]
+        updated = left @ inverse @ left.transpose(0, 2, 1) + scaled[:, :, None] * move[:, None, :]
+        bent &= xp.isfinite(updated).all((1, 2))
+        inverse = xp.where(bent[:, None, None], updated, inverse * (1 + better)[:, None, None])
+
+        taken = xp.minimum(length, radius)
+        radius = xp.where(better, xp.maximum(radius, 3 * taken), taken / 4)
+        x = xp.where(better[:, None], x + move, x)
+        f, g = xp.where(better, new_f, f), xp.where(better[:, None], new_g, g)
+        expected = xp.einsum("ni,nij,nj->n", g, inverse, g)
+        stuck = ~better & ~((g * move).sum(1) > _ARRIVED / 20)
+        return [x, f, g, inverse, radius], ~(expected > _ARRIVED) | stuck
+
+    with np.errstate(all="ignore"):
+        values, slopes = measure(starts, unit)
+    inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
+    state = [
+        starts,
+        values.astype(starts.dtype),
+        slopes.astype(starts.dtype),
+        inverse,
+        xp.ones(count),
+    ]
+    x, f, _, inverse, _ = target.backend.iterate(step, [unit], state, 100 + 20 * dimension)
+    return x, f, inverse
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A normal approximation at a local maximum, and how many climbs ended there."""
+
+    point: np.ndarray
+    factor: np.ndarray
+    log_height: float
+    visits: int = 1
+
+    @property
+    def log_mass(self) -> float:
+        return self.log_height + np.linalg.slogdet(self.factor)[1]
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """A factor of `covariance`, which rounding may have left a little indefinite."""
+    scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150
+    values, vectors = np.linalg.eigh(covariance / scales / scales[:, None])
+    return scales[:, None] * vectors * np.sqrt(np.maximum(values, 1e-14))
+
+
+def merge_modes(
+    target: Target, known: list[Mode], found: tuple[np.ndarray, np.ndarray, np.ndarray]
+) -> list[Mode]:
+    """The modes that matter among those `known` and the results of more climbs, largest first."""
+    points, values, inverses = found
+    modes, left = [], np.isfinite(values)
+
+    def claim(mode: Mode) -> None:
+        distances = (np.linalg.solve(mode.factor, (points - mode.point).T) ** 2).sum(0)
+        near = left & (distances < _SAME_MODE + 0.1 * len(mode.point))
+        left[near] = False
+        modes.append(Mode(mode.point, mode.factor, mode.log_height, mode.visits + near.sum()))
+
+    for mode in known:
+        claim(mode)
+    for best in np.argsort(-values):
+        if left[best]:
+            rough = Mode(points[best], square_root(inverses[best]), values[best], 0)
+            floor = max((mode.log_mass for mode in modes), default=-np.inf) - _NEGLIGIBLE
+            if rough.log_mass + 10 > floor:
+                claim(_with_curvature(target, rough))
+    modes.sort(key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]
+
+
+def _with_curvature(target: Target, mode: Mode) -> Mode:
+    """`mode`, with the curvature that slopes half a standard deviation away show."""
+    factor, dimension = mode.factor, len(mode.point)
+    for _ in range(4):
+        offsets = 0.5 * np.concatenate([factor.T, -factor.T])
+        scales = np.broadcast_to(np.sqrt((factor**2).sum(1)), offsets.shape)
+        with np.errstate(all="ignore"):
+            slopes = target.value_and_slope(mode.point + offsets, scales)[1]
+            curvature = (slopes[dimension:] - slopes[:dimension]) @ factor
+        if not np.isfinite(curvature).all():
+            break
+        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+        factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
+        if np.all((values > 0.3) & (values < 3)):
+            break
+    return Mode(mode.point, factor, mode.log_height, mode.visits)

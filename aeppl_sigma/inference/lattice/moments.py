@@ -1,0 +1,128 @@
+"""The mean and variance of an expression, in closed form given the latents on the lattice."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
+from aeppl_sigma.model import indexing, vectorize
+from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.laws.base import Law
+
+import aesara.scalar as aes
+import aesara.tensor as at
+from aesara.graph.basic import Variable
+from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.shape import Reshape
+from aesara.tensor.var import TensorVariable
+
+Pair = tuple[TensorVariable, TensorVariable]
+
+_MOVES = (DimShuffle, Reshape, Alloc, Join, MakeVector, *indexing.READS, *vectorize.IDENTITIES)
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Expressions of the latents on the lattice.
+
+    Attributes
+    ----------
+    variance
+        None where they determine the value, which is then `mean`.
+    law
+        That of each entry, if it is a known one.
+    """
+
+    mean: TensorVariable
+    variance: TensorVariable | None = None
+    law: Law | None = None
+
+
+def discrete_predictions(core: Core) -> list[Site]:
+    """The predicted latents that can join the lattice: discrete ones whose parents are on it."""
+    known = {site.latent for site in core.sites}
+    found = [site for site in core.predicted if is_discrete(site)]
+    while True:
+        allowed = known | {site.latent for site in found}
+        kept = [site for site in found if core.reads(*site.law.params) <= allowed]
+        if len(kept) == len(found):
+            return kept
+        found = kept
+
+
+def moments_of(core: Core, expression: TensorVariable, extra: Collection[Site]) -> Moments | None:
+    """Given the lattice with the predictions `extra`. None if there is no closed form."""
+    result = Moments(expression)
+    predicted = set(core.predicted).difference(extra)
+    ancestors = core.ancestors(expression) if core.reads(expression) & _latents(predicted) else []
+    steps: list[Any] = [
+        _Prediction(core, site) for site in reversed(ancestors) if site in predicted
+    ]
+    for step in steps + core.conditionals:
+        own = _latents(step.sites)
+        mean, variance, law = result.mean, result.variance, None
+        in_mean, in_variance = (x is not None and core.reads(x) & own for x in (mean, variance))
+        if in_variance:
+            if (inner := step.moments(variance)) is None:
+                return None
+            variance = inner[0]
+        if in_mean:
+            if (inner := step.moments(mean)) is None:
+                return None
+            law = step.law_of(mean) if variance is None else None
+            mean, variance = inner[0], inner[1] if variance is None else inner[1] + variance
+        if in_mean or in_variance:
+            result = Moments(mean, variance, law)
+    parts = [x for x in (result.mean, result.variance) if x is not None]
+    return result if core.reads(*parts) <= _latents([*core.sites, *extra]) else None
+
+
+def _latents(sites: Collection[Site]) -> set[Variable]:
+    return {site.latent for site in sites}
+
+
+class _Prediction:
+    """A latent without children, whose posterior given its parents is its prior."""
+
+    def __init__(self, core: Core, site: Site) -> None:
+        self.core, self.sites = core, (site,)
+
+    def law_of(self, expression: TensorVariable) -> Law | None:
+        (site,) = self.sites
+        return site.law if expression is site.latent and not site.law.event_ndim else None
+
+    def moments(self, expression: TensorVariable) -> Pair | None:
+        (site,) = self.sites
+        latent, known = site.latent, site.law.moments()
+        if known is None or is_discrete(site) or latent in self.core.reads(*site.law.params):
+            return None
+        mean, variance = (at.alloc(as_float(x), *shape_of(site)) for x in known)
+        if expression is latent:
+            return mean, variance
+        if not self._scales_entries(expression, latent):
+            return None
+        zero = at.zeros_like(mean)
+        values = [mean, zero, at.sqrt(variance)]
+        middle, base, moved = (graphs.replace([expression], {latent: x})[0] for x in values)
+        return middle, at.square(moved - base)
+
+    def _scales_entries(self, expression: Variable, latent: Variable) -> bool:
+        """Whether each element is affine in one entry of `latent` at most."""
+        while expression is not latent:
+            node = expression.owner
+            paths = [i for i, x in enumerate(node.inputs) if latent in self.core.reads(x)]
+            scalar_op = node.op.scalar_op if isinstance(node.op, Elemwise) else None
+            linear = (
+                isinstance(node.op, (*_MOVES, *indexing.WRITES))
+                or isinstance(scalar_op, (aes.Add, aes.Sub, aes.Mul, aes.Neg))
+                or (isinstance(scalar_op, aes.Switch) and paths != [0])
+                or (isinstance(scalar_op, aes.TrueDivide) and paths == [0])
+            )
+            piles_up = isinstance(node.op, indexing.WRITES) and not node.op.set_instead_of_inc
+            if len(paths) != 1 or not linear or piles_up:
+                return False
+            expression = node.inputs[paths[0]]
+        return True

@@ -1,0 +1,157 @@
+"""The proposal of the global latents: a mixture of heavy-tailed bumps, refitted to its draws."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+from aeppl_sigma.inference.lattice.grids import HeavyTails
+from aeppl_sigma.inference.lattice.modes import Mode, square_root
+
+import numpy as np
+from scipy.stats import qmc
+
+_DEFENCE = 0.04
+"""The share of each of the two wide components that keep importance weights bounded."""
+
+
+def bump(dimension: int) -> HeavyTails:
+    """The law of each whitened coordinate. Excess width costs a little in every dimension."""
+    width = 0.6 + 0.6 / dimension
+    return HeavyTails(width, width * (2 + min(dimension, 12)))
+
+
+@lru_cache(maxsize=16)
+def _sobol(bits: int, dimension: int) -> np.ndarray:
+    return qmc.Sobol(dimension, seed=0).random_base2(bits)
+
+
+def quasi_random(count: int, dimension: int, copies: int, rng: np.random.Generator) -> np.ndarray:
+    """Independent, evenly spread sets of standard points, ``(copies, count, dimension)``."""
+    uniforms = np.empty((count, dimension))
+    uniforms[:, 0] = np.arange(count) / count
+    if dimension > 1:
+        uniforms[:, 1:] = _sobol(max(count - 1, 1).bit_length(), dimension - 1)[:count]
+    return bump(dimension).from_uniform((uniforms + rng.random((copies, 1, dimension))) % 1)
+
+
+def normalised(xp: Any, log_weights: Any) -> Any:
+    """Weights that sum to 1 along the last axis."""
+    weights = xp.exp(log_weights - log_weights.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def effective_size(xp: Any, log_weights: Any) -> Any:
+    """The number of equally weighted draws that these are worth."""
+    return 1 / (normalised(xp, log_weights) ** 2).sum(-1)
+
+
+def tempered(xp: Any, log_weights: Any, size: float) -> Any:
+    """Normalised weights, flattened as little as leaves an effective `size`."""
+    powers = 0.5 ** np.arange(0, 48, 1.0)
+    flattened = powers[:, None] * log_weights
+    enough = effective_size(xp, flattened) >= size
+    return normalised(xp, flattened[xp.where(enough.any(), enough.argmax(), len(powers) - 1)])
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Components ``centres[c] + factors[c] @ z``, with z from `bump`.
+
+    The last `fixed` components are never refitted.
+    """
+
+    centres: np.ndarray
+    factors: np.ndarray
+    shares: np.ndarray
+    fixed: int = 0
+
+    @classmethod
+    def around(cls, modes: Sequence[Mode], centre: np.ndarray, spread: np.ndarray) -> "Proposal":
+        """One component for each mode, and wide ones, given the prior's `centre` and `spread`."""
+        # Small modes get more than their share: their mass is only a guess.
+        shares = normalised(np, 0.7 * np.array([mode.log_mass for mode in modes]))
+        bare = cls(np.array([m.point for m in modes]), np.array([m.factor for m in modes]), shares)
+        return bare._defended(centre, np.diag(spread))
+
+    def _defended(self, centre: np.ndarray, factor: np.ndarray) -> "Proposal":
+        mean = self.shares @ self.centres
+        offsets = self.centres - mean
+        within = np.einsum("c,cij,ckj->ik", self.shares, self.factors, self.factors)
+        wide = square_root(within + (self.shares * offsets.T) @ offsets) * (1.3 + 3 / len(mean))
+        return Proposal(
+            np.concatenate([self.centres, [mean, centre]]),
+            np.concatenate([self.factors, [wide, factor]]),
+            np.concatenate([self.shares * (1 - 2 * _DEFENCE), [_DEFENCE] * 2]),
+            fixed=2,
+        )
+
+    @cached_property
+    def _inverses(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.linalg.inv(self.factors), np.linalg.slogdet(self.factors)[1]
+
+    def _log_components(self, points: np.ndarray) -> np.ndarray:
+        law = bump(points.shape[1])
+        parts = zip(self.centres, *self._inverses)
+        return np.stack([law.log_density((points - c) @ m.T).sum(1) - d for c, m, d in parts], 1)
+
+    def draw(
+        self, count: int, copies: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`copies` independent sets of about `count` points, end to end, and their log density."""
+        counts = np.maximum(np.rint(self.shares * count), 1).astype(int)
+        dimension = self.centres.shape[1]
+        parts = [
+            centre + quasi_random(n, dimension, copies, rng) @ factor.T
+            for centre, factor, n in zip(self.centres, self.factors, counts)
+        ]
+        points = np.concatenate(parts, 1).reshape(-1, dimension)
+        terms = self._log_components(points) + np.log(counts / counts.sum())
+        top = terms.max(1)
+        return points, top + np.log(np.exp(terms - top[:, None]).sum(1))
+
+    def refitted(self, points: np.ndarray, log_weights: np.ndarray, grow: int) -> "Proposal":
+        """After expectation-maximisation on weighted points, with up to `grow` more components."""
+        dimension, free = points.shape[1], len(self.shares) - self.fixed
+        possible = log_weights > -np.inf
+        size = min(max(4 * dimension * np.sqrt(free), 30), possible.sum() / 4)
+        weights = tempered(np, log_weights, size)
+        kept = weights > 1e-6 / len(weights)
+        points, weights = points[kept], weights[kept]
+        mixture = Proposal(self.centres[:free], self.factors[:free], self.shares[:free])
+        mixture = mixture._grown(points, weights, grow)
+        for _ in range(1 if len(mixture.shares) == 1 else 4):
+            mixture = mixture._maximised(points, weights)
+        return mixture._defended(self.centres[-1], self.factors[-1])
+
+    def _grown(self, points: np.ndarray, weights: np.ndarray, count: int) -> "Proposal":
+        """With new components at the heaviest points, which are where it has too little mass."""
+        if not count:
+            return self
+        chosen = points[np.argsort(-weights)[:count]]
+        nearest = (self._log_components(chosen) + np.log(self.shares)).argmax(1)
+        shares = np.concatenate([self.shares, np.full(len(chosen), 1 / (len(self.shares) + 2))])
+        factors = np.concatenate([self.factors, self.factors[nearest]])
+        return Proposal(np.concatenate([self.centres, chosen]), factors, shares / shares.sum())
+
+    def _maximised(self, points: np.ndarray, weights: np.ndarray) -> "Proposal":
+        inverses, log_sizes = self._inverses
+        distances = [(((points - c) @ m.T) ** 2).sum(1) for c, m in zip(self.centres, inverses)]
+        fits = np.log(self.shares) - log_sizes - np.stack(distances, 1) / 2
+        owned = (normalised(np, fits) * weights[:, None]).T
+        centres, factors = self.centres.copy(), self.factors.copy()
+        for c, own in enumerate(owned):
+            if own.max() > 1e-100:
+                own = own / own.sum()
+                size = 1 / (own @ own)
+                # Few points say little about a covariance, so the old one counts too.
+                trust = size / (size + 1 + points.shape[1])
+                white = (points - centres[c]) @ inverses[c].T
+                mean = own @ white
+                scatter = (own * (white - mean).T) @ (white - mean)
+                centres[c] += factors[c] @ mean * np.sqrt(trust)
+                factors[c] = factors[c] @ square_root(
+                    trust * scatter + (1 - trust) * np.eye(len(mean))
+                )
+        shares = owned.sum(1) + 0.02 * self.shares + 1e-4
+        return Proposal(centres, factors, shares / shares.sum())

@@ -1,0 +1,198 @@
+"""The log density of the global latents, with everything else summed out in each row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.inference.lattice.backends import Arrays, Backend
+from aeppl_sigma.inference.lattice.grids import refit
+from aeppl_sigma.inference.lattice.layout import Grids, Layout
+
+import aesara
+import numpy as np
+from aesara.gradient import NullTypeGradError
+from aesara.tensor.var import TensorVariable
+
+_CHUNK_BYTES = 32e6
+_CHUNK_CELLS = 2e8
+_MAX_ROWS = 8192
+
+REFIT_ROUNDS = 60
+"""The most rounds in which local proposals are refitted."""
+
+_DIFFERENCES_UP_TO = 3
+"""In so few dimensions, differences cost less than building the gradient's graph."""
+
+
+class Target:
+    """Runs the graphs of `layout` on the input `values`, with local proposals fitted to each row.
+
+    Parameters
+    ----------
+    grids
+        Those that proposals are fitted on.
+    settled
+        A row's proposals are fitted once a round moves none by more than this many spreads.
+
+    Attributes
+    ----------
+    work : float
+        The lattice cells visited so far.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Sequence[Any],
+        backend: Backend,
+        grids: Grids,
+        settled: float = 0.7,
+    ) -> None:
+        self.layout, self.values, self.backend, self.settled = (
+            layout,
+            list(values),
+            backend,
+            settled,
+        )
+        self.grids = grids
+        self.work = 0.0
+        self.advance: Callable[[int], Any] | None = None
+        self._warm: dict[int, Any] = {}
+        self._fitted: Arrays | None = None
+
+    def program(
+        self, key: Any, outputs: Callable[[], Sequence[TensorVariable]], *extra: Any
+    ) -> Any:
+        """The compiled function of the layout's inputs and `extra` ones, kept under `key`."""
+        layout, backend = self.layout, self.backend
+        return layout.cached(
+            (key, backend), lambda: backend.compile([*layout.inputs, *extra], outputs())
+        )
+
+    def call(self, program: Any, rows: Arrays, grids: Grids, *extra: Any) -> Arrays:
+        """`program` on rows that have their proposals. Each result has that many rows, or one."""
+        count = len(rows[0])
+        self.work += count * self.layout.cells
+        if self.advance:
+            self.advance(count)
+        shared = [x for grid in grids for x in grid]
+        if getattr(self.backend, "device", "cpu") == "cpu" or extra:
+            return program(*self.values, *rows, *shared, *extra)
+        # JAX compiles anew for each number of rows.
+        padded = np.arange(1 << max(count - 1, 0).bit_length()) % count
+        results = program(*self.values, *(x[padded] for x in rows), *shared)
+        return [np.asarray(result)[:count] for result in results]
+
+    def with_proposals(self, points: Any) -> Arrays:
+        """`points`, followed by the local proposals that are fitted to each."""
+        layout, xp = self.layout, self.backend.xp
+        rows = [xp.asarray(points, float_dtype())]
+        if not layout.locals:
+            return rows
+        if self._fitted is not None:
+            return rows + self._fitted
+        start = layout.cached(
+            ("start", self.backend),
+            lambda: self.backend.compile(
+                [*layout.core.model.inputs, layout.points], layout.first_proposals()
+            ),
+        )
+        state = [self._warm.get(i, x) for i, x in enumerate(start(*self.values, *rows))]
+        state = [xp.broadcast_to(x, (len(rows[0]), x.shape[1])) for x in state]
+        state = self.backend.iterate(self._refit, rows, state, REFIT_ROUNDS)
+        if not layout.dimension:
+            self._fitted = state
+        return rows + state
+
+    def _refit(self, rows: Arrays, state: Arrays) -> tuple[Arrays, Any]:
+        layout, xp = self.layout, self.backend.xp
+        program = self.program(
+            "refit", lambda: [layout.elimination.log_belief(each.block) for each in layout.locals]
+        )
+        new, change = [], 0
+        beliefs = self.call(program, rows + state, self.grids)
+        for centre, spread, grid, belief in zip(state[::2], state[1::2], self.grids, beliefs):
+            *proposal, moved = refit(xp, centre, spread, grid, belief)
+            new += proposal
+            change = xp.maximum(change, moved)
+        return new, ~(change > self.settled)
+
+    def start_chains_from(self, point: np.ndarray) -> None:
+        """Begin later fits of chains, whose priors say little, where they end at `point`."""
+        chains = [i for i, each in enumerate(self.layout.locals) if each.site.time_axis is not None]
+        if chains and self.layout.dimension:
+            fitted = self.with_proposals(point[None])[1:]
+            self._warm = {i: fitted[i] for chain in chains for i in (2 * chain, 2 * chain + 1)}
+
+    def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
+        """Ranges of rows that fit the cache, when each row is taken `copies` times."""
+        layout = self.layout
+        room = min(_CHUNK_BYTES / layout.bytes_per_row, _CHUNK_CELLS / layout.cells, _MAX_ROWS)
+        size = count if self.backend.traced else max(int(room) // copies, 1)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    @property
+    def value_program(self) -> Any:
+        """The program of the log density alone."""
+        return self.program("value", lambda: [self.layout.elimination.log_partition])
+
+    def log_density(self, points: Any, grids: Grids | None = None) -> Any:
+        """One value for each row of `points`."""
+        xp, results = self.backend.xp, []
+        for chunk in self.chunks(len(points)):
+            rows = self.with_proposals(points[chunk])
+            (values,) = self.call(self.value_program, rows, grids or self.grids)
+            results.append(xp.broadcast_to(values, len(rows[0])))
+        return xp.concatenate(results)
+
+    def value_and_slope(self, points: Any, scales: Any) -> tuple[Any, Any]:
+        """The log density and its gradient. `scales` say how far it takes to change by about 1."""
+        xp, dimension = self.backend.xp, self.layout.dimension
+        exact = self._slope_program() if dimension > _DIFFERENCES_UP_TO else None
+        values, slopes = [], []
+        for chunk in self.chunks(len(points), 1 if exact else 2 * dimension + 1):
+            rows = self.with_proposals(points[chunk])
+            if exact:
+                value, slope = self.call(exact, rows, self.grids)
+            else:
+                value, slope = self._differences(rows, scales[chunk])
+            values.append(xp.broadcast_to(value, len(slope)))
+            slopes.append(slope)
+        return xp.concatenate(values), xp.concatenate(slopes)
+
+    def _slope_program(self) -> Any:
+        def build() -> Any:
+            value, points = self.layout.elimination.log_partition, self.layout.points
+            try:
+                slope = aesara.grad(value.sum(), points, disconnected_inputs="ignore")
+            except (NullTypeGradError, NotImplementedError):
+                return None
+            return self.backend.compile(self.layout.inputs, [value, slope])
+
+        return self.layout.cached(("slope", self.backend), build)
+
+    def _differences(self, rows: Arrays, scales: Any) -> tuple[Any, Any]:
+        xp, (count, dimension) = self.backend.xp, rows[0].shape
+        precision = np.finfo(float_dtype()).eps
+        steps = xp.maximum(precision**0.25 * scales, 64 * precision * xp.abs(rows[0]))
+        stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
+        points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
+        copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
+        (values,) = self.call(self.value_program, copies, self.grids)
+        values = xp.broadcast_to(values, len(points)).reshape(count, -1)
+        return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
+            2 * steps
+        )
+
+    def gradient_program(self, inputs: tuple[int, ...]) -> Any:
+        """Given a weight for each row: its value, and the weighted gradient in some inputs."""
+        weights = placeholder((None,))
+
+        def outputs() -> list[TensorVariable]:
+            value, model = self.layout.elimination.log_partition, self.layout.core.model
+            seed = weights.sum(keepdims=True) if value.broadcastable[0] else weights
+            wrt = [model.inputs[position] for position in inputs]
+            known = {value: seed}
+            return [value, *aesara.grad(None, wrt, known_grads=known, disconnected_inputs="ignore")]
+
+        return self.program(("gradient", inputs), outputs, weights)

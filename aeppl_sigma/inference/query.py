@@ -1,0 +1,121 @@
+"""From the arguments of a call to a model that has been read, and the values of its inputs."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import leaf_value, value_of
+from aeppl_sigma.backend.graphs import float_dtype, leaves
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.inference.lattice.specialised import Specialised
+from aeppl_sigma.model.reader import Source, as_data, read_model
+
+import numpy as np
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.graph.basic import Constant, Variable
+
+_KEPT_MODELS = 8
+_KEPT_SHAPES = 4
+
+
+class Query:
+    """A model with the keys of its data, and its readings for the last few shapes."""
+
+    _recent: "OrderedDict[Any, Query]" = OrderedDict()
+    _lock = threading.RLock()
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._readings: list[Specialised] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"source": self.source, "_readings": []}
+
+    @classmethod
+    def of(cls, reported: Iterable[Any], observed: Iterable[Any], potentials: Any) -> "Query":
+        """The same object for the same variables, for as long as they are among the last few."""
+        if not isinstance(potentials, (list, tuple)):
+            potentials = [] if potentials is None else [potentials]
+        groups = (
+            [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
+            list(observed),
+            list(potentials),
+        )
+        if not any(groups):
+            raise ModelError(
+                "There is no model: give random variables, or data for them in `realized`."
+            )
+        if not all(isinstance(v, Variable) for group in groups for v in group):
+            return cls(Source(*groups))
+        key = (*map(tuple, groups), float_dtype())
+        with cls._lock:
+            if key not in cls._recent:
+                cls._recent[key] = cls(Source(*groups))
+                if len(cls._recent) > _KEPT_MODELS:
+                    cls._recent.popitem(last=False)
+            cls._recent.move_to_end(key)
+            return cls._recent[key]
+
+    def specialised(self, values: Sequence[Any]) -> Specialised:
+        """The reading that holds for these values of the source's inputs."""
+        with self._lock:
+            found = next((each for each in self._readings if each.model.holds_for(values)), None)
+            found = found or Specialised(read_model(self.source, values))
+            others = [each for each in self._readings if each is not found]
+            self._readings = [found, *others][:_KEPT_SHAPES]
+            return found
+
+
+def as_mapping(given: Any, argument: str) -> Mapping[Any, Any]:
+    """`given`, checked."""
+    if given is not None and not isinstance(given, Mapping):
+        raise ModelError(
+            f"`{argument}` must map variables to values, but is a {type(given).__name__}."
+        )
+    return given or {}
+
+
+def input_values(source: Source, data: Iterable[Any], inputs: Any) -> list[np.ndarray]:
+    """A private array for each of the source's inputs, given the `data` of its observed keys."""
+    data = [as_data(variable, value) for variable, value in zip(source.observed, data)]
+    symbolic = [value for value in data if isinstance(value, Variable)]
+    free = [*source.free, *(v for v in leaves(symbolic) if not isinstance(v, Constant))]
+    known = _by_variable(as_mapping(inputs, "inputs"), free)
+    for variable in free:
+        if variable not in known:
+            if not isinstance(variable, SharedVariable):
+                raise ModelError(f"The symbolic input {variable} needs a value in `inputs`.")
+            known[variable] = np.array(leaf_value(variable))
+    found = [value_of(value, known) if isinstance(value, Variable) else value for value in data]
+    return [*(known[variable] for variable in source.free), *map(np.array, found)]
+
+
+def _by_variable(inputs: Mapping[Any, Any], free: Sequence[Variable]) -> dict[Variable, np.ndarray]:
+    known = {}
+    for key, value in inputs.items():
+        if isinstance(key, str):
+            matches = {variable for variable in free if variable.name == key}
+            if len(matches) != 1:
+                hint = "" if matches else suggestion(key, [v.name for v in free if v.name])
+                raise ModelError(f"The model has {len(matches)} inputs named {key!r}. {hint}")
+            (key,) = matches
+        elif key not in free and getattr(key, "owner", True) is not None:
+            raise ModelError(
+                f"{key} is not a symbolic input. Give the values of random variables in `realized`."
+            )
+        known[key] = as_input(key, value)
+    return known
+
+
+def as_input(variable: Any, value: Any) -> np.ndarray:
+    """`value` as a new array of the variable's type."""
+    try:
+        array = np.asarray(value)
+        converted = array.astype(variable.dtype)
+        if converted.dtype.kind != "f" and not np.array_equal(array, converted):
+            raise TypeError(f"it does not fit the dtype {variable.dtype}")
+        return variable.type.filter(converted)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"Invalid value for the input {variable}: {error}.") from error
