@@ -48,6 +48,33 @@ class Arrays:
         return state
 
 
+def triangularize(arrays: Arrays, block: Any, height: int) -> Any:
+    """The first `height` rows of R, for each matrix of `block`: (count, rows, width, batch).
+
+    Each Householder reflection is onto the row with the largest entry, which spares lighter rows.
+    """
+    xp = arrays.xp
+    count, load, width, batch = block.shape
+
+    def reflect(j: Any, state: Any) -> Any:
+        block, free, result = state
+        column = block[:, :, j]
+        best = xp.argmax(xp.where(free, abs(column), -1), 1)
+        top = xp.arange(load)[:, None] == best[:, None]
+        largest = xp.where(top, column, 0).sum(1, keepdims=True)
+        direction = xp.where(largest == 0, top, column / largest)
+        length = xp.sqrt((direction**2).sum(1, keepdims=True))
+        normal = (direction + length * top)[:, :, None]
+        overlap = (normal * block).sum(1, keepdims=True) / (length * (length + 1))[:, :, None]
+        block = block - normal * overlap
+        row = xp.where(top[:, :, None], block, 0).sum(1)
+        block = xp.where(top[:, :, None] | (xp.arange(width) == j)[:, None], 0, block)
+        return block, free & ~top, arrays.put(result, (slice(None), j), row)
+
+    state = block, xp.ones((count, load, batch), bool), xp.zeros((count, height, width, batch))
+    return arrays.loop(height, reflect, state)[2]
+
+
 @dataclass(frozen=True)
 class _Stage:
     pivots: int
@@ -136,7 +163,7 @@ class Staged:
         triangles = xp.zeros((int(self.plan.fronts.factor_starts[-1]), values.shape[1]))
         value = 0.0
         for stage in self.stages:
-            r = self._triangularize(rows[stage.inputs], stage.triangles.shape[1])
+            r = triangularize(self.arrays, rows[stage.inputs], stage.triangles.shape[1])
             triangles = put(triangles, stage.triangles, r)
             if stage is self.stages[-1]:
                 value -= 0.5 * r[0, 0, 0] ** 2
@@ -145,29 +172,6 @@ class Staged:
                 value -= xp.log(abs(r[:, diagonal, diagonal])).sum((0, 1))
                 rows = put(rows, stage.passed, r[:, stage.pivots :, stage.pivots :])
         return triangles, xp.where(xp.isfinite(value), value, -np.inf)
-
-    def _triangularize(self, block: Any, height: int) -> Any:
-        """Householder reflections onto the largest entry's row, which spare the lighter rows."""
-        xp = self.xp
-        count, load, width, batch = block.shape
-
-        def reflect(j: Any, state: Any) -> Any:
-            block, free, result = state
-            column = block[:, :, j]
-            best = xp.argmax(xp.where(free, abs(column), -1), 1)
-            top = xp.arange(load)[:, None] == best[:, None]
-            largest = xp.where(top, column, 0).sum(1, keepdims=True)
-            direction = xp.where(largest == 0, top, column / largest)
-            length = xp.sqrt((direction**2).sum(1, keepdims=True))
-            normal = (direction + length * top)[:, :, None]
-            overlap = (normal * block).sum(1, keepdims=True) / (length * (length + 1))[:, :, None]
-            block = block - normal * overlap
-            row = xp.where(top[:, :, None], block, 0).sum(1)
-            block = xp.where(top[:, :, None] | (xp.arange(width) == j)[:, None], 0, block)
-            return block, free & ~top, self.arrays.put(result, (slice(None), j), row)
-
-        state = block, xp.ones((count, load, batch), bool), xp.zeros((count, height, width, batch))
-        return self.arrays.loop(height, reflect, state)[2]
 
     def _substitute(self, triangles: Any, noise: Any) -> Any:
         xp, put = self.xp, self.arrays.put

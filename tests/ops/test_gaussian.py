@@ -1,4 +1,3 @@
-from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.ops.gaussian import Draws, LogIntegral, RowMoments, System
 from aeppl_sigma.ops.gaussian_plan import Rows, offsets
 
@@ -6,17 +5,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from tests.ops.gaussian_forms import run
+
 FACTORS = 3
-
-
-def run(op, form, *values):
-    node = op.make_node(*(placeholder(np.shape(value)) for value in values))
-    if form == "jax":
-        jax = pytest.importorskip("jax")
-        with jax.experimental.enable_x64():
-            return np.asarray(jax.jit(op.jax_form(node))(*values))
-    with np.errstate(all="ignore"):
-        return (op.numpy_form if form == "numpy" else op.fastest_form)(node)(*values)
 
 
 def random_rows(rng, n, count, longest, diagonal):

@@ -1,0 +1,120 @@
+"""The step from a model to one without the latents that have a closed form."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from aeppl_sigma.model.closed_forms.conjugate import conjugate
+from aeppl_sigma.model.closed_forms.equations import Equation
+from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, traced
+from aeppl_sigma.model.closed_forms.kalman import KalmanConditional
+from aeppl_sigma.model.closed_forms.local import local_gaussian
+from aeppl_sigma.model.closed_forms.selection import gaussian_parts, is_gaussian
+from aeppl_sigma.model.closed_forms.state_space import chain_form
+from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of, union
+from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.closed_forms.timeline import NotAChain
+from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
+from aeppl_sigma.model.ir import Conditional, Model, Site, Term
+from aeppl_sigma.model.recurrence import as_sites
+
+from aesara.graph.basic import Variable
+
+# A state larger than this is mostly static latents or loosely tied series, which sparsity serves.
+_MAX_STATE = 64
+
+
+def collapse(
+    model: Model, skip: Iterable[Variable] = frozenset()
+) -> tuple[Model, list[Conditional]]:
+    """Integrate out the Gaussian and the conjugate latents of `model`, except those in `skip`.
+
+    Returns
+    -------
+    Model
+        Without those latents, and with terms in place of all densities that read them. Such a
+        density may be that of a latent which remains. The guards are shared with `model`.
+    list of Conditional
+        The laws of the latents that went. None of them reads the latents of another.
+    """
+    opened, aliases = as_sites(model)
+    step = _Collapse(Structure(opened, aliases), skip)
+    step.gaussian_parts()
+    # Computed states have no density, so they pass as latents only if the filter takes them all.
+    if step.structure.reads(*aliases) & ~step.filtered:
+        step = _Collapse(Structure(model), skip)
+        step.gaussian_parts()
+    step.single_latents()
+    return step.result(), step.conditionals
+
+
+def _gaussian(tracer: Tracer, equations: Sequence[Equation]) -> GaussianConditional:
+    form = chain_form(tracer, equations)
+    if form is not None and (form.layout.d <= _MAX_STATE or any(e.is_singular for e in equations)):
+        with suppress(NotAChain):
+            return KalmanConditional(tracer, equations, form)
+    return GaussianConditional(tracer, equations)
+
+
+class _Collapse:
+    def __init__(self, structure: Structure, skip: Iterable[Variable]) -> None:
+        self.model, self.structure = structure.model, structure
+        self.conditionals: list[Conditional] = []
+        self._absorbed: set[Site] = set()
+        self._terms = list(self.model.terms)
+        self._singular: set[str] = set()
+        self._gone = self.filtered = 0
+        # What a term reads has no closed form any more.
+        self._held = self.structure.reads(*(term.log_values for term in self.model.terms))
+        self._held |= union(self.structure.bit.get(latent, 0) for latent in skip)
+
+    def gaussian_parts(self) -> None:
+        structure = self.structure
+        candidates = union(
+            structure.bit[site.latent]
+            for site in structure.sites
+            if is_gaussian(site) and structure.size(structure.bit[site.latent])
+        )
+        for part in gaussian_parts(
+            structure, candidates & ~self._held, lambda site: bool(local_gaussian(structure, site))
+        ):
+            try:
+                conditional = _gaussian(*traced(structure, part))
+                term = conditional.log_term()
+            except NotAffine:
+                continue
+            self._record(conditional, part.sites, [term])
+            if isinstance(conditional, KalmanConditional):
+                self.filtered |= part.unknown
+                self._singular.update(site.name for site in part.sites)
+
+    def single_latents(self) -> None:
+        structure = self.structure
+        for site in reversed(structure.sites):
+            bit = structure.bit[site.latent]
+            if self._held & bit or not structure.size(bit):
+                continue
+            found = conjugate(structure, site) or local_gaussian(structure, site)
+            if found is not None:
+                self._record(found, [site, *structure.children(site)], found.log_terms)
+
+    def _record(
+        self, conditional: Conditional, sites: Sequence[Site], terms: Sequence[Tensor]
+    ) -> None:
+        self.conditionals.append(conditional)
+        self._absorbed.update(sites)
+        self._gone |= union(self.structure.bit[site.latent] for site in conditional.sites)
+        self._held |= self.structure.reads(*(x for site in sites for x in expressions_of(site)))
+        self._terms += [Term(conditional.sites[0].name, term) for term in terms]
+
+    def result(self) -> Model:
+        if not self.conditionals:
+            return self.model
+        checks = [
+            (name, check)
+            for name, check in self.model.checks
+            if not self.structure.reads(check.holds) & (self._gone | self.filtered)
+            if not (check.singular and name in self._singular)
+        ]
+        sites = [site for site in self.model.sites if site not in self._absorbed]
+        return replace(self.model, sites=sites, terms=self._terms, checks=checks)

@@ -1,0 +1,93 @@
+"""A Gaussian density as an equation: an affine residual is noise."""
+
+from dataclasses import dataclass, replace
+
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.model.closed_forms import tensors as tn
+from aeppl_sigma.model.closed_forms.affine import Affine
+from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.closed_forms.tracing import Tracer, counts
+from aeppl_sigma.model.ir import Site
+from aeppl_sigma.ops.gaussian_roots import InverseRoot
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Constant
+
+GAUSSIAN_FAMILIES = ("normal", "multivariate_normal")
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """``value - mean`` has mean zero, and `noise` as its sd or, for vectors, as its covariance.
+
+    `noise` has the axes of the value, and for vectors one more. `mask` is true for the elements
+    that count.
+    """
+
+    site: Site
+    value: Affine
+    mean: Affine
+    noise: Tensor
+    mask: np.ndarray
+
+    @staticmethod
+    def of(site: Site, tracer: Tracer) -> "Equation":
+        """The equation of a normal or mvnormal site."""
+        value = tracer(site.value)
+        mean, noise = site.law.params
+        noise = tn.with_ndim(tracer.structure.sized(noise), value.ndim + site.law.event_ndim)
+        mask = np.broadcast_to(True if site.mask is None else site.mask, value.shape)
+        return Equation(site, value, tracer(mean).broadcast(value.shape), noise, mask)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether the noise is correlated along the last axis."""
+        return bool(self.site.law.event_ndim)
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether some element has no noise, whatever the inputs."""
+        if not isinstance(self.noise, Constant):
+            return False
+        noise = self.noise.data
+        return bool(
+            np.any(np.linalg.matrix_rank(noise) < noise.shape[-1] if self.is_vector else noise == 0)
+        )
+
+    def whitened(self) -> tuple[Affine, Tensor]:
+        """The residual in units of the noise, and the log density's terms without the unknowns."""
+        residual = self.value - self.mean
+        if self.is_vector:
+            root = tn.sized(InverseRoot()(self.noise), tn.shape_of(self.noise))
+            size, outer = residual.shape[-1], tn.shape_of(root)[:-2]
+            positions = tn.numbers(outer)[..., None] * size**2 + np.arange(size) * (size + 1)
+            logs = tn.entrywise(at.log, tn.at_positions(root, positions))
+            if tn.size_of(root) == size**2:
+                white = residual.dot(tn.shuffled(tn.reshaped(root, (size, size)), [1, 0]))
+            else:
+                rows = residual.shuffled([*range(residual.ndim - 1), "x", residual.ndim - 1])
+                white = (rows * root).summed(residual.ndim)
+        else:
+            white = residual / self.noise
+            logs = tn.entrywise(lambda sd: -at.log(sd), self.noise)
+        logs = tn.plus(logs, tn.filled(-np.log(2 * np.pi) / 2, logs.ndim))
+        return white, tn.times(logs, counts(self.mask, tn.shape_of(logs)))
+
+    def least_sd(self) -> Tensor:
+        """The smallest sd of an element that is not zero."""
+        sd = self.noise
+        if self.is_vector:
+            sd = at.sqrt(sd * np.eye(self.value.shape[-1], dtype=sd.dtype))
+        return -at.max(at.switch(sd > 0, -sd, tn.filled(-np.inf, 0)))
+
+    def regularized(self, least: Tensor) -> "Equation":
+        """With noise of sd `least` where there is none, and a like share within a covariance."""
+        if not self.is_vector:
+            return replace(self, noise=tn.entrywise(at.maximum, self.noise, least))
+        identity = tn.with_ndim(as_float(np.eye(self.value.shape[-1])), self.noise.ndim)
+        ridge = 8 * self.value.shape[-1] * np.finfo(self.noise.dtype).eps
+        raised = tn.entrywise(
+            lambda c, i, s: c + i * (c * ridge + s**2), self.noise, identity, least
+        )
+        return replace(self, noise=raised)

@@ -1,0 +1,88 @@
+"""The conditional law of a Gaussian chain, by the Kalman filter and smoother."""
+
+from collections.abc import Sequence
+from functools import cached_property, reduce
+
+from aeppl_sigma.backend.evaluator import Evaluator
+from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
+from aeppl_sigma.model.closed_forms import tensors as tn
+from aeppl_sigma.model.closed_forms.affine import Affine
+from aeppl_sigma.model.closed_forms.equations import Equation
+from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, with_offset
+from aeppl_sigma.model.closed_forms.sparse import SparseSystem
+from aeppl_sigma.model.closed_forms.state_space import ChainForm
+from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.closed_forms.timeline import NotAChain
+from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
+from aeppl_sigma.model.ir import Batched
+from aeppl_sigma.ops.kalman import KalmanDraws, KalmanLikelihood, KalmanMoments
+
+import aesara.tensor as at
+import numpy as np
+
+# Noise of this share of the least sd adds less than rounding to any variance.
+_NEGLIGIBLE = 1e-9
+
+
+class KalmanConditional(GaussianConditional):
+    """Jointly normal latents that form a state-space model, whose noise may be singular."""
+
+    how = "Kalman filter"
+
+    def __init__(self, tracer: Tracer, equations: Sequence[Equation], form: ChainForm) -> None:
+        super().__init__(tracer, equations)
+        self._form, self._inputs = form, form.inputs()
+        self._states: dict[bool, list[Tensor]] = {}
+
+    @cached_property
+    def system(self) -> SparseSystem:
+        """For what the smoother does not give: sums over distant steps, and the gaps in vectors."""
+        smallest = reduce(at.minimum, (equation.least_sd() for equation in self.equations))
+        least = tn.sized(smallest * _NEGLIGIBLE, ())
+        return SparseSystem(
+            self.tracer, [equation.regularized(least) for equation in self.equations]
+        )
+
+    def _log_terms(self) -> list[Tensor]:
+        return [KalmanLikelihood()(*self._inputs)]
+
+    def _linear_moments(self, x: Affine) -> tuple[Tensor, Tensor]:
+        try:
+            return self._chain_moments(x, smoothed=True)
+        except NotAChain:
+            return super()._linear_moments(x)
+
+    def filtered(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
+        try:
+            x = self.tracer(expression)
+            return with_offset(x, self._chain_moments(x.linear(), False) if x.pieces else None)
+        except (NotAffine, NotAChain):
+            return None
+
+    def _chain_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
+        if x.terms > 1:
+            probes, positions = self._form.probes(x)
+            mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
+            return tn.at_positions(mean, positions), tn.at_positions(variance, positions)
+        if len(self._form.gaps) and np.isin(x.columns(), self._form.gaps).any():
+            raise NotAChain
+        if smoothed not in self._states:
+            identity = as_float(np.eye(self._form.layout.d)[None, None])
+            self._states[smoothed] = KalmanMoments(smoothed)(*self._inputs, identity)
+        return x.moments_from(*self._states[smoothed], self._form.positions)
+
+    def _draw_columns(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
+        if len(self._form.gaps):
+            return super()._draw_columns(given, n, rng)
+        form = self._form
+        noise = rng.standard_normal(
+            (n, form.layout.count, form.steps, form.layout.d), float_dtype()
+        )
+        (states,) = self._draws(*given(self._inputs), noise)
+        return states.reshape(n, -1)[:, form.positions(np.arange(self.tracer.n))]
+
+    @cached_property
+    def _draws(self) -> Evaluator:
+        inputs = [placeholder((None, *tn.shape_of(x)), x.dtype) for x in self._inputs]
+        inputs.append(placeholder((None,) * 4))
+        return Evaluator(inputs, [KalmanDraws()(*inputs)])

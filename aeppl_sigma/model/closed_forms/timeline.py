@@ -1,0 +1,191 @@
+"""Finding a state-space model among Gaussian equations: who reads which state, and how far back."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.model.closed_forms import tensors as tn
+from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
+from aeppl_sigma.model.closed_forms.tensors import Tensor
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+STATIC = -1
+"""The time, and the lag, of an unknown that belongs to no step."""
+
+
+class NotAChain(Exception):
+    """Something reads the states at other than fixed lags."""
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """A piece as it is at every step: each of its (elements, terms) reads a series at a lag.
+
+    Attributes
+    ----------
+    weights
+        Of shape (steps or 1, elements * terms).
+    starts
+        Rows of (series, lag from time -1, column): what stands in for states before the first.
+    """
+
+    series: np.ndarray
+    lags: np.ndarray
+    weights: Tensor
+    starts: np.ndarray
+
+
+class Timeline:
+    """For each column, its time and its series. Each static column is a series of its own."""
+
+    def __init__(self, n: int, paths: Sequence[np.ndarray]) -> None:
+        self.length = len(paths[0])
+        # The extra last entry is what `ABSENT` finds.
+        self.times, self.series = np.full(n + 1, STATIC), np.full(n + 1, ABSENT)
+        self.n_moving = 0
+        for columns in paths:
+            columns = columns.reshape(self.length, -1)
+            self.times[columns] = np.arange(self.length)[:, None]
+            self.series[columns] = self.n_moving + np.arange(columns.shape[1])
+            self.n_moving += columns.shape[1]
+        self.static = np.flatnonzero(self.times[:-1] == STATIC)
+        self.series[self.static] = self.n_moving + np.arange(len(self.static))
+
+    def align(self, x: Affine) -> tuple[int, int]:
+        """The axis of `x` that runs along time, and the time of its first element."""
+        for axis in np.argsort(x.shape, kind="stable")[::-1].tolist():
+            shifts = []
+            for piece in x.pieces:
+                others = tuple(other for other in range(x.ndim + 1) if other != axis)
+                latest = self.times[piece.columns].max(others)
+                if len(latest) > 1 and latest.min() != latest.max():
+                    shifts.append((latest - np.arange(len(latest)))[latest != STATIC].max())
+            if shifts and -1 <= max(shifts) <= self.length - x.shape[axis]:
+                return axis, int(max(shifts))
+        raise NotAChain
+
+    def readings(self, x: Affine, first: int) -> list[Reading]:
+        """The pieces of `x`, whose first axis runs along time from `first`."""
+        return [self._reading(piece, x.shape, first) for piece in x.pieces]
+
+    def _reading(self, piece: Piece, shape: tn.Shape, first: int) -> Reading:
+        columns = piece.columns
+        times, own = self.times[columns], self.series[columns]
+        moving = times != STATIC
+        now = (first + np.arange(len(columns))).reshape(-1, *[1] * len(shape))
+        lags = np.where(moving, now - times, STATIC).max(0)
+        series = np.where(moving | ~moving.any(0), own, ABSENT).max(0)
+        early = (now < lags) & (lags != STATIC)
+        fits = np.where(moving, (now - times == lags) & (lags != STATIC), early)
+        present = early | (columns != ABSENT)
+        fits = np.where(moving, fits & (own == series), fits | ~present | (own == series))
+        if not fits.all() or (len(columns) < shape[0] and moving.any()):
+            raise NotAChain
+        claims = np.broadcast_arrays(series, lags - now - 1, columns)
+        weights = tn.times(piece.weights, as_float(tn.compact(present | (series == ABSENT))))
+        each = (*shape[1:], piece.terms)
+        weights = tn.stretched(weights, (tn.shape_of(weights)[0], *each))
+        return Reading(
+            *(np.broadcast_to(x, each).reshape(-1, piece.terms) for x in (series, lags)),
+            tn.reshaped(weights, (tn.shape_of(weights)[0], math.prod(each))),
+            np.stack([x[early] for x in claims], 1),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Elements that become rows of one matrix: their `nodes`, their readings, and their events."""
+
+    nodes: np.ndarray
+    readings: list[Reading]
+    event_size: int = 1
+
+
+class Layout:
+    """Where each series lies in the states of independent sequences, and each datum in their data.
+
+    A slot is a flat position in (sequences, `d`), and a row one in (sequences, `k`).
+
+    Attributes
+    ----------
+    slots
+        For each series and each lag that the state keeps, its slot; otherwise `ABSENT`.
+    origins
+        For each slot, the column that it holds at the start, or `ABSENT`.
+    homes
+        For each column of the timeline, one slot that holds it.
+    rows
+        For each node of the data blocks, less the number of series.
+    """
+
+    def __init__(
+        self, timeline: Timeline, moves: list[Block], starts: list[Block], data: list[Block]
+    ) -> None:
+        n_series = int(timeline.series.max()) + 1
+        depths = (np.arange(n_series) < timeline.n_moving).astype(np.int64)
+        for blocks, extra in ((moves, 0), (data, 1)):
+            for reading in (reading for block in blocks for reading in block.readings):
+                read = reading.series != ABSENT
+                np.maximum.at(
+                    depths, reading.series[read], np.maximum(reading.lags[read] + extra, 1)
+                )
+        readings = [reading for block in (*moves, *data) for reading in block.readings]
+        claims = np.unique(
+            np.concatenate([np.zeros((0, 3), int), *(r.starts for r in readings)]), axis=0
+        )
+        if len(np.unique(claims[:, :2], axis=0)) < len(claims):
+            raise NotAChain
+        claims = claims[claims[:, 2] != ABSENT]
+        claimed = timeline.series[claims[:, 2]]
+        for block in starts:
+            loose = np.setdiff1d(block.nodes, claimed)
+            depths[loose] = 1
+
+        n_nodes = n_series + sum(len(block.nodes) for block in data)
+        links = [(claims[:, 0], claimed), *(x for b in (*moves, *starts, *data) for x in _links(b))]
+        groups = _groups(n_nodes, links)
+        kept = np.arange(depths.max()) < depths[:, None]
+        owners = groups[np.nonzero(kept)[0]]
+        sequences = np.unique(np.concatenate([owners, groups[n_series:]]))
+        self.count = len(sequences)
+        self.slots = np.full(kept.shape, ABSENT)
+        self.slots[kept], self.d = _places(np.searchsorted(sequences, owners))
+        self.rows, self.k = _places(np.searchsorted(sequences, groups[n_series:]))
+
+        self.origins = np.full(self.count * self.d, ABSENT)
+        self.homes = np.where(timeline.series == ABSENT, ABSENT, self.slots[timeline.series, 0])
+        resting = timeline.static[self.homes[timeline.static] != ABSENT]
+        self.origins[self.homes[resting]] = resting
+        self.origins[self.slots[claims[:, 0], claims[:, 1]]] = claims[:, 2]
+        self.homes[claims[:, 2]] = self.slots[claims[:, 0], claims[:, 1]]
+
+    def slots_of(self, reading: Reading, back: int = 0) -> np.ndarray:
+        """The slots of the state `back` steps ago that hold what is read, or `ABSENT`."""
+        lags = np.where(reading.lags == STATIC, 0, reading.lags - back)
+        held = (reading.series != ABSENT) & (lags >= 0) & (lags < self.slots.shape[1])
+        return np.where(held, self.slots[reading.series, np.where(held, lags, 0)], ABSENT)
+
+
+def _links(block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
+    links = [(block.nodes, np.repeat(block.nodes[:: block.event_size], block.event_size))]
+    for reading in block.readings:
+        read = reading.series != ABSENT
+        links.append((block.nodes[np.nonzero(read)[0]], reading.series[read]))
+    return links
+
+
+def _groups(count: int, links: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    ends = tuple(map(np.concatenate, zip(*links)))
+    graph = sparse.coo_matrix((np.ones(len(ends[0]), bool), ends), (count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def _places(groups: np.ndarray) -> tuple[np.ndarray, int]:
+    """Flat positions in (groups, width) for the members of `groups`, and that width."""
+    ranks = tn.ranks_within(groups)
+    width = int(ranks.max(initial=0)) + 1
+    return groups * width + ranks, width

@@ -1,0 +1,320 @@
+// A square-root Kalman filter and smoother. kalman_arrays.py has the same steps, and explains them.
+// Vectors are rows here: a state is mean + u root, for standard normal u.
+#pragma once
+
+#include "small_matrices.h"
+
+namespace sigma {
+
+// Values for each step, or with a stride of 0 for all.
+template <class T> struct Series {
+  T* data;
+  int64_t stride;
+
+  T* operator[](int64_t t) const { return data + t * stride; }
+  bool operator==(const Series& other) const { return data == other.data; }
+};
+
+// The transition's entry t leads from step t to step t + 1. A gradient has the same layout.
+struct StateSpace {
+  Series<double> start_mean, start_covariance, transition, drift, noise, design, data, data_noise;
+};
+
+// What one step does to the covariances. Once they have settled, many steps share one record.
+struct Record {
+  Matrix whiten, gain, root;                // of innovations; from white ones to the state; the state's
+  Matrix from_innovation, from_next, rest;  // the last step's u, from these and from fresh noise
+  double* log_scale;
+};
+
+class Kalman {
+ public:
+  Kalman(int64_t steps, int64_t d, int64_t k, bool smooths)
+      : steps_(steps), d_(d), k_(k), smooths_(smooths), which_(steps), means_(steps * d),
+        innovations_(steps * k), joint_(k + 2 * d, k + (smooths ? 2 : 1) * d), transition_(d, d),
+        design_(d, k), noise_(d, d), data_noise_(k, k), spread_(d, d), seen_(d, k), upper_(k, k),
+        left_(d, d), data_left_(k, k), vectors_(4, d > k ? d : k) {
+    record_size_ = vector_length + k * data_noise_.stride() + (smooths ? 2 * k + 3 * d : k + d) * noise_.stride();
+  }
+  ~Kalman() { free(records_); }
+
+  // Runs the filter. Gives the log likelihood, or -inf if that is not finite.
+  double filter(const StateSpace& model, Series<const bool> mask) {
+    bool known = n_records_ && mask == mask_ && model.start_covariance == model_.start_covariance &&
+                 model.transition == model_.transition && model.noise == model_.noise &&
+                 model.design == model_.design && model.data_noise == model_.data_noise;
+    model_ = model, mask_ = mask;
+    if (!known) valid_ = propagate_covariances();
+    double total = valid_ ? propagate_means() : not_a_number<double>;
+    return total - total == 0 ? total : -infinity<double>;
+  }
+
+  // The means and variances of p combinations of each state, given all data if this smooths.
+  void moments(Series<double> probes, int64_t p, double* means, double* variances) {
+    Scratch weights(d_, p), loadings(d_, p), mixed(d_, p), spread(d_, d_), before(d_, d_), out(1, p);
+    double *u = clear_vector(0), *state = vectors_[2];
+    spread.add_identity();
+    bool settled = !smooths_;
+    for (int64_t t = steps_ - 1; t >= 0; t--) {
+      Record now = record(t);
+      bool repeats = t + 1 < steps_ && which_[t] == which_[t + 1];
+      if (probes.stride || t + 1 == steps_) weights.read(probes[t], 1, d_);
+      times(state, &means_[t * d_], u, now.root);
+      times(out.data, nullptr, state, weights);
+      for (int64_t j = 0; j < p; j++) means[t * p + j] = out.data[j];
+      if (repeats && settled && !probes.stride) {
+        for (int64_t j = 0; j < p; j++) variances[t * p + j] = variances[(t + 1) * p + j];
+      } else {
+        multiply(loadings, now.root, weights);
+        multiply(mixed, spread, loadings);
+        for (int64_t j = 0; j < p; j++) {
+          double variance = 0;
+          for (int64_t i = 0; i < d_; i++) variance += loadings[i][j] * mixed[i][j];
+          variances[t * p + j] = variance > 0 ? variance : 0;
+        }
+      }
+      pace(t);
+      if (!smooths_) continue;
+      step_back(u, t, now);
+      if (repeats && settled) continue;
+      before.copy(spread);
+      multiply(left_, spread, now.from_next);
+      multiply(spread, now.from_next, left_, transposed);
+      multiply(spread, now.rest, now.rest, transposed | added);
+      settled = has_settled(spread, before, false);
+    }
+  }
+
+  // A joint draw of the states, from as many standard normal numbers.
+  void draw(const double* noise, double* states) {
+    double *u = clear_vector(0), *state = vectors_[2];
+    for (int64_t j = 0; j < d_; j++) u[j] = noise[(steps_ - 1) * d_ + j];
+    for (int64_t t = steps_ - 1; t >= 0; t--) {
+      Record now = record(t);
+      times(state, &means_[t * d_], u, now.root);
+      for (int64_t j = 0; j < d_; j++) states[t * d_ + j] = state[j];
+      if (!t) break;
+      step_back(u, t, now);
+      times(u, u, noise + (t - 1) * d_, now.rest);
+      pace(t);
+    }
+  }
+
+  // Adds `weight` times the gradient of the log likelihood to `out`.
+  void differentiate(double weight, const StateSpace& out) {
+    int64_t d = d_, k = k_;
+    // The curvatures are those of the later data's log density, in the filtered and predicted state.
+    Scratch a(d, d), h(k, d), after(d, d), before(d, d), curvature(d, d), covariance(d, d);
+    Scratch white(k, d), gain(k, d), gain_t(d, k), whiten_t(k, k), keep(d, d), pulled(k, d);
+    Scratch of_a(d, d), of_h(k, d), of_r(k, k), v(6, d > k ? d : k);
+    double *slope = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4], *shift = v[5];
+    bool settled = false;
+    for (int64_t t = steps_ - 1; t >= 0; t--) {
+      Record now = record(t);
+      if (t && (model_.transition.stride || t + 1 == steps_)) a.read(model_.transition[t - 1], d, 1);
+      if (model_.design.stride || t + 1 == steps_) h.read(model_.design[t], d, 1);
+      if (!(settled && t && which_[t - 1] == which_[t + 1])) {
+        multiply(covariance, now.root, now.root, transposed);
+        whiten_t.transpose(now.whiten);
+        multiply(white, whiten_t, h);
+        multiply(gain, now.whiten, now.gain);
+        gain_t.transpose(gain);
+        multiply(pulled, gain, after);
+        multiply(of_r, now.whiten, whiten_t);
+        multiply(of_r, pulled, gain_t, added);
+        of_h.copy(gain);
+        multiply(of_h, pulled, covariance, added | negated);
+        multiply(keep, gain, h, transposed | negated);
+        keep.add_identity();
+        multiply(left_, after, keep);
+        multiply(curvature, keep, left_, transposed);
+        multiply(curvature, white, white, transposed | added);
+        if (t) {
+          multiply(spread_, record(t - 1).root, record(t - 1).root, transposed);
+          multiply(left_, curvature, a);
+          multiply(of_a, left_, spread_);
+          before.copy(after);
+          multiply(after, a, left_, transposed);
+          settled = has_settled(after, before, false);
+        }
+      }
+      times(state, &means_[t * d], slope, covariance);
+      times(shift, nullptr, &innovations_[t * k], whiten_t);
+      times(score, shift, slope, gain_t, -1);
+      times(pull, slope, score, h);
+      for (int64_t i = 0; i < k; i++) out.data[t][i] -= weight * score[i];
+      add_outer(out.design[t], weight, score, state, of_h);
+      add_outer(out.data_noise[t], weight / 2, score, score, of_r);
+      double* drift = t ? out.drift[t - 1] : out.start_mean[0];
+      for (int64_t i = 0; i < d; i++) drift[i] += weight * pull[i];
+      add_outer(t ? out.noise[t - 1] : out.start_covariance[0], weight / 2, pull, pull, curvature);
+      if (!t) break;
+      times(slope, nullptr, pull, a);
+      times(earlier, &means_[(t - 1) * d], slope, spread_);
+      add_outer(out.transition[t - 1], weight, pull, earlier, of_a);
+      pace(t);
+    }
+  }
+
+ private:
+  int64_t steps_, d_, k_, record_size_, n_records_ = 0, capacity_ = 0;
+  bool smooths_, valid_ = false;
+  StateSpace model_{};
+  Series<const bool> mask_{};
+  double* records_ = nullptr;
+  Buffer<int64_t> which_;
+  Buffer<double> means_, innovations_;
+  Triangularizer joint_;
+  Scratch transition_, design_, noise_, data_noise_, spread_, seen_, upper_, left_, data_left_, vectors_;
+
+  void pace(int64_t t) const {
+    if ((t & (d_ + k_ > 64 ? 0 : 1023)) == 0) check_interrupt();
+  }
+
+  double* clear_vector(int64_t i) const {
+    Matrix{vectors_[i], 1, vectors_.columns}.clear();
+    return vectors_[i];
+  }
+
+  SIGMA_INLINE Record record(int64_t t) const {
+    double *first = records_ + which_[t] * record_size_, *next = first + vector_length;
+    auto take = [&](int64_t rows, int64_t columns) {
+      Matrix matrix{next, rows, columns};
+      next += matrix.size();
+      return matrix;
+    };
+    return {take(k_, k_), take(k_, d_), take(d_, d_), take(k_, d_), take(d_, d_), take(d_, d_), first};
+  }
+
+  void add_record(int64_t t) {
+    if (n_records_ == capacity_) {
+      capacity_ = 2 * capacity_ + 16 < steps_ ? 2 * capacity_ + 16 : steps_;
+      void* larger = realloc(records_, capacity_ * record_size_ * sizeof(double));
+      if (!larger) throw OutOfMemory{};
+      records_ = (double*)larger;
+    }
+    which_[t] = n_records_++;
+    Matrix{record(t).log_scale, 1, record_size_}.clear();
+  }
+
+  // The transposed matrices that lead to step t and to its data.
+  SIGMA_INLINE void read_matrices(int64_t t) {
+    if (t == 1 || (t && model_.transition.stride)) transition_.read(model_.transition[t - 1], 1, d_);
+    if (t == 0 || model_.design.stride) design_.read(model_.design[t], 1, d_);
+  }
+
+  bool propagate_covariances() {
+    const StateSpace& m = model_;
+    bool constant = !(m.transition.stride || m.noise.stride || m.design.stride || m.data_noise.stride);
+    bool settled = false;
+    n_records_ = 0;
+    for (int64_t t = 0; t < steps_; t++) {
+      for (int64_t j = 0; settled && mask_.stride && j < k_; j++) settled = mask_[t][j] == mask_[t - 1][j];
+      if (settled) {
+        which_[t] = which_[t - 1];
+        continue;
+      }
+      add_record(t);
+      read_matrices(t);
+      const double* noise = t ? m.noise[t - 1] : m.start_covariance[0];
+      if ((t < 2 || m.noise.stride) && !find_root(noise_, noise, left_)) return false;
+      if ((!t || m.data_noise.stride) && !find_root(data_noise_, m.data_noise[t], data_left_)) return false;
+      fill_joint(t);
+      triangularize(record(t), mask_[t]);
+      settled = constant && t && has_settled(record(t).root, record(t - 1).root, true);
+      pace(t);
+    }
+    return true;
+  }
+
+  // A row for each source of noise, and columns for the data, the state and the last step's u.
+  void fill_joint(int64_t t) {
+    const Matrix& joint = joint_.matrix;
+    joint.clear();
+    for (int64_t i = 0; i < k_; i++) put(joint[i], data_noise_[i], k_);
+    if (t) multiply(spread_, record(t - 1).root, transition_);
+    for (int64_t block = 0; block < (t ? 2 : 1); block++) {
+      const Matrix& root = block ? spread_ : noise_;
+      multiply(seen_, root, design_);
+      for (int64_t i = 0; i < d_; i++) {
+        double* row = joint[k_ + block * d_ + i];
+        put(row, seen_[i], k_);
+        put(row + k_, root[i], d_);
+        if (block && smooths_) row[k_ + d_ + i] = 1;
+      }
+    }
+  }
+
+  void triangularize(const Record& now, const bool* mask) {
+    int64_t d = d_, k = k_;
+    joint_.restart();
+    for (int64_t j = 0; j < k; j++) {
+      if (!mask[j]) continue;
+      const double* row = joint_.eliminate(j);
+      *now.log_scale += __builtin_log(row[j]) + 0.91893853320467274178;
+      put(upper_[j], row, k);
+      put(now.gain[j], row + k, d);
+      if (smooths_) put(now.from_innovation[j], row + k + d, d);
+    }
+    for (int64_t j = k - 1; j >= 0; j--) {
+      if (!mask[j]) continue;
+      now.whiten[j][j] = 1 / upper_[j][j];
+      Matrix later{now.whiten[j + 1], k - j - 1, k};
+      times(now.whiten[j], now.whiten[j], upper_[j] + j + 1, later, -1 / upper_[j][j]);
+    }
+    for (int64_t j = 0; j < d; j++) {
+      const double* row = joint_.eliminate(k + j);
+      put(now.root[j] + j, row + k + j, d - j);
+      if (smooths_) put(now.from_next[j], row + k + d, d);
+    }
+    for (int64_t j = 0; smooths_ && j < d; j++)
+      put(now.rest[j] + j, joint_.eliminate(k + d + j) + k + d + j, d - j);
+  }
+
+  double propagate_means() {
+    double *predicted = clear_vector(0), *error = clear_vector(1), *white = vectors_[2];
+    double total = 0, lost = 0;
+    for (int64_t t = 0; t < steps_; t++) {
+      Record now = record(t);
+      read_matrices(t);
+      const double* drift = t ? model_.drift[t - 1] : model_.start_mean[0];
+      put(predicted, drift, d_);
+      if (t) times(predicted, predicted, &means_[(t - 1) * d_], transition_);
+      put(error, model_.data[t], k_);
+      times(error, error, predicted, design_, -1);
+      times(white, nullptr, error, now.whiten);
+      times(&means_[t * d_], predicted, white, now.gain);
+      put(&innovations_[t * k_], white, k_);
+      double term = *now.log_scale;
+      for (int64_t j = 0; j < k_; j++) term += white[j] * white[j] / 2;
+      // A compensated sum, so that a long series still has a smooth likelihood.
+      double corrected = term - lost, sum = total + corrected;
+      lost = (sum - total) - corrected, total = sum;
+      pace(t);
+    }
+    return -total;
+  }
+
+  SIGMA_INLINE void step_back(double* u, int64_t t, const Record& now) const {
+    times(vectors_[1], nullptr, u, now.from_next);
+    times(u, vectors_[1], &innovations_[t * k_], now.from_innovation);
+  }
+
+  static SIGMA_INLINE void put(double* to, const double* from, int64_t n) {
+    int64_t i = 0;
+    for (; i + vector_length <= n; i += vector_length) store(to + i, load(from + i));
+    if (i < n) store_first(to + i, int(n - i), load_first(from + i, int(n - i), 0.0));
+  }
+
+  // out += weight (x' y - offset), where `out` has no padding.
+  static void add_outer(double* out, double weight, const double* x, const double* y, const Matrix& offset) {
+    for (int64_t i = 0, n = offset.columns; i < offset.rows; i++, out += n) {
+      int64_t j = 0;
+      for (; j + vector_length <= n; j += vector_length)
+        store(out + j, load(out + j) + weight * (x[i] * load(y + j) - load(offset[i] + j)));
+      for (; j < n; j++) out[j] += weight * (x[i] * y[j] - offset[i][j]);
+    }
+  }
+};
+
+}  // namespace sigma

@@ -1,0 +1,155 @@
+"""Ops for a batch of Gaussian chains, on a square-root Kalman filter and smoother.
+
+The inputs of each are the arrays of a `StateSpace`, a boolean mask ``(T or 1, k)`` that is true
+for the data that count, and for some Ops one more. All have equally many leading axes, which
+broadcast.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from types import ModuleType
+from typing import Any, ClassVar
+
+from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops import kalman_arrays
+from aeppl_sigma.ops.batched import sum_to
+from aeppl_sigma.ops.gaussian_arrays import Arrays
+from aeppl_sigma.ops.kalman_arrays import Goal, StateSpace
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import aesara.tensor as at
+import numpy as np
+from aesara.gradient import DisconnectedType
+from aesara.graph.basic import Apply
+
+_MODEL = len(StateSpace._fields)
+_CORE_NDIMS = (1, 2, 3, 2, 3, 3, 2, 3, 2)
+
+Run = Callable[..., Sequence[Any]]
+
+
+class KalmanOp(KernelOp):
+    """What the Ops share. The shapes of their last axes must be static."""
+
+    __props__: tuple[str, ...] = ()
+    source = "kalman.cpp"
+    core_ndims: ClassVar[tuple[int, ...]]
+    goal: Goal
+
+    def make_node(self, *inputs: Any) -> Apply:
+        depth = inputs[0].ndim - 1
+        batch = []
+        for axis in range(depth):
+            sizes = {x.type.shape[axis] for x in inputs} - {1}
+            batch.append(max(sizes - {None}, default=None if sizes else 1))
+        shapes = self.shapes([x.type.shape[depth:] for x in inputs])
+        return Apply(self, list(inputs), [placeholder((*batch, *shape)) for shape in shapes])
+
+    def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
+        """The last axes of the outputs, from those of the inputs."""
+        raise NotImplementedError
+
+    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+        """The outputs, through any form of the kernel."""
+        return run(self.goal, *values)
+
+    def form(self, run: Run, node: Apply) -> NodeFunction:
+        """The function from the inputs' values to the outputs'."""
+        dtype = node.outputs[0].dtype
+
+        def function(*values: Any) -> Any:
+            results = [
+                x if x.dtype == dtype else x.astype(dtype) for x in self.compute(run, *values)
+            ]
+            return results if len(results) > 1 else results[0]
+
+        return function
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return self.form(partial(kalman_arrays.run, Arrays()), node)
+
+    def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
+        def run(goal: Goal, *values: Any) -> Any:
+            _check_shapes(goal, tuple(x.shape for x in values))
+            return kernel.run(goal, *values)
+
+        return self.form(run, node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.kalman import jax_form
+
+        return jax_form(self, node)
+
+
+@lru_cache(maxsize=256)
+def _check_shapes(goal: Goal, shapes: tuple[tuple[int, ...], ...]) -> None:
+    """The kernel trusts these, and would read out of bounds otherwise."""
+    depth = len(shapes[0]) - 1
+    np.broadcast_shapes(*(shape[:depth] for shape in shapes))
+    (d,), (n, k) = shapes[0][depth:], shapes[6][depth:]
+    timed = [(n - 1, d, d), (n - 1, d), (n - 1, d, d), (n, k, d), (n, k), (n, k, k), (n, k)]
+    allowed = [[(d,)], [(d, d)], *([shape, (1, *shape[1:])] for shape in timed)]
+    if goal in (Goal.FILTERED, Goal.SMOOTHED):
+        allowed.append([(length, shapes[-1][-2], d) for length in (n, 1)])
+    elif goal == Goal.DRAWS:
+        allowed.append([(n, d)])
+    if n < 2 or any(shape[depth:] not in own for shape, own in zip(shapes, allowed)):
+        raise ValueError(f"These are not the shapes of a chain of at least two steps: {shapes}.")
+
+
+class KalmanLikelihood(KalmanOp):
+    """The log density of the data: ``-inf`` if a covariance is invalid or leaves them none."""
+
+    core_ndims, goal = _CORE_NDIMS, Goal.LIKELIHOOD
+
+    def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
+        return [()]
+
+    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+        return run(self.goal, *values, values[0][..., 0])
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True]] * _MODEL + [[False]]
+
+    def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
+        weights = at.cast(gradients[0], float_dtype())
+        return [*KalmanGradient()(*inputs, weights), DisconnectedType()()]
+
+
+class KalmanGradient(KalmanOp):
+    """The gradient of `KalmanLikelihood` in each array of the model, for the weights given last."""
+
+    goal = Goal.GRADIENT
+
+    def make_node(self, *inputs: Any) -> Apply:
+        return Apply(self, list(inputs), [x.type() for x in inputs[:_MODEL]])
+
+    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+        return [sum_to(result, x.shape) for result, x in zip(run(self.goal, *values), values)]
+
+
+class KalmanMoments(KalmanOp):
+    """The means and variances ``(T, p)`` of ``probes[t] @ x[t]``, for probes ``(T or 1, p, d)``.
+
+    They are given all data if `smoothed`, and otherwise those up to step t. A chain whose
+    likelihood is ``-inf`` gives zeros.
+    """
+
+    __props__ = ("goal",)
+    core_ndims = (*_CORE_NDIMS, 3)
+
+    def __init__(self, smoothed: bool) -> None:
+        self.goal = Goal.SMOOTHED if smoothed else Goal.FILTERED
+
+    def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
+        return [(StateSpace(*inputs[:_MODEL]).data[0], inputs[-1][1])] * 2
+
+
+class KalmanDraws(KalmanOp):
+    """Joint draws ``(T, d)`` of the states, from standard normal noise of that shape."""
+
+    core_ndims, goal = (*_CORE_NDIMS, 2), Goal.DRAWS
+
+    def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
+        return [inputs[-1]]

@@ -1,0 +1,253 @@
+"""The square-root Kalman filter and smoother in whole-array operations, for NumPy and for JAX.
+
+A filtered state is ``mean + u @ root`` for standard normal u. A step writes the data, the new
+state and the old u in terms of independent noises, and triangularises that matrix. The result gives
+the old u from the white innovation, the new u, and noise that no later datum sees. So the smoother
+multiplies by parts of orthogonal matrices only. It subtracts and inverts no covariance, and
+neither singular noise nor a vague start is a special case.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from aeppl_sigma.ops.gaussian_arrays import Arrays, triangularize
+
+import numpy as np
+
+
+class Goal(IntEnum):
+    """What to compute from a batch of chains."""
+
+    LIKELIHOOD = 0
+    FILTERED = 1
+    SMOOTHED = 2
+    GRADIENT = 3
+    DRAWS = 4
+
+
+class StateSpace(NamedTuple):
+    """A chain of T states of size d, each with k data, after any leading axes.
+
+    ``x[0] ~ N(start_mean, start_covariance)``, ``x[t + 1] ~ N(transition[t] @ x[t] + drift[t],
+    noise[t])`` and ``data[t] ~ N(design[t] @ x[t], data_noise[t])``. Covariances may be singular.
+    Every time axis but that of `data` may have length 1.
+    """
+
+    start_mean: Any  # (d,)
+    start_covariance: Any  # (d, d)
+    transition: Any  # (T - 1, d, d)
+    drift: Any  # (T - 1, d)
+    noise: Any  # (T - 1, d, d)
+    design: Any  # (T, k, d)
+    data: Any  # (T, k), finite also where the mask is false
+    data_noise: Any  # (T, k, k)
+
+
+class _Step(NamedTuple):
+    mean: Any
+    root: Any
+    innovation: Any
+    whiten: Any
+    gain: Any
+    from_innovation: Any
+    from_next: Any
+    rest: Any
+
+
+def _times(x: Any, matrix: Any) -> Any:
+    return (x[:, None] @ matrix)[:, 0]
+
+
+def _flipped(matrix: Any) -> Any:
+    return matrix.swapaxes(-2, -1)
+
+
+def _outer(x: Any, y: Any) -> Any:
+    return x[:, :, None] * y[:, None]
+
+
+class Filter:
+    """A finished forward pass. Its arrays have time, and then one axis for the batch, in front."""
+
+    def __init__(self, arrays: Arrays, model: StateSpace, mask: Any) -> None:
+        self.arrays, self.xp, self.model = arrays, arrays.xp, model
+        xp = self.xp
+        self.length, count, k = model.data.shape
+        d = model.start_mean.shape[-1]
+        start, noise, data_noise = map(
+            self._root, (model.start_covariance, model.noise, model.data_noise)
+        )
+        zeros, identity = xp.zeros((count, k, 2 * d)), xp.broadcast_to(xp.eye(d), (count, d, d))
+
+        def advance(t: Any, state: Any) -> Any:
+            total, mean, root, steps = state
+            seen = self._at(mask, t)
+            transition, design = (
+                _flipped(self._at(model.transition, t - 1)),
+                _flipped(self._at(model.design, t)),
+            )
+            predicted = _times(mean, transition) + self._at(model.drift, t - 1)
+            predicted = xp.where(t > 0, predicted, model.start_mean)
+            sources = xp.concatenate(
+                [xp.where(t > 0, self._at(noise, t - 1), start), root @ transition], 1
+            )
+            rows = [
+                [self._at(data_noise, t) * seen[:, None], zeros],
+                [xp.eye(k) * ~seen[:, None], zeros],  # a missing datum is a standard normal at zero
+                [
+                    sources @ design * seen[:, None],
+                    sources,
+                    xp.concatenate([0 * identity, identity], 1),
+                ],
+            ]
+            joint = xp.concatenate([xp.concatenate(row, 2) for row in rows], 1)
+            r = triangularize(arrays, joint[..., None], k + 2 * d)[..., 0]
+            scales = abs(xp.diagonal(r[:, :k, :k], 0, 1, 2))
+            usable = ((scales > 0).all(1) & xp.isfinite(r).all((1, 2)))[:, None, None]
+            whiten = xp.linalg.inv(xp.where(usable, r[:, :k, :k], xp.eye(k))) * seen[:, :, None]
+            white = _times(model.data[t] - _times(predicted, design), whiten)
+            total -= (xp.log(scales) + white**2 / 2 + seen * np.log(2 * np.pi) / 2).sum(1)
+            gain, root = r[:, :k, k : k + d], r[:, k : k + d, k : k + d]
+            mean = predicted + _times(white, gain)
+            step = mean, root, white, whiten, gain, *xp.split(r[:, :, k + d :], [k, k + d], 1)
+            return (
+                total,
+                mean,
+                root,
+                _Step(*(arrays.put(all_, t, x) for all_, x in zip(steps, step))),
+            )
+
+        shapes = [(d,), (d, d), (k,), (k, k), (k, d), (k, d), (d, d), (d, d)]
+        steps = _Step(*(xp.zeros((self.length, count, *shape)) for shape in shapes))
+        state = xp.zeros(count), xp.zeros((count, d)), xp.zeros((count, d, d)), steps
+        total, _, _, self.steps = arrays.loop(self.length, advance, state)
+        self.possible = xp.isfinite(total)
+        self.log_likelihood = xp.where(self.possible, total, -np.inf)
+
+    def _at(self, series: Any, t: Any) -> Any:
+        return series[self._index(series, t)]
+
+    def _index(self, series: Any, t: Any) -> Any:
+        return 0 if len(series) == 1 else self.xp.maximum(t, 0)
+
+    def _root(self, covariance: Any) -> Any:
+        """``root.T @ root`` is the covariance; NaN unless that is positive semi-definite."""
+        xp = self.xp
+        sd = xp.sqrt(xp.diagonal(covariance, 0, -2, -1))[..., None, :]
+        scaled = (covariance + _flipped(covariance)) / 2
+        scaled = xp.where(scaled == 0, 0, scaled / sd / _flipped(sd))
+        finite = xp.isfinite(scaled).all((-2, -1), keepdims=True)
+        values, vectors = xp.linalg.eigh(xp.where(finite, scaled, 0))
+        lengths = xp.sqrt(xp.where(values > 1e-15 * sd.shape[-1], values, 0))
+        valid = finite & (values[..., :1, None] > -1e-6)
+        return xp.where(valid, lengths[..., None] * _flipped(vectors) * sd, np.nan)
+
+    def _coordinates(self, noise: Any) -> Any:
+        """Each step's u, given all data, for this noise."""
+        steps, put = self.steps, self.arrays.put
+
+        def back(i: Any, u: Any) -> Any:
+            t = self.length - 1 - i
+            known = _times(steps.innovation[t], steps.from_innovation[t]) + _times(
+                u[t], steps.from_next[t]
+            )
+            return put(u, t - 1, known + _times(u[t - 1], steps.rest[t]))
+
+        return self.arrays.loop(self.length - 1, back, noise + 0)
+
+    def draw(self, noise: Any) -> Any:
+        """The states for standard normal `noise`, and for zeros their means."""
+        return self.steps.mean + (self._coordinates(noise)[:, :, None] @ self.steps.root)[:, :, 0]
+
+    def moments(self, probes: Any, smoothed: bool) -> list[Any]:
+        """The means and variances of ``probes[t] @ x[t]``."""
+        xp, steps = self.xp, self.steps
+        loadings = steps.root @ _flipped(probes)
+        if not smoothed:
+            return [(probes @ steps.mean[..., None])[..., 0], (loadings**2).sum(-2)]
+
+        def back(i: Any, spreads: Any) -> Any:
+            t = self.length - 1 - i
+            onward, rest = steps.from_next[t], steps.rest[t]
+            spread = _flipped(onward) @ spreads[t] @ onward + _flipped(rest) @ rest
+            return self.arrays.put(spreads, t - 1, spread)
+
+        identities = xp.zeros(steps.root.shape) + xp.eye(steps.root.shape[-1])
+        spreads = self.arrays.loop(self.length - 1, back, identities)
+        means = probes @ self.draw(xp.zeros(steps.mean.shape))[..., None]
+        return [means[..., 0], xp.maximum((loadings * (spreads @ loadings)).sum(-2), 0)]
+
+    def gradient(self) -> StateSpace:
+        """Of the log likelihood, through its slope and curvature in each state, last to first."""
+        xp, model, steps = self.xp, self.model, self.steps
+        covariances = _flipped(steps.root) @ steps.root
+
+        def back(i: Any, state: Any) -> Any:
+            slope, after, totals, _ = state
+            t = self.length - 1 - i
+            whiten, design = steps.whiten[t], self._at(model.design, t)
+            transition, earlier = self._at(model.transition, t - 1), xp.maximum(t - 1, 0)
+            gain, white = whiten @ steps.gain[t], _flipped(whiten) @ design
+            score = _times(steps.innovation[t], _flipped(whiten)) - _times(slope, _flipped(gain))
+            pull = slope + _times(score, design)
+            keep = xp.eye(slope.shape[-1]) - _flipped(gain) @ design
+            curvature = _flipped(keep) @ after @ keep + _flipped(white) @ white
+            state_now = steps.mean[t] + _times(slope, covariances[t])
+            slope = _times(pull, transition)
+            state_before = steps.mean[earlier] + _times(slope, covariances[earlier])
+            of_noise = (_outer(pull, pull) - curvature) / 2
+            of_step = [
+                _outer(pull, state_before) - curvature @ transition @ covariances[earlier],
+                pull,
+                of_noise,
+            ]
+            of_data = [
+                _outer(score, state_now) - gain + gain @ after @ covariances[t],
+                -score,
+                (_outer(score, score) - whiten @ _flipped(whiten) - gain @ after @ _flipped(gain))
+                / 2,
+            ]
+            changes = [*((t - 1, x * (t > 0)) for x in of_step), *((t, x) for x in of_data)]
+            totals = [
+                self.arrays.put(total, self._index(total, when), self._at(total, when) + change)
+                for total, (when, change) in zip(totals, changes)
+            ]
+            return slope, _flipped(transition) @ curvature @ transition, totals, (pull, of_noise)
+
+        zeros = [xp.zeros(x.shape) for x in model]
+        *_, totals, start = self.arrays.loop(
+            self.length, back, (*zeros[:2], zeros[2:], (*zeros[:2],))
+        )
+        return StateSpace(*start, *totals)
+
+
+def run(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
+    """As the native kernel's ``run``, for the model's arrays, the mask, and what the goal needs."""
+    xp, depth = arrays.xp, values[0].ndim - 1
+    batch = np.broadcast_shapes(*(x.shape[:depth] for x in values))
+    count = int(np.prod(batch))
+
+    def inward(x: Any, timed: bool) -> Any:
+        x = xp.broadcast_to(x, batch + x.shape[depth:]).reshape(count, *x.shape[depth:])
+        x = x if x.dtype == bool else x.astype(float)
+        return x.swapaxes(0, 1) if timed else x
+
+    *model, mask, given = (inward(x, i > 1 and x.ndim > depth) for i, x in enumerate(values))
+    done = Filter(arrays, StateSpace(*model), mask)
+    if goal == Goal.LIKELIHOOD:
+        return [done.log_likelihood.reshape(batch)]
+    factor = xp.ones(count)
+    if goal == Goal.GRADIENT:
+        factor, (start_mean, start_covariance, *others) = given, done.gradient()
+        results = [start_mean, start_covariance, *(x.swapaxes(0, 1) for x in others)]
+    else:
+        found = (
+            [done.draw(given)] if goal == Goal.DRAWS else done.moments(given, goal == Goal.SMOOTHED)
+        )
+        results = [x.swapaxes(0, 1) for x in found]
+
+    def outward(x: Any) -> Any:
+        weight = xp.where(done.possible, factor, 0).reshape(-1, *[1] * (x.ndim - 1))
+        return xp.where(weight != 0, weight * x, 0).reshape(batch + x.shape[1:])
+
+    return [outward(x) for x in results]
