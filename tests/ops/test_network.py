@@ -95,7 +95,7 @@ def test_large_cliques_agree_with_numpy(states, side, spread, monkeypatch):
     tables = [spread * rng.normal(size=(1, 1, *sizes[group[0]])) for group in groups]
     network, evidence = Network(sizes, groups, 1e9), np.zeros((1, 0), int)
     draws = np.zeros(300, int), rng.random((300, len(sizes)))
-    shapes = {g: (1, 1) for g in range(0, len(groups), 3)}
+    shapes = dict.fromkeys(range(0, len(groups), 3), (1, 1))
     found, expected = [
         [
             *solver.marginals(tables, evidence),

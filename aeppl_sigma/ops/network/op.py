@@ -95,7 +95,7 @@ class Network(Structure):
     def draw(
         self, tables: Tensors, rows: Any, uniforms: Any, evidence: Any = None
     ) -> TensorVariable:
-        """Exact draws ``(n, variables)``, from `rows` ``(n,)`` and `uniforms` ``(n, variables)``."""
+        """Exact draws ``(n, variables)``, from `rows` ``(n,)`` and as many `uniforms`."""
         return NetworkOp(self, "draw")(self._states(evidence), *tables, rows, uniforms)
 
     def _states(self, evidence: Any) -> Variable:
@@ -173,14 +173,9 @@ class NetworkOp(KernelOp):
         return np.errstate(all="ignore")(form) if self.linear else form
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax import network
+        from aeppl_sigma.ops.jax.network import JaxSolver, jnp
 
-        form = self._form(node, network.JaxSolver(self.structure), network.jnp)
-        if self.query != "log_partition" or not self.structure.groups:
-            return form
-        everything = tuple(range(len(self.structure.groups)))
-        op = NetworkOp(self.structure, "gradient", self.linear, everything)
-        return network.with_gradient(form, op.jax_form(op.make_node(*node.inputs, *node.outputs)))
+        return self._form(node, JaxSolver(self.structure), jnp)
 
     def _form(self, node: Apply, solver: Solver, xp: Any) -> NodeFunction:
         shapes = [self.structure.table_shape(g) for g in range(len(self.structure.groups))]

@@ -26,7 +26,7 @@ def _log_max(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
 
 
 def aligned(x: Any, scope: Sequence[int], variables: Sequence[int]) -> Any:
-    """`x`, whose last axes are over `scope`, with an axis for each of `variables` in their place."""
+    """`x`, whose last axes are over `scope`, with one for each of `variables` instead."""
     lead = x.ndim - len(scope)
     axes = [lead + scope.index(v) for v in variables if v in scope]
     index = [slice(None) if v in scope else None for v in variables]

@@ -21,7 +21,8 @@ class Structure:
     """The variables, scopes, evidence pattern and schedule of a network.
 
     The leaves of the schedule are the factors, group by group; then an indicator for each variable
-    in `optional`; then ones. The derivative of log Z in tensor t is tensor ``n_tensors + t``.
+    in `optional`; then ones. The derivative of log Z in tensor t is tensor ``n_tensors + t``,
+    and the marginal of variable v is tensor ``2 * n_tensors + v``.
 
     Attributes
     ----------
@@ -70,7 +71,9 @@ class Structure:
         return (len(scopes), *(self.shape(scopes[0]) if len(scopes) else [1] * scopes.shape[1]))
 
     def scope(self, tensor: int) -> tuple[int, ...]:
-        """The variables of a tensor or of a derivative."""
+        """The variables of a tensor, a derivative or a marginal."""
+        if tensor >= 2 * self.n_tensors:
+            return (tensor - 2 * self.n_tensors,)
         return self.schedule.scopes[tensor % self.n_tensors]
 
     def summed(self, product: Product) -> tuple[int, ...]:

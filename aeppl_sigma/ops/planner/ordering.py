@@ -10,7 +10,9 @@ Neighbours = Mapping[int, set[int]]
 Heuristic = Callable[[Triangulation, random.Random], Score]
 
 _MICROSECONDS_PER_CELL = 0.002
-_MOST_EFFORT = 4e6
+_MOST_EFFORT = 3e6
+# Restarts gain small factors, so where every kind of heuristic has passed the bound, few are made.
+_FIRST_ROUND, _EFFORT_WITHOUT_HOPE = 4, 2e5
 
 
 def neighbours_of(variables: Iterable[int], scopes: Iterable[Sequence[int]]) -> dict[int, set[int]]:
@@ -75,9 +77,8 @@ def _as_numbered(graph: Triangulation, rng: random.Random) -> Score:
 
 def _attempts(uneven: bool) -> Iterator[tuple[Heuristic, bool]]:
     """Heuristics for ever, each with whether it weighs edges by the sizes of their ends."""
-    if uneven:
-        yield _least_fill, True
-    yield from [(_sweep, False), (_least_mean_fill, uneven), (_as_numbered, False)]
+    yield from [(_least_mean_fill, uneven), (_sweep, False), (_as_numbered, False)]
+    yield _least_fill, uneven
     while True:
         yield from [(_least_size, False), (_least_fill, False), (_least_mean_fill, False)]
         if uneven:
@@ -111,7 +112,9 @@ def elimination_order(
     uneven = len({sizes[v] for v in core}) > 1
     for tried, (heuristic, weighted) in enumerate(_attempts(uneven) if core else ()):
         saving = min(cells, bound) - prefix_cells
-        if effort > _worthwhile_effort(saving, rows) and (best is not None or tried > 3):
+        if best is None and tried >= _FIRST_ROUND and effort > _EFFORT_WITHOUT_HOPE:
+            break
+        if best is not None and effort > _worthwhile_effort(saving, rows):
             break
         graph = Triangulation(core, sizes, weighted)
         if graph.run(heuristic(graph, rng), saving):
