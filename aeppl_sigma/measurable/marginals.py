@@ -1,0 +1,188 @@
+"""Sum latents out of a model, and keep it a model."""
+
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.methods import Method, as_method
+from aeppl_sigma.measurable.marginal_op import Marginal, Siblings, is_random, marginal_op
+from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire
+from aeppl_sigma.measurable.structure import Region, own_noise
+from aeppl_sigma.measurable.unmeasurable import Veil, unmeasurable
+from aeppl_sigma.model.reader.walks import is_rng, maker, twin
+
+import numpy as np
+from aesara.graph.basic import Apply, Variable
+from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.var import TensorVariable
+
+
+def marginalize(
+    *random_variables: TensorVariable, over: Any, method: Method | None = None, seed: Any = None
+) -> Any:
+    """New measurable variables with `over` summed out, for aeppl's own functions.
+
+    Parameters
+    ----------
+    *random_variables : TensorVariable
+        Every variable that depends on `over` and is to keep a density. Descendants of those may be
+        passed too, and come back rebuilt on the new variables.
+    over : TensorVariable or sequence of TensorVariable
+        The latents to sum out, discrete or continuous.
+    method : Auto, Exact or Lattice, optional
+        As for `log_evidence`.
+    seed : int, optional
+        Fixes the lattice of any continuous latent. None is drawn once, here.
+
+    Returns
+    -------
+    TensorVariable or tuple of TensorVariable
+        One for each of `random_variables`, with the same parents. The log density of each is one
+        number, given its parents and the earlier ones that share a latent with it. They still
+        draw forward samples, jointly.
+
+    Examples
+    --------
+    >>> import aeppl, aesara.tensor as at
+    >>> srng = at.random.RandomStream(0)
+    >>> z = srng.bernoulli(0.25)
+    >>> y = marginalize(srng.bernoulli(0.8 * z), over=[z])
+    >>> logp, _ = aeppl.joint_logprob(realized={y: at.constant(1, dtype="int64")})
+    >>> round(float(np.exp(logp.eval())), 6)
+    0.2
+    """
+    variables, over = as_variables(random_variables, "The variables"), as_variables(over, "`over`")
+    as_method(method)
+    if not variables:
+        raise ModelError("`marginalize` needs the variables that depend on `over`, as arguments.")
+    if (both := next((x for x in over if x in variables), None)) is not None:
+        raise ModelError(f"{both} cannot be both kept and summed out.")
+    folded = [x for x in variables + over if isinstance(maker(x), Marginal)]
+    for sibling in (x for y in folded for x in y.owner.inputs[1 : 1 + y.owner.op.position]):
+        if sibling not in folded:
+            raise ModelError(f"{sibling} shares a latent with these variables. Pass it along.")
+    method = method or next((x.owner.op.siblings.method for x in folded), None)
+
+    closures = Closures(variables + over, seek=True)
+    opened = rewire(
+        variables + over,
+        lambda node: node.inputs[:1] if node.outputs[0] in folded else closures(node),
+    )
+    kept = [opened.get(x, x) for x in variables]
+    latents = _latent_nodes(over, opened, kept)
+    latents |= {opened.get(x, x).owner for y in folded for x in summed_out_of(y)}
+    originals = {new: old for old, new in opened.items()}
+    request = (tuple(variables), frozenset(over))
+    results = sum_out(Region(kept, latents), method, seed, request, originals)
+    marginals = tuple(results.get(new, old) for new, old in zip(kept, variables))
+    return marginals[0] if len(marginals) == 1 else marginals
+
+
+def as_variables(given: Any, what: str) -> list[TensorVariable]:
+    """One variable or several, as a list."""
+    several = isinstance(given, Iterable) and not isinstance(given, (Variable, str))
+    variables = list(given) if several else [given]
+    for variable in variables:
+        if not isinstance(variable, TensorVariable):
+            raise ModelError(f"{what} must be random variables of the model, not {variable!r}.")
+    return variables
+
+
+def summed_out_of(marginal: Variable) -> list[Variable]:
+    """The random variables in the forward draw of what `marginalize` returned."""
+    draw, *given = marginal.owner.inputs
+    return [x for node in toposort([draw], set(given)) if is_random(node) for x in node.outputs]
+
+
+def _latent_nodes(over: Sequence[Variable], opened: Changes, kept: list[Variable]) -> set[Apply]:
+    ancestors, latents = set(toposort(kept)), set()
+    for variable in over:
+        nodes = own_noise([opened.get(variable, variable)], set(kept))
+        if not nodes or not nodes <= ancestors:
+            raise ModelError(
+                f"{variable} cannot be summed out: it is not a random ancestor of these variables."
+            )
+        latents |= nodes
+    return latents
+
+
+def _siblings(
+    region: Region, children: list[Variable], method: Method | None, seed: int, request: Any
+) -> tuple[Siblings, list[Variable]]:
+    """The model of `children` on placeholders, and the parents that those stand for."""
+    inner: Changes = {}
+    parents, slots, counts = [], [], []
+    for child in children:
+        nodes = [node for node in region.nodes_of(child) if node.outputs[0] not in inner]
+        for parent in region.parents_of(nodes):
+            if parent not in inner:
+                parents.append(parent)
+                slots.append(inner.setdefault(parent, parent.type(parent.name)))
+        for node in nodes:
+            copy_node(node, inner)
+        counts.append(len(parents))
+    return Siblings([inner[x] for x in children], slots, counts, method, seed, request), parents
+
+
+def sum_out(
+    region: Region,
+    method: Method | None,
+    seed: Any,
+    request: Any,
+    originals: Changes,
+    bind: Callable[[Variable, Variable], Variable] | None = None,
+) -> Changes:
+    """The marginal of each child of `region`, and the copy of everything downstream of one.
+
+    Parameters
+    ----------
+    originals
+        The user's variable for each one that is a copy.
+    bind
+        Given one of the region's `passed` variables and what has become of it: what its readers
+        are to see.
+    """
+    stated = int(seed) if isinstance(seed, numbers.Integral) else None
+    fixed = int(np.random.default_rng(seed).integers(2**63)) if stated is None else stated
+    places = {}
+    for number, group in enumerate(region.groups()):
+        identity = (request, number, method, seed if seed is None else fixed)
+        siblings, parents = _siblings(region, group, method, fixed, identity)
+        for position, child in enumerate(group):
+            given = [*group[:position], *parents[: siblings.parent_counts[position]]]
+            places[child] = marginal_op(child.owner.op, siblings, position), given
+
+    moved: Changes = {}
+    drawn: Changes = {}
+
+    def outer(variable: Variable) -> Variable:
+        return moved.get(variable, originals.get(variable, variable))
+
+    for node in region.order:
+        if node not in region.core and any(x in moved for x in node.inputs):
+            moved.update(zip(node.outputs, twin(node, list(map(outer, node.inputs))).outputs))
+        for child in sorted((x for x in node.outputs if x in places), key=region.children.index):
+            op, given = places[child]
+            moved[child] = op(_forward_draw(region, child, outer, drawn), *map(outer, given))
+            moved[child].name = child.name
+        if bind is not None:
+            moved.update({x: bind(x, outer(x)) for x in node.outputs if x in region.passed})
+    return moved
+
+
+def _forward_draw(
+    region: Region, child: Variable, outer: Callable[[Variable], Variable], drawn: Changes
+) -> Variable:
+    """A copy of `child` whose random variables are unmeasurable. Siblings share `drawn`."""
+    for node in region.nodes_of(child):
+        if node.outputs[0] not in drawn:
+            inputs = [outer(x) if x in region else drawn.get(x, x) for x in node.inputs]
+            copy = twin(node, inputs)
+            if isinstance(node.op, RandomVariable):
+                copy.op = unmeasurable(node.op)
+            drawn.update(zip(node.outputs, copy.outputs))
+            if is_random(node):
+                drawn.update({x: Veil()(drawn[x]) for x in node.outputs if not is_rng(x)})
+    return drawn[child]

@@ -1,0 +1,135 @@
+"""Bring back what was summed out, for a sampler's draws of the rest."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.query import Query, as_mapping
+from aeppl_sigma.inference.recovery import draw_given
+from aeppl_sigma.measurable.marginals import as_variables
+from aeppl_sigma.model.reader import Source
+
+import numpy as np
+from aesara.graph.basic import Variable
+from aesara.tensor.var import TensorVariable
+
+
+def recover(
+    *variables: TensorVariable,
+    realized: Mapping[TensorVariable, Any],
+    draws: Any,
+    seed: Any = None,
+    method: Method | None = None,
+    potentials: Any = (),
+    inputs: Mapping[Any, Any] | None = None,
+) -> Any:
+    """One joint draw of `variables` for each draw of the parameters, given the data.
+
+    Parameters
+    ----------
+    *variables : TensorVariable
+        Latents that were summed out, forecasts, or functions of those.
+    realized : mapping
+        The data, as for `infer`.
+    draws : mapping or InferenceData
+        For each parameter, by variable or by name, an array with the same leading axes, such as
+        ``(chain, draw)``. `LogDensity.constrain` gives one. Latents that it lacks are summed out.
+    seed : int, optional
+    method, potentials, inputs
+        As for `infer`.
+
+    Returns
+    -------
+    ndarray or tuple of ndarray
+        One for each variable, with the leading axes of `draws`. Like a sample of a posterior, the
+        result can also be indexed by variable or by name.
+
+    Examples
+    --------
+    >>> import aesara.tensor as at
+    >>> srng = at.random.RandomStream(0)
+    >>> gap = srng.halfnormal(0, 10, name="gap")
+    >>> z = srng.bernoulli(0.5, size=3)
+    >>> recover(z, realized={srng.normal(gap * z): [0, 20, 20]}, draws={"gap": [19, 21]}).tolist()
+    [[0, 1, 1], [0, 1, 1]]
+    """
+    wanted, realized = as_variables(variables, "The variables"), as_mapping(realized, "realized")
+    if not wanted:
+        raise ModelError("`recover` needs the variables to draw, as arguments.")
+    source = Query.of(wanted, realized, potentials).source
+    given = _by_variable(source, draws)
+    leading = _leading_shape(source, given)
+    rows = {v: x.reshape(math.prod(leading), *x.shape[len(leading) :]) for v, x in given.items()}
+    results = draw_given(wanted, realized, rows, seed, potentials, method, inputs)
+    arrays = [np.array(result).reshape(leading + result.shape[1:]) for result in results]
+    recovered = _Array(arrays[0]) if len(arrays) == 1 else _Arrays(arrays)
+    recovered.keyed = dict(zip([*wanted, *map(source.name_of, wanted)], arrays + arrays))
+    return recovered
+
+
+def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
+    draws = getattr(draws, "posterior", draws)
+    if hasattr(draws, "data_vars"):
+        # A sampler's dataset also holds quantities that this model does not know.
+        draws = {name: draws[name] for name in draws.data_vars if name in _names(source)}
+    if not isinstance(draws, Mapping) or not draws:
+        raise ModelError("`draws` must map some of the model's variables or their names to arrays.")
+    found = {}
+    for key, value in draws.items():
+        variable = (_names(source).get(key) or source.find(key)) if isinstance(key, str) else key
+        as_variables([variable], "The keys of `draws`")
+        if variable not in source.observed:
+            found[variable] = np.asarray(value)
+    return found
+
+
+def _names(source: Source) -> dict[str, Variable]:
+    return {x.name: x for x in source.free if x.name} | source.variables
+
+
+def _leading_shape(source: Source, given: Mapping[Variable, np.ndarray]) -> tuple[int, ...]:
+    shapes = {v: x.shape[: x.ndim - v.ndim] if x.ndim >= v.ndim else None for v, x in given.items()}
+    leading = set(shapes.values())
+    if len(leading) != 1 or None in leading:
+        found = ", ".join(f"{source.name_of(v)} has {x.shape}" for v, x in given.items())
+        raise ModelError(
+            f"Each array of `draws` needs the same leading axes, and then its variable's: {found}."
+        )
+    return leading.pop() or ()
+
+
+class _Keyed:
+    """A sequence of draws that a variable or a name indexes too."""
+
+    keyed: dict[Any, np.ndarray] = {}
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, (str, Variable)):
+            return self._plain()[key]
+        if key not in self.keyed:
+            raise ModelError(f"{key} is not among the variables that were recovered.")
+        return self.keyed[key]
+
+    def _plain(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+class _Arrays(_Keyed, tuple):
+    def _plain(self) -> Any:
+        return tuple(self)
+
+
+class _Array(_Keyed, np.ndarray):
+    def __new__(cls, array: np.ndarray) -> "_Array":
+        return array.view(cls)
+
+    def __array_wrap__(self, array: np.ndarray, *_: Any) -> Any:  # type: ignore[override]
+        return np.asarray(array)[()]
+
+    def __repr__(self) -> str:
+        return repr(self._plain())
+
+    def _plain(self) -> Any:
+        return np.asarray(self)

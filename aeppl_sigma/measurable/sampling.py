@@ -1,0 +1,304 @@
+"""A model as a function of one unconstrained vector, for samplers and optimisers."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError
+from aeppl_sigma.inference.evidence import evidence_graph
+from aeppl_sigma.inference.methods import Method, as_method
+from aeppl_sigma.inference.query import Query, as_mapping, input_values
+from aeppl_sigma.measurable.marginal_op import Marginal
+from aeppl_sigma.measurable.marginals import as_variables, summed_out_of
+from aeppl_sigma.measurable.structure import own_noise
+from aeppl_sigma.model.ir import Examples, Model, Site, invalid
+from aeppl_sigma.model.laws import Support
+from aeppl_sigma.model.laws.special import or_impossible
+from aeppl_sigma.model.reader import Source, read_model
+from aeppl_sigma.model.reader.walks import is_rng, maker
+from aeppl_sigma.model.vectorize import vectorize
+from aeppl_sigma.ops import compile_graph
+
+import aesara
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Variable
+from aesara.tensor.var import TensorVariable
+
+_START_ATTEMPTS = 200
+
+
+def log_density(
+    realized: Mapping[TensorVariable, Any],
+    over: Any = (),
+    method: Method | None = None,
+    seed: Any = None,
+    *,
+    potentials: Any = (),
+    inputs: Mapping[Any, Any] | None = None,
+) -> "LogDensity":
+    """The log joint density of the data and the latents that remain once `over` is summed out.
+
+    Parameters
+    ----------
+    realized : mapping
+        The data, as for `infer`. Gaps are summed out. Shared variables are read once, here.
+    over : TensorVariable or sequence of TensorVariable
+        The latents to sum out. It must hold all the discrete ones.
+    method, seed
+        As for `log_evidence`.
+    potentials : sequence of TensorVariable
+        Further log terms.
+    inputs : mapping, optional
+        Values for the model's symbolic inputs.
+
+    Examples
+    --------
+    >>> srng = at.random.RandomStream(0)
+    >>> rate = srng.gamma(2, 1, name="rate")
+    >>> active = srng.bernoulli(0.5, size=3)
+    >>> target = log_density({srng.poisson(active * rate): [0, 4, 2]}, over=[active])
+    >>> value, gradient = target.value_and_grad(np.zeros(1))
+    >>> round(value, 4), target.constrain(np.zeros(1))
+    (-8.6374, {'rate': array(1.)})
+    """
+    realized, over = as_mapping(realized, "realized"), as_variables(over, "`over`")
+    source = Query.of([], realized, potentials).source
+    values = input_values(source, realized.values(), inputs)
+    model = read_model(source, values)
+    model.validate(values)
+    return LogDensity(model, values, _remaining_sites(source, model, over), as_method(method), seed)
+
+
+def _remaining_sites(source: Source, model: Model, over: Sequence[Variable]) -> list[Site]:
+    def noise(variables: Sequence[Variable]) -> set[Any]:
+        return own_noise(source.flatten(variables), set(source.flatten(source.observed)))
+
+    sites = [s for s in model.sites if s.latent is not None and not s.observed]
+    noises = {s: noise([source.variables[s.name]]) for s in sites if s.name in source.variables}
+    marginals = [x for x in source.observed if isinstance(maker(x), Marginal)]
+    folded = noise([x for y in marginals for x in summed_out_of(y) if not is_rng(x)])
+    summed = {site for site, nodes in noises.items() if nodes <= folded}
+    for variable in over:
+        own, known = noise([variable]), {x.owner for x in source.order}
+        read = set(leaves([model.translate(variable)])) if own and own <= known else set()
+        found = {site for site, nodes in noises.items() if site.latent in read and nodes & own}
+        if not found:
+            raise ModelError(f"{variable} cannot be summed out: it is not a latent of this model.")
+        summed |= found
+    remaining = [site for site in noises if site not in summed]
+    for site in remaining:
+        if site.law.support().kind not in ("real", "simplex"):
+            raise ModelError(f"{site.name!r} is not continuous. Add it to `over`.")
+    return remaining
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Coordinates:
+    """The part of the vector that stands for one latent.
+
+    Attributes
+    ----------
+    alone
+        Whether the site's density is free of what is summed out.
+    """
+
+    site: Site
+    support: Support
+    alone: bool
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+
+def _lay_out(model: Model, sites: Sequence[Site]) -> list[_Coordinates]:
+    unknown = {site.latent for site in model.sites if site.latent is not None}
+    summed = unknown - {site.latent for site in sites}
+    layout: list[_Coordinates] = []
+    for site in sites:
+        support = site.law.support()
+        # A bound that is not known by now cannot shape the coordinates. The density enforces it.
+        bounds = [
+            bound if bound is not None and unknown.isdisjoint(leaves([bound])) else None
+            for bound in (support.lower, support.upper)
+        ]
+        usable = bounds == [support.lower, support.upper]
+        alone = usable and summed.isdisjoint(leaves(site.law.params))
+        shape = model.examples.shape(site.latent)
+        shape = (*shape[:-1], shape[-1] - 1) if support.kind == "simplex" else shape
+        start = layout[-1].span.stop if layout else 0
+        layout.append(_Coordinates(site, Support(support.kind, *bounds), alone, start, shape))
+        unknown.remove(site.latent)
+    return layout
+
+
+class LogDensity:
+    """What `log_density` returns. Calling it gives the value alone.
+
+    The density is that of the vector, so it includes the log Jacobians. A positive latent is held
+    as its log, a bounded one as its logit, and a simplex as its log ratios to the last entry.
+
+    Attributes
+    ----------
+    size : int
+        The length of the vector.
+    slices : dict of str to slice
+        Where each latent is in it.
+    """
+
+    def __init__(
+        self, model: Model, values: Sequence[Any], sites: Sequence[Site], method: Method, seed: Any
+    ) -> None:
+        self._model, self._layout = model, _lay_out(model, sites)
+        self.slices = {part.site.name: part.span for part in self._layout}
+        self.size = sum(math.prod(part.shape) for part in self._layout)
+        self._x = placeholder([self.size])
+
+        known = {variable: constant(value) for variable, value in zip(model.inputs, values)}
+        terms = [as_float(0)]
+        for part in self._layout:
+            free = at.specify_shape(self._x[part.span].reshape(part.shape), part.shape)
+            value, term = (
+                part.site.law.from_free(free) if part.alone else part.support.constrain(free)
+            )
+            known[part.site.latent] = at.specify_shape(
+                *replace([value], known), part.site.latent.type.shape
+            )
+            terms.append(term.sum())
+        self._known = known
+
+        latents = [site.latent for site in sites]
+        evidence, *slopes = evidence_graph(self._given(), method, seed, wrt=latents)
+        prior, evidence, *slopes = replace([at.add(*terms), evidence, *slopes], known)
+        pulled = {known[latent]: slope for latent, slope in zip(latents, slopes)}
+        self._value = or_impossible(prior) + evidence
+        gradient = _gradient(prior, pulled, self._x)
+        self._gradient = at.switch(self._value > -np.inf, gradient, 0)
+
+    def _given(self) -> Model:
+        """The model whose inputs include the vector's latents."""
+        parts = {part.site: part for part in self._layout}
+        sites = [
+            dataclasses.replace(site, latent=None, observed=True) if site in parts else site
+            for site in self._model.sites
+            if site not in parts or not parts[site].alone
+        ]
+        inputs = [*self._model.inputs, *(site.latent for site in parts)]
+        return dataclasses.replace(self._model, inputs=inputs, sites=sites)
+
+    def __repr__(self) -> str:
+        return f"LogDensity({self.size} coordinates: {', '.join(self.slices)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if not name.endswith("_function")}
+
+    @cached_property
+    def _value_function(self) -> Callable[..., list[Any]]:
+        return compile_graph([self._x], [self._value])
+
+    @cached_property
+    def _gradient_function(self) -> Callable[..., list[Any]]:
+        return compile_graph([self._x], [self._value, self._gradient])
+
+    @cached_property
+    def _constraining_function(self) -> Callable[..., list[Any]]:
+        rows = placeholder([None, self.size])
+        values = [self._known[part.site.latent] for part in self._layout]
+        shapes = Examples({self._x: np.zeros(self.size, self._x.dtype)}).shape
+        return compile_graph([rows], vectorize(values, {self._x: rows}, shapes))
+
+    def _vector(self, x: Any, batched: bool = False) -> np.ndarray:
+        x = np.asarray(x, self._x.dtype)
+        if (x.shape[-1:] if batched else x.shape) != (self.size,):
+            raise ModelError(f"Expected a vector of {self.size} coordinates, not shape {x.shape}.")
+        return x
+
+    def __call__(self, x: Any) -> float:
+        return float(self._value_function(self._vector(x))[0])
+
+    def value_and_grad(self, x: Any) -> tuple[float, np.ndarray]:
+        """The log density at `x`, of shape ``(size,)``, and its gradient (0 at ``-inf``)."""
+        value, gradient = self._gradient_function(self._vector(x))
+        return float(value), np.array(gradient)
+
+    def constrain(self, x: Any) -> dict[str, np.ndarray]:
+        """The value of each latent, by name. Leading axes of `x`, such as the draws', are kept."""
+        x = self._vector(x, batched=True)
+        values = self._constraining_function(x.reshape(math.prod(x.shape[:-1]), self.size))
+        return {
+            name: np.array(value).reshape(x.shape[:-1] + value.shape[1:])
+            for name, value in zip(self.slices, values)
+        }
+
+    @property
+    def initial_point(self) -> np.ndarray:
+        """A point of finite density near the centre of the prior.
+
+        It is slightly off that centre, where the components of a mixture would coincide.
+        """
+        return self._start.copy()
+
+    @cached_property
+    def _start(self) -> np.ndarray:
+        rng = np.random.default_rng(0)
+        for attempt in range(_START_ATTEMPTS):
+            x, values = self._near_centre(rng, attempt)
+            value, gradient = self.value_and_grad(x)
+            if np.isfinite(value) and np.isfinite(gradient).all():
+                return x
+        for name, check in self._model.checks:
+            (holds,) = evaluate([check.holds], values)
+            if not np.all(holds):
+                raise invalid(name, check, holds)
+        raise ImpossibleEvidence(
+            f"The data had no density at any of {_START_ATTEMPTS} points around the prior's "
+            "centre. Check that the model can produce them, or choose a starting point yourself."
+        )
+
+    def _near_centre(self, rng: np.random.Generator, attempt: int) -> tuple[np.ndarray, dict]:
+        """A random point, ever farther out, and the values of the model's variables there."""
+        x, model = np.empty(self.size, self._x.dtype), self._model
+        values = {variable: self._known[variable].data for variable in model.inputs}
+        values |= {
+            s.latent: model.examples.value(s.latent) for s in model.sites if s.latent is not None
+        }
+        for part in self._layout:
+            centre, spread = evaluate(part.site.law.guess(), dict(values))
+            reach = spread * attempt / 20 + np.minimum(spread, 1) / 2
+            free = constant(centre + reach * rng.uniform(-1, 1, part.shape), x.dtype)
+            x[part.span] = free.data.ravel()
+            values[part.site.latent] = evaluate(part.support.constrain(free)[:1], dict(values))[0]
+        return x, values
+
+    def jax(self) -> Callable[[Any], Any]:
+        """The log density as a plain JAX function of the vector, for `grad`, `jit` and `vmap`."""
+        from aeppl_sigma.ops.jax import jax_function
+
+        import jax
+
+        value = jax_function([self._x], [self._value])
+        both = jax_function([self._x], [self._value, self._gradient])
+
+        @jax.custom_jvp
+        def log_density(x: Any) -> Any:
+            return value(x)[0]
+
+        @log_density.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[Any, Any]:
+            result, gradient = both(*primals)
+            return result, gradient @ tangents[0]
+
+        return log_density
+
+
+def _gradient(prior: Variable, slopes: Mapping[Variable, Variable], x: Variable) -> Variable:
+    """The gradient in `x` of `prior` plus a function whose `slopes` in the latents are known."""
+    linear = [(aesara.gradient.disconnected_grad(slope) * v).sum() for v, slope in slopes.items()]
+    return aesara.grad(at.add(prior, *linear), x, disconnected_inputs="ignore")

@@ -1,0 +1,58 @@
+"""Copies of random variables that aeppl leaves alone."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.kernel_op import KernelOp
+
+import numpy as np
+from aeppl.abstract import UnmeasurableVariable, assign_custom_measurable_outputs
+from aesara.gradient import grad_undefined
+from aesara.graph.basic import Apply, Variable
+from aesara.tensor.random.op import RandomVariable
+
+
+class Forwarding(KernelOp):
+    """Passes on a draw, its first input."""
+
+    default_output = 0
+    forwards_first_input = True
+
+    def make_node(self, draw: Variable, *given: Variable) -> Apply:
+        return Apply(self, [draw, *given], [draw.type()])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return lambda draw, *given: np.array(draw)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return lambda draw, *given: draw
+
+    def infer_shape(self, fgraph: Any, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [shapes[0]]
+
+    def grad(self, inputs: Sequence[Variable], gradients: Any) -> list[Any]:
+        return [grad_undefined(self, i, x, "It is a random draw.") for i, x in enumerate(inputs)]
+
+
+class Veil(Forwarding):
+    """Stands between an unmeasurable variable and its readers.
+
+    aeppl's rewrites would still try to make mixtures and transforms of it, and fail on some.
+    """
+
+    __props__ = ()
+
+
+def unmeasurable(op: RandomVariable) -> RandomVariable:
+    """`op` as an ``Unmeasurable...`` Op, which stays one when it is pickled."""
+    if isinstance(op, UnmeasurableVariable):
+        return op
+    hidden = assign_custom_measurable_outputs(Apply(op, [], [])).op
+    # The class is new and ours. Its registration with aeppl would not travel in a pickle.
+    type(hidden).__reduce_ex__ = _through_factory  # type: ignore[method-assign]
+    return hidden
+
+
+def _through_factory(op: RandomVariable, protocol: Any) -> tuple[Any, ...]:
+    return unmeasurable, (type(op).id_obj[0],)

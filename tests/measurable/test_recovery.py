@@ -1,0 +1,55 @@
+import aeppl_sigma as sg
+
+import aesara.tensor as at
+import numpy as np
+import pytest
+from scipy import stats
+
+from tests.measurable.helpers import DATA, WEIGHTS
+
+MEANS = np.array([[0.0, 2.0], [3.0, -1.0]])
+DRAWS = {"means": np.repeat(MEANS[:, None], 3000, 1), "sd": np.full((2, 3000), 1.5)}
+
+
+def test_each_chain_gets_its_own_posterior_and_forecast(srng, mixture):
+    forecast = srng.normal(mixture.means[mixture.z], 0.01, name="forecast")
+    result = sg.recover(mixture.z, forecast, realized={mixture.y: DATA}, draws=DRAWS, seed=0)
+    z, predicted = result
+    assert z.shape == (2, 3000, 4) and result[mixture.z] is z and result["forecast"] is predicted
+    joint = WEIGHTS * stats.norm(MEANS[:, None], 1.5).pdf(DATA[:, None])
+    np.testing.assert_allclose(z.mean(1), joint[..., 1] / joint.sum(-1), atol=0.035)
+    np.testing.assert_allclose(predicted, np.take_along_axis(DRAWS["means"], z, -1), atol=0.06)
+
+
+def test_draws_by_name_by_variable_and_from_arviz_agree(mixture):
+    arviz = pytest.importorskip("arviz")
+    forms = [
+        DRAWS,
+        {mixture.means: DRAWS["means"], mixture.sd: DRAWS["sd"].tolist()},
+        arviz.from_dict(posterior={**DRAWS, "unrelated": DRAWS["sd"]}),
+    ]
+    first, *others = (
+        sg.recover(mixture.z, realized={mixture.y: DATA}, draws=form, seed=1) for form in forms
+    )
+    assert type(first.mean()) is np.float64 and first["z"].shape == first.shape
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def test_a_drawn_parameter_is_evidence_for_its_summed_out_parent(srng):
+    z = srng.categorical(WEIGHTS)
+    theta = srng.normal(at.as_tensor([0.0, 1.0])[z], name="theta")
+    found = sg.recover(
+        z, realized={srng.normal(theta): 0.0}, draws={theta: np.full(4000, -1.0)}, seed=0
+    )
+    joint = WEIGHTS * stats.norm([0, 1]).pdf(-1)
+    assert found.mean() == pytest.approx(joint[1] / joint.sum(), abs=0.03)
+
+
+def test_misuse(mixture):
+    for draws, message in [
+        ({"mean": DRAWS["means"]}, "means"),
+        ({"means": MEANS, "sd": np.ones(3)}, "same leading axes"),
+        ([1, 2], "must map"),
+    ]:
+        with pytest.raises(sg.ModelError, match=message):
+            sg.recover(mixture.z, realized={mixture.y: DATA}, draws=draws)
