@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law
 
 import numpy as np
-from aesara.graph.basic import Variable
+from aesara.graph.basic import Constant, Variable
 from aesara.tensor.var import TensorVariable
 
 
@@ -52,10 +54,12 @@ class Site:
     observed
         Whether there are data.
     mask
-        For data with gaps that no other site depends on: true where `value` holds a datum, in
-        its shape. The gaps then hold a harmless filler, and there is no latent.
+        For independent events with gaps: true where `value` holds a datum, in its shape. The gaps
+        then hold a harmless filler and have no density here. They are a site of their own.
     time_axis
         For a chain, the axis of `value` along which it runs.
+    gaps
+        For data that have a latent: the index for which ``value[gaps]`` is that latent.
     """
 
     name: str
@@ -65,6 +69,7 @@ class Site:
     observed: bool = False
     mask: np.ndarray | None = None
     time_axis: int | None = None
+    gaps: tuple[np.ndarray, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +78,52 @@ class Term:
 
     name: str
     log_values: TensorVariable
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What a chain carries from step to step.
+
+    Attributes
+    ----------
+    initial
+        Its values before the first step, along a leading axis as long as the longest lag.
+    taps
+        The placeholder of its value at each lag.
+    update
+        Its value after a step.
+    """
+
+    initial: TensorVariable
+    taps: dict[int, TensorVariable]
+    update: TensorVariable
+
+
+@dataclass(frozen=True, eq=False)
+class StepDraw:
+    """One step of a site: `variable` has `law`, and its values at all steps are `path`."""
+
+    variable: TensorVariable
+    law: Law
+    path: TensorVariable
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """One step of the sites that feed back into themselves, so that they can be drawn in order.
+
+    Attributes
+    ----------
+    sequences
+        For the placeholder of each further quantity that varies with the step, all its values.
+    draws
+        Parents first.
+    """
+
+    length: int
+    sequences: dict[TensorVariable, TensorVariable]
+    states: list[State]
+    draws: list[StepDraw]
 
 
 @dataclass(eq=False)
@@ -95,6 +146,10 @@ class Model:
         that they had. The model holds for all inputs of the same shapes that reproduce these.
     checks
         What parameters and data must satisfy, each with the name of the variable concerned.
+    chains
+        The sites of each scan again, as one step.
+    translator
+        What `translate` calls.
     """
 
     inputs: list[TensorVariable]
@@ -103,6 +158,72 @@ class Model:
     examples: Examples
     guards: list[tuple[TensorVariable, np.ndarray]] = field(default_factory=list)
     checks: list[tuple[str, Check]] = field(default_factory=list)
+    chains: list[Chain] = field(default_factory=list)
+    translator: Callable[[Any], TensorVariable] | None = None
+
+    def __getstate__(self) -> Any:
+        # With the nodes first and in order, pickling does not recurse over the graph's depth.
+        own = [v for site in self.sites for v in (*site.law.params, site.value)]
+        nodes = toposort([*own, *(term.log_values for term in self.terms)])
+        return nodes, {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state[1])
+
+    def translate(self, variable: Variable | str) -> TensorVariable:
+        """A variable of the user's graph, or its name, as an expression of inputs and latents.
+
+        It may be any deterministic function of the model's variables, also a new one.
+        """
+        if self.translator is None:
+            raise ModelError(f"This model was not read from a graph, so it has no {variable}.")
+        return self.translator(variable)
+
+    def holds_for(self, values: Sequence[Any]) -> bool:
+        """Whether these values of `inputs` have the shapes and the structure that were read."""
+        if any(np.shape(value) != v.type.shape for v, value in zip(self.inputs, values)):
+            return False
+        if not self.guards:
+            return True
+        if len(self._guard_values.outputs) != len(self.guards):
+            del self._guard_values
+        try:
+            found = self._guard_values(*values)
+        except (IndexError, ValueError):
+            return False  # a later guard may presume an earlier one
+        return all(np.array_equal(new, old) for new, (_, old) in zip(found, self.guards))
+
+    def validate(self, values: Sequence[Any]) -> None:
+        """Raise `ModelError` if these values of `inputs` fail a check that reads no latent."""
+        checks, evaluator = self._input_checks
+        for (name, check), holds in zip(checks, evaluator(*values)):
+            if not holds.all():
+                raise invalid(name, check, holds)
+
+    @cached_property
+    def _guard_values(self) -> Evaluator:
+        return Evaluator(self.inputs, [guard for guard, _ in self.guards])
+
+    @cached_property
+    def _input_checks(self) -> tuple[list[tuple[str, Check]], Evaluator]:
+        inputs = set(self.inputs)
+        unknown = {site.latent for site in self.sites}
+        for node in toposort(check.holds for _, check in self.checks):
+            if any(v in unknown or _is_symbolic(v, inputs) for v in node.inputs):
+                unknown.update(node.outputs)
+        checks = [(name, check) for name, check in self.checks if check.holds not in unknown]
+        return checks, Evaluator(self.inputs, [check.holds for _, check in checks])
+
+
+def _is_symbolic(variable: Variable, inputs: set[Variable]) -> bool:
+    return variable.owner is None and variable not in inputs and not isinstance(variable, Constant)
+
+
+def invalid(name: str, check: Check, holds: np.ndarray) -> ModelError:
+    """The error for a check of the variable `name`, which came out as `holds`."""
+    first = [int(i) for i in np.argwhere(~np.asarray(holds, bool))[0]] if holds.size > 1 else None
+    where = f" (the first fault is at {first})" if first else ""
+    return ModelError(f"Invalid value for {name!r}: {check.demand}{where}.")
 
 
 Batched = Callable[[Sequence[TensorVariable]], list[np.ndarray]]

@@ -1,0 +1,250 @@
+"""Draws the latents of a model from their laws, parents first, with NumPy."""
+
+from collections import OrderedDict, deque
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.indexing import ShapeOf
+from aeppl_sigma.model.ir import Batched, Chain, Examples, Model, Site
+from aeppl_sigma.model.laws import Law
+from aeppl_sigma.model.reader.walks import arguments, postorder
+from aeppl_sigma.model.vectorize import apply_rule
+
+import numpy as np
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.type import TensorType
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+Arrays = Mapping[Variable, np.ndarray]
+
+_REMEMBERED = 64
+
+
+class _Rows:
+    """Graphs again, with a leading axis of draws on `varying` and on whatever reads those."""
+
+    def __init__(self, varying: Sequence[Variable], shape_of: ShapeOf) -> None:
+        self.new = {x: TensorType(x.dtype, (None, *x.type.shape)).make_variable() for x in varying}
+        self._shape_of, self._seen = shape_of, set(varying)
+
+    def __call__(self, expressions: Sequence[Tensor]) -> list[Tensor]:
+        """Those that read nothing varying are returned as they are."""
+        for node in toposort(expressions, self._seen):
+            self._seen.update(node.outputs)
+            batched = [variable in self.new for variable in node.inputs]
+            if any(batched):
+                inputs = [self.new.get(variable, variable) for variable in node.inputs]
+                self.new.update(
+                    zip(node.outputs, apply_rule(node, inputs, batched, self._shape_of))
+                )
+        return [self.new.get(x, x) for x in expressions]
+
+
+def _with_rows(expressions: Sequence[Tensor], values: Sequence[Any]) -> list[np.ndarray]:
+    return [np.asarray(v)[None] if np.ndim(v) == x.ndim else v for x, v in zip(expressions, values)]
+
+
+def _sample(name: Any, law: Law, params: Sequence[Any], shape: tuple[int, ...], rng: Any) -> Any:
+    """Draws of `shape`, whose leading axis is that of each parameter."""
+    aligned = []
+    for param, ndim in zip(_with_rows(law.params, params), law.param_ndims):
+        missing = len(shape) - law.event_ndim + ndim - param.ndim
+        aligned.append(param.reshape(len(param), *[1] * missing, *param.shape[1:]))
+    try:
+        return law.draw(rng, aligned, shape)
+    except ValueError as error:
+        raise ModelError(
+            f"The parameters of {name!r} are invalid for some draws: {error}"
+        ) from error
+
+
+class Forward:
+    """Ancestral sampling. Keep one for each model: it remembers the graphs that it builds.
+
+    Throughout, `values` are arrays for the model's inputs, and a latent's draws lie along a
+    leading axis.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._sites = {site.latent: site for site in model.sites if site.latent is not None}
+        self._rows = _Rows(list(self._sites), model.examples.shape)
+        self._compiled: OrderedDict[Any, tuple[list[Variable], Evaluator]] = OrderedDict()
+        self._steppers: dict[Chain, _Stepper] = {}
+        self._chains = {
+            draw.path: chain
+            for chain in model.chains
+            for draw in chain.draws
+            if draw.path in self._sites
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.model,)
+
+    def draw(
+        self,
+        values: Sequence[Any],
+        known: Arrays,
+        n: int,
+        rng: np.random.Generator,
+        wanted: Sequence[Tensor] | None = None,
+    ) -> dict[Variable, np.ndarray]:
+        """`known`, and `n` draws of the other latents given their parents.
+
+        With `wanted`, only the latents that those expressions need are drawn. A latent in the gaps
+        of data is drawn from the law of its entries, without regard to the data beside it.
+        """
+        draws = {
+            x: np.broadcast_to(np.asarray(v, x.dtype), (n, *x.type.shape)) for x, v in known.items()
+        }
+        found = dict(zip(self.model.inputs, values))
+        found.update({self._rows.new[x]: v for x, v in draws.items() if x in self._sites})
+
+        def compute(expressions: Sequence[Tensor]) -> list[np.ndarray]:
+            return _with_rows(expressions, evaluate(self._rows(expressions), found))
+
+        for group in self._groups(self._sites if wanted is None else wanted, known):
+            if len(group) > 1:
+                results = self._sweep(group, values, draws, n, rng)
+            elif isinstance(item := group[0], Chain):
+                unknown = {
+                    d.path for d in item.draws if d.path in self._sites and d.path not in draws
+                }
+                results = self._stepper(item).run(unknown, compute, n, rng)
+            elif item in self._sites and item not in draws:
+                site = self._sites[item]
+                results = {item: self._draw_site(site, compute(site.law.params), n, rng)}
+            else:
+                continue
+            for latent, value in results.items():
+                draws[latent] = found[self._rows.new[latent]] = np.asarray(value, latent.dtype)
+        return draws
+
+    def evaluate(
+        self, values: Sequence[Any], draws: Arrays, expressions: Sequence[Tensor]
+    ) -> list[np.ndarray]:
+        """The expressions at each joint draw: a leading axis of n, or of 1 if no latent is read."""
+        key = tuple(expressions)
+        if key not in self._compiled:
+            read = [leaf for leaf in leaves(expressions) if leaf in self._sites]
+            rows = _Rows(read, self.model.examples.shape)
+            inputs = [*self.model.inputs, *(rows.new[latent] for latent in read)]
+            self._compiled[key] = read, Evaluator(inputs, rows(expressions))
+            if len(self._compiled) > _REMEMBERED:
+                self._compiled.popitem(last=False)
+        read, evaluator = self._compiled[key]
+        n = max((len(draws[latent]) for latent in read), default=1, key=lambda n: (n != 1, n))
+        arrays = [np.broadcast_to(np.asarray(draws[x], x.dtype), (n, *x.type.shape)) for x in read]
+        return _with_rows(expressions, evaluator(*values, *arrays))
+
+    def batched(self, values: Sequence[Any], draws: Arrays) -> Batched:
+        """`evaluate`, at these draws."""
+        return partial(self.evaluate, values, draws)
+
+    def _stepper(self, chain: Chain) -> "_Stepper":
+        if chain not in self._steppers:
+            self._steppers[chain] = _Stepper(chain, self.model.examples)
+        return self._steppers[chain]
+
+    def _parents(self, known: Arrays, item: Any) -> Sequence[Any]:
+        if isinstance(item, Chain):
+            given = [d.path for d in item.draws if d.path not in self._sites or d.path in known]
+            return [*self._stepper(item).outer, *given]
+        if item in self._chains:
+            return [self._chains[item]]
+        return self._sites[item].law.params if item in self._sites else arguments(item)
+
+    def _groups(self, roots: Any, known: Arrays) -> list[list[Any]]:
+        """The strongly connected parts of what `roots` need, parents first (Kosaraju's way)."""
+        parents = partial(self._parents, known)
+        children: dict[Any, list[Any]] = {item: [] for item in postorder(roots, parents, known)}
+        for item in children:
+            for parent in parents(item):
+                children.get(parent, []).append(item)
+        groups: list[list[Any]] = []
+        placed: set[Any] = set()
+        for item in reversed(children):
+            if item not in placed:
+                groups.append(postorder([item], children.__getitem__, placed))
+                placed.update(groups[-1])
+        return groups[::-1]
+
+    def _sweep(self, group: list[Any], values: Any, draws: Arrays, n: int, rng: Any) -> Arrays:
+        """Latents that read themselves, but have no `Chain`: all is drawn again for each step."""
+        members = set(group)
+        sites = [site for latent, site in self._sites.items() if latent in members]
+        own = {
+            site.latent: np.repeat(self.model.examples.value(site.latent)[None], n, 0)
+            for site in sites
+        }
+        timed = [s for s in sites if s.time_axis is not None and s.gaps is None]
+        for t in range(max((s.value.type.shape[s.time_axis] for s in timed), default=1)):
+            for site in timed if t else sites:
+                params = self.evaluate(values, {**draws, **own}, site.law.params)
+                new = self._draw_site(site, params, n, rng)
+                rest = (*[slice(None)] * (1 + (site.time_axis or 0)), slice(t, None))
+                own[site.latent][rest if t else ...] = new[rest if t else ...]
+        return own
+
+    def _draw_site(self, site: Site, params: Sequence[Any], n: int, rng: Any) -> Any:
+        value = _sample(site.name, site.law, params, (n, *site.value.type.shape), rng)
+        return value if site.gaps is None else value[(slice(None), *site.gaps)]
+
+
+class _Stepper:
+    """Runs a `Chain` step by step, for all draws at once.
+
+    Attributes
+    ----------
+    outer
+        The expressions from outside the chain that it reads.
+    """
+
+    def __init__(self, chain: Chain, examples: Examples) -> None:
+        self.chain = chain
+        taps = [tap for state in chain.states for tap in state.taps.values()]
+        self._inner = [*chain.sequences, *taps, *(draw.variable for draw in chain.draws)]
+        stages = [*(draw.law.params for draw in chain.draws), [s.update for s in chain.states]]
+        read = [x for stage in stages for x in stage]
+        inside = set(self._inner)
+        for node in toposort(read):
+            if any(variable in inside for variable in node.inputs):
+                inside.update(node.outputs)
+                read += node.inputs
+        self._fixed = [
+            x for x in dict.fromkeys(read) if x not in inside and not isinstance(x, Constant)
+        ]
+        self.outer = [*self._fixed, *chain.sequences.values(), *(s.initial for s in chain.states)]
+
+        stand_ins = {x: np.zeros(x.type.shape, x.dtype) for x in self._inner}
+        rows = _Rows([*self._fixed, *self._inner], Examples(examples.values | stand_ins).shape)
+        inputs = [rows.new[x] for x in (*self._fixed, *self._inner)]
+        self._stages = [Evaluator(inputs, rows(stage)) for stage in stages]
+
+    def run(self, unknown: set[Variable], compute: Batched, n: int, rng: Any) -> Arrays:
+        """The draws of the paths in `unknown`. The other paths are computed."""
+        chain, known = self.chain, [d.path for d in self.chain.draws if d.path not in unknown]
+
+        def spread(expressions: Sequence[Tensor]) -> list[np.ndarray]:
+            return [np.broadcast_to(x, (n, *x.shape[1:])) for x in compute(expressions)]
+
+        fixed, sequences = spread(self._fixed), spread(list(chain.sequences.values()))
+        starts = spread([state.initial for state in chain.states])
+        pasts = [deque(start.swapaxes(0, 1), start.shape[1]) for start in starts]
+        paths = dict(zip(known, spread(known)))
+        paths.update({path: np.empty((n, *path.type.shape), path.dtype) for path in unknown})
+        for t in range(chain.length):
+            taps = [past[-lag] for past, state in zip(pasts, chain.states) for lag in state.taps]
+            now = [paths[draw.path][:, t] for draw in chain.draws]
+            inputs = [*fixed, *(x[:, t] for x in sequences), *taps, *now]
+            for draw, stage, value in zip(chain.draws, self._stages, now):
+                if draw.path in unknown:
+                    value[...] = _sample(draw.path.name, draw.law, stage(*inputs), value.shape, rng)
+            for past, update in zip(pasts, self._stages[-1](*inputs)):
+                past.append(np.broadcast_to(update, past[-1].shape))
+        return {path: paths[path] for path in unknown}

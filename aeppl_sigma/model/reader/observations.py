@@ -1,0 +1,114 @@
+"""Gives the data of an observed expression to the draws that it is made of."""
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.ir import Term
+from aeppl_sigma.model.laws.categorical import coincide
+from aeppl_sigma.model.reader.builder import Tensor
+from aeppl_sigma.model.reader.changes import Changer, inverted
+from aeppl_sigma.model.reader.draws import Draws, NoDensity
+from aeppl_sigma.model.reader.lookups import Positions
+from aeppl_sigma.model.reader.paths import Path, laid_out
+from aeppl_sigma.model.reader.walks import maker, postorder
+
+import aesara.scalar as aes
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Variable
+
+_ROUNDING = (
+    aes.Floor,
+    aes.Ceil,
+    aes.Trunc,
+    aes.Sgn,
+    aes.RoundHalfToEven,
+    aes.RoundHalfAwayFromZero,
+)
+
+
+def require_shape(name: str, shape: tuple[int, ...], data: Tensor) -> None:
+    if data.type.shape != shape:
+        raise ModelError(
+            f"{name!r} has the shape {shape}, but its data have the shape {data.type.shape}. "
+            "Give the variable the shape of its data, with `size=`."
+        )
+
+
+def observe(
+    draws: Draws, name: str, x: Tensor, data: Tensor, known: np.ndarray | None
+) -> list[Term]:
+    """Let `x` have these data where `known` is true.
+
+    Returns the indicators of the entries that are discrete functions with no law of their own.
+    """
+    builder, changer, shape = draws.builder, Changer(draws, name), draws.builder.shape(x)
+    require_shape(name, shape, data)
+    if not builder.size(x) or (known is not None and not known.any()):
+        return []
+
+    def straighten(path: Path) -> Path:
+        # A sum of finite variables keeps them all as latents, each with its own states.
+        finite = path.draw and path.draw.law.discrete and draws.range_of(path.draw).finite
+        if finite and changer.has_latent_operands(path):
+            raise NoDensity(f"of its Op `{path.steps[0][0].op}`")
+        return changer.straighten(path)
+
+    terms = []
+    for origin, path in changer.pieces(x, lambda: 0, straighten):
+        own = known if known is None or origin is None else known.reshape(-1)[origin]
+        if own is not None and not own.any():
+            continue
+        if isinstance(path, Path) and path.draw is not None:
+            _give(draws, path, data, origin, own)
+        elif isinstance(path, Path):
+            end = draws.lookups.take(path.end, builder.shape(path.end), path.positions)
+            if origin is None or builder.kind(end):
+                raise ModelError(
+                    f"Two keys of `realized`, or two entries of {name!r}, give values to the same "
+                    "draw, or some entries are not random. Keep one, or mark them as missing."
+                )
+            terms.append(_indicator(draws, name, end, draws.lookups.take(data, shape, origin), own))
+        elif _is_discrete(draws, x):
+            parts = (draws.lookups.take(v, shape, origin) for v in (x, data))
+            terms.append(_indicator(draws, name, *parts, own))
+        else:
+            raise ModelError(
+                f"The observed {name!r} has no density that can be derived, because {path}. "
+                "Observe a random variable, or a transform, clip or mixture of some, and move "
+                "other computations into its parameters."
+            )
+    if known is None and not terms and x.owner and x not in draws.bindings.targets:
+        draws.bind(x, data)
+    return terms
+
+
+def _give(
+    draws: Draws, path: Path, data: Tensor, origin: Positions, known: np.ndarray | None
+) -> None:
+    """Hand over the data at `origin`, in the layout of the draw."""
+    assert path.draw is not None
+    if path.positions is not None:
+        source, listed = inverted(path.positions, path.draw.shape)
+        known = listed if known is None else listed & known.reshape(-1)[source]
+        origin = laid_out(origin, path.layout).reshape(-1)[source]
+    data = draws.lookups.take(data, draws.builder.shape(data), origin)
+    draws.observe(path.draw, draws.builder.broadcast(data, path.draw.shape), known)
+
+
+def _is_discrete(draws: Draws, x: Tensor) -> bool:
+    """Whether `x` has countably many values."""
+
+    def parents(v: Variable) -> list[Variable]:
+        if "float" not in getattr(v, "dtype", "") or isinstance(maker(v), _ROUNDING):
+            return []
+        return draws.bindings.parents(v)
+
+    reached = (draws.by_variable.get(v) for v in postorder([x], parents))
+    return not any(draw and draw.bit & draws.continuous & draws.open for draw in reached)
+
+
+def _indicator(draws: Draws, name: str, x: Tensor, data: Tensor, known: np.ndarray | None) -> Term:
+    builder = draws.builder
+    matches = draws.specialiser.adopt(coincide(data, builder.cast(x, data.dtype)))
+    if known is not None:
+        matches = builder.elemwise(at.or_, matches, ~known)
+    return Term(name, builder.switch(matches, 0.0, -np.inf))

@@ -1,0 +1,300 @@
+"""Follows the entries of an expression back to the entries of one draw that they are made of."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.model.laws.patterns import is_scalar
+from aeppl_sigma.model.reader.builder import Shape, Tensor
+from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
+from aeppl_sigma.model.reader.lookups import Positions, is_identity
+from aeppl_sigma.model.reader.steps import Step
+from aeppl_sigma.model.reader.walks import arguments, maker, postorder
+
+import aesara.scalar as aes
+import numpy as np
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.shape import Reshape
+
+
+@dataclass
+class Path:
+    """From some entries of a root to the entries of `end` at `positions`.
+
+    Attributes
+    ----------
+    draw
+        The draw whose placeholder `end` is. None if those entries read no draw that is on offer.
+    steps
+        Outermost first: each elementwise step, its result, and the positions in that result.
+    """
+
+    end: Tensor
+    positions: Positions
+    layout: Shape
+    draw: Draw | None = None
+    steps: list[tuple[Step, Tensor, Positions]] = field(default_factory=list)
+
+
+class Forks(Exception):
+    """The entries lead to different places: `labels` says which go together."""
+
+    def __init__(self, labels: np.ndarray) -> None:
+        self.labels = labels
+
+
+def laid_out(positions: Positions, layout: Shape) -> np.ndarray:
+    """`positions` as an array, also where they are None."""
+    return np.arange(math.prod(layout)).reshape(layout) if positions is None else positions
+
+
+def broadcast_positions(positions: Positions, own: Shape, shape: Shape) -> Positions:
+    """Positions in a tensor of `shape`, as positions in one of shape `own` that it broadcasts."""
+    if own == shape:
+        return positions
+    spread = np.broadcast_to(laid_out(None, own), shape)
+    return spread if positions is None else spread[np.unravel_index(positions, shape)]
+
+
+class Tracer:
+    """Finds paths.
+
+    Parameters
+    ----------
+    mixes
+        Called with a variable and the draws to leave alone. If the variable selects among
+        components by a random index, it binds it to a new draw and returns True.
+    """
+
+    def __init__(self, draws: Draws, mixes: Callable[[Tensor, int], bool]) -> None:
+        self.draws, self.builder, self._mixes = draws, draws.builder, mixes
+        self._sources: dict[Variable, tuple[list[Tensor], np.ndarray, np.ndarray]] = {}
+
+    def solve(
+        self, root: Tensor, positions: Positions, barred: int, use: Callable[[Path], Any]
+    ) -> Any:
+        """What `use` returns for the best path that it accepts, by not raising `NoDensity`."""
+        failure = None
+        while True:
+            pivots: list[Draw] = []
+            try:
+                with self.draws.attempt():
+                    path = self._trace(root, positions, barred, pivots)
+                    if path.draw is None and failure is not None:
+                        raise failure
+                    return use(path)
+            except NoDensity as error:
+                failure = failure or error
+                fresh = [pivot for pivot in pivots if pivot.variable in self.draws.by_variable]
+                if not fresh:
+                    raise failure from None
+                barred |= fresh[-1].bit
+
+    def _trace(self, x: Tensor, positions: Positions, barred: int, pivots: list[Draw]) -> Path:
+        draws, shape_of = self.draws, self.builder.shape
+        path = Path(x, positions, shape_of(x) if positions is None else positions.shape)
+        count = math.prod(path.layout)
+        while True:
+            x = path.end = draws.bindings.follow(path.end)
+            offered = draws.read_by(x) & draws.open & ~barred
+            if not offered:
+                if path.steps:
+                    raise NoDensity(f"of its Op `{path.steps[-1][0].op}`")
+                return path
+            if x in draws.by_variable:
+                path.draw = draws.by_variable[x]
+                _require_distinct(path)
+                return path
+            if self._mixes(x, barred) or self._move(path):
+                continue
+            if not isinstance(x.owner.op, Elemwise):
+                raise NoDensity(f"of its Op `{x.owner.op}`")
+            if not pivots or not pivots[-1].bit & offered:
+                pivots.append(max(draws.members(offered), key=lambda d: self._merit(d, count)))
+            self._step(path, pivots[-1])
+
+    def _merit(self, draw: Draw, count: int) -> tuple[Any, ...]:
+        """Any draw that can be solved for gives the right density. Plain noise gives the best."""
+        support = draw.template.support
+        size = math.prod(draw.shape)
+        return (
+            not draw.law.discrete,
+            draw.data is None and size >= count,
+            size == count,
+            not draw.group,
+            not draw.shared,
+            (support.lower is None) + (support.upper is None),
+            not draw.named,
+            draw.bit,
+        )
+
+    def _step(self, path: Path, pivot: Draw) -> None:
+        x, op = path.end, maker(path.end)
+        inputs = x.owner.inputs
+        reading = [i for i, v in enumerate(inputs) if self.draws.read_by(v) & pivot.bit]
+        if (switch := self._as_switch(x, reading)) is not None:
+            self.draws.bind(x, switch)
+            return
+        if len(reading) == 1:
+            base = inputs[reading[0]]
+            steps = [Step(op, reading[0], inputs[: reading[0]] + inputs[reading[0] + 1 :])]
+        elif isinstance(op, aes.Mul) and len(inputs) == 2 and inputs[0] is inputs[1]:
+            base, steps = inputs[0], [Step(aes.square, 0, [])]
+        else:
+            base, slope, offset = self._affine(x, pivot)
+            steps = [Step(aes.add, 0, [offset]), Step(aes.mul, 0, [slope])]
+        path.steps += [(step, x, path.positions) for step in steps]
+        own, shape = self.builder.shape(base), self.builder.shape(x)
+        if math.prod(own) < math.prod(path.layout):
+            raise _repeated(pivot)
+        path.end, path.positions = base, broadcast_positions(path.positions, own, shape)
+
+    def _affine(self, x: Tensor, pivot: Draw) -> tuple[Tensor, Tensor, Tensor]:
+        """`x`, which reads `pivot` more than once, as a base times a slope plus an offset."""
+        follow, apply = self.draws.bindings.follow, self.builder.elemwise
+
+        def parts(v: Variable) -> list[Tensor]:
+            reading = [follow(a) for a in arguments(v) if self.draws.read_by(a) & pivot.bit]
+            op = maker(v)
+            scales = isinstance(op, aes.Mul) or (
+                isinstance(op, aes.TrueDivide) and reading[0] is follow(v.owner.inputs[0])
+            )
+            linear = isinstance(op, (aes.Add, aes.Sub, aes.Neg)) or (scales and len(reading) == 1)
+            return reading if linear else []
+
+        order = postorder([x], parts)
+        bases = [v for v in order if not parts(v)]
+        if len(bases) != 1 or bases[0] is x:
+            raise NoDensity(f"its Op `{maker(x)}` reads {pivot.name!r} twice")
+        one, zero = self.builder.constant(1), self.builder.constant(0)
+        lines = {bases[0]: (one, zero)}
+        for v in order[1:]:
+            operands = [follow(a) for a in v.owner.inputs]
+            adds = not isinstance(maker(v), (aes.Mul, aes.TrueDivide))
+            pairs = [lines.get(a, (zero if adds else a, a)) for a in operands]
+            slopes, offsets = zip(*pairs)
+            lines[v] = apply(maker(v), *slopes), apply(maker(v), *offsets)
+        return bases[0], *lines[x]
+
+    def _as_switch(self, x: Tensor, reading: list[int]) -> Tensor | None:
+        """``z * a`` and ``z * a + (1 - z) * b`` for a binary z, as the switches that they are."""
+        if isinstance(maker(x), aes.Mul):
+            gated = self._gated(x, reading)
+            return None if gated is None else self.builder.switch(gated[0], gated[1], 0)
+        if not isinstance(maker(x), aes.Add) or len(x.owner.inputs) != 2:
+            return None
+        first, second = (self._gated(term, []) for term in x.owner.inputs)
+        if first and second and self._complementary(first[0], second[0]):
+            return self.builder.switch(first[0], first[1], second[1])
+        return None
+
+    def _gated(self, x: Tensor, kept: list[int]) -> tuple[Tensor, Tensor] | None:
+        factors = x.owner.inputs if isinstance(maker(x), aes.Mul) else []
+        for position, factor in enumerate(factors if len(factors) == 2 else []):
+            if position not in kept and self._is_binary(factor):
+                return factor, factors[1 - position]
+        return None
+
+    def _is_binary(self, x: Tensor) -> bool:
+        base, _ = _polarity(x)
+        if isinstance(base, Constant):
+            return base.data.size > 1 and bool(np.isin(base.data, (0, 1)).all())
+        return "float" not in base.dtype and self.draws.lookups.ranges(base).within(0, 1)
+
+    def _complementary(self, a: Tensor, b: Tensor) -> bool:
+        if isinstance(a, Constant) and isinstance(b, Constant):
+            return bool(np.all(a.data != b.data))
+        (base, negated), (other, other_negated) = _polarity(a), _polarity(b)
+        return base is other and negated != other_negated and a.type.shape == b.type.shape
+
+    def _move(self, path: Path) -> bool:
+        """Follow the path through an Op that only moves entries, if that is what comes next."""
+        x = path.end
+        if x not in self._sources:
+            inputs = _moved_inputs(x)
+            if not inputs:
+                return False
+            self._sources[x] = self._origins(x, inputs)
+        inputs, starts, origins = self._sources[x]
+        positions = origins if path.positions is None else origins.reshape(-1)[path.positions]
+        ends = (positions.min(), positions.max()) if positions.size else (0, 0)
+        first, last = np.searchsorted(starts, ends, "right") - 1
+        if first != last:
+            raise Forks(np.searchsorted(starts, positions, "right"))
+        path.end, positions = inputs[first], np.asarray(positions - starts[first])
+        own = self.builder.shape(path.end)
+        path.positions = None if own == path.layout and is_identity(positions, own) else positions
+        return True
+
+    def _origins(self, x: Tensor, moved: list[int]) -> tuple[list[Tensor], np.ndarray, np.ndarray]:
+        """The moved inputs, where each starts if they are numbered in a row, and `x` so numbered."""
+        node, builder = x.owner, self.builder
+        inputs = [node.inputs[position] for position in moved]
+        starts = np.cumsum([0, *map(builder.size, inputs)])
+        numbers = {
+            position: np.arange(start, start + builder.size(v)).reshape(builder.shape(v))
+            for position, v, start in zip(moved, inputs, starts)
+        }
+        values = [numbers[i] if i in numbers else v.data for i, v in enumerate(node.inputs)]
+        if isinstance(node.op, Elemwise):
+            origins = np.where(*values)
+        elif isinstance(node.op, Join):
+            origins = np.concatenate(values[1:], int(values[0]))
+        elif isinstance(node.op, MakeVector):
+            origins = np.array(values)
+        elif isinstance(node.op, Alloc):
+            origins = values[0]
+        else:
+            origins = numpy_function(node.op, node)(*values)
+        return inputs, starts[:-1], np.broadcast_to(np.asarray(origins, int), builder.shape(x))
+
+
+def _moved_inputs(x: Tensor) -> list[int]:
+    """Which inputs the Op of `x` moves, if it does nothing else and the rest are constants."""
+    op, count = maker(x), len(x.owner.inputs)
+    moved: list[int] = []
+    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc)):
+        moved = [0]
+    elif isinstance(op, WRITES) and op.set_instead_of_inc:
+        moved = [0, 1]
+    elif isinstance(op, (Join, MakeVector, aes.Switch)):
+        moved = list(range(0 if isinstance(op, MakeVector) else 1, count))
+    rest = set(range(count)) - set(moved)
+    return moved if all(isinstance(x.owner.inputs[i], Constant) for i in rest) else []
+
+
+def _polarity(x: Tensor) -> tuple[Tensor, bool]:
+    """What `x` is a copy of, or else the complement of, and which."""
+    negated = False
+    while True:
+        op = maker(x)
+        pads = isinstance(op, DimShuffle) and list(op.shuffle) == sorted(op.shuffle)
+        if pads or (isinstance(op, aes.Cast) and "float" in x.dtype):
+            x = x.owner.inputs[0]
+        elif (isinstance(op, aes.Invert) and x.dtype == "bool") or (
+            isinstance(op, aes.Sub) and is_scalar(x.owner.inputs[0], 1)
+        ):
+            x, negated = x.owner.inputs[-1], not negated
+        else:
+            return x, negated
+
+
+def _repeated(draw: Draw) -> NoDensity:
+    return NoDensity(
+        f"one draw of {draw.name!r} fills several of its entries (for independent entries, give "
+        f"{draw.name!r} a `size=`, and index a stack of such components with `[z, arange(n)]`)"
+    )
+
+
+def _require_distinct(path: Path) -> None:
+    assert path.draw is not None
+    if path.positions is not None:
+        hit = np.zeros(math.prod(path.draw.shape), bool)
+        hit[path.positions] = True
+        if np.count_nonzero(hit) < path.positions.size:
+            raise _repeated(path.draw)

@@ -1,0 +1,171 @@
+"""The range of an integer expression, by interval arithmetic."""
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, NamedTuple
+
+from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.model.reader.builder import Builder, Kind
+from aeppl_sigma.model.reader.walks import maker, postorder
+
+import aesara.scalar as aes
+import numpy as np
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.elemwise import DimShuffle
+from aesara.tensor.extra_ops import CumOp
+from aesara.tensor.math import Argmax, MaxAndArgmax, Sum
+from aesara.tensor.shape import Reshape
+from aesara.tensor.sort import ArgSortOp
+
+
+class Range(NamedTuple):
+    """Bounds that are both included. If `tight`, the expression can reach them."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    tight: bool = False
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    def within(self, low: float, high: float) -> bool:
+        return low <= self.low and self.high <= high
+
+
+def hull(*ranges: Range) -> Range:
+    low, high = min(r.low for r in ranges), max(r.high for r in ranges)
+    return Range(low, high, all(r.tight for r in ranges))
+
+
+def range_of_array(array: Any) -> Range:
+    array = np.asarray(array)
+    return Range(float(array.min()), float(array.max()), True) if array.size else Range(0, 0)
+
+
+def _is_point(x: Range) -> bool:
+    return x.low == x.high
+
+
+def _corners(function: Callable[[float, float], float]) -> Callable[..., Range]:
+    def pair(a: Range, b: Range) -> Range:
+        ends = [function(x, y) for x in a[:2] for y in b[:2]]
+        if any(map(math.isnan, ends)):
+            return Range()
+        # Two varying operands may be one variable, or differ from entry to entry.
+        return Range(min(ends), max(ends), a.tight and b.tight and (_is_point(a) or _is_point(b)))
+
+    return lambda *operands: reduce(pair, operands)
+
+
+def _quotient(a: Range, b: Range) -> Range:
+    return _corners(lambda x, y: x // y)(a, b) if b.low > 0 and a.finite else Range()
+
+
+def _remainder(a: Range, b: Range) -> Range:
+    return Range(0, b.high - 1) if b.low > 0 else Range()
+
+
+def _bitwise(*operands: Range) -> Range:
+    top = hull(*operands)
+    return Range(0, 2 ** int(top.high).bit_length() - 1) if top.finite and top.low >= 0 else Range()
+
+
+_maximum, _minimum = _corners(max), _corners(min)
+
+_SCALAR_RULES: dict[type, Callable[..., Range]] = {
+    aes.Add: _corners(lambda x, y: x + y),
+    aes.Sub: _corners(lambda x, y: x - y),
+    aes.Mul: _corners(lambda x, y: x * y if x and y else 0),
+    aes.Neg: lambda x: Range(-x.high, -x.low, x.tight),
+    aes.Abs: lambda x: Range(max(x.low, -x.high, 0), max(-x.low, x.high)),
+    aes.Sgn: lambda x: Range(-1, 1),
+    aes.FloorDivide: _quotient,
+    aes.Mod: _remainder,
+    aes.AND: _bitwise,
+    aes.OR: _bitwise,
+    aes.XOR: _bitwise,
+    aes.ScalarMaximum: _maximum,
+    aes.ScalarMinimum: _minimum,
+    aes.Clip: lambda x, low, high: _minimum(_maximum(x, low), high),
+    aes.Cast: lambda x: Range(float(np.trunc(x.low)), float(np.trunc(x.high)), x.tight),
+    aes.Switch: lambda _, a, b: hull(a, b)._replace(tight=False),
+}
+
+
+def _operands(x: Variable) -> list[Variable]:
+    """The inputs from whose ranges that of `x` follows."""
+    op = maker(x)
+    if x.dtype == "bool":
+        return []
+    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc, Sum, CumOp)):
+        return x.owner.inputs[:1]
+    if isinstance(op, WRITES):
+        return x.owner.inputs[:2] if op.set_instead_of_inc else []
+    if isinstance(op, Join):
+        return x.owner.inputs[1:]
+    # Rounding, and the remainder of a float, would need rules of their own.
+    fractional = "float" in x.dtype and isinstance(op, (aes.Mod, aes.Cast))
+    known = isinstance(op, MakeVector) or (type(op) in _SCALAR_RULES and not fractional)
+    return x.owner.inputs if known else []
+
+
+class Ranges:
+    """Remembers ranges. `known` may be given those of leaves."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.known: dict[Variable, Range] = {}
+
+    def __call__(self, x: Variable, assumed: dict[Variable, Range] | None = None) -> Range:
+        """The range of `x`, or what it would be if some variables had the `assumed` ones."""
+        found = self.known if assumed is None else dict(assumed)
+        for variable in postorder([x], _operands, found):
+            operands = [found[v] for v in _operands(variable)]
+            if operands:
+                found[variable] = self._combined(variable, operands)
+            else:
+                found[variable] = self.known.get(variable) or self._leaf(variable)
+        return found[x]
+
+    def unbounded_inputs(self, x: Variable) -> list[Variable]:
+        """The largest parts of `x` that read no latent and have no known range."""
+
+        def parents(variable: Variable) -> list[Variable]:
+            return _operands(variable) if self.builder.kind(variable) == Kind.LATENT else []
+
+        parts = [v for v in postorder([x], parents) if self.builder.kind(v) != Kind.LATENT]
+        return [v for v in parts if not self(v).finite]
+
+    def _leaf(self, x: Variable) -> Range:
+        if isinstance(x, Constant):
+            return range_of_array(self.builder.core(x).data)
+        if x.dtype == "bool":
+            return Range(0, 1)
+        op = maker(x)
+        if isinstance(op, Argmax) or (isinstance(op, MaxAndArgmax) and x.index == 1):
+            return Range(0, self._ratio(x) - 1)
+        return Range(0, self.builder.size(x) - 1) if isinstance(op, ArgSortOp) else Range()
+
+    def _ratio(self, x: Variable) -> int:
+        return self.builder.size(x.owner.inputs[0]) // max(self.builder.size(x), 1)
+
+    def _combined(self, x: Variable, operands: list[Range]) -> Range:
+        op = maker(x)
+        if type(op) in _SCALAR_RULES:
+            return _SCALAR_RULES[type(op)](*operands)
+        whole = hull(*operands)
+        if isinstance(op, CumOp) and op.mode != "add":
+            return Range()
+        if isinstance(op, (Sum, CumOp)):
+            count = self._ratio(x) if isinstance(op, Sum) else self.builder.size(x)
+            counts = Range(count if isinstance(op, Sum) else 1, count)
+            return _SCALAR_RULES[aes.Mul](whole, counts)
+        # A selection may leave out the entries that reach the bounds.
+        selects = isinstance(op, (*READS, *WRITES)) and not self._uniform(x.owner.inputs[0])
+        return whole._replace(tight=False) if selects else whole
+
+    def _uniform(self, x: Variable) -> bool:
+        return x.owner is None and not isinstance(x, Constant)

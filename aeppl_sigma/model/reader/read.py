@@ -1,0 +1,195 @@
+"""Specialises a `Source` to concrete inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.ir import Examples, Model, Term
+from aeppl_sigma.model.laws import Choice, Law, law_of
+from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
+from aeppl_sigma.model.reader.draws import Draws
+from aeppl_sigma.model.reader.flat import Loop, per_step
+from aeppl_sigma.model.reader.loops import Loops
+from aeppl_sigma.model.reader.observations import observe, require_shape
+from aeppl_sigma.model.reader.sites import assemble
+from aeppl_sigma.model.reader.source import Source
+from aeppl_sigma.model.reader.specialise import Specialiser
+from aeppl_sigma.model.reader.translate import Translator
+from aeppl_sigma.model.reader.walks import arguments, postorder
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Apply, Variable
+from aesara.tensor.extra_ops import CumOp
+from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.type import TensorType
+
+
+def read_model(source: Source, values: Sequence[Any]) -> Model:
+    """The joint density of `source`, for inputs of the shapes and the structure of `values`.
+
+    Parameters
+    ----------
+    values
+        An array for each of ``source.inputs``. Data come from `as_data`.
+
+    Examples
+    --------
+    >>> srng = at.random.RandomStream(0)
+    >>> y = srng.normal(0, 5, name="mu") + srng.normal(0, 1, size=3)
+    >>> y.name = "y"
+    >>> model = read_model(Source(observed=[y]), [np.array([0.3, 1.2, 0.9])])
+    >>> [(site.name, site.law.family, site.observed) for site in model.sites]
+    [('mu', 'normal', False), ('y', 'normal', True)]
+    """
+    return _Reader(source, values).read()
+
+
+class _Reader:
+    def __init__(self, source: Source, values: Sequence[Any]) -> None:
+        if len(values) != len(source.inputs):
+            raise ModelError(f"The model has {len(source.inputs)} inputs, not {len(values)}.")
+        self.source = source
+        self.builder = Builder(Examples({}))
+        self.specialiser = Specialiser(self.builder)
+        self.draws = Draws(self.specialiser)
+        self.keys = source.flatten(source.observed)
+        self.inputs = [self._input(position, value) for position, value in enumerate(values)]
+        self.data = dict(zip(self.keys, self.inputs[len(source.free) :]))
+        self.known = self._gaps()
+        self.new: dict[Variable, Any] = {
+            old: self.builder.cast(new, wide(new.dtype))
+            for old, new in zip(source.flatten(source.free), self.inputs)
+        }
+        self.names = {per_step(v): name for v, name in reversed(source.names.items())}
+        self.named = {per_step(v) for v in source.names if v not in source.unnamed}
+        self.exposed = source.exposed(surely=False)
+        scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
+        self.loops = Loops(
+            self.draws, source.names, self.new, set(scored), source.exposed(surely=True)
+        )
+        self.specialiser.special = {
+            RandomVariable: self._draw,
+            Loop: self.loops.read,
+            CumOp: self.loops.read_cumulative,
+        }
+
+    def read(self) -> Model:
+        source, specialiser = self.source, self.specialiser
+        specialiser.run(source.order, self.new)
+        terms = []
+        for key in source.order:
+            if key in self.data:
+                own = self.new[key], self.data.pop(key), self.known[key]
+                terms += observe(self.draws, source.names[key], *own)
+        potentials = specialiser.run(source.flatten(source.potentials), self.new)
+        for number, (old, new) in enumerate(zip(source.potentials, potentials)):
+            name = old.name or f"potential {number}"
+            terms.append(Term(name, self.builder.cast(new, wide("float64"))))
+        done: dict[Variable, Any] = {}
+        model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
+        model.translator = Translator(source, model, self.draws, self.new, done)
+        return model
+
+    def _input(self, position: int, value: Any) -> Tensor:
+        source = self.source
+        old, key = source.inputs[position], position - len(source.free)
+        name = old.name if key < 0 else source.names[self.keys[key]]
+        value = np.asarray(value)
+        fits = all(size in (None, actual) for size, actual in zip(old.type.shape, value.shape))
+        if value.ndim != old.ndim or not fits:
+            raise ModelError(
+                f"The value for {name or old!r} has the shape {value.shape}, which does not fit "
+                f"its type, {old.type}."
+            )
+        kind = Kind.INPUT if key < 0 and position >= len(source.given) else Kind.DATA
+        return self.builder.placeholder(value.shape, old.dtype, kind, value, name)
+
+    def _gaps(self) -> dict[Variable, np.ndarray | None]:
+        """Where each observed variable has data, or None for everywhere. This is guarded."""
+        builder, known, complete = self.builder, {}, []
+        for key, data in self.data.items():
+            missing = builder.elemwise(at.math.isnan_, data)
+            if np.isnan(builder.examples.value(data)).any():
+                known[key] = ~builder.fixed(missing, "The gaps")
+            else:
+                known[key] = None
+                complete += (
+                    builder.node(at.math.Any(), [missing], [("bool", ())])
+                    if data.ndim
+                    else [missing]
+                )
+        if len(complete) > 1:
+            complete = builder.node(
+                at.basic.MakeVector("bool"), complete, [("bool", (len(complete),))]
+            )
+        for flags in complete:
+            builder.guards[flags] = np.zeros(builder.shape(flags), bool)
+        return known
+
+    def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:
+        rng, size, _, *params = inputs
+        builder, old = self.builder, node.outputs[1]
+        name = self.names.get(old) or old.name or node.op.name
+        try:
+            law = law_of(node.op, self._unbroadcast(node.op, params))
+        except ModelError as error:
+            raise ModelError(f"Cannot use {name!r}: {error}") from error
+        shape = self._shape(
+            name, node.op, law, params, builder.fixed(size, f"The size of {name!r}")
+        )
+        traits = {"named": old in self.named, "exposed": old in self.exposed}
+        if old in self.data and self.known[old] is None:
+            # Its children read the data from the start, so they may even take their size from it.
+            data = self.data.pop(old)
+            require_shape(name, shape, data)
+            draw = self.draws.add(name, law, shape, example=0, **traits)
+            self.draws.observe(draw, data, None)
+            return [rng, builder.cast(self.draws.bindings.follow(draw.variable), wide(old.dtype))]
+        traits["shared"] = self.source.uses[old] > 1
+        if isinstance(law, Choice):
+            position = self.draws.add(name, law.positions, shape, **traits).variable
+            return [rng, self.specialiser.lookups.read(params[0], [position])]
+        return [
+            rng,
+            builder.cast(self.draws.add(name, law, shape, **traits).variable, wide(old.dtype)),
+        ]
+
+    def _unbroadcast(self, op: RandomVariable, params: Sequence[Any]) -> list[Any]:
+        """The parameters without repeats along batch axes, which the value's shape implies."""
+        builder, result = self.builder, []
+        for param, ndim in zip(params, op.ndims_params):
+            if isinstance(param.type, TensorType):
+                core, batch = builder.core(param), max(param.ndim - ndim, 0)
+                param = builder.broadcast(
+                    core, builder.shape(core)[:batch] + builder.shape(param)[batch:]
+                )
+            result.append(param)
+        return result
+
+    def _shape(
+        self, name: str, op: RandomVariable, law: Law, params: Sequence[Any], size: Any
+    ) -> Shape:
+        shapes = [
+            (self.builder.shape(param), ndim)
+            for param, ndim in zip(params, op.ndims_params)
+            if isinstance(param.type, TensorType)
+        ]
+        batches = [shape[: len(shape) - ndim] for shape, ndim in shapes]
+        cores = {length for shape, ndim in shapes if ndim for length in shape[-ndim:]}
+        size = tuple(size.tolist())
+        try:
+            batch = np.broadcast_shapes(size, *batches)
+        except ValueError:
+            batch = None
+        if (
+            batch is None
+            or (size and batch != size)
+            or len(cores) > 1
+            or any(len(s) < n for s, n in shapes)
+        ):
+            raise ModelError(
+                f"The parameters of {name!r} have the shapes {[shape for shape, _ in shapes]}, "
+                f"which do not fit each other{f' and its size, {size}' if size else ''}."
+            )
+        return (*batch, *[*cores] * law.event_ndim)

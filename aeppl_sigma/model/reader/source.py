@@ -1,0 +1,216 @@
+"""What can be known about a model before any shape is: its inputs, variables and names."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.model.reader.flat import Flattener, Loop, is_draw, per_step
+from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
+
+import aesara.tensor as at
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.shape import Shape, Shape_i
+from aesara.tensor.type import TensorType
+
+
+class Names:
+    """Hands out names that differ from all earlier ones."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._reserved, self._used = set(reserved), set[str]()
+        self._counts: Counter[str] = Counter()
+
+    def claim(self, name: str) -> str:
+        """`name`, with a suffix from 1 if it is taken."""
+        if name not in self._used:
+            self._used.add(name)
+            return name
+        self._counts[name] = max(self._counts[name], 1)
+        return self.generate(name)
+
+    def generate(self, stem: str) -> str:
+        """`stem` with the next free number."""
+        while True:
+            name = f"{stem}_{self._counts[stem]}"
+            self._counts[stem] += 1
+            if name not in self._used and name not in self._reserved:
+                return self.claim(name)
+
+
+class Source:
+    """A model as the user wrote it.
+
+    Parameters
+    ----------
+    reported
+        Further variables to include, such as predictions.
+    observed
+        The variables that have data.
+    potentials
+        Further log terms.
+    given
+        Random variables to treat as plain inputs.
+
+    Attributes
+    ----------
+    free : list of Variable
+        `given`, and then the symbolic inputs and shared variables that the model reads.
+    inputs : list of Variable
+        `free`, and then a placeholder for the data of each observed variable.
+    variables : dict of str to Variable
+        Each random, observed, reported or named variable, under a name of its own.
+    random : list of str
+        The names among those that a summary lists.
+    order : list of Variable
+        The flat graph, parents first.
+    """
+
+    def __init__(
+        self,
+        reported: Sequence[Variable] = (),
+        observed: Sequence[Variable] = (),
+        potentials: Sequence[Any] = (),
+        given: Sequence[Variable] = (),
+    ) -> None:
+        self.flatten = Flattener()  # first, so that pickling meets parents before children
+        self.reported, self.observed, self.given = map(_tensors, (reported, observed, given))
+        self.potentials = [_potential(term) for term in potentials]
+        self.boundary = dict(zip(self.flatten(self.given), self.given))
+        roots = self.flatten([*self.observed, *self.reported, *self.potentials])
+        reached = postorder(roots, arguments, self.boundary)
+        # A loop is read as a whole, so all that it makes belongs to the model.
+        whole = (v.owner.outputs if isinstance(maker(v), Loop) else [v] for v in reached)
+        self.order = [*dict.fromkeys(v for group in whole for v in group if v not in self.boundary)]
+
+        leaves = [v for v in self.order if v.owner is None and not isinstance(v, Constant)]
+        self.free = [*self.given, *leaves]
+        for leaf in leaves:
+            if not isinstance(leaf.type, TensorType):
+                raise ModelError(f"The input {leaf} must be a dense tensor, not {leaf.type}.")
+        self.inputs = [*self.free, *(placeholder([None] * key.ndim) for key in self.observed)]
+
+        self.uncertain = self._uncertain()
+        self.uses = Counter(parent for v in self.order for parent in arguments(v))
+        self.variables: dict[str, Variable] = {}
+        self.random: list[str] = []
+        self.names: dict[Variable, str] = {}
+        self.unnamed: set[Variable] = set()
+        self._name_variables()
+        self._check_keys()
+
+    def name_of(self, variable: Variable) -> str:
+        """The name under which `variables` lists this variable, or else a description."""
+        with forgetting(*self.tables):
+            (flat,) = self.flatten([variable])
+        return self.names.get(flat) or variable.name or str(variable)
+
+    def find(self, name: str) -> Variable:
+        """The variable of this name."""
+        if name not in self.variables:
+            hint = suggestion(name, self.variables)
+            raise ModelError(f"The model has no variable named {name!r}. {hint}")
+        return self.variables[name]
+
+    @property
+    def tables(self) -> list[dict[Any, Any]]:
+        """What grows when a new variable is flattened."""
+        return [self.flatten.flat, self.flatten.nodes, self.flatten.labels]
+
+    def exposed(self, surely: bool) -> set[Variable]:
+        """The flat variables from which an observed one follows with no further draw between.
+
+        With `surely`, only those to which no other random variable of full rank is added.
+        """
+
+        def parents(variable: Variable) -> list[Variable]:
+            if is_draw(variable) or isinstance(maker(variable), Loop):
+                return []
+            random = [v for v in arguments(variable) if v in self.uncertain]
+            full = {v for v in random if not isinstance(maker(v), DimShuffle)}
+            mixes = isinstance(variable.owner.op, Elemwise) and len(full) > 1
+            return [] if surely and mixes else random
+
+        return set(postorder(self.flatten(self.observed), parents))
+
+    def _uncertain(self) -> set[Variable]:
+        found: set[Variable] = set()
+        for variable in self.order:
+            op = maker(variable)
+            draws = is_draw(variable) or (isinstance(op, Loop) and op.random)
+            inherits = any(parent in found for parent in arguments(variable))
+            if draws or (inherits and not isinstance(op, (Shape, Shape_i))):
+                found.add(variable)
+        return found
+
+    def _name_variables(self) -> None:
+        flat, present = self.flatten.flat, set(self.order)
+        asked = dict(
+            zip(self.flatten(self.observed + self.reported), self.observed + self.reported)
+        )
+        written = postorder([*asked.values(), *self.potentials], arguments, set(self.given))
+        labels = [(flat.get(v, v), v.name, v) for v in written if v.name and v.owner]
+        labels += [(v, name, v) for v, name in self.flatten.labels.items()]
+        labels = [label for label in labels if label[0] in present and _is_tensor(label[0])]
+        originals = {flat.get(v, v): v for v in reversed(written)} | asked
+
+        names = Names(name for _, name, _ in labels)
+        seen: set[tuple[Variable, str]] = set()
+        for variable, name, original in labels:
+            if (variable, name) not in seen and (variable in self.uncertain or variable in asked):
+                seen.add((variable, name))
+                unique = names.claim(name)
+                self.variables[unique] = original
+                self.names.setdefault(variable, unique)
+        for variable in [*self.order, *(v for v in asked if v in self.boundary)]:
+            draws = is_draw(per_step(variable))
+            state = _is_state(variable) and variable in self.uncertain
+            if not (draws or state or variable in asked):
+                continue
+            if variable not in self.names:
+                stem = per_step(variable).owner.op.name if draws else "state" if state else "value"
+                self.names[variable] = names.generate(stem)
+                self.variables[self.names[variable]] = originals.get(variable, variable)
+                self.unnamed.add(variable)
+            self.random.append(self.names[variable])
+
+    def _check_keys(self) -> None:
+        keys = self.flatten(self.observed)
+        for key, count in Counter(keys).items():
+            if key not in self.uncertain:
+                raise ModelError(
+                    f"{self.names[key]!r} is not random, so it cannot be a key of `realized`. "
+                    "Give values to symbolic inputs through `inputs`."
+                )
+            if count > 1:
+                raise ModelError(f"Two keys of `realized` are the same draw, {self.names[key]!r}.")
+
+
+def _is_tensor(variable: Any) -> bool:
+    return isinstance(variable, Variable) and isinstance(variable.type, TensorType)
+
+
+def _is_state(variable: Variable) -> bool:
+    loop = maker(variable)
+    return isinstance(loop, Loop) and variable.index < len(loop.taps)
+
+
+def _tensors(variables: Iterable[Any]) -> list[Variable]:
+    variables = list(variables)
+    for variable in variables:
+        if not _is_tensor(variable):
+            raise ModelError(
+                f"Expected one of the model's random variables, but got {variable!r}. Names can "
+                "stand for variables only in a FactorGraph; a scan returns (outputs, updates)."
+            )
+    return variables
+
+
+def _potential(term: Any) -> Variable:
+    try:
+        return at.as_tensor_variable(term)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ModelError(f"A potential must be a tensor of log values, not {term!r}.") from error

@@ -1,0 +1,262 @@
+"""One rule for each kind of Op: its outputs for concrete shapes, from such inputs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import singledispatchmethod
+from typing import Any
+
+from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
+from aeppl_sigma.model.reader.lookups import Lookups
+from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
+
+import aesara.scalar as aes
+import aesara.tensor as at
+import numpy as np
+from aeppl.dists import DiracDelta
+from aesara.compile.ops import DeepCopyOp, ViewOp
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.op import Op
+from aesara.ifelse import IfElse
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor import basic, extra_ops
+from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
+from aesara.tensor.sort import ArgSortOp, SortOp, TopKOp
+from aesara.tensor.type import TensorType
+from aesara.tensor.type_other import MakeSlice
+
+Inputs = Sequence[Any]
+Rule = Callable[[Apply, Inputs], Sequence[Variable]]
+
+_ALL, _AFTER_FIRST = slice(None), slice(1, None)
+_SHAPING_INPUTS: dict[type, slice] = {
+    basic.ARange: _ALL,
+    basic.Eye: _ALL,
+    basic.Nonzero: _ALL,
+    basic.Tri: _ALL,
+    extra_ops.Bartlett: _ALL,
+    extra_ops.Unique: _ALL,
+    extra_ops.Repeat: _AFTER_FIRST,
+    extra_ops.UnravelIndex: _AFTER_FIRST,
+    ArgSortOp: _AFTER_FIRST,
+    SortOp: _AFTER_FIRST,
+    TopKOp: _AFTER_FIRST,
+}
+"""The inputs whose values decide the shapes of the outputs, for Ops without a rule."""
+
+
+def _register(dispatcher: Any, *ops: type) -> Any:
+    def decorate(rule: Any) -> Any:
+        for op in ops:
+            dispatcher.register(op)(rule)
+        return rule
+
+    return decorate
+
+
+class Specialiser:
+    """Rebuilds graphs with a `Builder`.
+
+    Attributes
+    ----------
+    special
+        Rules that come before the general ones, by the class of the Op.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.lookups = builder, Lookups(builder)
+        self.special: dict[type, Rule] = {}
+
+    def run(self, outputs: Iterable[Variable], new: dict[Variable, Any]) -> list[Any]:
+        """`outputs`, rebuilt. `new` holds what has been already, and gains the rest."""
+        outputs, own = list(outputs), self.builder.kinds
+
+        def parents(variable: Variable) -> list[Variable]:
+            return [] if variable in own else arguments(variable)
+
+        for variable in postorder(outputs, parents, new):
+            if variable in new:
+                continue
+            if variable in own or variable.owner is None:
+                new[variable] = variable if variable in own else self._leaf(variable)
+                continue
+            node = variable.owner
+            inputs = [v if is_rng(v) else new[v] for v in node.inputs]
+            for old, result in zip(node.outputs, self._guarded(node, inputs)):
+                new.setdefault(old, result)
+        return [new[variable] for variable in outputs]
+
+    def adopt(self, expression: Tensor) -> Tensor:
+        """An expression that Aesara built from our variables, as we would have built it."""
+        return self.run([expression], {})[0]
+
+    def _leaf(self, variable: Variable) -> Variable:
+        if not isinstance(variable.type, (TensorType, aes.ScalarType)):
+            return variable
+        if not isinstance(variable, Constant):
+            return self.builder.cast(variable, wide(variable.dtype))
+        result = self.builder.constant(variable.data)
+        result.name = variable.name
+        return result
+
+    def _guarded(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        try:
+            for kind, rule in self.special.items():
+                if isinstance(node.op, kind):
+                    return rule(node, inputs)
+            return self.general(node, inputs)
+        except ModelError:
+            raise
+        except (AssertionError, IndexError, TypeError, ValueError) as error:
+            tensors = [v for v in inputs if isinstance(v.type, TensorType)]
+            described = ", ".join(f"{v.name or 'shape'} {self.builder.shape(v)}" for v in tensors)
+            result = node.outputs[-1].name
+            raise ModelError(
+                f"Cannot compute {f'{result!r} = ' if result else ''}{node.op} of {described}: "
+                f"{error}"
+            ) from error
+
+    def general(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        """The outputs of `node` by the rule for its Op."""
+        return self._rule(node.op, node, inputs)
+
+    def _fixed(self, x: Tensor, what: str) -> Any:
+        return self.builder.fixed(x, what).tolist()
+
+    @singledispatchmethod
+    def _rule(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        if any(map(is_rng, inputs)):
+            raise ModelError(f"{op} draws random numbers, but has no known density.")
+        inputs = list(inputs)
+        for position in range(len(inputs))[_SHAPING_INPUTS.get(type(op), slice(0))]:
+            value = self.builder.fixed(inputs[position], f"The shape of {op}")
+            inputs[position] = constant(value)
+        if isinstance(op, basic.ARange):
+            op = basic.ARange(wide(op.dtype))
+        return self.builder.apply(op, inputs)
+
+    @_register(_rule, Elemwise, aes.ScalarOp)
+    def _elemwise(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        builder, op = self.builder, getattr(op, "scalar_op", op)
+        if isinstance(op, aes.Identity):
+            return inputs
+        if isinstance(op, aes.Cast):
+            return [builder.cast(inputs[0], wide(op.o_type.dtype))]
+        if isinstance(op, aes.Composite):
+            shape = np.broadcast_shapes(*map(builder.shape, inputs))
+            results = self.run(op.fgraph.outputs, dict(zip(op.fgraph.inputs, inputs)))
+            return [builder.broadcast(result, shape) for result in results]
+        if isinstance(op, aes.Second):
+            return [builder.broadcast(inputs[1], np.broadcast_shapes(*map(builder.shape, inputs)))]
+        return builder.scalar_op(op, inputs)
+
+    @_rule.register
+    def _dimshuffle(self, op: DimShuffle, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return [self.builder.shuffle(inputs[0], op.new_order)]
+
+    @_register(
+        _rule, basic.ScalarFromTensor, basic.TensorFromScalar, DeepCopyOp, DiracDelta, Unbroadcast
+    )
+    def _identity(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return inputs[:1]
+
+    @_rule.register
+    def _view(self, op: ViewOp, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        (x,) = inputs
+        # Its subclasses stop or change gradients.
+        plain = type(op) is ViewOp or "float" not in x.dtype
+        return inputs if plain else self.builder.node(op, [x], [(x.dtype, self.builder.shape(x))])
+
+    @_rule.register
+    def _specify(self, op: SpecifyShape, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        x, *sizes = inputs
+        for size, actual in zip(sizes, self.builder.shape(x)):
+            if isinstance(size.type, TensorType) and self._fixed(size, "A shape") != actual:
+                raise ValueError("the shape is not the specified one")
+        return [x]
+
+    @_register(_rule, Shape, Shape_i)
+    def _shape(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        shape = np.array(self.builder.shape(inputs[0]), "int64")
+        return [constant(shape[op.i] if isinstance(op, Shape_i) else shape)]
+
+    @_rule.register
+    def _reshape(self, op: Reshape, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        x, sizes = inputs
+        stand_in = np.empty(self.builder.shape(x), np.dtype([]))  # of no bytes
+        return [self.builder.reshape(x, stand_in.reshape(self._fixed(sizes, "A shape")).shape)]
+
+    @_register(_rule, basic.Alloc, basic.AllocEmpty, extra_ops.BroadcastTo)
+    def _alloc(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        if isinstance(op, basic.AllocEmpty):
+            inputs = [constant(0, wide(op.dtype)), *inputs]
+        shape = tuple(self._fixed(size, "A shape") for size in inputs[1:])
+        return [self.builder.broadcast(inputs[0], shape)]
+
+    @_rule.register
+    def _join(self, op: basic.Join, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return [self.builder.join(self._fixed(inputs[0], "An axis") % inputs[1].ndim, inputs[1:])]
+
+    @_rule.register
+    def _vector(self, op: basic.MakeVector, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        dtype = wide(op.dtype)
+        parts = [self.builder.cast(x, dtype) for x in inputs]
+        return self.builder.node(basic.MakeVector(dtype), parts, [(dtype, (len(parts),))])
+
+    @_rule.register
+    def _split(self, op: basic.Split, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        x, axis = inputs[0], self._fixed(inputs[1], "An axis") % inputs[0].ndim
+        ends = np.cumsum([0, *self._fixed(inputs[2], "A split")]).tolist()
+        if ends[-1] != self.builder.shape(x)[axis]:
+            raise ValueError("the sizes of the parts do not add up")
+        before = [slice(None)] * axis
+        return [self.lookups.read(x, [*before, slice(a, b)]) for a, b in zip(ends, ends[1:])]
+
+    @_rule.register
+    def _reduce(self, op: CAReduce, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        if isinstance(op, (at.math.Sum, at.math.Prod)):
+            (x,) = inputs
+            target = wide(op.dtype or x.dtype)
+            x = self.builder.cast(x, target) if "float" in target else x
+            return self.builder.apply(type(op)(axis=op.axis), [x])
+        return self.builder.apply(op, inputs)
+
+    @_rule.register
+    def _make_slice(self, op: MakeSlice, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return Apply(op, inputs, [node.outputs[0].type.make_variable()]).outputs
+
+    @_register(_rule, *READS)
+    def _read(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return [self.lookups.read(inputs[0], self.lookups.indices(node, inputs))]
+
+    @_register(_rule, *WRITES)
+    def _write(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        indices, add = self.lookups.indices(node, inputs), not op.set_instead_of_inc
+        if add and getattr(op, "ignore_duplicates", False):
+            total = self.builder.elemwise(at.add, self.lookups.read(inputs[0], indices), inputs[1])
+            return [self.lookups.write(inputs[0], indices, total)]
+        return [self.lookups.write(inputs[0], indices, inputs[1], add)]
+
+    @_rule.register
+    def _if_else(self, op: IfElse, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        condition, shape = inputs[0], self.builder.shape
+        pairs = list(zip(inputs[1 : 1 + op.n_outs], inputs[1 + op.n_outs :]))
+        if isinstance(condition, Constant) or any(shape(a) != shape(b) for a, b in pairs):
+            taken = self._fixed(condition, "An `ifelse` between different shapes")
+            return [a if taken else b for a, b in pairs]
+        return [self.builder.switch(condition, a, b) for a, b in pairs]
+
+    @_rule.register
+    def _assert(self, op: CheckAndRaise, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        for condition in inputs[1:]:
+            if self.builder.kind(condition) == Kind.LATENT and isinstance(
+                maker(condition), at.math.All
+            ):
+                condition = condition.owner.inputs[0]
+            holds = self.builder.cast(condition, "bool")
+            name = node.outputs[0].name or node.inputs[0].name or "an assertion"
+            self.builder.require(name, Check(holds, op.msg or "an assertion failed"))
+        return inputs[:1]

@@ -1,0 +1,93 @@
+"""The user's variables, also those made after the model was read, in the model's terms."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.ir import Examples, Model
+from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
+from aeppl_sigma.model.reader.draws import Draws
+from aeppl_sigma.model.reader.flat import Loop, is_draw
+from aeppl_sigma.model.reader.loops import Loops
+from aeppl_sigma.model.reader.source import Source
+from aeppl_sigma.model.reader.specialise import Specialiser
+from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
+
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.type import TensorType
+
+_REMEMBERED = 64
+
+
+class Translator:
+    """The callable behind `Model.translate`."""
+
+    def __init__(
+        self,
+        source: Source,
+        model: Model,
+        draws: Draws,
+        new: dict[Variable, Any],
+        done: dict[Variable, Any],
+    ) -> None:
+        self._source, self._new, self._done, self._bindings = source, new, done, draws.bindings
+        self._values = dict(model.examples.values)
+        self._kinds = {leaf: draws.builder.kinds[leaf] for leaf in self._values}
+        ranges = draws.lookups.ranges.known
+        self._ranges = {leaf: ranges[leaf] for leaf in self._values if leaf in ranges}
+        self._recent: OrderedDict[Variable, Tensor] = OrderedDict()
+
+    def __call__(self, variable: Variable | str) -> Tensor:
+        source = self._source
+        if isinstance(variable, str):
+            variable = source.find(variable)
+        if not isinstance(getattr(variable, "type", None), TensorType):
+            raise ModelError(f"Expected a variable of the model or its name, but got {variable!r}.")
+        if variable not in self._recent:
+            with forgetting(*source.tables):
+                (flat,) = source.flatten([variable])
+                if flat in self._new:
+                    return self._known([flat])[0]
+                self._recent[variable] = self._rebuild(flat)
+            if len(self._recent) > _REMEMBERED:
+                self._recent.popitem(last=False)
+        return self._recent[variable]
+
+    def _known(self, variables: Sequence[Variable]) -> list[Tensor]:
+        return self._bindings.resolve([self._new[v] for v in variables], self._done)
+
+    def _rebuild(self, flat: Variable) -> Tensor:
+        builder = Builder(Examples(self._values))
+        builder.kinds.update(self._kinds)
+        specialiser = Specialiser(builder)
+        specialiser.lookups.ranges.known.update(self._ranges)
+        reached = postorder([flat], lambda v: [] if v in self._new else arguments(v))
+        old = [v for v in reached if v in self._new]
+        new = dict(zip(old, self._known(old)))
+        for variable in reached:
+            if variable not in new:
+                _require_inside(variable)
+        specialiser.special = {Loop: Loops(Draws(specialiser), {}, {}, set(), set()).read}
+        (result,) = specialiser.run([flat], new)
+        unchecked = any(
+            builder.kind(check.holds) == Kind.LATENT for _, check in builder.checks.values()
+        )
+        if builder.guards or unchecked:
+            raise ModelError(
+                f"{flat.name or 'This expression'} has sizes, indices or assertions that the "
+                "model was not read for. Pass it to `infer`, as a variable to report."
+            )
+        return result
+
+
+def _require_inside(variable: Variable) -> None:
+    op = maker(variable)
+    if is_draw(variable) or (isinstance(op, Loop) and op.random):
+        raise ModelError(
+            f"The random variable {variable.name or op!r} is not part of the model. "
+            "Pass it to `infer`, as a variable to report."
+        )
+    if op is None and not isinstance(variable, (Constant, SharedVariable)):
+        raise ModelError(f"The model has no input {variable}, so its value is unknown.")

@@ -1,0 +1,170 @@
+"""The states of a scan that are computed, and not drawn, from their own earlier values."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.model.indexing import padded, pinned
+from aeppl_sigma.model.ir import Examples, Model, Site, State, Term
+from aeppl_sigma.model.laws import Normal
+from aeppl_sigma.model.vectorize import batch_rule, broadcast, common_size, vectorize
+from aeppl_sigma.ops.recurrence import Recurrence
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.tensor.type import TensorType
+from aesara.tensor.var import TensorVariable
+
+Tensor = TensorVariable
+
+
+def recurrence_of(
+    states: Sequence[State], length: int
+) -> tuple[Recurrence, list[Tensor], list[Tensor]]:
+    """The Op that runs `states`, their initial values, and what stands for each of its operands.
+
+    A state with lags beyond 1 is carried as the window of its last values.
+    """
+    changes: dict[Variable, Tensor] = {}
+    carries = []
+    for state in states:
+        depth = max(state.taps)
+        carry = (state.initial if depth > 1 else state.taps[1]).type()
+        changes.update(
+            {tap: carry[depth - lag] if depth > 1 else carry for lag, tap in state.taps.items()}
+        )
+        carries.append(carry)
+    # Only what reads the carries stays inside. The rest is computed for all steps at once.
+    inside, updates = set(changes), [state.update for state in states]
+    read = list(updates)
+    for node in toposort(updates):
+        if any(variable in inside for variable in node.inputs):
+            inside.update(node.outputs)
+            read += node.inputs
+    outer = [v for v in dict.fromkeys(read) if v not in inside and not isinstance(v, Constant)]
+    operands = [variable.type() for variable in outer]
+    updates = graphs.replace(updates, changes | dict(zip(outer, operands)))
+    updates = [
+        at.join(0, carry[1:], update[None]) if max(state.taps) > 1 else update
+        for state, carry, update in zip(states, carries, updates)
+    ]
+    return (
+        Recurrence(length, carries, operands, updates),
+        [state.initial for state in states],
+        outer,
+    )
+
+
+def _has_static_shapes(op: Recurrence) -> bool:
+    return all(None not in x.type.shape for x in (*op.carries, *op.operands))
+
+
+def _shapes_inside(op: Recurrence) -> Any:
+    """The shape of any variable of the inner graph."""
+    return Examples({x: np.zeros(x.type.shape, x.dtype) for x in (*op.carries, *op.operands)}).shape
+
+
+@batch_rule.register
+def _batched(op: Recurrence, node: Apply, inputs: Any, batched: Any, shape_of: Any) -> Any:
+    if not _has_static_shapes(op):
+        return batch_rule.dispatch(object)(op, node, inputs, batched, shape_of)
+    count = len(op.carries)
+    rows = common_size([x for x, flag in zip(inputs, batched) if flag])
+    starts = [
+        broadcast(x if flag else padded(x, 1), (rows, *[1] * carry.ndim))
+        for x, flag, carry in zip(inputs, batched, op.carries)
+    ]
+    sequences = [
+        pinned(x, (None, *shape_of(old))).swapaxes(0, 1) if flag else x
+        for x, old, flag in zip(inputs[count:], node.inputs[count:], batched[count:])
+    ]
+    leading = [x.type.shape[0] for x in starts] + [x.type.shape[0] for x in inputs[count:]]
+    changes = {
+        old: TensorType(old.dtype, (1 if size == 1 else None, *old.type.shape))()
+        for old, size, flag in zip(
+            [*op.carries, *op.operands], leading, [True] * count + [*batched[count:]]
+        )
+        if flag
+    }
+    carries = [changes[carry] for carry in op.carries]
+    updates = [
+        broadcast(update, (common_size([carry]), *[1] * (carry.ndim - 1)))
+        for update, carry in zip(vectorize(op.updates, changes, _shapes_inside(op)), carries)
+    ]
+    operands = [changes.get(operand, operand) for operand in op.operands]
+    new = Recurrence(op.length, carries, operands, updates, op.last_only)
+    return [path.swapaxes(0, 1) for path in new.make_node(*starts, *sequences).outputs]
+
+
+def as_sites(model: Model) -> tuple[Model, dict[Variable, Tensor]]:
+    """`model`, with each real recurrence of latents as a chain of normals whose scale is zero.
+
+    Such sites have no density, and are of use only to a closed form that sums them all out.
+
+    Returns
+    -------
+    Model, dict
+        And for each output of those recurrences, the latent that replaces it.
+    """
+    roots = [
+        *(p for site in model.sites for p in site.law.params),
+        *(t.log_values for t in model.terms),
+    ]
+    uncertain = {site.latent for site in model.sites}
+    nodes = []
+    for node in toposort(roots):
+        if any(variable in uncertain for variable in node.inputs):
+            uncertain.update(node.outputs)
+            if isinstance(node.op, Recurrence) and all("float" in v.dtype for v in node.outputs):
+                nodes.append(node)
+    if not nodes:
+        return model, {}
+    changes = {output: output.type() for node in nodes for output in node.outputs}
+    model.examples.values.update({new: model.examples.value(old) for old, new in changes.items()})
+    added = [
+        Site(
+            f"state {number}.{output.index}",
+            Normal(mean, 0),
+            changes[output],
+            changes[output],
+            time_axis=0,
+        )
+        for number, node in enumerate(nodes)
+        for output, mean in zip(node.outputs, _all_updates(node, changes))
+    ]
+    sites = _interleaved(model.sites, added, nodes)
+    params = iter(graphs.replace([p for site in sites for p in site.law.params], changes))
+    sites = [
+        replace(site, law=site.law.with_params(tuple(next(params) for _ in site.law.params)))
+        for site in sites
+    ]
+    values = graphs.replace([term.log_values for term in model.terms], changes)
+    terms = [Term(term.name, value) for term, value in zip(model.terms, values)]
+    return replace(model, sites=sites, terms=terms), changes
+
+
+def _all_updates(node: Apply, paths: dict[Variable, Tensor]) -> list[Tensor]:
+    """The updates at all steps, from the carries one step earlier."""
+    op, count = node.op, len(node.outputs)
+    earlier = [
+        at.join(0, padded(start, 1), paths[output])[: op.length]
+        for start, output in zip(node.inputs, node.outputs)
+    ]
+    changes = dict(zip([*op.carries, *op.operands], [*earlier, *node.inputs[count:]]))
+    return vectorize(op.updates, changes, _shapes_inside(op))
+
+
+def _interleaved(sites: Sequence[Site], added: list[Site], nodes: Sequence[Apply]) -> list[Site]:
+    """`sites`, with each of `added` before the first that reads the recurrence it stands for."""
+    pending = dict(zip((output for node in nodes for output in node.outputs), added))
+    result: list[Site] = []
+    seen: set[Variable] = set()
+    for site in sites:
+        for node in toposort(site.law.params, seen):
+            seen.update(node.outputs)
+            result += [pending.pop(output) for output in node.outputs if output in pending]
+        result.append(site)
+    return result + list(pending.values())
