@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import as_float, constant
@@ -14,7 +14,7 @@ from aesara.graph.basic import Constant
 from aesara.tensor.shape import Reshape
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 Shape = tuple[int, ...]
 
 

@@ -1,9 +1,10 @@
 """Collapsing a user's model, and the same integral by brute force from its densities."""
 
+from dataclasses import replace
 from itertools import combinations_with_replacement
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.model.closed_forms import collapse
 from aeppl_sigma.model.reader import Source, as_data, read_model
 
@@ -31,7 +32,11 @@ class Collapsed:
         given = {getattr(key, "name", key): value for key, value in (given or {}).items()}
         inputs = [np.asarray(given[x.name], x.dtype) for x in source.free]
         inputs += [as_data(variable, value) for variable, value in realized.items()]
-        self.model = read_model(source, inputs)
+        model = read_model(source, inputs)
+        # As in inference, predictions for the gaps are no part of the evidence.
+        read = leaves(param for site in model.sites for param in site.law.params)
+        sites = [s for s in model.sites if "(missing)" not in s.name or s.latent in read]
+        self.model = replace(model, sites=sites)
         held = {site.latent for site in self.model.sites if site.name in skip}
         self.result, self.conditionals = collapse(self.model, held)
         self.gone = [site for each in self.conditionals for site in each.sites]
@@ -53,9 +58,13 @@ class Collapsed:
     def log_evidence(self):
         return float(self.evaluate(log_joint(self.result))[0])
 
+    def expression(self, variable):
+        is_latent = any(variable is site.latent for site in self.gone)
+        return variable if is_latent else self.model.translate(variable)
+
     def moments(self, variable, method="moments"):
         (conditional,) = self.conditionals
-        return self.evaluate(*getattr(conditional, method)(self.model.translate(variable)))
+        return self.evaluate(*getattr(conditional, method)(self.expression(variable)))
 
     def draws(self, n):
         draws, rng = {}, np.random.default_rng(0)
@@ -90,8 +99,8 @@ class Collapsed:
         """Compare the evidence, its gradients, the draws and the moments of `variables`."""
         value, mean, covariance = self.dense()
         assert_allclose(self.log_evidence(), value, rtol=1e-9, atol=1e-9)
-        for variable in (*variables, *(site.name for site in self.gone if not site.observed)):
-            function, units = self._of_unknowns(self.model.translate(variable))
+        for variable in (*variables, *(site.latent for site in self.gone)):
+            function, units = self._of_unknowns(self.expression(variable))
             slopes = np.stack([function(unit) - function(0 * unit) for unit in units], -1)
             found = self.moments(variable)
             assert np.shape(found[0]) == np.shape(found[1]) == slopes.shape[:-1]

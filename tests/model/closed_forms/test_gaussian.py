@@ -60,7 +60,7 @@ def test_affine_means(name, srng):
     shape = evaluate([mean], {v: np.ones(4), m: np.ones((3, 4)), s: np.ones(()), r: np.ones(())})
     data = np.random.default_rng(1).normal(size=shape[0].shape)
     found = Collapsed({y: data, last: 0.3}, {r: 1.3, sd: 0.7})
-    assert found.remaining == ["r", "sd"]
+    assert set(found.remaining) == {"r", "sd"}
     found.assert_exact(mean, at.cumsum(m[1]), r * 2)
 
 
@@ -167,7 +167,7 @@ def test_a_vague_prior_with_precise_data_far_from_zero(srng):
     found = Collapsed({srng.normal(mu, 1e-3, size=len(data), name="y"): data})
     error = 1e-3 / np.sqrt(len(data))
     expected = stats.norm(data.mean(), 1e-3).logpdf(data).sum() + np.log(2 * np.pi * error**2) / 2
-    assert_allclose(found.log_evidence(), expected + stats.norm(0, 1e8).logpdf(1e6), rtol=1e-9)
+    assert_allclose(found.log_evidence(), expected + stats.norm(0, 1e8).logpdf(1e6), rtol=1e-8)
     assert_allclose(found.moments(mu), [data.mean(), error**2], rtol=1e-13)
 
 

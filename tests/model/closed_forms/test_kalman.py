@@ -16,7 +16,7 @@ INPUTS = np.linspace(-1, 2, T)
 
 
 def scan(step, initial, sequences=()):
-    return aesara.scan(step, list(sequences), initial, n_steps=T)[0]
+    return aesara.scan(step, [at.as_tensor(x) for x in sequences], initial, n_steps=T)[0]
 
 
 def level(s, a):
@@ -79,6 +79,25 @@ def two_layers(s, a):
     return x, s.normal(s.normal(x, 0.5, name="middle"), 1)
 
 
+def smooth_trend(s, a):
+    def step(level, slope):
+        return level + slope, s.normal(slope, a)
+
+    x, _ = scan(step, [s.normal(0, 3, name="level"), s.normal(0, 1, name="slope")])
+    return x, s.normal(x, 1)
+
+
+def fewer_shocks_than_states(s, a):
+    start = s.normal(0, 1, size=2, name="start")
+    x = markov_chain(lambda x: at.dot(MOVE, x) + np.array([1, 0.4]) * s.normal(0, a), start, T)
+    return x, s.normal(x[:, 0], 1)
+
+
+def running_sum(s, a):
+    x = s.normal(0, 3, name="start") + at.cumsum(a * s.normal(0, 1, size=12, name="steps"))
+    return x, s.normal(x, 1)
+
+
 @pytest.mark.parametrize("gaps", [False, True])
 @pytest.mark.parametrize(
     "build",
@@ -93,6 +112,9 @@ def two_layers(s, a):
         sequences,
         static_coefficients,
         two_layers,
+        smooth_trend,
+        fewer_shocks_than_states,
+        running_sum,
     ],
 )
 def test_chains_match_one_big_normal(build, gaps):
@@ -103,6 +125,7 @@ def test_chains_match_one_big_normal(build, gaps):
         known_start: T - 1,
         vectors: (T, 3),
         sequences: (3, T),
+        running_sum: 12,
     }
     data = np.random.default_rng(0).normal(size=shapes.get(build, T))
     if gaps:
