@@ -163,7 +163,7 @@ class _Valued:
 
 
 def _require_values(name: str, given: Sequence[Variable]) -> None:
-    for node in toposort(given, _Valued()):
+    for node in reversed(toposort(given, _Valued())):
         if is_random(node):
             missing = next((x for x in node.outputs if x.name), node.outputs[-1])
             raise ModelError(

@@ -105,4 +105,7 @@ def _with_non_sequences(node: Apply, results: list[Variable], extra: Changes) ->
     info = dataclasses.replace(op.info, n_non_seqs=len(extra))
     scan = Scan(inner, results, info, op.mode, name=op.name, allow_gc=op.allow_gc, strict=False)
     inputs = [*node.inputs[: len(node.inputs) - dropped], *extra.values()]
-    return Apply(scan, inputs, [x.type(x.name) for x in node.outputs]).outputs
+    outputs = scan.make_node(*inputs).outputs
+    for new, old in zip(outputs, node.outputs):
+        new.name = old.name
+    return outputs

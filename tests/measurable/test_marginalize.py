@@ -75,13 +75,6 @@ def test_components_and_noise_belong_to_the_variable(srng, form):
     assert score({sg.marginalize(y, over=[z]): DATA, shift: 0.5}) == pytest.approx(expected)
 
 
-def test_a_transformed_parent_can_take_the_value(srng):
-    sd, z = at.exp(srng.normal()), srng.categorical(WEIGHTS, size=4)
-    y = sg.marginalize(srng.normal(at.as_tensor(MEANS)[z], 2 * sd), over=[z])
-    expected = mixture_log_likelihood(DATA, MEANS, 3) + stats.lognorm(1).logpdf(1.5)
-    assert score({y: DATA, sd: 1.5}) == pytest.approx(expected)
-
-
 def test_several_children_and_descendants_in_any_order(srng):
     z = srng.bernoulli(0.3, name="z")
     a = srng.normal(2.0 * z, 1, name="a")

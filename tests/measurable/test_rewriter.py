@@ -61,3 +61,10 @@ def test_a_scan_that_closes_over_a_valued_variable(srng):
     p = np.array([[0.9, 0.1], [0.3, 0.7]])
     expected = hmm_log_likelihood(WEIGHTS @ p, p, stats.norm(MEANS).logpdf(DATA[:, None]))
     assert score({y: DATA, transition: p}) == pytest.approx(expected)
+
+
+def test_a_transformed_parent_can_take_the_value(srng):
+    sd, z = at.exp(srng.normal()), srng.categorical(WEIGHTS, size=4)
+    y = srng.normal(at.as_tensor(MEANS)[z], 2 * sd)
+    expected = mixture_log_likelihood(DATA, MEANS, 3) + stats.lognorm(1).logpdf(1.5)
+    assert score({y: DATA, sd: 1.5}) == pytest.approx(expected)
