@@ -8,7 +8,7 @@ from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.reader.builder import wide
-from aeppl_sigma.model.reader.walks import is_rng, twin
+from aeppl_sigma.model.reader.walks import age, is_rng, twin
 
 import aesara
 import aesara.tensor as at
@@ -69,6 +69,11 @@ def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = 
             break
         starts = fitted
     following = [_typed(new, start) for new, start in zip(following, starts)]
+    names = _names(name, len(starts), several)
+    for new, label in zip(following, names):
+        # Named inside too, a state keeps its name in models that read only the other states.
+        if not new.name and age(new) > age(time):
+            new.name = label
     generators = _advanced(following, [variable for variable in made if is_rng(variable)])
 
     def body(*arguments: Tensor) -> Any:
@@ -87,7 +92,7 @@ def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = 
     paths, updates = aesara.scan(body, sequences, starts, n_steps=count, return_list=True)
     for generator in generators:
         generator.default_update = updates[generator]  # so that each call draws anew
-    for path, label in zip(paths, _names(name, len(paths), several)):
+    for path, label in zip(paths, names):
         path.name = label
     return tuple(paths) if several else paths[0]
 

@@ -1,8 +1,8 @@
 """Draws the latents of a model from their laws, parents first, with NumPy."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
@@ -49,6 +49,15 @@ def _with_rows(expressions: Sequence[Tensor], values: Sequence[Any]) -> list[np.
     return [np.asarray(v)[None] if np.ndim(v) == x.ndim else v for x, v in zip(expressions, values)]
 
 
+def _spread(rows: np.ndarray, n: int) -> np.ndarray:
+    return rows if len(rows) == n else np.broadcast_to(rows, (n, *rows.shape[1:]))
+
+
+def _compile(model: Model, expressions: Sequence[Tensor], read: Sequence[Variable]) -> Evaluator:
+    rows = _Rows(read, model.examples.shape)
+    return Evaluator([*model.inputs, *(rows.new[leaf] for leaf in read)], rows(expressions))
+
+
 def _sample(name: Any, law: Law, params: Sequence[Any], shape: tuple[int, ...], rng: Any) -> Any:
     """Draws of `shape`, whose leading axis is that of each parameter."""
     aligned = []
@@ -73,8 +82,9 @@ class Forward:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._sites = {site.latent: site for site in model.sites if site.latent is not None}
-        self._rows = _Rows(list(self._sites), model.examples.shape)
-        self._compiled: OrderedDict[Any, tuple[list[Variable], Evaluator]] = OrderedDict()
+        self._rows: dict[frozenset[Variable], _Rows] = {}
+        self._leaves = lru_cache(_REMEMBERED)(leaves)
+        self._compiled = lru_cache(_REMEMBERED)(partial(_compile, model))
         self._steppers: dict[Chain, _Stepper] = {}
         self._chains = {
             draw.path: chain
@@ -96,17 +106,20 @@ class Forward:
     ) -> dict[Variable, np.ndarray]:
         """`known`, and `n` draws of the other latents given their parents.
 
-        With `wanted`, only the latents that those expressions need are drawn. A latent in the gaps
-        of data is drawn from the law of its entries, without regard to the data beside it.
+        `known` may also hold inputs that vary by draw. With `wanted`, only the latents that those
+        expressions need are drawn. A latent in the gaps of a chain or of a vector is best among
+        `known`: here it gets plausible values only, as its law depends on the data beside it.
         """
-        draws = {
-            x: np.broadcast_to(np.asarray(v, x.dtype), (n, *x.type.shape)) for x, v in known.items()
-        }
+        draws = {x: _spread(np.asarray(value, x.dtype), n) for x, value in known.items()}
+        varying = frozenset(x for x in self.model.inputs if x in known)
+        if varying not in self._rows:
+            self._rows[varying] = _Rows([*self._sites, *varying], self.model.examples.shape)
+        rows = self._rows[varying]
         found = dict(zip(self.model.inputs, values))
-        found.update({self._rows.new[x]: v for x, v in draws.items() if x in self._sites})
+        found.update({rows.new[x]: value for x, value in draws.items() if x in rows.new})
 
         def compute(expressions: Sequence[Tensor]) -> list[np.ndarray]:
-            return _with_rows(expressions, evaluate(self._rows(expressions), found))
+            return _with_rows(expressions, evaluate(rows(expressions), found))
 
         for group in self._groups(self._sites if wanted is None else wanted, known):
             if len(group) > 1:
@@ -122,25 +135,17 @@ class Forward:
             else:
                 continue
             for latent, value in results.items():
-                draws[latent] = found[self._rows.new[latent]] = np.asarray(value, latent.dtype)
+                draws[latent] = found[rows.new[latent]] = np.asarray(value, latent.dtype)
         return draws
 
     def evaluate(
         self, values: Sequence[Any], draws: Arrays, expressions: Sequence[Tensor]
     ) -> list[np.ndarray]:
         """The expressions at each joint draw: a leading axis of n, or of 1 if no latent is read."""
-        key = tuple(expressions)
-        if key not in self._compiled:
-            read = [leaf for leaf in leaves(expressions) if leaf in self._sites]
-            rows = _Rows(read, self.model.examples.shape)
-            inputs = [*self.model.inputs, *(rows.new[latent] for latent in read)]
-            self._compiled[key] = read, Evaluator(inputs, rows(expressions))
-            if len(self._compiled) > _REMEMBERED:
-                self._compiled.popitem(last=False)
-        read, evaluator = self._compiled[key]
-        n = max((len(draws[latent]) for latent in read), default=1, key=lambda n: (n != 1, n))
-        arrays = [np.broadcast_to(np.asarray(draws[x], x.dtype), (n, *x.type.shape)) for x in read]
-        return _with_rows(expressions, evaluator(*values, *arrays))
+        read = tuple(leaf for leaf in self._leaves(tuple(expressions)) if leaf in draws)
+        (n,) = np.broadcast_shapes(1, *{len(draws[leaf]) for leaf in read})
+        arrays = [_spread(np.asarray(draws[leaf], leaf.dtype), n) for leaf in read]
+        return _with_rows(expressions, self._compiled(tuple(expressions), read)(*values, *arrays))
 
     def batched(self, values: Sequence[Any], draws: Arrays) -> Batched:
         """`evaluate`, at these draws."""
@@ -182,7 +187,8 @@ class Forward:
             site.latent: np.repeat(self.model.examples.value(site.latent)[None], n, 0)
             for site in sites
         }
-        timed = [s for s in sites if s.time_axis is not None and s.gaps is None]
+        plausible_only = any(site.gaps is not None for site in sites)
+        timed = [] if plausible_only else [s for s in sites if s.time_axis is not None]
         for t in range(max((s.value.type.shape[s.time_axis] for s in timed), default=1)):
             for site in timed if t else sites:
                 params = self.evaluate(values, {**draws, **own}, site.law.params)
@@ -231,7 +237,7 @@ class _Stepper:
         chain, known = self.chain, [d.path for d in self.chain.draws if d.path not in unknown]
 
         def spread(expressions: Sequence[Tensor]) -> list[np.ndarray]:
-            return [np.broadcast_to(x, (n, *x.shape[1:])) for x in compute(expressions)]
+            return [_spread(x, n) for x in compute(expressions)]
 
         fixed, sequences = spread(self._fixed), spread(list(chain.sequences.values()))
         starts = spread([state.initial for state in chain.states])

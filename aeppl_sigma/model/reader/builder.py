@@ -184,7 +184,7 @@ class Builder:
         return self.scalar_op(aes.Cast(aes.get_scalar_type(dtype)), [x])[0]
 
     def shuffle(self, x: Tensor, order: Sequence[Any]) -> Tensor:
-        """`x` with its axes in `order`, where "x" is a new one. Axes of length 1 may be left out."""
+        """`x` with its axes in `order`: "x" is a new one, and those of length 1 may be left out."""
         if isinstance(maker(x), DimShuffle):
             earlier = x.owner.op.new_order
             x, order = x.owner.inputs[0], [a if a == "x" else earlier[a] for a in order]

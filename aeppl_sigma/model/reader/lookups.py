@@ -109,7 +109,15 @@ class Lookups:
             op = AdvancedSubtensor1()
         else:
             op = AdvancedSubtensor()
-        return builder.node(op, [x, *map(_index_variable, indices)], [(x.dtype, shape)])[0]
+        (result,) = builder.node(op, [x, *map(_index_variable, indices)], [(x.dtype, shape)])
+        if not self.proving and builder.size(x) and result.owner:
+            # An example must not raise before the proof can explain what is wrong.
+            first = [
+                np.broadcast_to(0, builder.shape(i)) if isinstance(i, Variable) else i
+                for i in indices
+            ]
+            builder.examples.values[result] = np.asarray(builder.examples.value(x)[tuple(first)])
+        return result
 
     def _basic_read(self, x: Tensor, indices: list[Index], shape: Shape) -> Tensor:
         builder, own = self.builder, self.builder.shape(x)

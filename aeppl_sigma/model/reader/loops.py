@@ -85,17 +85,18 @@ class Loops:
             chain = self._running_sum(old, part, total)
             chained |= chain is not None
             if chain is None:
-                chain = builder.elemwise(at.add, total, builder.apply(CumOp(0), [part])[0])
+                own = part if builder.shape(part)[0] == 1 else builder.apply(CumOp(0), [part])[0]
+                chain = builder.elemwise(at.add, total, own) if sums else own
             sums.append(chain)
             total = self.lookups.read(chain, [slice(-1, None)])
-        if not chained:
+        if not chained and old not in self.claimed:
             return self.draws.specialiser.general(node, inputs)
         return [builder.shuffle(builder.join(0, sums), np.argsort(order).tolist())]
 
     def _running_sum(self, old: Variable, terms: Tensor, start: Tensor) -> Tensor | None:
         length, *shape = self.builder.shape(terms)
         claimed = old in self.claimed
-        if not self.draws.read_by(terms) or length <= (0 if claimed else _SHORT_SUM):
+        if not self.draws.read_by(terms) or length <= (1 if claimed else _SHORT_SUM):
             return None
         term, total = (at.tensor(x.dtype, shape=shape) for x in (terms, start))
         loop = Loop((term,), ({1: total},), (total + term,), False)

@@ -232,7 +232,7 @@ class Tracer:
         return True
 
     def _origins(self, x: Tensor, moved: list[int]) -> tuple[list[Tensor], np.ndarray, np.ndarray]:
-        """The moved inputs, where each starts if they are numbered in a row, and `x` so numbered."""
+        """The moved inputs, where each starts if all are numbered in a row, and `x` in numbers."""
         node, builder = x.owner, self.builder
         inputs = [node.inputs[position] for position in moved]
         starts = np.cumsum([0, *map(builder.size, inputs)])
@@ -240,7 +240,7 @@ class Tracer:
             position: np.arange(start, start + builder.size(v)).reshape(builder.shape(v))
             for position, v, start in zip(moved, inputs, starts)
         }
-        values = [numbers[i] if i in numbers else v.data for i, v in enumerate(node.inputs)]
+        values = [numbers.get(i, getattr(v, "data", None)) for i, v in enumerate(node.inputs)]
         if isinstance(node.op, Elemwise):
             origins = np.where(*values)
         elif isinstance(node.op, Join):

@@ -62,9 +62,10 @@ class StateSolver:
         order = {x: rank for rank, x in enumerate(postorder(updates, self.draws.bindings.parents))}
         for number in sorted(range(len(updates)), key=lambda number: order[updates[number]]):
             reached = reach(self.draws, self.states)[number]
-            if not reached:
+            counts = "float" not in updates[number].dtype
+            if not reached or (counts and number not in reached):
                 self._take(updates[number])
-            elif "float" in updates[number].dtype or number in reached and not (scored and self._determine(number, reached, sequences)):
+            elif not (counts and scored and self._determine(number, reached, sequences)):
                 self._lift(self.names[number], updates[number])
 
     def _take(self, x: Tensor) -> None:
