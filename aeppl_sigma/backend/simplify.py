@@ -61,7 +61,7 @@ def with_inputs(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
     """The outputs of `node`, of the same types, on inputs that have the same values."""
     if all(new is old for new, old in zip(inputs, node.inputs)):
         return node.outputs
-    return Apply(node.op, inputs, [output.type() for output in node.outputs]).outputs
+    return Apply(node.op, inputs, [output.type.make_variable() for output in node.outputs]).outputs
 
 
 def _op_key(op: Any) -> Any:

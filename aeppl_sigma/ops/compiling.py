@@ -1,8 +1,10 @@
 """Turn one of our graphs into a function, without Aesara's rewrites or linkers."""
 
+import gc
 import importlib.util
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
@@ -26,6 +28,18 @@ def check_device(device: str) -> None:
     from aeppl_sigma.ops.jax.devices import find_device
 
     find_device(device)
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Python's collector would scan a large graph again and again, and find nothing to free."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def compile_graph(
@@ -57,10 +71,11 @@ def compile_graph(
     [array(7.)]
     """
     check_device(device)
-    fused = fuse(inputs, simplify(inputs, outputs))
-    if device == "cpu":
-        with compiling(wait):
-            return Evaluator(inputs, fused)
+    with _no_collections():
+        fused = fuse(inputs, simplify(inputs, outputs))
+        if device == "cpu":
+            with compiling(wait):
+                return Evaluator(inputs, fused)
     from aeppl_sigma.ops.jax.devices import DeviceFunction
 
     return DeviceFunction(inputs, fused, device, fetch)

@@ -64,7 +64,7 @@ inline VecD gammaln(VecD x) {
   VecD result = (z - 0.5) * (vlog(z) - 1.0) + (0.4189385332046727 + r * polynomial(r * r, stirling));
   if (!any_lane(small)) return result;
   result = small ? result - vlog(rising(x)) : result;
-  result = (x == 1.0) | (x == 2.0) ? VecD{} : result;
+  result = ((x == 1.0) | (x == 2.0)) ? VecD{} : result;
   if (!any_lane(x < 1e-300)) return result;
   MaskD pole = (x <= 0.0) & (floor(x) == x), awkward = (x < 1e-300) & ~pole;
   if (any_lane(awkward)) result = awkward ? each_lane<::lgamma>(x) : result;

@@ -27,14 +27,17 @@ VIEWS = (CheckAndRaise, DimShuffle, SpecifyShape, Unbroadcast, ViewOp)
 """Ops that hand on their first input."""
 
 
+def is_readable(variable: Variable) -> bool:
+    """Whether it is a dense tensor of real numbers."""
+    kinds = (*FLOATS, "int", "uint", "bool")
+    return type(variable.type) is TensorType and variable.type.dtype.startswith(kinds)
+
+
 def opaque(variable: Variable, cotangent: bool = False) -> Lazy | None:
-    """A variable as something to read; None unless it is a tensor of real numbers."""
-    dtype = getattr(variable.type, "dtype", "")
-    if type(variable.type) is not TensorType:
+    """A variable as something to read, if it can be."""
+    if not is_readable(variable):
         return None
-    if not dtype.startswith(("float32", "float64", "int", "uint", "bool")):
-        return None
-    shape = variable.type.shape
+    dtype, shape = variable.type.dtype, variable.type.shape
     if isinstance(variable, Constant) and set(shape) <= {1}:
         return Lazy((Piece(number(variable.data.item()), (None,) * len(shape), frozenset()),), "")
     piece = stored(variable, (length != 1 for length in shape))

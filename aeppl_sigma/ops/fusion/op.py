@@ -70,7 +70,8 @@ class Fused(ProgramOp):
         self.fused, self.shapes = fused, tuple(shapes)
 
     def make_node(self, *inputs: Variable) -> Apply:
-        return Apply(self, inputs, [TensorType(self.fused.dtype, s)() for s in self.shapes])
+        types = [TensorType(self.fused.dtype, shape) for shape in self.shapes]
+        return Apply(self, inputs, [output.make_variable() for output in types])
 
     def program(self, node: Apply) -> Program:
         return self.fused

@@ -14,7 +14,7 @@ from aeppl_sigma.backend.simplify import with_inputs
 from aeppl_sigma.ops.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion import emit
 from aeppl_sigma.ops.fusion.lazy import Job, Lazy, Piece
-from aeppl_sigma.ops.fusion.lowering import FLOATS, VIEWS, lower, opaque
+from aeppl_sigma.ops.fusion.lowering import FLOATS, VIEWS, is_readable, lower, opaque
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -58,7 +58,7 @@ class _Fusion:
     def _describe(self, node: Apply) -> None:
         inputs = [self._lazy(variable) for variable in node.inputs]
         wanted = inputs[:1] if isinstance(node.op, VIEWS) else inputs
-        if node.nout == 1 and all(wanted) and opaque(node.outputs[0]):
+        if node.nout == 1 and all(wanted) and is_readable(node.outputs[0]):
             result = lower(node.op, node, [x for x in wanted if x])
             if result is not None:
                 self.lazy[node.outputs[0]] = result

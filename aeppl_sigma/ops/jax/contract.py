@@ -28,7 +28,11 @@ class JaxRunner(ArrayRunner):
 
     xp = jnp
     special = SimpleNamespace(**vars(jax.scipy.special) | {"erfcx": erfcx})
-    block_cells = 1 << 22
+
+    @property
+    def block_cells(self) -> int:  # type: ignore[override]
+        """Enough to fill an accelerator, or few enough for a processor's cache."""
+        return 1 << 18 if jax.default_backend() == "cpu" else 1 << 22
 
     def slice(self, x: Any, axis: int, start: Any, length: int) -> Any:
         return lax.dynamic_slice_in_dim(x, start, length, axis)

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.ops.jax.tracing import Checks, is_real, trace
+from aeppl_sigma.ops.jax.tracing import Checks, trace
 
 import jax
 import numpy as np

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value, toposort
+from aeppl_sigma.backend.gradients import gradient, is_real
 from aeppl_sigma.backend.numpy_ops import numpy_function
 from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.ops.fusion.rewrite import fuse
@@ -22,10 +23,6 @@ from aesara.tensor.type import TensorType
 
 Checks = list[tuple[CheckAndRaise, Any]]
 """Each check of a graph whose outcome is known only at run time, and whether it holds."""
-
-
-def is_real(variable: Variable) -> bool:
-    return getattr(variable.type, "dtype", "").startswith("float")
 
 
 def _is_concrete(value: Any) -> bool:
@@ -110,15 +107,9 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
     @cache
     def backward() -> Callable[..., list]:
         seeds = [output.type() for output in outputs if is_real(output)]
-        # Copies keep apart outputs that are the same variable, or that depend on each other.
+        # Copies keep apart outputs that are the same variable.
         ends = [output.copy() for output in outputs if is_real(output)]
-        gradients = aesara.grad(
-            None,
-            varying,
-            known_grads=dict(zip(ends, seeds)),
-            consider_constant=inputs,
-            disconnected_inputs="ignore",
-        )
+        gradients = gradient(dict(zip(ends, seeds)), varying, stop=set(inputs))
         return pure_function([*inputs, *seeds], gradients)
 
     def pull_back(values: tuple, cotangents: list) -> tuple:
