@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.discrete import graph_log_evidence
@@ -69,6 +70,7 @@ def log_evidence(
     return Evidence(integrand)(*inputs)
 
 
+@building()
 def evidence_graph(
     model: Model, method: Method | None, seed: Any, wrt: Sequence[Variable] = ()
 ) -> list[TensorVariable]:

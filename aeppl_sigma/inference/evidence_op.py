@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError, NotConverged
@@ -125,6 +126,7 @@ class _Runner:
         self._functions[shapes] = self._compile(integral, Host())
         return self._functions[shapes]
 
+    @building()
     def _compile(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]]:
         """The function that gives whether its plan holds, and then the node's outputs."""
         inputs = integral.specialised.model.inputs

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.graph import FactorGraph
@@ -91,6 +92,7 @@ def _stand_in(variable: Any) -> np.ndarray:
     return np.ones(variable.type.shape, variable.dtype)
 
 
+@building()
 def _fill(
     graph: FactorGraph, layout: Layout, arguments: Sequence[Any], symbols: Sequence[Any]
 ) -> None:
@@ -129,7 +131,7 @@ def _fill(
 
 def _as_factor(value: Any, count: int, has_slots: bool) -> Any:
     if has_slots:
-        return value.dimshuffle(range(1, value.ndim))
+        return value.dimshuffle(*range(1, value.ndim))
     return value.sum() * (count if value.type.shape[1] == 1 else 1)
 
 

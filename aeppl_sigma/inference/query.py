@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import leaf_value, value_of
 from aeppl_sigma.backend.graphs import float_dtype, leaves
 from aeppl_sigma.errors import ModelError
@@ -52,7 +53,8 @@ class Query:
         key = (*map(tuple, groups), float_dtype())
         with cls._lock:
             if key not in cls._recent:
-                cls._recent[key] = cls(Source(*groups))
+                with building():
+                    cls._recent[key] = cls(Source(*groups))
                 if len(cls._recent) > _KEPT_MODELS:
                     cls._recent.popitem(last=False)
             cls._recent.move_to_end(key)
@@ -62,7 +64,9 @@ class Query:
         """The reading that holds for these values of the source's inputs."""
         with self._lock:
             found = next((each for each in self._readings if each.model.holds_for(values)), None)
-            found = found or Specialised(read_model(self.source, values))
+            if found is None:
+                with building():
+                    found = Specialised(read_model(self.source, values))
             others = [each for each in self._readings if each is not found]
             self._readings = [found, *others][:_KEPT_SHAPES]
             return found

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.graph.tables import Block, Slot, Table
 from aeppl_sigma.inference.elimination import Elimination, eliminate
@@ -81,6 +82,7 @@ class Layout:
         the nodes and log weights of each local.
     """
 
+    @building()
     def __init__(
         self,
         core: Core,
@@ -183,7 +185,8 @@ class Layout:
     def cached(self, key: Any, build: Callable[[], Any]) -> Any:
         """What `build` gives, kept for as long as the layout is."""
         if key not in self._programs:
-            self._programs[key] = build()
+            with building():
+                self._programs[key] = build()
         return self._programs[key]
 
     def __getstate__(self) -> dict[str, Any]:

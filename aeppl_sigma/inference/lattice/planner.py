@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.inference.lattice.backends import Backend, Host
 from aeppl_sigma.inference.lattice.core import Core, Dependence, is_discrete, plate_of
@@ -112,6 +113,7 @@ class Design:
         return {**self.__dict__, "_layouts": OrderedDict(), "_guesses": {}}
 
 
+@building()
 def design_for(
     model: Model,
     values: Sequence[Any],
@@ -143,6 +145,7 @@ def design_for(
             culprits = [site for site in design.local if site.name in names]
             if not culprits or _dimension(core, [*shared, _smallest(core, culprits)]) > MAX_GLOBAL:
                 if not core.conditionals:
+                    _check_reach(core, [*shared, *culprits])
                     raise
                 # A closed form can tie together the plate of latents that it depends on.
                 skip = core.skip | {site.latent for site in core.conditionals[-1].sites}

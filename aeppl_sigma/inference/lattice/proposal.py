@@ -31,7 +31,7 @@ def quasi_random(count: int, dimension: int, copies: int, rng: np.random.Generat
     uniforms = np.empty((count, dimension))
     uniforms[:, 0] = np.arange(count) / count
     if dimension > 1:
-        uniforms[:, 1:] = _sobol(max(count - 1, 1).bit_length(), dimension - 1)[:count]
+        uniforms[:, 1:] = _sobol(int(max(count - 1, 1)).bit_length(), dimension - 1)[:count]
     return bump(dimension).from_uniform((uniforms + rng.random((copies, 1, dimension))) % 1)
 
 

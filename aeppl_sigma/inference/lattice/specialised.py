@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.inference.lattice.planner import Design, design_for
 from aeppl_sigma.inference.lattice.validity import Validity
 from aeppl_sigma.inference.methods import Auto, Loopy, Method
@@ -46,7 +47,8 @@ class Specialised:
             design = design_for(self.model, values, method, resolution, varying)
             if len(self._designs) == _KEPT_DESIGNS:
                 del self._designs[next(iter(self._designs))]
-            self._designs[key] = design, Validity(design)
+            with building():
+                self._designs[key] = design, Validity(design)
         return self._designs[key]
 
     def check_inputs(self, values: Sequence[Any]) -> None:
