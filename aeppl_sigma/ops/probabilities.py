@@ -5,8 +5,11 @@ divides a belief of 0 by 0.
 """
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
+from aeppl_sigma.ops.gather import Take
+from aeppl_sigma.ops.pick import Pick, pick
 
 import aesara.scalar as aes
+import aesara.tensor as at
 import numpy as np
 from aesara.compile.ops import ViewOp
 from aesara.graph.basic import Constant, Variable
@@ -20,7 +23,7 @@ from aesara.tensor.var import TensorVariable
 
 _MOVERS = (
     *(DimShuffle, Reshape, SpecifyShape, Unbroadcast, ViewOp, CheckAndRaise),
-    *(Subtensor, AdvancedSubtensor, AdvancedSubtensor1, Alloc, BroadcastTo),
+    *(Subtensor, AdvancedSubtensor, AdvancedSubtensor1, Alloc, BroadcastTo, Take),
 )
 _DEEPEST = 24
 
@@ -56,6 +59,10 @@ def _undo(variable: Variable, depth: int) -> TensorVariable | None:
         return _undo(node.inputs[0], depth - 1)
     if isinstance(scalar_op, aes.Switch):
         return _under_guard(*node.inputs)
+    if isinstance(node.op, Pick):
+        table = _undo(node.inputs[0], depth - 1)
+        # An index out of range picks -inf.
+        return None if table is None else at.maximum(pick(table, node.inputs[1]), 0)
     if not isinstance(node.op, (*_MOVERS, Join, MakeVector)):
         return None
     first = int(isinstance(node.op, Join))
