@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import TooLarge
@@ -26,9 +26,17 @@ _UNROLLED_CELLS = 1 << 20
 _MAX_SPLITS = 8
 
 
-def plan(blocks: Sequence[Block], scopes: Sequence[Scope], memory: float) -> list[Step]:
-    """Steps that sum out all `blocks`, and leave only tables without slots."""
-    return _Planner(blocks, scopes, memory).run()
+def plan(
+    blocks: Sequence[Block], scopes: Sequence[Scope], memory: float, held: Collection[Block] = ()
+) -> list[Step]:
+    """Steps that sum out all `blocks`, and leave only tables without slots.
+
+    The blocks in `held` are left for as long as any other is a plate or a chain.
+    """
+    planner = _Planner(blocks, scopes, memory)
+    if held:
+        planner.run_without(held)
+    return planner.run()
 
 
 def stored_bytes(steps: Iterable[Step]) -> float:
@@ -52,12 +60,19 @@ class _Planner:
         self.tickets = itertools.count()
         self.stale = dict.fromkeys(blocks)
         self.refused: list[Step] = []
+        self.held: Collection[Block] = ()
 
     def run(self) -> list[Step]:
         while self.touching:
             step = self._plate() or self._chain() or self._unrolling() or self._network()
             self._take(step)
         return self.steps
+
+    def run_without(self, held: Collection[Block]) -> None:
+        self.held = held
+        while step := self._plate() or self._chain():
+            self._take(step)
+        self.held, self.stale = (), dict.fromkeys(self.touching)
 
     def _add(self, scopes: Iterable[Scope]) -> None:
         for scope in scopes:
@@ -91,7 +106,7 @@ class _Planner:
 
     def _consider(self, block: Block) -> None:
         del self.stale[block]
-        if block.count < self.smallest:
+        if block.count < self.smallest or block in self.held:
             return
         step = plate_step(block, list(self.touching[block]))
         if step is not None:
@@ -122,7 +137,7 @@ class _Planner:
         seen: set[Block] = set()
         steps = []
         for block in self.touching:
-            if block in seen or block.count < max(self.smallest, 2):
+            if block in seen or block in self.held or block.count < max(self.smallest, 2):
                 continue
             layout = find_layout(block, self.touching)
             if layout is not None:

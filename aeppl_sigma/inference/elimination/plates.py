@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aeppl_sigma import ops
-from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.gathers import gather
@@ -11,6 +11,7 @@ from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.separator import Separator
 from aeppl_sigma.inference.elimination.splits import Split, split_by_flaws
 from aeppl_sigma.inference.elimination.steps import Applied, Beliefs, Scope, States, Step, Uniforms
+from aeppl_sigma.ops.probabilities import probabilities_of
 
 import aesara.tensor as at
 import numpy as np
@@ -75,7 +76,20 @@ class _AppliedPlate(Applied):
         ]
         if all(x.broadcastable[-1] for x in self.operands):
             self.operands.append(lazy.zeros([*[1] * (step.ndim - 1), step.block.size]))
-        self.messages = [ops.log_contract(self.operands, (step.ndim - 1,), semiring)]
+        message = self._linear_message() if semiring == "sum" else None
+        if message is None:
+            message = ops.log_contract(self.operands, (step.ndim - 1,), semiring)
+        self.messages = [message]
+
+    def _linear_message(self) -> TensorVariable | None:
+        """The message of two tables of probabilities, such as a start and a transition.
+
+        As ``log(p)``, it passes the true derivative on through its zeros.
+        """
+        if len(self.operands) != 2 or not self.step.separator.slots or float_dtype() != "float64":
+            return None
+        first, second = map(probabilities_of, self.operands)
+        return None if first is None or second is None else at.log((first * second).sum(-1))
 
     def _log_marginal(self, axes: Sequence[int], known: Beliefs) -> TensorVariable:
         step = self.step

@@ -1,14 +1,16 @@
 """The graphs of a planned elimination: evidence, beliefs, draws and the mode."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.graph.tables import Block, Slot, Table
 from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.lookups import plain
 from aeppl_sigma.inference.elimination.planner import plan, stored_bytes
 from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.splits import Split
+from aeppl_sigma.inference.elimination.starts import Start, find_starts
 from aeppl_sigma.inference.elimination.steps import Applied, Scope, Step, Uniforms
 
 import aesara.tensor as at
@@ -73,11 +75,18 @@ class Elimination:
         The number of uniforms that one draw takes.
     """
 
-    def __init__(self, blocks: Sequence[Block], tables: Sequence[Table], memory: float) -> None:
-        self._blocks = blocks
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        tables: Sequence[Table],
+        memory: float,
+        held: Collection[Block] = (),
+    ) -> None:
+        self._blocks, self._memory, self._held = blocks, memory, held
+        self._filters: dict[Block, tuple[TensorVariable, TensorVariable] | None] = {}
         self._scopes = {table: _scope_of(table) for table in tables if table.count}
         uncertain = [block for block in blocks if block.count and block.size > 1]
-        self._steps = plan(uncertain, list(self._scopes.values()), memory)
+        self._steps = plan(uncertain, list(self._scopes.values()), memory, held)
         self.cells = float(sum(step.cells for step in self._steps))
         self.bytes_per_row = stored_bytes(self._steps)
         self.n_uniforms = sum(step.n_uniforms for step in self._steps)
@@ -96,7 +105,7 @@ class Elimination:
     @cached_property
     def _values(self) -> dict[Scope, TensorVariable]:
         return {
-            scope: lazy.regroup(as_float(table.log_values), _groups_of(table))
+            scope: lazy.regroup(plain(as_float(table.log_values)), _groups_of(table))
             for table, scope in self._scopes.items()
         }
 
@@ -170,13 +179,34 @@ class Elimination:
         groups = [(new, old) for old, new in _groups_of(table)]
         return lazy.expand(lazy.regroup(self._belief(self._scopes[table]), groups), shape)
 
+    @cached_property
+    def _starts(self) -> list[Start]:
+        return find_starts(self._steps)
+
     def _filtered(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
+        if block not in self._filters:
+            self._filters[block] = self._filter(block)
+        return self._filters[block]
+
+    def _filter(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
+        for start in self._starts:
+            if block in start.blocks:
+                tables = [t for t, scope in self._scopes.items() if scope not in start.later]
+                prior = Elimination(self._blocks, tables, self._memory)
+                shift = lazy.log_ratio(as_float(1), self.log_partition) + prior.log_partition
+                belief, evidence = prior._filtered(block) or (prior.belief(block), as_float(0))
+                return belief, shift[:, None] + evidence
+            if block in start.chain.blocks and start.blurs and not self._held:
+                tables = list(self._scopes)
+                return Elimination(self._blocks, tables, self._memory, start.blocks)._filtered(
+                    block
+                )
         return self._applied(block).filtered(block, self._beliefs) if block in self._taker else None
 
     def filtered(self, block: Block) -> TensorVariable | None:
         """As `belief`, but without the chain's factors that reach past each entry's step.
 
-        None if `block` is no chain.
+        None if `block` is neither a chain nor the start of one.
         """
         found = self._filtered(block)
         return None if found is None else lazy.expand(found[0], [block.count, block.size])
@@ -184,7 +214,7 @@ class Elimination:
     def filtered_evidence(self, block: Block) -> TensorVariable | None:
         """What leaving out those factors adds to `log_partition`, ``(rows, count)``.
 
-        It reweights the rows for each entry of `filtered`. None if `block` is no chain.
+        It reweights the rows for each entry of `filtered`. None where that is.
         """
         found = self._filtered(block)
         return None if found is None else lazy.expand(found[1], [block.count])
