@@ -45,15 +45,18 @@ class KernelOp(Op):
         kernel = load_kernel(self.source) if self.source else None
         return self._quiet_form(node) if kernel is None else self.native_form(node, kernel)
 
+    def _typed_form(self, node: Apply) -> NodeFunction:
+        form, dtypes = self.numpy_form(node), [output.dtype for output in node.outputs]
+        if len(dtypes) == 1:
+            return lambda *values: np.asarray(form(*values), dtypes[0])
+        return lambda *values: list(map(np.asarray, form(*values), dtypes))
+
     def _quiet_form(self, node: Apply) -> NodeFunction:
-        form = self.numpy_form(node)
+        form = self._typed_form(node)
 
         def quietly(*values: Any) -> Any:
             with np.errstate(all="ignore"):
-                result = form(*values)
-            if len(node.outputs) == 1:
-                return np.asarray(result, node.outputs[0].dtype)
-            return [np.asarray(r, output.dtype) for r, output in zip(result, node.outputs)]
+                return form(*values)
 
         return quietly
 

@@ -12,8 +12,16 @@ struct Header {
 };
 
 // The data of an input, or null unless it is laid out as `words` expects. Moves `words` on.
-static char* matching_data(PyObject* object, const int64_t*& words) {
-  if (!PyArray_Check(object)) return nullptr;
+// A NumPy scalar is copied to `spare`.
+static char* matching_data(PyObject* object, const int64_t*& words, int64_t* spare) {
+  if (!PyArray_Check(object)) {
+    if (!PyArray_IsScalar(object, Generic)) return nullptr;
+    PyArray_Descr* dtype = PyArray_DescrFromScalar(object);
+    bool matches = dtype && dtype->type_num == *words++ && *words++ == 0;
+    Py_XDECREF(dtype);
+    if (matches) PyArray_ScalarAsCtype(object, spare);
+    return matches ? (char*)spare : nullptr;
+  }
   PyArrayObject* array = (PyArrayObject*)object;
   int ndim = PyArray_NDIM(array);
   if (PyArray_TYPE(array) != *words++ || ndim != *words++ || !PyArray_ISBEHAVED_RO(array))
@@ -33,11 +41,12 @@ static PyObject* run(Arguments args) {
   const int64_t* words = (const int64_t*)(&plan + 1);
 
   Buffer<char*> arrays(2 + plan.n_inputs + plan.n_outputs);
+  Buffer<int64_t> scalars(plan.n_inputs);
   char** next = arrays.data() + 1;
   *next++ = (char*)words;
   words += plan.n_constants;
   for (int64_t i = 0; i < plan.n_inputs; i++)
-    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words))) Py_RETURN_NONE;
+    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words, &scalars[i]))) Py_RETURN_NONE;
 
   struct Owned {
     PyObject* object;

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aeppl_sigma.ops.fusion.program import IDENTITIES, Shape
-from aeppl_sigma.ops.fusion.tiling import Tiling, View
+from aeppl_sigma.ops.fusion.tiling import Tiling, View, Work
 
 ELEMENTS = {"float64": 0, "float32": 1, "int64": 2, "int32": 3, "int8": 4, "uint8": 5, "bool": 5}
 """The dtypes that the kernel reads."""
@@ -32,10 +32,11 @@ class Store(NamedTuple):
     task_step: int = 0
 
 
-def cycles(steps: Steps, stores: Sequence[Store]) -> int:
-    """A guess at the time that one vector of cells takes."""
+def work(steps: Steps, stores: Sequence[Store]) -> Work:
+    """A guess at what these take."""
     names = [step[0] for step in steps.values()] + [store.reduction for store in stores]
-    return sum([_CYCLES.get(name, 2) for name in names])
+    cycles = sum([_CYCLES.get(name, 2) for name in names])
+    return Work(cycles, len(names), "logsumexp" in names, [store.view for store in stores])
 
 
 def compound(steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]) -> Steps:
@@ -49,11 +50,13 @@ def compound(steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]) -> Ste
 
     for position, (name, *operands) in list(steps.items()):
         a, b = operands[0], operands[-1]
-        if name == "multiply" and a == b and private(a, "divide", position, 2):
-            _, difference, scale = steps[a]
-            if private(difference, "subtract", position):
-                steps[position] = ("squared_score", *steps.pop(difference)[1:], scale)
-                del steps[a]
+        if name == "multiply" and a == b:
+            for kind, joined in (("divide", "squared_score"), ("multiply", "squared_product")):
+                if private(a, kind, position, 2) and private(steps[a][1], "subtract", position):
+                    _, difference, scale = steps.pop(a)
+                    steps[position] = (joined, *steps.pop(difference)[1:], scale)
+        elif name == "switch" and private(a, "less", position) and steps[a][1] == operands[1]:
+            steps[position] = ("keep_below", *steps.pop(a)[1:], b)
         elif name in ("add", "subtract") and private(a, "multiply", position):
             steps[position] = (f"multiply_{name}", *steps.pop(a)[1:], b)
         elif name in ("add", "subtract") and private(b, "multiply", position):

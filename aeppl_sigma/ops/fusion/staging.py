@@ -12,7 +12,7 @@ from types import ModuleType
 from aeppl_sigma.ops.fusion import assembler, factoring, tiling
 from aeppl_sigma.ops.fusion.assembler import Store
 from aeppl_sigma.ops.fusion.program import IDENTITIES, Program, Shape, needed
-from aeppl_sigma.ops.fusion.tiling import Loop, Tiling
+from aeppl_sigma.ops.fusion.tiling import Loop, Tiling, View, Work
 from aeppl_sigma.ops.fusion.values import FIRST_INPUT, SCRATCH, Signature, Values
 
 import numpy as np
@@ -133,18 +133,20 @@ class _Planner:
     def stage(self, cells: Shape, stores: list[Store]) -> None:
         """Plan one pass over `cells`, after the stages that it needs."""
         values, size = self.values, math.prod(cells)
-        roots, targets = [store.value for store in stores], [store.view for store in stores]
+        roots = [store.value for store in stores]
         candidates = needed(values.code, roots, values.stored) if size >= FEW_CELLS else []
         reused = {p for p in candidates if values.affordable(values.size(p), size)}
         order = needed(values.code, roots, reused | values.stored.keys())
         steps = {p: values.code[p] for p in order if p not in reused and p not in values.stored}
         sources = [position for position in order if position not in steps]
         steps = assembler.compound(steps, roots, values.shapes)
-        work = assembler.cycles(steps, stores)
+        work = assembler.work(steps, stores)
 
-        inner = self._vector_loop(cells, sources, reused, stores, work).axes
+        inner = self._vector_loop(cells, sources, reused, work).axes
         self._hoist([position for position in sources if position in reused], inner, size)
         loads = {position: values.stored[position] for position in sources}
+        drafts = [self._draft(store, cells, inner) for store in stores]
+        targets = [draft.view for draft in drafts]
         views = [*loads.values(), *targets]
         loops = tiling.merged_loops(cells, views)
         column = next((loop for loop in loops if inner and inner[-1] in loop.axes), loops[-1])
@@ -155,36 +157,46 @@ class _Planner:
         repeats = [values.shapes[position] for position in steps]
         vector = (self.lanes, values.itemsize)
         loops, row, at = tiling.tile(loops, column, views, repeats, busy, vector)
-        total_ns = (work + len(sources)) * _NS_PER_CYCLE * size / min(self.lanes, column.extent)
+        total_ns = (
+            (work.cycles + len(sources)) * _NS_PER_CYCLE * size / min(self.lanes, column.extent)
+        )
         chosen = tiling.schedule(loops, row, at, targets, cells, total_ns)
-        parts = [self._per_task(store, cells, chosen) for store in stores]
+        parts = [self._per_task(draft, cells, chosen) for draft in drafts]
         words = assembler.stage_words(chosen, loads, steps, parts, registers, self.opcodes)
         self.stages.append([self.condition, int(total_ns), *words])
         self.total_ns += total_ns
         for store, part in zip(stores, parts):
             if part is not store:
-                shape = (*store.view.shape(cells)[:-1], chosen.tasks)
+                shape = (*store.view.shape(cells)[:-1], chosen.tasks if part.task_step else 1)
                 view = part.view._replace(strides=(*part.view.strides[:-1], part.task_step))
-                self.stage(shape, [store._replace(value=values.read(shape, view))])
+                reduction = store.reduction if part.task_step else "sum"
+                self.stage(shape, [Store(values.read(shape, view), reduction, store.view)])
 
-    def _vector_loop(
-        self, cells: Shape, sources: list[int], reused: set[int], stores: list[Store], work: int
-    ) -> Loop:
+    def _is_movable(self, result: View, cells: Shape) -> bool:
+        """Whether a result is small enough to be laid out for its stage, and copied after."""
+        size, count = math.prod(result.shape(cells)), math.prod(cells)
+        return count >= max(4 * FEW_CELLS, 8 * size) and self.values.affordable(size, count)
+
+    def _draft(self, store: Store, cells: Shape, inner: tuple[int, ...]) -> Store:
+        if inner and store.view.scattered(inner[-1]) and self._is_movable(store.view, cells):
+            return store._replace(view=self.values.temporary(store.view.shape(cells), inner))
+        return store
+
+    def _vector_loop(self, cells: Shape, sources: list[int], reused: set[int], work: Work) -> Loop:
         """Reused values will be laid out to suit this loop, so they have no say in it."""
-        values, targets = self.values, [store.view for store in stores]
+        values = self.values
         views = [
             values.stored.get(p) or values.dense(SCRATCH, 0, values.shapes[p], range(values.ndim))
             for p in sources
         ]
         fixed = [view for position, view in zip(sources, views) if position not in reused]
-        loops = tiling.merged_loops(cells, views + targets)
-        running = stores[0].reduction == "logsumexp"
-        return tiling.best_column(loops, fixed, targets, work, self.lanes, running)
+        targets = [view for view in work.results if not self._is_movable(view, cells)]
+        loops = tiling.merged_loops(cells, [*views, *work.results])
+        return tiling.best_column(loops, fixed, targets, work, self.lanes)
 
     def _hoist(self, positions: list[int], inner: tuple[int, ...], cells: int) -> None:
         """Make sure these values are in memory, and are dense along the axes `inner`."""
         values = self.values
-        order = [axis for axis in range(values.ndim) if axis not in inner] + list(inner)
         groups: dict[Shape, list[int]] = {}
         for position in positions:
             view = values.stored.get(position)
@@ -195,7 +207,7 @@ class _Planner:
             if awkward or (view and view.array != SCRATCH and values.size(position) * 128 <= cells):
                 groups.setdefault(values.shapes[position], []).append(position)
         for shape in sorted(groups, key=math.prod):
-            stores = [Store(p, "sum", values.temporary(shape, order)) for p in groups[shape]]
+            stores = [Store(p, "sum", values.temporary(shape, inner)) for p in groups[shape]]
             self.stage(shape, stores)
             values.stored.update({store.value: store.view for store in stores})
 
@@ -205,6 +217,6 @@ class _Planner:
             return store
         *shape, _ = store.view.shape(cells)
         order = sorted(range(len(shape)), key=lambda axis: -store.view.strides[axis])
-        view = self.values.temporary((*shape, chosen.tasks), [len(shape), *order])
+        view = self.values.temporary((*shape, chosen.tasks), order)
         own = view._replace(strides=(*view.strides[:-1], 0))
         return Store(store.value, store.reduction, own, view.strides[-1])

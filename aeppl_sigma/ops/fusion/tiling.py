@@ -57,6 +57,15 @@ class Tiling(NamedTuple):
     tasks: int
 
 
+class Work(NamedTuple):
+    """What a stage does to a tile: the cycles for each vector, and the passes over its rows."""
+
+    cycles: int
+    passes: int
+    logsumexp: bool
+    results: Sequence[View]
+
+
 def merged_loops(cells: Shape, views: Sequence[View]) -> list[Loop]:
     """At least two loops over `cells`, with axes joined wherever every view allows."""
     loops: list[Loop] = []
@@ -74,17 +83,17 @@ def best_column(
     loops: Sequence[Loop],
     loads: Sequence[View],
     stores: Sequence[View],
-    work: float,
+    work: Work,
     lanes: int,
-    logsumexp: bool,
 ) -> Loop:
-    """The loop to run vectors along. `work` is in cycles for each vector."""
+    """The loop to run vectors along. `loads` and `stores` are those whose layout is fixed."""
 
     def cycles_per_cell(loop: Loop) -> float:
         if not loop.axes:
             return math.inf
         length = min(loop.extent, 64 * lanes)
-        per_row = 6 + min(work, 20) + 14 * sum(loop.stride(view) == 0 for view in stores)
+        across = sum(loop.stride(view) == 0 for view in work.results)
+        per_row = 4 + 3 * work.passes + 14 * across
         moves = sum(
             (1 if abs(loop.stride(view)) <= 64 else 2) * weight
             for views, weight in ((loads, 0.8), (stores, 1.5))
@@ -92,7 +101,7 @@ def best_column(
             if view.scattered(loop.axes[-1])
         )
         # Across rows, a logsumexp has to keep a running maximum for each lane.
-        per_vector = work + (4 if logsumexp and loop.stride(stores[0]) else 0)
+        per_vector = work.cycles + (4 if work.logsumexp and not across else 0)
         return (per_vector * -(-length // lanes) + per_row) / length + moves
 
     return min(reversed(loops), key=cycles_per_cell)

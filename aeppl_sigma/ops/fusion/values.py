@@ -80,10 +80,12 @@ class Values:
             stride *= shape[axis]
         return View(array, offset, self.dtype, self.itemsize, tuple(strides))
 
-    def temporary(self, shape: Shape, order: Sequence[int] | None = None) -> View:
+    def temporary(self, shape: Shape, inner: Sequence[int] = ()) -> View:
+        """Room in the scratch area, with the axes `inner` last."""
+        order = [axis for axis in range(self.ndim) if axis not in inner] + list(inner)
         offset = self.scratch_bytes
         self.scratch_bytes += -(-math.prod(shape) * self.itemsize // 64) * 64
-        return self.dense(SCRATCH, offset, shape, order or range(self.ndim))
+        return self.dense(SCRATCH, offset, shape, order)
 
 
 @lru_cache
