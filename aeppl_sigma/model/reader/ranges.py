@@ -168,4 +168,7 @@ class Ranges:
         return whole._replace(tight=False) if selects else whole
 
     def _uniform(self, x: Variable) -> bool:
+        """Whether a selection from `x` keeps its range: a latent, or a chain after its start."""
+        if isinstance(maker(x), Join) and len(x.owner.inputs) == 3:
+            x = x.owner.inputs[-1]
         return x.owner is None and not isinstance(x, Constant)

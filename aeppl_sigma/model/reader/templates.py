@@ -1,5 +1,6 @@
 """The graphs that a law builds, made once for all laws of one family and the same shapes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -21,6 +22,8 @@ from aesara.graph.basic import Constant
 from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.subtensor import Subtensor
 from aesara.tensor.type import TensorType
+
+_SHARES = np.random.default_rng(0).uniform(0.1, 0.9, 4096)
 
 
 class Pattern:
@@ -73,12 +76,6 @@ class Template:
         return [self._pattern(bound) for bound in (self.support.lower, self.support.upper)]
 
     @cached_property
-    def centre(self) -> Pattern:
-        centre = self.law.guess()[0]
-        real = self.support.kind == "real"
-        return Pattern(self.support.constrain(centre)[0] if real else centre, self.law.params)
-
-    @cached_property
     def checks(self) -> list[tuple[Check, Pattern]]:
         return [(check, Pattern(check.holds, self.law.params)) for check in self.law.checks()]
 
@@ -120,7 +117,7 @@ def range_of(builder: Builder, law: Law, template: Template) -> Range:
 
 
 def example_of(builder: Builder, law: Law, template: Template, shape: Shape) -> Any:
-    """A typical value in the support, which broadcasts to `shape`."""
+    """A value in the support, which broadcasts to `shape`."""
     kind = template.support.kind
     if kind == "simplex":
         return 1 / max(shape[-1], 1)
@@ -130,11 +127,20 @@ def example_of(builder: Builder, law: Law, template: Template, shape: Shape) -> 
             return law.draw(np.random.default_rng(0), params, shape)
         except ValueError:
             return 1  # the parameters are invalid, which the checks will report
-    centre = template.centre.value(builder, law.params)
+    low, high = (
+        np.nan_to_num(bound.value(builder, law.params), nan=end, posinf=np.inf, neginf=-np.inf)
+        if bound
+        else end
+        for bound, end in zip(template.bounds, (-np.inf, np.inf))
+    )
     if kind == "integer":
-        low, high = (b and b.value(builder, law.params) for b in template.bounds)
-        centre = np.clip(np.rint(centre), -(2**62) if low is None else low, high)
-    return np.nan_to_num(centre)
+        return np.nan_to_num(np.clip(1, low, high), posinf=0, neginf=0)
+    # Unequal entries keep a matrix that is built from a latent from being singular.
+    size = math.prod(shape)
+    share = _SHARES[:size].reshape(shape) if size <= len(_SHARES) else 0.5
+    with np.errstate(invalid="ignore"):
+        start = np.where(np.isfinite(low), low, np.minimum(high - 1, 0))
+        return np.nan_to_num(start + share * np.minimum(high - start, 1), posinf=0, neginf=0)
 
 
 def require_valid(builder: Builder, name: str, law: Law, template: Template) -> None:
