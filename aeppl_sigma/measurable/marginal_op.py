@@ -107,7 +107,7 @@ class Marginal(Forwarding):
 
     def __copy__(self) -> "Marginal":
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
 

@@ -169,7 +169,7 @@ class LogDensity:
                 part.site.law.from_free(free) if part.alone else part.support.constrain(free)
             )
             known[part.site.latent] = at.specify_shape(
-                *replace([value], known), part.site.latent.type.shape
+                *replace([value], known), part.site.value.type.shape
             )
             terms.append(term.sum())
         self._known = known
@@ -272,7 +272,7 @@ class LogDensity:
         for part in self._layout:
             centre, spread = evaluate(part.site.law.guess(), dict(values))
             reach = spread * attempt / 20 + np.minimum(spread, 1) / 2
-            free = constant(centre + reach * rng.uniform(-1, 1, part.shape), x.dtype)
+            free = constant(centre + reach * rng.uniform(-1, 1, part.shape), self._x.dtype)
             x[part.span] = free.data.ravel()
             values[part.site.latent] = evaluate(part.support.constrain(free)[:1], dict(values))[0]
         return x, values

@@ -50,7 +50,7 @@ def unmeasurable(op: RandomVariable) -> RandomVariable:
         return op
     hidden = assign_custom_measurable_outputs(Apply(op, [], [])).op
     # The class is new and ours. Its registration with aeppl would not travel in a pickle.
-    type(hidden).__reduce_ex__ = _through_factory  # type: ignore[method-assign]
+    type(hidden).__reduce_ex__ = _through_factory  # type: ignore[method-assign, assignment]
     return hidden
 
 

@@ -68,3 +68,10 @@ def test_a_transformed_parent_can_take_the_value(srng):
     y = srng.normal(at.as_tensor(MEANS)[z], 2 * sd)
     expected = mixture_log_likelihood(DATA, MEANS, 3) + stats.lognorm(1).logpdf(1.5)
     assert score({y: DATA, sd: 1.5}) == pytest.approx(expected)
+
+
+def test_a_scan_can_be_a_parent_with_a_value(srng):
+    xs = sg.markov_chain(lambda x: srng.normal(x), 0.0, 4)
+    y = srng.normal(xs + at.as_tensor(MEANS)[srng.categorical(WEIGHTS, size=4)])
+    expected = mixture_log_likelihood(DATA - 1, MEANS) + stats.norm.logpdf([1, 0, 0, 0]).sum()
+    assert score({y: DATA, xs: np.ones(4)}) == pytest.approx(expected)

@@ -171,6 +171,32 @@ def test_nuts_samples_a_mixture_and_the_assignments_come_back(srng):
     np.testing.assert_allclose(found.mean(0), np.tensordot(posterior, on / total, 2), atol=0.07)
 
 
+def test_nuts_solves_anesthesia(srng, table):
+    rows = table("anesthesia")
+    item, rater, rating = (rows[name] - 1 for name in ("item", "rater", "rating"))
+    prevalence = srng.dirichlet(np.full(4, 3.0), name="prevalence")
+    confusion = srng.dirichlet(np.ones((5, 4, 4)) + 1.5 * np.eye(4), name="confusion")
+    truth = srng.categorical(prevalence, size=45)
+    realized = {srng.categorical(confusion[rater, truth[item]]): rating}
+    target = sg.log_density(realized, over=[truth])
+    assert target.size == 63
+    draws = target.constrain(run_nuts(target, target.initial_point, 200, 600))
+    found = sg.recover(truth, realized=realized, draws=draws, seed=0)
+
+    rng, shares = np.random.default_rng(0), []
+    state = np.array([np.bincount(rating[item == i]).argmax() for i in range(45)])
+    for _ in range(2000):  # Gibbs sampling, as an independent answer
+        counts = np.ones((5, 4, 4)) + 1.5 * np.eye(4)
+        np.add.at(counts, (rater, state[item], rating), 1)
+        tables = rng.gamma(counts)
+        scores = np.tile(np.log(rng.dirichlet(3 + np.bincount(state, minlength=4))), (45, 1))
+        np.add.at(scores, item, np.log(tables / tables.sum(-1, keepdims=True))[rater, :, rating])
+        state = (scores + rng.gumbel(size=scores.shape)).argmax(1)
+        shares.append(special.softmax(scores, 1))
+    ours = (found[..., None] == np.arange(4)).mean(0)
+    np.testing.assert_allclose(ours, np.mean(shares, 0), atol=0.15)
+
+
 def test_the_jax_function_takes_jit_grad_and_vmap(mixture):
     jax = pytest.importorskip("jax")
     target = sg.log_density({mixture.y: DATA}, over=[mixture.z])

@@ -1,5 +1,7 @@
 """Unconstrained coordinates for an interval. A bound is None, or infinite in some entries."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from aeppl_sigma.model.laws.patterns import is_scalar, literal
@@ -14,24 +16,23 @@ Bound: TypeAlias = TensorVariable | None
 Pair = tuple[TensorVariable, TensorVariable]
 
 
-def _by_bounds(rule: Any, lower: Bound, upper: Bound) -> list[TensorVariable]:
+def _if_finite(rule: Callable[[Bound], Sequence[Any]], bound: Bound, filler: Any) -> Sequence[Any]:
+    """`rule(bound)` where `bound` is finite, and `rule(None)` elsewhere."""
+    if bound is None or ((entries := literal(bound)) is not None and np.isfinite(entries).all()):
+        return rule(bound)
+    finite = is_finite(bound)
+    pairs = zip(rule(at.switch(finite, bound, filler)), rule(None))
+    return [at.switch(finite, bounded, unbounded) for bounded, unbounded in pairs]
+
+
+def _by_bounds(rule: Callable[..., Sequence[Any]], lower: Bound, upper: Bound) -> Sequence[Any]:
     """`rule(lower, upper)`, which takes finite bounds or None, chosen entry by entry."""
-    bounds = [lower, upper]
-    for side, bound in enumerate(bounds):
-        entries = None if bound is None else literal(bound)
-        if bound is None or (entries is not None and np.isfinite(entries).all()):
-            continue
-        finite, other = is_finite(bound), bounds[1 - side]
-        filler = 0 if other is None else at.switch(is_finite(other), other, 0) + (2 * side - 1)
 
-        def with_bound(bound: Bound, side: int = side, other: Bound = other) -> Any:
-            if side:
-                return rule(other, bound)
-            return _by_bounds(lambda _, upper: rule(bound, upper), None, other)
+    def above(low: Bound) -> Sequence[Any]:
+        return _if_finite(partial(rule, low), upper, 1 if low is None else low + 1)
 
-        bounded, unbounded = with_bound(at.switch(finite, bound, filler)), with_bound(None)
-        return [at.switch(finite, a, b) for a, b in zip(bounded, unbounded)]
-    return list(rule(lower, upper))
+    below_upper = 0 if upper is None else at.switch(is_finite(upper), upper - 1, 0)
+    return _if_finite(above, lower, below_upper)
 
 
 def constrain(free: TensorVariable, lower: Bound, upper: Bound) -> Pair:

@@ -16,6 +16,8 @@ import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable as Tensor
 
+_REJECTION_ROUNDS = 40
+
 
 def log_mass(law: Law, after: Bound, until: Bound) -> Tensor:
     """log P(after < X <= until), from the tail in which the difference does not cancel."""
@@ -131,12 +133,13 @@ class Truncated(Bounded):
         lower, upper = (np.broadcast_to(b, count) for b in self._numeric_bounds(operands))
         draws, waiting = np.empty(count), np.arange(count)
         # Rejection while it pays; the inverse distribution function for what is left.
-        tried = 0
-        while waiting.size and (tried < 20 or count - waiting.size > 0.05 * tried):
+        for _ in range(_REJECTION_ROUNDS):
             trial = self.base.draw(rng, [row[waiting] for row in rows], waiting.shape)
             draws[waiting] = trial
-            tried += waiting.size
-            waiting = waiting[~((trial >= lower[waiting]) & (trial <= upper[waiting]))]
+            accepted = (trial >= lower[waiting]) & (trial <= upper[waiting])
+            waiting = waiting[~accepted]
+            if not waiting.size or waiting.size > 100 * (1 + accepted.sum()):
+                break
         if waiting.size:
             rows = [row[waiting] for row in rows]
             draws[waiting] = self._invert(rng, rows, lower[waiting], upper[waiting])

@@ -41,9 +41,21 @@ class Map:
     valid: tuple[Callable[..., Any], str] | None = None
 
 
-def _unary(forward: Any, inverse: Any, log_slope: Any, *image: float, **traits: Any) -> Map:
-    plain = [lambda x, c, f=f: f(x) for f in (forward, inverse, log_slope)]
-    return Map(plain[0], plain[1], plain[2], (image or (-np.inf, np.inf)), **traits)  # type: ignore[arg-type]
+def _unary(
+    forward: Any,
+    inverse: Any,
+    log_slope: Any,
+    low: float = -np.inf,
+    high: float = np.inf,
+    **traits: Any,
+) -> Map:
+    return Map(
+        lambda x, c: forward(x),
+        lambda y, c: inverse(y),
+        lambda y, c: log_slope(y),
+        (low, high),
+        **traits,
+    )
 
 
 def _signed_power(x: Any, c: Any) -> Any:
