@@ -1,7 +1,8 @@
 """A plain Python callable for each Aesara node, with no compiler and little overhead."""
 
+import operator
 from collections.abc import Callable
-from functools import reduce, singledispatch
+from functools import partial, reduce, singledispatch
 from typing import Any
 
 import aesara.scalar as aes
@@ -9,11 +10,14 @@ import numpy as np
 import scipy.special
 from aesara.compile.builders import OpFromGraph
 from aesara.compile.ops import ViewOp
-from aesara.graph.basic import Apply
+from aesara.graph.basic import Apply, Constant
 from aesara.graph.op import Op
 from aesara.ifelse import IfElse
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
+from aesara.tensor.subtensor import IncSubtensor, Subtensor
 
 NodeFunction = Callable[..., Any]
 
@@ -133,9 +137,86 @@ def _reduce(op: CAReduce, node: Apply) -> NodeFunction:
     return lambda x: np.asarray(ufunc.reduce(x, axis, accumulator), dtype)
 
 
+def _with_constants(function: NodeFunction, prepare: NodeFunction, node: Apply, first: int) -> Any:
+    """``function(*arrays, prepare(*rest))``, where the inputs from `first` on are often constants."""
+    rest = node.inputs[first:]
+    if not all(isinstance(variable, Constant) for variable in rest):
+        return lambda *values: function(*values[:first], prepare(*values[first:]))
+    prepared = prepare(*(variable.data for variable in rest))
+    return lambda *values: function(*values[:first], prepared)
+
+
+def _lengths(*values: Any) -> tuple[int, ...]:
+    return tuple(map(int, values))
+
+
 @numpy_function.register
 def _reshape(op: Reshape, node: Apply) -> NodeFunction:
-    return lambda x, shape: x.reshape(shape)
+    return _with_constants(
+        lambda x, shape: x.reshape(shape), lambda n: np.asarray(n).tolist(), node, 1
+    )
+
+
+@numpy_function.register
+def _alloc(op: Alloc, node: Apply) -> NodeFunction:
+    dtype = np.dtype(node.outputs[0].dtype)
+
+    def fill(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+        result = np.empty(shape, dtype)
+        result[...] = value
+        return result
+
+    return _with_constants(fill, _lengths, node, 1)
+
+
+def basic_index(op: Subtensor | IncSubtensor, *values: Any) -> tuple[Any, ...]:
+    """The index of such an Op, given the values of its index inputs. It always gives a view."""
+    numbers = map(int, values)
+
+    def entry(part: Any) -> Any:
+        if isinstance(part, slice):
+            return slice(entry(part.start), entry(part.stop), entry(part.step))
+        return part if part is None or isinstance(part, (int, np.integer)) else next(numbers)
+
+    return (*map(entry, op.idx_list), Ellipsis)
+
+
+@numpy_function.register
+def _subtensor(op: Subtensor, node: Apply) -> NodeFunction:
+    return _with_constants(operator.getitem, partial(basic_index, op), node, 1)
+
+
+@numpy_function.register
+def _inc_subtensor(op: IncSubtensor, node: Apply) -> NodeFunction:
+    def change(x: np.ndarray, y: np.ndarray, index: tuple[Any, ...]) -> np.ndarray:
+        result = np.array(x)
+        part = result[index]
+        part[...] = y if op.set_instead_of_inc else part + y
+        return result
+
+    return _with_constants(change, partial(basic_index, op), node, 2)
+
+
+@numpy_function.register
+def _join(op: Join, node: Apply) -> NodeFunction:
+    dtype = np.dtype(node.outputs[0].dtype)
+    return lambda axis, *parts: np.concatenate(parts, int(axis), dtype=dtype)
+
+
+@numpy_function.register
+def _make_vector(op: MakeVector, node: Apply) -> NodeFunction:
+    dtype = np.dtype(op.dtype)
+    return lambda *entries: np.array(entries, dtype)
+
+
+@numpy_function.register
+def _check(op: CheckAndRaise, node: Apply) -> NodeFunction:
+    def check(x: Any, *conditions: Any) -> Any:
+        if not all(conditions):
+            raise op.exc_type(op.msg)
+        return x
+
+    return check
 
 
 @numpy_function.register
@@ -162,9 +243,9 @@ def _view(op: Op, node: Apply) -> NodeFunction:
 
 @numpy_function.register
 def _specify_shape(op: SpecifyShape, node: Apply) -> NodeFunction:
-    def check(x: np.ndarray, *shape: Any) -> np.ndarray:
-        if any(size is not None and size != actual for size, actual in zip(shape, x.shape)):
+    def check(x: np.ndarray, shape: tuple[int | None, ...]) -> np.ndarray:
+        if x.shape != shape and any(n not in (None, found) for n, found in zip(shape, x.shape)):
             raise AssertionError(f"SpecifyShape: got shape {x.shape}, expected {shape}")
         return x
 
-    return check
+    return _with_constants(check, lambda *n: tuple(k if k is None else int(k) for k in n), node, 1)

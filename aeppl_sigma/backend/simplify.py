@@ -6,7 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
-from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.numpy_ops import basic_index, numpy_function
 
 import aesara.scalar as aes
 import numpy as np
@@ -15,7 +15,7 @@ from aesara.raise_op import CheckAndRaise
 from aesara.tensor.basic import Join, MakeVector, ScalarFromTensor, TensorFromScalar
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
-from aesara.tensor.subtensor import Subtensor
+from aesara.tensor.subtensor import IncSubtensor, Subtensor
 from aesara.tensor.type import TensorType
 
 SMALL = 64
@@ -34,6 +34,7 @@ _CHEAP = (
     TensorFromScalar,
     Unbroadcast,
 )
+_OFTEN_IDLE = (CheckAndRaise, IncSubtensor, Reshape, SpecifyShape, Subtensor)
 
 
 def simplify(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
@@ -83,8 +84,8 @@ def _folded(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
         return [constant(inputs[0].type.shape, "int64")]
     if isinstance(op, Shape_i) and inputs[0].type.shape[op.i] is not None:
         return [constant(inputs[0].type.shape[op.i], "int64")]
-    if _changes_nothing(node, inputs):
-        return [inputs[0]]
+    if (same := _shortcut(node, inputs)) is not None:
+        return [same]
     if not inputs or not all(isinstance(variable, Constant) for variable in inputs):
         return None
     if not all(isinstance(v.type, (TensorType, aes.ScalarType)) for v in node.outputs):
@@ -104,13 +105,42 @@ def _folded(node: Apply, inputs: list[Variable]) -> list[Variable] | None:
     ]
 
 
-def _changes_nothing(node: Apply, inputs: list[Variable]) -> bool:
-    if isinstance(node.op, CheckAndRaise):
-        return all(isinstance(v, Constant) and np.all(v.data) for v in inputs[1:])
-    if isinstance(node.op, SpecifyShape):
-        constants = all(isinstance(v, Constant) for v in inputs[1:])
-        return constants and inputs[0].type == node.outputs[0].type
-    return False
+def _shortcut(node: Apply, inputs: list[Variable]) -> Variable | None:
+    """The input that a node hands on unchanged, or the static length that it reads."""
+    op, output = node.op, node.outputs[0]
+    first = 2 if isinstance(op, IncSubtensor) else 1
+    if not isinstance(op, _OFTEN_IDLE) or not all(isinstance(v, Constant) for v in inputs[first:]):
+        return None
+    x, values = inputs[0], [variable.data for variable in inputs[first:]]
+    if isinstance(op, CheckAndRaise):
+        return x if all(values) else None
+    shape = x.type.shape
+    if isinstance(op, SpecifyShape):
+        return x if x.type == output.type else None
+    if isinstance(op, Reshape):
+        return x if shape == tuple(values[0]) else None
+    index = basic_index(op, *values)[:-1]
+    if isinstance(op, Subtensor) and x.owner and isinstance(x.owner.op, Shape) and index:
+        lengths = np.array(x.owner.inputs[0].type.shape, object)[(*index, ...)]
+        return None if None in lengths else constant(lengths, "int64")
+    if not all(map(_takes_all, index, shape)):
+        return None
+    if isinstance(op, Subtensor):
+        return x
+    replaces = op.set_instead_of_inc or _is_zero(x)
+    return inputs[1] if replaces and inputs[1].type == x.type and None not in shape else None
+
+
+def _takes_all(part: Any, length: int | None) -> bool:
+    if not isinstance(part, slice) or length is None:
+        return part == slice(None)
+    return range(length)[part] == range(length)
+
+
+def _is_zero(x: Variable) -> bool:
+    if x.owner and isinstance(getattr(x.owner.op, "scalar_op", None), aes.Second):
+        x = x.owner.inputs[1]
+    return isinstance(x, Constant) and x.data.size <= SMALL and not x.data.any()
 
 
 def _worth_folding(node: Apply, inputs: list[Variable]) -> bool:

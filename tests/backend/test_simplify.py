@@ -30,3 +30,15 @@ def test_a_check_that_must_fail_does_so_when_run():
     assert dropped is x
     with pytest.raises(ValueError, match="negative"):
         Evaluator([x], [kept])(np.array(0.0))
+
+
+def test_moves_that_move_nothing_are_dropped():
+    x, rows = placeholder([2, 3]), placeholder([None, 3])
+    whole = [x[0:2:1, :], x.reshape((2, 3)), at.specify_shape(x, (2, None))]
+    assert simplify([x], whole) == [x] * 3
+    assert simplify([rows], [rows.shape[1]])[0].data == 3
+    others = [x[::-1], x[:1], at.inc_subtensor(x[:], 1.0), at.set_subtensor(x[1, ::2], x[0, 0])]
+    value = np.arange(6.0).reshape(2, 3)
+    expected = [value[::-1], value[:1], value + 1, [[0, 1, 2], [0, 4, 0]]]
+    for found, wanted in zip(Evaluator([x], simplify([x], others))(value), expected):
+        np.testing.assert_array_equal(found, wanted)

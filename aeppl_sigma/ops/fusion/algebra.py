@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
+from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.ops.fusion.terms import Term, apply, number
 
 import aesara.scalar as aes
@@ -360,9 +361,12 @@ def over_probability(t: Term, p: Term) -> Term | None:
     if p.value is not None or p.name == "expit" or _is_sum_of_exps(p):
         return None
 
+    # Short of overflow, or a structural zero further on would turn it into NaN.
+    cap = math.log(1e36 if float_dtype() == "float32" else 1e300)
+
     def of_the_others(part: Term) -> Term | None:
         others = _without(part.operands[0], log(p)) if part.name == "share" else None
-        return others and apply("share", others, part.operands[1], math.inf)
+        return others and apply("share", others, part.operands[1], cap)
 
     limit = _spread(t, of_the_others, partial(_plain_shrink, divisor=p))
     return limit and switch(p, _plain_shrink(t, p), limit)

@@ -1,12 +1,12 @@
 """Make nodes of the jobs that the fusion rewrite has found."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.fusion.lazy import Job, Piece
 from aeppl_sigma.ops.fusion.op import Fused
-from aeppl_sigma.ops.fusion.program import Labels, Output, Program, along, broadcast
+from aeppl_sigma.ops.fusion.program import Labels, Output, Program
 from aeppl_sigma.ops.fusion.terms import Term, ordered
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -27,12 +27,13 @@ def sources(piece: Piece) -> list[Any]:
     return [term.detail[0] for term in in_order(piece.frame | piece.extra)]
 
 
-def related(jobs: Sequence[Job]) -> list[list[Job]]:
-    """Jobs, grouped so that the terms which they share are computed once."""
+def related(jobs: Sequence[Job], small: Callable[[Job], bool]) -> list[list[Job]]:
+    """Jobs, grouped so that shared terms are computed once, and `small` ones take one call."""
     groups: list[list[Job]] = []
-    homes: dict[tuple[Term, str], list[Job]] = {}
+    homes: dict[tuple[Term | None, str], list[Job]] = {}
     for job in jobs:
-        keys = [(term, job.dtype) for term in ordered([job.piece.term]) if term.depth]
+        terms = [term for term in ordered([job.piece.term]) if term.depth]
+        keys = [(term, job.dtype) for term in ([None, *terms] if small(job) else terms)]
         known = (homes[key] for key in reversed(keys) if key in homes)
         group = next((group for group in known if len(group) < MAX_JOBS), None)
         if group is None:
@@ -99,12 +100,20 @@ class BroadcastShape(KernelOp):
         return Apply(self, inputs, [TensorType("int64", (len(self.labels),))()])
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        ndim = 1 + max((label for label in self.labels if label is not None), default=0)
+        places = [
+            [(i, own.index(label)) for i, own in enumerate(self.input_labels) if label in own]
+            if label is not None
+            else []
+            for label in self.labels
+        ]
 
         def shape(*values: Any) -> np.ndarray:
-            shapes = (along(a, np.shape(x), ndim, 1) for a, x in zip(self.input_labels, values))
-            cells = broadcast(shapes, ndim)
-            return np.array([1 if a is None else cells[a] for a in self.labels], "int64")
+            lengths = [1] * len(places)
+            for axis, found in enumerate(places):
+                for position, own_axis in found:
+                    if lengths[axis] == 1:
+                        lengths[axis] = values[position].shape[own_axis]
+            return np.array(lengths, "int64")
 
         return shape
 

@@ -189,11 +189,13 @@ def _sum(op: Sum, node: Apply, inputs: Sequence[Lazy]) -> Lazy | None:
 @lower.register(All)
 @lower.register(Any)
 def _quantifier(op: CAReduce, node: Apply, inputs: Sequence[Lazy]) -> Lazy | None:
-    """Counts the exceptions in a lattice, as the check of a density's parameters may need to."""
+    """Counts the exceptions, so that checking a density's parameters stores no table."""
     x = inputs[0]
-    if not x.lattice:
+    if not x.computed:
         return None
     test = "equal" if isinstance(op, All) else "not_equal"
+    if not node.inputs[0].ndim:
+        return Lazy((_mapped(lambda t: apply("not_equal", t, 0), x.plain()),), x.dtype)
     marks = _mapped(lambda t: apply(test, t, 0), x.plain())
     count = settled(_dropped(marks, _axes(op.axis, node.inputs[0].ndim)), x.dtype)
     return Lazy((_mapped(lambda t: apply(test, t, 0), count),), x.dtype)

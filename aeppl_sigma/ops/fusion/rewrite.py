@@ -5,6 +5,7 @@ must be stored, each by a job of a kernel or by its own node. Jobs that are read
 and share terms, as the gradients of one contraction do, become one kernel.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -15,6 +16,7 @@ from aeppl_sigma.ops.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion import emit
 from aeppl_sigma.ops.fusion.lazy import Job, Lazy, Piece
 from aeppl_sigma.ops.fusion.lowering import FLOATS, VIEWS, is_readable, lower, opaque
+from aeppl_sigma.ops.fusion.program import Labels
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -27,6 +29,7 @@ from aesara.tensor.math import All
 from aesara.tensor.math import Any as AnyOf
 from aesara.tensor.shape import Shape
 
+_SMALL_RESULT = 4096
 _OURS = (LogContract, Belief, SumLike)
 _AS_QUICK_IN_NUMPY = (aes.Add, aes.Sub, aes.Mul, aes.Neg, aes.Cast)
 
@@ -35,6 +38,12 @@ def fuse(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variab
     """An equal graph in which all elementwise expressions and their sums are fused."""
     built = _Fusion(inputs, outputs, everything=True).build()
     return [built[output] for output in outputs]
+
+
+def _view(x: Variable, labels: Labels, wanted: Labels) -> Apply:
+    """The node that moves the axes of `x` from `labels` to `wanted`."""
+    pattern = ["x" if label is None else labels.index(label) for label in wanted]
+    return DimShuffle(x.broadcastable, pattern).make_node(x)
 
 
 class _Fusion:
@@ -87,11 +96,18 @@ class _Fusion:
             source, labels = piece.term.detail
             if isinstance(source, Job) and labels == piece.labels:
                 return source
+            if not isinstance(source, Job) and source.dtype == variable.dtype:
+                return _view(source, labels, piece.labels)
         return Job(piece, "sum", x.dtype or "float64")
 
     def _worth_a_kernel(self, node: Apply, x: Lazy) -> bool:
-        if isinstance(node.op, (*_OURS, All, AnyOf)):
+        if isinstance(node.op, _OURS):
             return True
+        inputs = [lazy for lazy in map(self.lazy.get, node.inputs) if lazy]
+        if isinstance(node.op, (All, AnyOf)) and inputs[0].lattice:
+            return True
+        if self.everything and node.outputs[0].dtype == "bool" and not isinstance(node.op, VIEWS):
+            return x.pieces[0].term.depth > 1
         if isinstance(node.op, DimShuffle) and any(piece.pending for piece in x.pieces):
             return True
         if isinstance(node.op, VIEWS) or node.outputs[0].dtype not in FLOATS:
@@ -99,7 +115,7 @@ class _Fusion:
         if x.cotangent or not self.everything:
             return x.cotangent
         simple = isinstance(getattr(node.op, "scalar_op", None), _AS_QUICK_IN_NUMPY)
-        alone = not any(lazy and lazy.computed for lazy in map(self.lazy.get, node.inputs))
+        alone = not any(lazy.computed for lazy in inputs)
         return not (isinstance(node.op, Elemwise) and simple and alone and node.nin <= 2)
 
     def _needs(self, item: Variable | Job) -> list[Any]:
@@ -131,6 +147,10 @@ class _Fusion:
         built: dict[Any, Variable] = {}
         copies: dict[Apply, list[Variable]] = {}
 
+        def small(job: Job) -> bool:
+            shape = shapes.get(job, [1 if label is None else None for label in job.piece.labels])
+            return self.everything and None not in shape and math.prod(shape) <= _SMALL_RESULT
+
         def turn(item: Any) -> tuple[int, bool]:
             return levels[item], not isinstance(item, Job)
 
@@ -139,7 +159,7 @@ class _Fusion:
                 for variable in items:
                     built[variable] = self._variable(variable, built, copies)
             else:
-                for jobs in emit.related(list(items)):
+                for jobs in emit.related(list(items), small):
                     built.update(zip(jobs, emit.fused(jobs, built, shapes)))
         return built
 
@@ -151,12 +171,11 @@ class _Fusion:
             return emit.shape_of(recipe, built)
         if isinstance(recipe, Job):
             new = built[recipe]
-            return (
-                new if new.type == old.type else old.type.filter_variable(at.cast(new, old.dtype))
-            )
-        if recipe not in copies:
-            copies[recipe] = with_inputs(recipe, [built[x] for x in recipe.inputs])
-        return copies[recipe][old.index]
+        else:
+            if recipe not in copies:
+                copies[recipe] = with_inputs(recipe, [built[x] for x in recipe.inputs])
+            new = copies[recipe][old.index if recipe is old.owner else 0]
+        return new if new.type == old.type else old.type.filter_variable(at.cast(new, old.dtype))
 
 
 class FuseContractions(GraphRewriter):
