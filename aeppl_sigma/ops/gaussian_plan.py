@@ -4,9 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from aeppl_sigma.errors import TooLarge
+
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
+
+# A dense front of about 16,000 unknowns.
+_MAX_PAIRS = 1 << 28
 
 
 def offsets(lengths: np.ndarray) -> np.ndarray:
@@ -185,8 +190,14 @@ def _independent_groups(
 ) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
     """Groups of unknowns, no two adjacent, and the neighbours of each: one group to a row."""
     n = cliques.shape[1]
+    sizes = np.diff(cliques.indptr).astype(float)
+    if min(n**2, sizes @ sizes) > _MAX_PAIRS:
+        raise TooLarge(
+            f"Eliminating these normal latents ties {n:,} of their entries to each other, which "
+            "needs too much memory. Use fewer crossed groups, or `log_density` with a sampler."
+        )
     graph = (cliques.T @ cliques + sparse.identity(n, bool)).tocsr()
-    degrees = np.diff(graph.indptr)
+    degrees = np.diff(graph.indptr).astype(np.int64)
     # Unknowns with the same neighbours go together, and so does a part that is nearly full.
     groups = np.unique(_row_hashes(graph), return_inverse=True)[1]
     parts = connected_components(graph, directed=False)[1]

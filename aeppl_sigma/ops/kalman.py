@@ -89,7 +89,7 @@ def _check_shapes(goal: Goal, shapes: tuple[tuple[int, ...], ...]) -> None:
     np.broadcast_shapes(*(shape[:depth] for shape in shapes))
     (d,), (n, k) = shapes[0][depth:], shapes[6][depth:]
     timed = [(n - 1, d, d), (n - 1, d), (n - 1, d, d), (n, k, d), (n, k), (n, k, k), (n, k)]
-    allowed = [[(d,)], [(d, d)], *([shape, (1, *shape[1:])] for shape in timed)]
+    allowed: list[list[tuple]] = [[(d,)], [(d, d)], *([shape, (1, *shape[1:])] for shape in timed)]
     if goal in (Goal.FILTERED, Goal.SMOOTHED):
         allowed.append([(length, shapes[-1][-2], d) for length in (n, 1)])
     elif goal == Goal.DRAWS:

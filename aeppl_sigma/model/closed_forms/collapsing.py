@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from aeppl_sigma.model.closed_forms.chain_form import chain_form
 from aeppl_sigma.model.closed_forms.conjugate import conjugate
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, traced
 from aeppl_sigma.model.closed_forms.kalman import KalmanConditional
 from aeppl_sigma.model.closed_forms.local import local_gaussian
 from aeppl_sigma.model.closed_forms.selection import gaussian_parts, is_gaussian
-from aeppl_sigma.model.closed_forms.state_space import chain_form
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of, union
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain
@@ -20,8 +20,8 @@ from aeppl_sigma.model.recurrence import as_sites
 
 from aesara.graph.basic import Variable
 
-# A state larger than this is mostly static latents or loosely tied series, which sparsity serves.
-_MAX_STATE = 64
+# A step with more states or data than this is mostly zeros, which sparse elimination skips.
+_MAX_STEP = 64
 
 
 def collapse(
@@ -50,7 +50,9 @@ def collapse(
 
 def _gaussian(tracer: Tracer, equations: Sequence[Equation]) -> GaussianConditional:
     form = chain_form(tracer, equations)
-    if form is not None and (form.layout.d <= _MAX_STATE or any(e.is_singular for e in equations)):
+    if form is not None and (
+        max(form.layout.d, form.layout.k) <= _MAX_STEP or any(e.is_singular for e in equations)
+    ):
         with suppress(NotAChain):
             return KalmanConditional(tracer, equations, form)
     return GaussianConditional(tracer, equations)

@@ -14,15 +14,13 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
 
-GAUSSIAN_FAMILIES = ("normal", "multivariate_normal")
-
 
 @dataclass(frozen=True, eq=False)
 class Equation:
     """``value - mean`` has mean zero, and `noise` as its sd or, for vectors, as its covariance.
 
     `noise` has the axes of the value, and for vectors one more. `mask` is true for the elements
-    that count.
+    that count. For a lognormal site, `value` is the log of the site's, with this `log_jacobian`.
     """
 
     site: Site
@@ -30,15 +28,20 @@ class Equation:
     mean: Affine
     noise: Tensor
     mask: np.ndarray
+    log_jacobian: Tensor | None = None
 
     @staticmethod
     def of(site: Site, tracer: Tracer) -> "Equation":
-        """The equation of a normal or mvnormal site."""
+        """The equation of a normal, mvnormal or lognormal site."""
         value = tracer(site.value)
         mean, noise = site.law.params
         noise = tn.with_ndim(tracer.structure.sized(noise), value.ndim + site.law.event_ndim)
         mask = np.broadcast_to(True if site.mask is None else site.mask, value.shape)
-        return Equation(site, value, tracer(mean).broadcast(value.shape), noise, mask)
+        log_jacobian = None
+        if site.law.family == "lognormal":
+            logs = tn.entrywise(at.log, tn.stretched(value.offset, value.shape))
+            value, log_jacobian = Affine.known(logs), tn.times(logs, as_float(-1.0 * mask))
+        return Equation(site, value, tracer(mean).broadcast(value.shape), noise, mask, log_jacobian)
 
     @property
     def is_vector(self) -> bool:
@@ -70,7 +73,7 @@ class Equation:
                 white = (rows * root).summed(residual.ndim)
         else:
             white = residual / self.noise
-            logs = tn.entrywise(lambda sd: -at.log(sd), self.noise)
+            logs = tn.times(tn.entrywise(at.log, self.noise), tn.filled(-1, self.noise.ndim))
         logs = tn.plus(logs, tn.filled(-np.log(2 * np.pi) / 2, logs.ndim))
         return white, tn.times(logs, counts(self.mask, tn.shape_of(logs)))
 

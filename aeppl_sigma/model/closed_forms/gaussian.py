@@ -56,7 +56,8 @@ class GaussianConditional(NormalConditional):
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
         terms = [*self._log_terms(), *self.tracer.log_jacobian]
-        total = at.add(*(x.sum() if x.ndim else x for x in terms), tn.filled(0, 0))
+        terms += [e.log_jacobian for e in self.equations if e.log_jacobian is not None]
+        total = tn.reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
         return at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))
 
     def _log_terms(self) -> list[Tensor]:

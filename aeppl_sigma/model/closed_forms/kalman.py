@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from functools import cached_property, reduce
 
 from aeppl_sigma.backend.evaluator import Evaluator
-from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
+from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
+from aeppl_sigma.model.closed_forms.chain_form import ChainForm
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, with_offset
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
-from aeppl_sigma.model.closed_forms.state_space import ChainForm
+from aeppl_sigma.model.closed_forms.state_space import kalman_inputs, probes_for
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
@@ -31,7 +32,7 @@ class KalmanConditional(GaussianConditional):
 
     def __init__(self, tracer: Tracer, equations: Sequence[Equation], form: ChainForm) -> None:
         super().__init__(tracer, equations)
-        self._form, self._inputs = form, form.inputs()
+        self._form, self._inputs = form, kalman_inputs(form)
         self._states: dict[bool, list[Tensor]] = {}
 
     @cached_property
@@ -61,7 +62,7 @@ class KalmanConditional(GaussianConditional):
 
     def _chain_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
         if x.terms > 1:
-            probes, positions = self._form.probes(x)
+            probes, positions = probes_for(self._form, x)
             mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
             return tn.at_positions(mean, positions), tn.at_positions(variance, positions)
         if len(self._form.gaps) and np.isin(x.columns(), self._form.gaps).any():
@@ -69,15 +70,14 @@ class KalmanConditional(GaussianConditional):
         if smoothed not in self._states:
             identity = as_float(np.eye(self._form.layout.d)[None, None])
             self._states[smoothed] = KalmanMoments(smoothed)(*self._inputs, identity)
-        return x.moments_from(*self._states[smoothed], self._form.positions)
+        means, variances = self._states[smoothed]
+        return x.moments_from(means, variances, self._form.positions)
 
     def _draw_columns(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
         if len(self._form.gaps):
             return super()._draw_columns(given, n, rng)
         form = self._form
-        noise = rng.standard_normal(
-            (n, form.layout.count, form.steps, form.layout.d), float_dtype()
-        )
+        noise = rng.standard_normal((n, form.layout.count, form.steps, form.layout.d))
         (states,) = self._draws(*given(self._inputs), noise)
         return states.reshape(n, -1)[:, form.positions(np.arange(self.tracer.n))]
 

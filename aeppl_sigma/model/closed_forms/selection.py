@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.model.closed_forms.equations import GAUSSIAN_FAMILIES
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of, members, union
 from aeppl_sigma.model.closed_forms.tracing import obstacles
 from aeppl_sigma.model.ir import Site
 
 # How many entries of remaining plates the term of a Gaussian part may couple.
-_MAX_PLATED_ENTRIES = 100
+_MAX_ENTRIES = 100
+_MAX_BESIDE_CHAIN = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Part:
 
 def is_gaussian(site: Site) -> bool:
     """Whether the site has a normal or an mvnormal density, of whole vectors."""
-    if site.law.family not in GAUSSIAN_FAMILIES:
+    if site.law.family not in ("normal", "multivariate_normal"):
         return False
     mask = site.mask
     return mask is None or not site.law.event_ndim or bool((mask.all(-1) == mask.any(-1)).all())
@@ -36,8 +36,14 @@ def affine_subset(structure: Structure, candidates: int) -> int:
     closed = [term.log_values for term in model.terms]
     means = []
     for site in model.sites:
-        closed += [site.law.params[1]] if is_gaussian(site) else expressions_of(site)
-        means += [site.value, site.law.params[0]] if is_gaussian(site) else []
+        if is_gaussian(site):
+            means += [site.value, site.law.params[0]]
+            closed.append(site.law.params[1])
+        elif site.law.family == "lognormal":
+            means.append(site.law.params[0])
+            closed += [site.value, site.law.params[1]]
+        else:
+            closed += expressions_of(site)
     unknown = candidates & ~structure.reads(*closed)
     nodes = [node for node in toposort(means) if structure.reads(*node.outputs) & unknown]
     # Products come last, as what rules out a factor for other reasons spares the other factor.
@@ -87,14 +93,17 @@ def _unfit(structure: Structure, part: Part, is_local: Callable[[Site], bool]) -
     finite = structure.finite(part.other)
     plates = structure.plates(part.other & ~finite)
     coupled = 0 if structure.has_few_states(finite) else finite
-    # A plate on a joint lattice is the lesser evil only if more entries go than it has.
-    entries = structure.size(plates)
-    if entries > min(_MAX_PLATED_ENTRIES, structure.size(part.unknown)):
-        coupled |= plates
-    if not coupled and plates | structure.plates(finite):
-        local = [
-            site for site in structure.sites_in(structure.plates(part.unknown)) if is_local(site)
-        ]
-        coupled = plates | structure.plates(finite) if local else 0
+    # A plate on one joint lattice is the lesser evil only if more entries go than it has, and if
+    # neither a chain's lattice nor a closed form for each entry would keep its entries apart.
+    others = plates | structure.plates(finite)
+    if others and not coupled:
+        entries = structure.size(plates)
+        sites = structure.sites_in(structure.plates(part.unknown) | plates)
+        is_chain = any(site.time_axis is not None for site in sites)
+        limit = min(structure.size(part.unknown), _MAX_BESIDE_CHAIN if is_chain else _MAX_ENTRIES)
+        if entries > limit or any(
+            map(is_local, structure.sites_in(structure.plates(part.unknown)))
+        ):
+            coupled = others
     reads = (structure.reads(*expressions_of(site)) for site in part.sites)
     return union(mask for mask in reads if mask & coupled) & part.unknown

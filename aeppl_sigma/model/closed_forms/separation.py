@@ -56,32 +56,31 @@ class Separator:
             return [Product(scalars, tn.shuffled(t, op.new_order)) for scalars, t in parts]
         if isinstance(op, MOVES) and not self.structure.reads(*node.inputs[1:]):
             return self._move(x, self(node.inputs[0], depth))
-        if not isinstance(op, Elemwise):
+        return self._arithmetic(x, depth) if isinstance(op, Elemwise) else None
+
+    def _arithmetic(self, x: Tensor, depth: int) -> list[Product] | None:
+        kind, operands = type(x.owner.op.scalar_op), x.owner.inputs
+        is_sum = kind in (aes.Add, aes.Sub)
+        if is_sum and (tn.size_of(self.structure.sized(x)) == 1 or not self.structure.reads(x)):
             return None
-        kind = type(op.scalar_op)
-        is_scalar = tn.size_of(self.structure.sized(x)) == 1
-        if kind in (aes.Add, aes.Sub) and (is_scalar or not self.structure.reads(x)):
+        if not is_sum and kind not in (aes.Neg, aes.Mul, aes.TrueDivide, aes.Reciprocal):
             return None
-        if kind not in (aes.Add, aes.Sub, aes.Neg, aes.Mul, aes.TrueDivide, aes.Reciprocal):
-            return None
-        parts = [self(operand, depth) for operand in node.inputs]
+        *others, last = (self(operand, depth) for operand in operands)
         if kind in (aes.Sub, aes.Neg):
-            parts[-1] = [Product(s, tn.times(t, tn.filled(-1, x.ndim))) for s, t in parts[-1]]
+            last = [Product(s, tn.times(t, tn.filled(-1, x.ndim))) for s, t in last]
         if kind in (aes.TrueDivide, aes.Reciprocal):
-            if len(parts[-1]) > 1:
-                parts[-1] = [Product((), self.structure.sized(node.inputs[-1]))]
-            ((scalars, tensor),) = parts[-1]
+            whole = Product((), self.structure.sized(operands[-1]))
+            scalars, tensor = last[0] if len(last) == 1 else whole
             inverse = tuple((scalar, -power) for scalar, power in scalars)
-            parts[-1] = [Product(inverse, tn.entrywise(at.reciprocal, tensor))]
-        result = parts[0]
-        for part in parts[1:]:
-            if kind in (aes.Add, aes.Sub):
-                result = result + part
+            last = [Product(inverse, tn.entrywise(at.reciprocal, tensor))]
+        for other in others:
+            if is_sum:
+                last = other + last
             else:
-                result = [Product(s + r, tn.times(t, u)) for s, t in result for r, u in part]
-            if len(result) > _MAX_PRODUCTS:
+                last = [Product(s + r, tn.times(t, u)) for s, t in other for r, u in last]
+            if len(last) > _MAX_PRODUCTS:
                 return None
-        return result
+        return last
 
     def _move(self, x: Tensor, parts: list[Product]) -> list[Product] | None:
         if not any(part.scalars for part in parts) or tn.size_of(self.structure.sized(x)) == 1:

@@ -1,18 +1,20 @@
 """Any linear-Gaussian part of a model, as one sparse least-squares system."""
 
 import copy
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.separation import Separator
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.closed_forms.tracing import MAX_CELLS, NotAffine, Tracer
+from aeppl_sigma.model.closed_forms.tracing import MAX_CELLS, Tracer
 from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.model.vectorize import batch_rule
 from aeppl_sigma.ops.gaussian import Draws, GaussianOp, LogIntegral, RowMoments, System
@@ -71,7 +73,10 @@ class _Entries:
     def add(self, x: Affine, mask: np.ndarray | bool = True) -> None:
         """Append a row for each element of `x` where `mask` is true."""
         if x.cells > MAX_CELLS:
-            raise NotAffine
+            raise TooLarge(
+                f"A normal mean has {x.cells:,} terms in latents, and the limit is {MAX_CELLS:,}. "
+                "Split the data, or use `log_density` with a sampler."
+            )
         constant = Piece(
             np.full((1,) * (x.ndim + 1), self.n), tn.shuffled(x.offset, [*range(x.ndim), "x"])
         )
@@ -88,7 +93,7 @@ class _Entries:
 
     def _term(self, piece: Piece, scalars: tuple, tensor: Tensor) -> list[np.ndarray]:
         """The columns, and the positions of the fixed and of the varying factors."""
-        key = tuple(sorted((id(x), power) for x, power in scalars))
+        key = frozenset(Counter(scalars).items())
         shape, columns = tn.shape_of(tensor), piece.columns
         if self.separate.structure.reads(tensor):
             scaled = self.varying.positions(

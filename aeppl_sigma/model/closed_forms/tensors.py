@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.graphs import constant, float_dtype
 
 import aesara.tensor as at
 import numpy as np
@@ -16,6 +16,14 @@ from aesara.tensor.var import TensorVariable
 
 Tensor: TypeAlias = TensorVariable
 Shape = tuple[int, ...]
+
+# Building a node only to evaluate it would be most of the cost in a model of many scalars.
+_UFUNCS: dict[Any, np.ufunc] = {
+    at.add: np.add,
+    at.mul: np.multiply,
+    at.reciprocal: np.reciprocal,
+    at.log: np.log,
+}
 
 
 def sized(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -39,12 +47,20 @@ def made(result: Tensor, operands: Sequence[Tensor], shape: Sequence[int]) -> Te
 
 def entrywise(function: Any, *operands: Tensor) -> Tensor:
     """An elementwise Aesara `function` of tensors that broadcast."""
+    if function in _UFUNCS and all(isinstance(x, Constant) for x in operands):
+        with np.errstate(all="ignore"):
+            return constant(_UFUNCS[function](*(x.data for x in operands)))
     return made(function(*operands), operands, np.broadcast_shapes(*map(shape_of, operands)))
 
 
 def filled(value: float, ndim: int) -> Tensor:
     """A constant that broadcasts."""
-    return as_float(np.full((1,) * ndim, value))
+    return _filled(value, ndim, float_dtype())
+
+
+@lru_cache(maxsize=256)
+def _filled(value: float, ndim: int, dtype: str) -> Tensor:
+    return constant(np.full((1,) * ndim, value), dtype)
 
 
 def is_all(x: Tensor, value: float) -> bool:

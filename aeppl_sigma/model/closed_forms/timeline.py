@@ -17,8 +17,17 @@ STATIC = -1
 """The time, and the lag, of an unknown that belongs to no step."""
 
 
+# The largest state. Beyond it the matrices alone would be a burden.
+_MAX_STATE = 512
+
+
 class NotAChain(Exception):
     """Something reads the states at other than fixed lags."""
+
+
+def time_first(ndim: int, axis: int | None) -> list[int | str]:
+    """The order that puts `axis` first, or for None a new one."""
+    return ["x" if axis is None else axis, *(other for other in range(ndim) if other != axis)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +62,11 @@ class Timeline:
             self.series[columns] = self.n_moving + np.arange(columns.shape[1])
             self.n_moving += columns.shape[1]
         self.static = np.flatnonzero(self.times[:-1] == STATIC)
+        self.n_series = self.n_moving + len(self.static)
         self.series[self.static] = self.n_moving + np.arange(len(self.static))
 
-    def align(self, x: Affine) -> tuple[int, int]:
-        """The axis of `x` that runs along time, and the time of its first element."""
+    def align(self, x: Affine) -> tuple[int | None, int]:
+        """The axis of `x` that runs along time, if any, and the time of its first element."""
         for axis in np.argsort(x.shape, kind="stable")[::-1].tolist():
             shifts = []
             for piece in x.pieces:
@@ -66,7 +76,7 @@ class Timeline:
                     shifts.append((latest - np.arange(len(latest)))[latest != STATIC].max())
             if shifts and -1 <= max(shifts) <= self.length - x.shape[axis]:
                 return axis, int(max(shifts))
-        raise NotAChain
+        return None, int(self.times[x.columns()].max(initial=STATIC))
 
     def readings(self, x: Affine, first: int) -> list[Reading]:
         """The pieces of `x`, whose first axis runs along time from `first`."""
@@ -90,7 +100,8 @@ class Timeline:
         each = (*shape[1:], piece.terms)
         weights = tn.stretched(weights, (tn.shape_of(weights)[0], *each))
         return Reading(
-            *(np.broadcast_to(x, each).reshape(-1, piece.terms) for x in (series, lags)),
+            np.broadcast_to(series, each).reshape(-1, piece.terms),
+            np.broadcast_to(lags, each).reshape(-1, piece.terms),
             tn.reshaped(weights, (tn.shape_of(weights)[0], math.prod(each))),
             np.stack([x[early] for x in claims], 1),
         )
@@ -102,7 +113,7 @@ class Block:
 
     nodes: np.ndarray
     readings: list[Reading]
-    event_size: int = 1
+    event_size: int
 
 
 class Layout:
@@ -123,51 +134,69 @@ class Layout:
     """
 
     def __init__(
-        self, timeline: Timeline, moves: list[Block], starts: list[Block], data: list[Block]
+        self,
+        timeline: Timeline,
+        moves: Sequence[Block],
+        starts: Sequence[Block],
+        data: Sequence[Block],
     ) -> None:
-        n_series = int(timeline.series.max()) + 1
-        depths = (np.arange(n_series) < timeline.n_moving).astype(np.int64)
-        for blocks, extra in ((moves, 0), (data, 1)):
-            for reading in (reading for block in blocks for reading in block.readings):
-                read = reading.series != ABSENT
-                np.maximum.at(
-                    depths, reading.series[read], np.maximum(reading.lags[read] + extra, 1)
-                )
-        readings = [reading for block in (*moves, *data) for reading in block.readings]
-        claims = np.unique(
-            np.concatenate([np.zeros((0, 3), int), *(r.starts for r in readings)]), axis=0
-        )
-        if len(np.unique(claims[:, :2], axis=0)) < len(claims):
-            raise NotAChain
-        claims = claims[claims[:, 2] != ABSENT]
-        claimed = timeline.series[claims[:, 2]]
+        series, lags, columns = _claims([*moves, *data]).T
+        depths = _depths(timeline, moves, data)
         for block in starts:
-            loose = np.setdiff1d(block.nodes, claimed)
-            depths[loose] = 1
+            depths[np.setdiff1d(block.nodes, timeline.series[columns])] = 1
 
-        n_nodes = n_series + sum(len(block.nodes) for block in data)
-        links = [(claims[:, 0], claimed), *(x for b in (*moves, *starts, *data) for x in _links(b))]
-        groups = _groups(n_nodes, links)
+        links = [link for block in (*moves, *starts, *data) for link in _links(block)]
+        n_nodes = timeline.n_series + sum(len(block.nodes) for block in data)
+        groups = _groups(n_nodes, [(series, timeline.series[columns]), *links])
         kept = np.arange(depths.max()) < depths[:, None]
-        owners = groups[np.nonzero(kept)[0]]
-        sequences = np.unique(np.concatenate([owners, groups[n_series:]]))
-        self.count = len(sequences)
-        self.slots = np.full(kept.shape, ABSENT)
-        self.slots[kept], self.d = _places(np.searchsorted(sequences, owners))
-        self.rows, self.k = _places(np.searchsorted(sequences, groups[n_series:]))
+        of_slots, of_rows = groups[np.nonzero(kept)[0]], groups[timeline.n_series :]
+        sequences = np.union1d(of_slots, of_rows)
+        self.count, self.slots = len(sequences), np.full(kept.shape, ABSENT)
+        self.slots[kept], self.d = places(np.searchsorted(sequences, of_slots))
+        self.rows, self.k = places(np.searchsorted(sequences, of_rows))
+        if self.d > _MAX_STATE:
+            raise NotAChain
 
         self.origins = np.full(self.count * self.d, ABSENT)
         self.homes = np.where(timeline.series == ABSENT, ABSENT, self.slots[timeline.series, 0])
         resting = timeline.static[self.homes[timeline.static] != ABSENT]
         self.origins[self.homes[resting]] = resting
-        self.origins[self.slots[claims[:, 0], claims[:, 1]]] = claims[:, 2]
-        self.homes[claims[:, 2]] = self.slots[claims[:, 0], claims[:, 1]]
+        self.origins[self.slots[series, lags]] = columns
+        self.homes[columns] = self.slots[series, lags]
+
+    def holds(self, reading: Reading) -> bool:
+        """Whether the states keep all that `reading` asks for."""
+        if ((self.slots_of(reading) == ABSENT) & (reading.series != ABSENT)).any():
+            return False
+        series, lags, columns = reading.starts.T
+        return np.array_equal(self.origins[self.slots[series, lags]], columns)
 
     def slots_of(self, reading: Reading, back: int = 0) -> np.ndarray:
         """The slots of the state `back` steps ago that hold what is read, or `ABSENT`."""
         lags = np.where(reading.lags == STATIC, 0, reading.lags - back)
         held = (reading.series != ABSENT) & (lags >= 0) & (lags < self.slots.shape[1])
         return np.where(held, self.slots[reading.series, np.where(held, lags, 0)], ABSENT)
+
+
+def _claims(blocks: Sequence[Block]) -> np.ndarray:
+    """The `starts` of all readings that name a column. They must agree with each other."""
+    starts = [reading.starts for block in blocks for reading in block.readings]
+    claims = np.unique(np.concatenate([np.zeros((0, 3), int), *starts]), axis=0)
+    if len(np.unique(claims[:, :2], axis=0)) < len(claims):
+        raise NotAChain
+    return claims[claims[:, 2] != ABSENT]
+
+
+def _depths(timeline: Timeline, moves: Sequence[Block], data: Sequence[Block]) -> np.ndarray:
+    """How many values of each series a state keeps. Data read this state, and moves the last."""
+    depths = (np.arange(timeline.n_series) < timeline.n_moving).astype(np.int64)
+    for blocks, extra in ((moves, 0), (data, 1)):
+        for reading in (reading for block in blocks for reading in block.readings):
+            read = reading.series != ABSENT
+            np.maximum.at(depths, reading.series[read], np.maximum(reading.lags[read] + extra, 1))
+    if depths.max() > _MAX_STATE:
+        raise NotAChain
+    return depths
 
 
 def _links(block: Block) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -184,7 +213,7 @@ def _groups(count: int, links: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.nd
     return connected_components(graph, directed=False)[1]
 
 
-def _places(groups: np.ndarray) -> tuple[np.ndarray, int]:
+def places(groups: np.ndarray) -> tuple[np.ndarray, int]:
     """Flat positions in (groups, width) for the members of `groups`, and that width."""
     ranks = tn.ranks_within(groups)
     width = int(ranks.max(initial=0)) + 1

@@ -132,7 +132,9 @@ PyObject* solve(Arguments args) {
   int64_t count = given.shape(0), n_varying = varying.shape(1);
   require(varying.shape(0) == count || varying.shape(0) == 1, "The batches differ in length.");
 
-  int64_t step = count > 2 ? lanes<double> : 1, groups = (count + step - 1) / step;
+  // Lanes multiply the memory, and gain nothing where one system already fills the vectors.
+  bool small = fronts.covariance_starts[fronts.count] < 1 << 22;
+  int64_t step = count > 2 && small ? lanes<double> : 1, groups = (count + step - 1) / step;
   int64_t n_tasks = groups < max_workers() ? groups : max_workers();
   int64_t widths[] = {1, fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(),
                       n_varying, fronts.n};

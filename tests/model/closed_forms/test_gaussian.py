@@ -92,6 +92,12 @@ def test_covariances_that_differ_by_row(srng):
     Collapsed({y: data}, {covariances: [COVARIANCE, COVARIANCE @ COVARIANCE]}).assert_exact()
 
 
+def test_lognormal_data(srng):
+    x = srng.normal(0, 1, size=4, name="x")
+    y = srng.lognormal(at.dot(MATRIX, x), 0.5, name="y")
+    Collapsed({y: [0.5, 1, np.nan, 4, 2]}).assert_exact()
+
+
 def test_of_a_product_the_larger_factor_goes(srng):
     a, b = srng.normal(1, 1, name="a"), srng.normal(0, 1, size=3, name="b")
     found = Collapsed({srng.normal(a * b + b[0], 1, name="y"): [1.0, 2, 3]}, {a: 0.6})
