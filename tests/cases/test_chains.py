@@ -138,11 +138,11 @@ LEFT_TO_RIGHT = np.array([[0.9, 0.1, 0], [0, 0.8, 0.2], [0, 0, 1]])
 RING = 0.8 * np.eye(6) + 0.2 * np.roll(np.eye(6), 1, axis=1)
 
 
-def normal_hmm(data):
+def normal_hmm(data, start_emits=False):
     srng, parameters = RandomStream(0), [at.dvector(), at.dmatrix(), at.dvector()]
     start, rows, means = parameters
     z = sg.markov_chain(lambda z: srng.categorical(rows[z]), srng.categorical(start), len(data))
-    y = srng.normal(means[z], 1)
+    y = srng.normal(means[hidden_chain(srng, start, rows, len(data)) if start_emits else z], 1)
     return value_and_gradient(sg.log_evidence(realized={y: data}), parameters)
 
 
@@ -163,11 +163,12 @@ def test_sparse_chains_have_true_derivatives_at_their_zeros(rows):
     assert_allclose(gradients[0], alone)
 
 
-def test_an_outlier_does_not_reach_an_unreachable_state():
+@pytest.mark.parametrize("start_emits", [False, True])
+def test_an_outlier_does_not_reach_an_unreachable_state(start_emits):
     data = np.random.default_rng(0).normal(size=5000)
     data[[0, 100, 2500, 4999]] = 45
     rows = np.array([[0.9, 0.1, 0], [0.2, 0.8, 0], [0.3, 0.3, 0.4]])
-    function = normal_hmm(data)
+    function = normal_hmm(data, start_emits)
     value, *gradients = function(np.array([0.5, 0.5, 0]), rows, np.array([0.0, 0.2, 45.0]))
     without, *expected = function(np.array([0.5, 0.5]), rows[:2, :2], np.array([0.0, 0.2]))
     assert_allclose(value, without, rtol=1e-13)

@@ -14,6 +14,7 @@ from aeppl_sigma.inference.elimination.splits import MAX_PARTS, Split, split_alo
 from aeppl_sigma.inference.elimination.steps import Scope, Step
 from aeppl_sigma.inference.elimination.windows import find_layout
 from aeppl_sigma.inference.plan import format_bytes
+from aeppl_sigma.model.lifting import Entangled
 
 import numpy as np
 
@@ -64,8 +65,7 @@ class _Planner:
 
     def run(self) -> list[Step]:
         while self.touching:
-            step = self._plate() or self._chain() or self._unrolling() or self._network()
-            self._take(step)
+            self._take(self._plate() or self._chain() or self._other())
         return self.steps
 
     def run_without(self, held: Collection[Block]) -> None:
@@ -167,28 +167,31 @@ class _Planner:
                     return step
         return None
 
-    def _network(self) -> Step:
-        blocks = list(self.touching)
+    def _other(self) -> Step:
+        refused = [s for s in self.refused if all(block in self.touching for block in s.blocks)]
+        smallest = min(refused, key=lambda step: step.stored, default=None)
+        # Entry by entry, a large plate or chain takes no less memory, and far longer to plan.
+        if smallest is not None and smallest.blocks[0].count >= _LARGE_COUNT:
+            raise self._refusal(self._need_of(smallest))
         scopes = list(dict.fromkeys(s for tables in self.touching.values() for s in tables))
         try:
-            return NetworkStep(blocks, scopes, self.room)
+            return self._unrolling() or NetworkStep(list(self.touching), scopes, self.room)
         except TooLarge as error:
-            raise self._refusal(error) from None
+            text = str(error) if smallest is None else self._need_of(smallest)
+            raise self._refusal(text) from None
 
-    def _refusal(self, error: TooLarge) -> TooLarge:
-        refused = [s for s in self.refused if all(block in self.touching for block in s.blocks)]
-        if refused:
-            step = min(refused, key=lambda step: step.stored)
-            needed = self.memory - self.room + stored_bytes([step])
-            names = ", ".join(repr(block.name) for block in step.blocks)
-            error = TooLarge(
-                f"Summing out {names} needs about {format_bytes(needed)}, and the limit is "
-                f"{format_bytes(self.memory)}. Raise `memory=`, use fewer particles or states, "
-                "use `Loopy()`, or hand the continuous variables to a sampler with `log_density`."
-            )
+    def _need_of(self, step: Step) -> str:
+        needed = self.memory - self.room + stored_bytes([step])
+        names = ", ".join(repr(block.name) for block in step.blocks)
+        return (
+            f"Summing out {names} needs about {format_bytes(needed)}, and the limit is "
+            f"{format_bytes(self.memory)}. Raise `memory=`, use fewer particles or states, "
+            "use `Loopy()`, or hand the continuous variables to a sampler with `log_density`."
+        )
+
+    def _refusal(self, text: str) -> TooLarge:
         parents = {p: s.block for s in self.steps if isinstance(s, Split) for p in s.parts}
         blocks = list(self.touching)
         while any(block in parents for block in blocks):
             blocks = list(dict.fromkeys(parents.get(block, block) for block in blocks))
-        error.blocks = blocks  # type: ignore[attr-defined]
-        return error
+        return Entangled(text, blocks)

@@ -64,7 +64,7 @@ class Transition {
   }
 
   void multiply(bool forward, const double* x, double* out) {
-    auto [steps, states, size, tails] = shape_;
+    const int64_t states = shape_.states, size = shape_.size, tails = shape_.tails;
     if (forward || transposable_) {
       const double* matrix = rows(forward);
       for (int64_t m = 0; m < tails; m++)

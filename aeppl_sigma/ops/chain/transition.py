@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from aeppl_sigma.backend.graphs import leaves as graph_leaves
 from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.ops.contract import log_contract
+from aeppl_sigma.ops.contract import cotangent, log_contract
 from aeppl_sigma.ops.leaves import map_leaves
 
 import aesara
@@ -23,7 +24,7 @@ class Transition:
     """
 
     def __init__(self, leaves: Sequence[TensorVariable], table: TensorVariable) -> None:
-        self.leaves, self.table = list(leaves), log_contract([table], ())
+        self.leaves, self._cells, self.table = list(leaves), table, log_contract([table], ())
 
     @classmethod
     def of(cls, table: TensorVariable) -> "tuple[Transition, list[TensorVariable]] | None":
@@ -31,7 +32,10 @@ class Transition:
         leaves: dict[TensorVariable, TensorVariable] = {}
 
         def detach(leaf: TensorVariable) -> TensorVariable:
-            if isinstance(leaf, Constant) and all(leaf.broadcastable):
+            # Literals stay inside, where the fusion rewrite can simplify with them.
+            if all(leaf.broadcastable) and all(
+                isinstance(x, Constant) for x in graph_leaves([leaf])
+            ):
                 return leaf
             shape = list(leaf.type.shape)
             for axis in (0, -3):
@@ -39,7 +43,9 @@ class Transition:
             return leaves.setdefault(leaf, placeholder(shape, leaf.dtype))
 
         inner = map_leaves(table, detach)
-        return None if inner.owner is None else (cls(list(leaves.values()), inner), list(leaves))
+        return (
+            None if inner in leaves.values() else (cls(list(leaves.values()), inner), list(leaves))
+        )
 
     def pullback(self, wanted: Sequence[int]) -> tuple[list[TensorVariable], list[TensorVariable]]:
         """The graph from the leaves and the table's cotangent to the gradients of some leaves."""
@@ -47,7 +53,7 @@ class Transition:
         gradients = aesara.grad(
             None,
             [self.leaves[position] for position in wanted],
-            known_grads={self.table: seed},
+            known_grads={self._cells: cotangent(seed)},
             disconnected_inputs="ignore",
         )
         return [*self.leaves, seed], gradients
