@@ -11,7 +11,8 @@ import sys
 import sysconfig
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -65,9 +66,8 @@ def load_kernel(source: str | Path) -> ModuleType | None:
     """
     key = (str(source), aesara.config.cxx, aesara.config.gcc__cxxflags)
     if key not in _modules:
-        compiler = aesara.config.cxx and shutil.which(aesara.config.cxx)
         module = None
-        if compiler:
+        if compiler := _compiler():
             path = SOURCES / source
             command = _command(compiler)
             library = _library_path(path, command)
@@ -78,6 +78,19 @@ def load_kernel(source: str | Path) -> ModuleType | None:
                 module = _import(library)
         _modules[key] = module
     return _modules[key]
+
+
+def build_together(sources: Iterable[str]) -> None:
+    """Build those of these kernels that are missing, all at once."""
+    with compiling(False):
+        missing = [source for source in set(sources) if load_kernel(source) is None]
+    if len(missing) > 1 and _may_compile.get() and _compiler():
+        with ThreadPoolExecutor(len(missing)) as pool:
+            list(pool.map(load_kernel, missing))
+
+
+def _compiler() -> str | None:
+    return shutil.which(aesara.config.cxx) if aesara.config.cxx else None
 
 
 def _command(compiler: str) -> list[str]:

@@ -138,7 +138,7 @@ def _reduce(op: CAReduce, node: Apply) -> NodeFunction:
 
 
 def _with_constants(function: NodeFunction, prepare: NodeFunction, node: Apply, first: int) -> Any:
-    """``function(*arrays, prepare(*rest))``, where the inputs from `first` on are often constants."""
+    """``function(*values[:first], prepare(*values[first:]))``, prepared once where possible."""
     rest = node.inputs[first:]
     if not all(isinstance(variable, Constant) for variable in rest):
         return lambda *values: function(*values[:first], prepare(*values[first:]))

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import Evaluator
-from aeppl_sigma.backend.native import compiling
+from aeppl_sigma.backend.evaluator import Evaluator, toposort
+from aeppl_sigma.backend.native import build_together, compiling
 from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops.fusion.rewrite import fuse
+from aeppl_sigma.ops.kernel_op import KernelOp
 
 from aesara.graph.basic import Variable
 
@@ -75,6 +76,8 @@ def compile_graph(
         fused = fuse(inputs, simplify(inputs, outputs))
         if device == "cpu":
             with compiling(wait):
+                ops = (node.op for node in toposort(fused, set(inputs)))
+                build_together(op.source for op in ops if isinstance(op, KernelOp) and op.source)
                 return Evaluator(inputs, fused)
     from aeppl_sigma.ops.jax.devices import DeviceFunction
 

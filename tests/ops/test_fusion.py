@@ -47,9 +47,9 @@ BINARY = [
 ]
 
 
-def random_graph(rng):
+def random_graph(rng, lengths=(2, 3, 9)):
     """Inputs, their values, and a cost made of contractions that share their operands."""
-    cells = rng.choice([2, 3, 9], 3)
+    cells = rng.choice(lengths, 3)
     inputs, values, pool = [], [], []
     for _ in range(4):
         axes = [int(axis) for axis in rng.permutation(3)[: rng.choice([0, 1, 1, 1, 2, 3])]]
@@ -83,7 +83,8 @@ def gradients(cost, inputs):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_values_gradients_and_curvature_match_the_unfused_graph(seed):
-    inputs, values, cost = random_graph(np.random.default_rng(seed))
+    lengths = (2, 3, 9) if seed % 3 else (3, 17, 40, 70)  # the second takes several stages
+    inputs, values, cost = random_graph(np.random.default_rng(seed), lengths)
     outputs = [cost, *gradients(cost, inputs)]
     if seed % 4 == 0:
         outputs += gradients(sum(at.tanh(g).sum() for g in outputs[1:]), inputs)
@@ -143,6 +144,19 @@ def test_no_lattice_is_stored_for_a_batch_or_for_two_contractions(density):
     values = [*np.random.default_rng(0).random((3, 50)), np.array(1.5), np.ones((2, 50))]
     inputs.append(batch)
     assert largest_stored(inputs, [cost, *aesara.grad(cost, inputs)], values) == 100
+
+
+@pytest.mark.parametrize("short", range(4))
+def test_a_density_that_is_broadcast_only_at_run_time(short):
+    x, mu, table = at.vector(), at.vector(), at.matrix()
+    cost = log_contract([-((x[:, None] - mu) ** 2), table], [1]).sum()
+    inputs, outputs = [x, mu, table], aesara.grad(cost, [x, mu, table])
+    shapes = [[1, 6, (5, 6)], [5, 1, (5, 6)], [1, 1, (5, 6)], [5, 6, (1, 1)]][short]
+    values = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
+    expected = evaluate(outputs, dict(zip(inputs, values)))
+    for found, wanted in zip(compile_graph(inputs, outputs)(*values), expected):
+        assert found.shape == wanted.shape
+        np.testing.assert_allclose(found, wanted, atol=1e-12)
 
 
 def test_a_check_on_a_whole_lattice_stores_none():

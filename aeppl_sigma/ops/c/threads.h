@@ -5,6 +5,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -78,6 +79,13 @@ inline int available_threads() {
 #if defined(__linux__)
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
+  // A container may see every processor and be allowed the time of a few.
+  if (FILE* limit = fopen("/sys/fs/cgroup/cpu.max", "r")) {
+    long quota, period;
+    if (fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0 && quota / period < count)
+      count = int((quota + period - 1) / period);
+    fclose(limit);
+  }
 #endif
   const char* wanted = getenv("OMP_NUM_THREADS");
   if (wanted && atoi(wanted) > 0 && atoi(wanted) < count) count = atoi(wanted);
