@@ -12,7 +12,7 @@ import aeppl_sigma as sg
 
 import numpy as np
 
-from benchmarks.workloads._networks import data_folder
+from benchmarks.data import data_dir
 
 
 def check(path: Path) -> bool:
@@ -31,7 +31,7 @@ def check(path: Path) -> bool:
 if __name__ == "__main__":
     print("| Instance | Read, plan and solve | Plan | log10 Z | Published | Worst marginal |")
     print("|---" * 6 + "|")
-    agreed = [check(path) for path in sorted((data_folder() / "uai").glob("*.uai"))]
+    agreed = [check(path) for path in sorted((data_dir() / "uai").glob("*.uai"))]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"\nPeak memory: {peak / (1e6 if sys.platform == 'darwin' else 1e3):.0f} MB")
     sys.exit(not all(agreed))

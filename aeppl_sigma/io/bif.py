@@ -145,8 +145,8 @@ class _Reader:
             raise self.error(block.offset, f"{names[0]!r} has a parent twice.")
         size, *sizes = [len(self.states[name]) for name in names]
         count = math.prod(sizes[:64])
-        if problem := self.source.refusal_of(len(names), size * count):
-            raise self.error(block.offset, problem)
+        if refusal := self.source.refusal_of(len(names), size * count):
+            raise self.error(block.offset, refusal)
         return _Rows(names[0], names[1:], size, count)
 
     def _numbers(self, offset: int, text: str, count: int, child: str) -> list[float]:

@@ -7,6 +7,7 @@ divides a belief of 0 by 0.
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
 from aeppl_sigma.ops.gather import Take
 from aeppl_sigma.ops.pick import Pick, pick
+from aeppl_sigma.ops.reshaping import CheckedReshape
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -22,7 +23,7 @@ from aesara.tensor.subtensor import AdvancedSubtensor, AdvancedSubtensor1, Subte
 from aesara.tensor.var import TensorVariable
 
 _MOVERS = (
-    *(DimShuffle, Reshape, SpecifyShape, Unbroadcast, ViewOp, CheckAndRaise),
+    *(DimShuffle, Reshape, SpecifyShape, Unbroadcast, ViewOp, CheckAndRaise, CheckedReshape),
     *(Subtensor, AdvancedSubtensor, AdvancedSubtensor1, Alloc, BroadcastTo, Take),
 )
 _DEEPEST = 24

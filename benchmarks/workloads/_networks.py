@@ -1,32 +1,24 @@
 """What the workloads on Bayesian networks share: the files, evidence for them, and pyAgrum."""
 
 import gzip
-import os
 import re
 import resource
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Unavailable
+from benchmarks.data import data_dir
 
 # pyAgrum reads probabilities in single precision, and does not renormalise rounded rows.
 TOLERANCE = 1e-5
 PEER_MEMORY = 8 << 30
 
 
-def data_folder():
-    if not os.environ.get("AEPPL_SIGMA_DATA"):
-        raise Unavailable("AEPPL_SIGMA_DATA does not name the folder of public data")
-    return Path(os.environ["AEPPL_SIGMA_DATA"])
-
-
 def problems(rows, keep=lambda name, variables: True):
     """Each network's name, and its text and `rows` possible values of a tenth of its variables."""
     import aeppl_sigma as sg
 
-    for path in sorted((data_folder() / "bif").glob("*.bif.gz")):
+    for path in sorted((data_dir() / "bif").glob("*.bif.gz")):
         name, graph = path.name.split(".")[0], sg.read_network(path)
         names, rng = list(graph.variables), np.random.default_rng(0)
         if keep(name, names):

@@ -4,7 +4,7 @@ import weakref
 
 import aeppl_sigma as sg
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.inference.discrete import sums
+from aeppl_sigma.inference.discrete import strategies, sums
 
 import aesara
 import aesara.tensor as at
@@ -252,6 +252,26 @@ def test_children_that_tie_all_causes_together_are_answered_apart():
     assert_allclose(post.joint("c1", "c0"), np.array([[0.9, 0.2], [0.2, 0.2]]) / 1.5)
     with pytest.raises(sg.TooLarge):
         post.mode()
+
+
+def test_parts_and_batches_of_rows_change_no_answer(monkeypatch):
+    def network():
+        g, rng = sg.FactorGraph(), np.random.default_rng(0)
+        for i in range(50):
+            parents = [f"v{j}" for j in rng.permutation(min(i, 20))[: 0 if i < 20 else 4]]
+            g.add_variable(f"v{i}", 2)
+            g.add_factor([*parents, f"v{i}"], np.log(rng.dirichlet([1, 1], [2] * len(parents))))
+        return g
+
+    realized = {"v20": [0, 1, None] * 2, "v3": 1}
+    whole = sg.infer(network(), realized=realized)
+    for name in ("_DEAR", "_TINY", "_CELLS_TO_PLAN_A_VARIABLE", "_CELLS_BETWEEN_REPORTS"):
+        monkeypatch.setattr(strategies, name, 1)
+    parts = sg.infer(network(), realized=realized)
+    assert parts.plan.cells < whole.plan.cells / 2
+    assert_allclose(parts.log_evidence, whole.log_evidence)
+    for name in whole:
+        assert_allclose(parts[name].probs, whole[name].probs)
 
 
 def test_observed_entries_cut_a_grid_that_is_too_wide():

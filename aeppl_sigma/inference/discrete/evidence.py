@@ -64,7 +64,7 @@ def state_of(variable: GraphVariable, value: Any, place: str = "") -> int:
     """
     states = variable.states
     if isinstance(value, str) and isinstance(states, range):
-        state = _state_of_number(variable, int(value[:19])) if value.isdecimal() else None
+        state = _state_of_number(variable, float(value)) if value.isdecimal() else None
     elif isinstance(value, (bool, np.bool_)):
         state = _state_of_flag(variable, bool(value))
     elif _is_gap(value):

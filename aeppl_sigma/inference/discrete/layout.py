@@ -1,7 +1,7 @@
 """A snapshot of a factor graph, with its variables and tables numbered for the engines."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from aeppl_sigma.graph import Factor, GraphVariable
 from aeppl_sigma.inference.discrete.tables import factor_values
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.plan import format_bytes
+from aeppl_sigma.ops.reshaping import CheckedReshape
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -107,10 +108,10 @@ class Layout:
             if not isinstance(group[0].log_values, np.ndarray)
         }
 
-    def sizes(self) -> np.ndarray:
+    def sizes(self) -> list[int]:
         """The number of states of each entry."""
         sizes, counts = [b.size for b in self.blocks], [b.count for b in self.blocks]
-        return np.repeat(np.array(sizes, np.int64), counts)
+        return np.repeat(np.array(sizes, np.int64), counts).tolist()
 
     def entries(self, names: Sequence[str]) -> np.ndarray:
         """The numbers of all entries of these variables."""
@@ -129,22 +130,32 @@ class Layout:
 
     @cached_property
     def _tables(self) -> list[Any]:
-        """A table for each group, with one row: an array, or a tensor where it is symbolic."""
+        """The array of each group, with one row; None where it is symbolic."""
         parts: list[list[Any]] = [[factor.log_values for factor in group] for group in self.groups]
-        return [(np.concatenate(part) if len(part) > 1 else part[0])[None] for part in parts]
+        return [
+            (np.concatenate(part) if len(part) > 1 else part[0])[None]
+            if isinstance(part[0], np.ndarray)
+            else None
+            for part in parts
+        ]
 
     def shapes(self) -> list[tuple[int, ...]]:
         """The shapes of `values`."""
-        return [
-            (1, table.type.shape[1], *(slot.block.size for slot in group[0].slots))
-            if isinstance(table, TensorVariable)
-            else table.shape
-            for table, group in zip(self._tables, self.groups)
-        ]
+        shapes = [np.shape(table) for table in self._tables]
+        for factor, number in self._symbolic.items():
+            count = as_float(factor.log_values).type.shape[0]
+            shapes[number] = (1, count, *(slot.block.size for slot in factor.slots))
+        return shapes
 
     def tensors(self) -> list[TensorVariable]:
         """The table of each group, ``(1, count or 1, *sizes)``."""
-        return [as_float(table) for table in self._tables]
+        tables = list(self._tables)
+        for factor, number in self._symbolic.items():
+            values = as_float(factor.log_values)
+            # Plates fuse through a DimShuffle, but each kind of it costs a compiler run.
+            with_row = CheckedReshape(values.type.shape, (1, *values.type.shape))
+            tables[number] = values[None] if self.has_plates else with_row(values)
+        return [as_float(table) for table in tables]
 
     def evaluate(self, inputs: Mapping | None) -> dict[Factor, np.ndarray]:
         """The present log values of the symbolic factors."""
@@ -195,7 +206,9 @@ class Layout:
 
     def needed_for(self, wanted: Collection[str], probe: Factor | None = None) -> "Layout":
         """The part that decides the joint distribution of `wanted`, and the evidence on them."""
-        barren = self.barren(wanted)
+        return self._without(self.barren(wanted), probe)
+
+    def _without(self, barren: Mapping[str, Factor], probe: Factor | None = None) -> "Layout":
         if not barren and not probe:
             return self
         dropped = set(barren.values())
@@ -203,6 +216,23 @@ class Layout:
         return Layout(
             variables, [factor for factor in self.factors if factor not in dropped], probe
         )
+
+    def parts(self, wanted: Collection[str]) -> Iterator["Layout"]:
+        """What `wanted` and each childless variable need. There are none if nothing is barren."""
+        barren = self.barren(wanted)
+        core = self._without(barren)
+        covered: set[str] = set()
+        for childless in barren:
+            if childless in covered:
+                continue
+            own, pending = {childless: barren[childless]}, [childless]
+            for name in pending:
+                parents = [p for p in barren[name].scope if p in barren and p not in own]
+                own.update((parent, barren[parent]) for parent in parents)
+                pending += parents
+            covered.update(own)
+            variables = core.variables | {name: self.variables[name] for name in own}
+            yield Layout(variables, [*core.factors, *own.values()])
 
 
 def _is_conditional(factor: Factor, child: GraphVariable) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import Factor, GraphVariable, validation
-from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.graph.records import find_variable
 from aeppl_sigma.inference.discrete.engine import Engine
 from aeppl_sigma.inference.discrete.layout import Pattern
 from aeppl_sigma.inference.discrete.results import marginal_of, values_of
@@ -52,11 +52,7 @@ class GraphPosterior(Posterior):
         return list(self._engine.layout.variables)
 
     def _variable(self, key: Any) -> GraphVariable:
-        variables = self._engine.layout.variables
-        name = getattr(key, "name", key)
-        if isinstance(name, str) and name in variables:
-            return variables[name]
-        raise ModelError(f"The graph has no variable {key!r}. {suggestion(key, variables)}")
+        return find_variable(self._engine.layout.variables, key)
 
     def __getitem__(self, key: Any) -> Marginal:
         if type(key) is str and key in self._simple:
@@ -68,22 +64,21 @@ class GraphPosterior(Posterior):
         return marginal_of(variable, probs.reshape(shape))
 
     def __contains__(self, key: object) -> bool:
-        name = getattr(key, "name", key)
-        return isinstance(name, str) and name in self._engine.layout.variables
+        return isinstance(key, str) and key in self._engine.layout.variables
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
-        parts = self._engine.marginals(self._pattern).sums
+        strategy = self._engine.marginals(self._pattern)
         groups = {("observed", True): dict.fromkeys(self._pattern.names)}
-        for part in parts:
+        for part in strategy.sums:
             for name, variable in part.layout.variables.items():
                 if name not in groups["observed", True]:
                     exact = variable.particles is None
                     how = _HOW[part.sum.how(name)] + ("" if exact else ", on its particles")
                     groups.setdefault((how, exact), {})[name] = None
         steps = tuple(Step(tuple(names), *key) for key, names in groups.items() if names)
-        cells = len(self._evidence) * sum(part.sum.cells for part in parts)
-        return Plan(steps, cells, max(part.sum.memory for part in parts))
+        memory = max(part.sum.memory for part in strategy.sums)
+        return Plan(steps, len(self._evidence) * strategy.cells, memory)
 
     def _values(self, states: np.ndarray) -> Values:
         """From indices whose last axis is over all entries."""
@@ -121,9 +116,8 @@ class GraphPosterior(Posterior):
         """
         if not variables:
             raise ModelError("`joint` needs the names of one or more variables.")
-        items = [item if isinstance(item, (tuple, list)) and item else [item] for item in variables]
-        chosen = [self._variable(item[0]) for item in items]
-        entries = [validation.selected_entries(v, tuple(i[1:])) for v, i in zip(chosen, items)]
+        known = self._engine.layout.variables
+        chosen, entries = zip(*(validation.read_position(known, item) for item in variables))
         slots, batch = validation.aligned_slots("joint", [v.block for v in chosen], entries)
         for a, b in itertools.combinations(slots, 2):
             if a.block is b.block and (a.entries == b.entries).any():

@@ -4,14 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
-from aeppl_sigma.graph import FactorGraph, GraphVariable
+from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.discrete.engine import as_matrix, engine_of
 from aeppl_sigma.inference.discrete.evidence import entries_of, has_rows, read_realized
 from aeppl_sigma.inference.discrete.layout import Pattern
 from aeppl_sigma.inference.discrete.posterior import GraphPosterior
 from aeppl_sigma.inference.discrete.sums import plan_sum
+from aeppl_sigma.inference.discrete.symbolic_evidence import joined_states
 from aeppl_sigma.inference.discrete.tables import values_at
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.posterior import Posterior
@@ -19,7 +21,6 @@ from aeppl_sigma.inference.posterior import Posterior
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant, Variable
-from aesara.raise_op import CheckAndRaise
 from aesara.tensor.var import TensorVariable
 
 
@@ -47,10 +48,12 @@ def infer_graph(
     engine = engine_of(graph)
     names, gaps, rows, evidence = engine.observe(graph, realized, inputs)
     pattern = Pattern(names, gaps, rows, method.memory, device)
+    evaluated, strategy = engine.layout.evaluate(inputs), engine.marginals(pattern)
     if rows:
         pattern.require_room("The marginals of these rows", len(evidence) * engine.layout.n_states)
-    evaluated = engine.layout.evaluate(inputs)
-    totals, probs = engine.marginals(pattern).run(evaluated, evidence)
+        totals, probs = strategy.run_rows(evaluated, evidence, progress)
+    else:
+        totals, probs = strategy.run(evaluated, evidence)
     if potentials:
         totals = totals + values_at([_total_of(potentials)], inputs)[0]
     total: Any = totals if rows else totals.item()
@@ -84,21 +87,7 @@ def _refusal(totals: np.ndarray, pattern: Pattern) -> Exception:
     )
 
 
-def _symbolic_states(variable: GraphVariable, value: TensorVariable) -> TensorVariable:
-    """Indices ``(rows, count)`` from numbers, with -1 for NaN, and checked when they are known."""
-    numeric = np.asarray(variable.states).dtype.kind in "biuf"
-    labels = np.asarray(variable.states if numeric else range(variable.size), float)
-    if not has_rows(variable, value.type.shape):
-        value = at.shape_padleft(value)
-    shape = (value.type.shape[0], *variable.batch_shape)
-    value = at.specify_shape(value, shape).dimshuffle(*range(value.ndim), "x")
-    flat = value.reshape((value.shape[0], variable.block.count, 1))
-    flat = at.specify_shape(flat, (shape[0], variable.block.count, 1))
-    states = (at.eq(flat, constant(labels)) * constant(np.arange(1, len(labels) + 1))).sum(2) - 1
-    check = CheckAndRaise(ModelError, f"A value of {variable.name!r} is none of its states.")
-    return check(states, at.all((states >= 0) | at.isnan(flat[:, :, 0])))
-
-
+@building()
 def graph_log_evidence(
     graph: FactorGraph, realized: Any, method: Method, potentials: Sequence[Any] = ()
 ) -> TensorVariable:
@@ -108,22 +97,19 @@ def graph_log_evidence(
     values in `realized` stay symbolic. Those of a floating dtype may hold NaN for a gap.
     """
     live = {
-        name: at.as_tensor_variable(value)
+        graph.variable(name): at.as_tensor_variable(value)
         for name, value in entries_of(realized)
         if isinstance(value, Variable) and not isinstance(value, Constant)
     }
     if live:
-        realized = {name: value for name, value in entries_of(realized) if name not in live}
-    names, gaps, rows, matrix = as_matrix(read_realized(graph, realized))
-    parts, gaps = [constant(matrix)], gaps.ljust(matrix.shape[1], b"\0")
-    for name, value in live.items():
-        variable = graph.variable(name)
-        parts.append(_symbolic_states(variable, value))
+        realized = {k: v for k, v in entries_of(realized) if graph.variable(k) not in live}
+    names, gaps, rows, known = as_matrix(read_realized(graph, realized))
+    gaps = gaps.ljust(known.shape[1], b"\0")
+    for variable, value in live.items():
+        names += (variable.name,)
         gaps += bytes([value.dtype.startswith("float")]) * variable.block.count
         rows = max(rows, has_rows(variable, value.type.shape))
-    zero = sum(part[:, :0].sum(1, keepdims=True) for part in parts)
-    evidence = at.concatenate([zero + part for part in parts], 1) if live else parts[0]
-    pattern = Pattern((*names, *live), gaps, rows, method.memory, "cpu")
+    pattern, evidence = Pattern(names, gaps, rows, method.memory, "cpu"), joined_states(known, live)
     layout = engine_of(graph).layout.needed_for(pattern.names)
     totals = plan_sum(layout, pattern, layout.tensors(), evidence).log_partition()
     if potentials:

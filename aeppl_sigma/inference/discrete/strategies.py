@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.backend.progress import progress
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.inference.discrete.layout import Layout, Pattern
@@ -15,17 +17,36 @@ Evaluated = Mapping[Factor, np.ndarray]
 _TINY = 400
 """With this many cells for each variable, a pass takes less time than reading its results."""
 
+_DEAR = 3e7
+"""From this many cells on, it is worth asking whether the graph is cheaper in parts."""
+
+_CELLS_TO_PLAN_A_VARIABLE = 5e4
+_CELLS_BETWEEN_REPORTS = 3e8
+
 
 class Strategy:
     """One pass each way over the whole graph."""
 
     def __init__(self, *sums: CompiledSum) -> None:
         self.sums = sums
+        self.cells = sum(part.sum.cells for part in sums)
 
     def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
         """log Z ``(rows,)`` and the probabilities ``(rows, states)``."""
         whole = self.sums[0]
         return whole.marginals(whole.layout.values(evaluated), evidence)
+
+    def run_rows(self, evaluated: Evaluated, evidence: Any, shown: bool) -> Sequence[np.ndarray]:
+        """As `run`, with a progress bar if there are rows enough to take long."""
+        step = max(int(_CELLS_BETWEEN_REPORTS // (self.cells + 1)), 1)
+        if len(evidence) <= 4 * step or not shown:
+            return self.run(evaluated, evidence)
+        results = []
+        with progress("rows", total=len(evidence)) as advance:
+            for start in range(0, len(evidence), step):
+                results.append(self.run(evaluated, evidence[start : start + step]))
+                advance(len(results[-1][0]))
+        return [np.concatenate(parts) for parts in zip(*results)]
 
 
 class _AnyEvidence(Strategy):
@@ -49,21 +70,14 @@ class _ByAncestors(Strategy):
     these parts is narrow.
     """
 
-    def __init__(self, layout: Layout, pattern: Pattern, barren: Iterable[str]) -> None:
-        self._layout, sums, covered = layout, [], set()
-        for name in barren:
-            if name not in covered:
-                part = layout.needed_for({name, *pattern.names})
-                covered.update(part.variables)
-                sums.append(CompiledSum(part, pattern))
-        super().__init__(*sums)
+    def __init__(self, layout: Layout, parts: Iterable[CompiledSum]) -> None:
+        super().__init__(*parts)
+        self._layout = layout
 
     def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
-        probs = None
+        probs = np.empty((len(evidence), self._layout.n_states), float_dtype())
         for part in self.sums:
             totals, found = part.marginals(part.layout.values(evaluated), evidence)
-            if probs is None:
-                probs = np.empty((len(evidence), self._layout.n_states), found.dtype)
             for name, span in part.layout.spans.items():
                 probs[:, self._layout.spans[name]] = found[:, span]
         return totals, probs
@@ -83,13 +97,33 @@ class Chooser:
         try:
             whole = self._whole(pattern)
         except TooLarge:
-            barren = self._layout.barren(pattern.names)
-            if not barren:
+            parts = [CompiledSum(part, pattern) for part in self._layout.parts(pattern.names)]
+            if not parts:
                 raise
-            return _ByAncestors(self._layout, pattern, barren)
+            return _ByAncestors(self._layout, parts)
         # Most graphs only ever see one pattern, so the general plan waits for a second.
         self._may_be_tiny = whole.sum.cells <= self._budget and not self._layout.has_plates
-        return Strategy(whole)
+        parts = self._cheaper_parts(pattern, whole.sum.cells)
+        return _ByAncestors(self._layout, parts) if parts else Strategy(whole)
+
+    def _cheaper_parts(self, pattern: Pattern, cells: float) -> list[CompiledSum]:
+        """The plans of the parts, if they halve the work and can be made in less time than it."""
+        rows, parts = max(pattern.rows, 1), []
+        if cells * rows < _DEAR:
+            return []
+        work, planning = 0.0, 0.0
+        for layout in self._layout.parts(pattern.names):
+            planning += _CELLS_TO_PLAN_A_VARIABLE * len(layout.variables)
+            if planning > 2 * cells * rows:
+                return []
+            try:
+                parts.append(CompiledSum(layout, pattern))
+            except TooLarge:
+                return []
+            work += parts[-1].sum.cells + _TINY * len(layout.variables)
+            if work > cells / 2:
+                return []
+        return parts
 
     def _general(self, pattern: Pattern) -> CompiledSum | None:
         names = tuple(self._layout.variables)
