@@ -16,7 +16,7 @@ import numpy as np
 from aesara.compile.sharedvalue import collect_new_shareds
 from aesara.graph.basic import Variable
 from aesara.tensor.random.op import RandomVariable
-from aesara.tensor.shape import unbroadcast
+from aesara.tensor.shape import specify_broadcastable, unbroadcast
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
@@ -121,7 +121,7 @@ def _typed(following: Tensor, start: Tensor) -> Tensor:
         return following
     ones = [axis for axis, size in enumerate(start.type.shape) if size == 1]
     others = [axis for axis in range(start.ndim) if axis not in ones]
-    return unbroadcast(at.specify_broadcastable(following, *ones), *others)
+    return unbroadcast(specify_broadcastable(following, *ones), *others)
 
 
 def _caller(step: Callable[..., Any], count: int, several: bool) -> tuple[Callable[..., Any], bool]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from aeppl_sigma.model.indexing import READS, placed
 from aeppl_sigma.model.laws import Law, PointMass, mixture
-from aeppl_sigma.model.reader.builder import Kind, Shape, Tensor
+from aeppl_sigma.model.reader.builder import Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
 from aeppl_sigma.model.reader.paths import Forks, Path, Tracer, broadcast_positions, laid_out
@@ -223,11 +223,6 @@ class Changer:
         if math.prod(self.builder.shape(index)[-event_ndim:]) != 1:
             raise NoDensity("it takes the vectors of its components apart")
         return self.builder.shuffle(index, range(index.ndim - event_ndim))
-
-    def has_latent_operands(self, path: Path) -> bool:
-        """Whether the steps of `path` read other latents."""
-        others = [other for step, _, _ in path.steps for other in step.others]
-        return any(self.builder.kind(v) == Kind.LATENT and self.draws.read_by(v) for v in others)
 
 
 def _require_one_place(draw: Draw, paths: list[Path]) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
-from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor
 from aeppl_sigma.model.reader.lookups import Lookups, Positions
@@ -253,11 +252,7 @@ class Draws:
 
     def observe(self, draw: Draw, data: Tensor, known: np.ndarray | None) -> None:
         """Give `draw` its `data`, at the entries where `known` is true."""
-        if draw.data is not None:
-            if known is None or draw.known is None or (known & draw.known).any():
-                raise ModelError(
-                    f"Two keys of `realized` give values to the same draw, {draw.name!r}."
-                )
+        if known is not None and draw.known is not None:
             data, known = self.builder.switch(known, data, draw.data), known | draw.known
         draw.data, draw.known = data, None if known is None or known.all() else known
         if draw.known is None:

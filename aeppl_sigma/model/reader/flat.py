@@ -109,7 +109,7 @@ class Flattener:
     def _flatten(self, outputs: list[Variable], flat: dict[Variable, Variable]) -> list[Variable]:
         for node in toposort(outputs, flat):
             inputs = [flat.get(variable, variable) for variable in node.inputs]
-            key = (node.op, *map(_identity, inputs))
+            key = (_original(node.op), *map(_identity, inputs))
             if key not in self.nodes:
                 self.nodes[key] = self._outputs(node, inputs, flat is self.flat)
             for old, new in zip(node.outputs, self.nodes[key]):
@@ -135,7 +135,7 @@ class Flattener:
             self.flat.update(zip(node.outputs, node.outputs))
         return variables
 
-    def _loop(self, node: Apply, inputs: list[Variable]) -> list[Variable]:
+    def _loop(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         op, info = node.op, node.op.info
         if info.as_while or info.n_mit_mot:
             raise ModelError(
@@ -184,7 +184,14 @@ class Flattener:
         # A scan's own outputs begin with the initial states, and end with the used generators.
         whole = [at.join(0, start, path) for start, path in zip(initial, paths)]
         used = [Apply(loop, [paths[0]], [v.type.make_variable()]).outputs[0] for v in generators]
-        return [*whole, *paths[len(whole) : len(outputs)], *used]
+        # Two scans may differ only in how the variables that they read got inside.
+        key = (Loop, _original(op), *map(_identity, paths[0].owner.inputs))
+        return self.nodes.setdefault(key, [*whole, *paths[len(whole) : len(outputs)], *used])
+
+
+def _original(op: Op) -> Op:
+    """`marginalize` copies the variables that it sums out, and they are still the same draws."""
+    return getattr(op, "copy_of", op)
 
 
 def _identity(variable: Variable) -> Any:

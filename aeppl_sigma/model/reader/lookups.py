@@ -1,5 +1,6 @@
 """Indexing with constant slices, and with arrays that are constant or provably in range."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,8 +170,10 @@ class Lookups:
         flat = np.ravel_multi_index(indices, own)
         if is_identity(flat, own):
             return builder.reshape(x, (*positions.shape, *core))
-        if flat.ndim == len(own) == 1 and len(flat) and is_identity(flat - flat[0], flat.shape):
-            return self.read(x, [slice(int(flat[0]), int(flat[-1]) + 1)])
+        if flat.size and flat.ndim == len(own) and flat.shape[1:] == own[1:]:
+            first, offset = divmod(int(flat.flat[0]), math.prod(own[1:]))
+            if not offset and is_identity(flat - flat.flat[0], flat.shape):
+                return self.read(x, [slice(first, first + len(flat))])
         return self.read(x, [np.asarray(index) for index in indices])
 
     def _settled(self, x: Tensor, indices: Sequence[Index]) -> tuple[list[Index], Shape]:

@@ -3,7 +3,7 @@
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Term
 from aeppl_sigma.model.laws.categorical import coincide
-from aeppl_sigma.model.reader.builder import Tensor
+from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.changes import Changer, inverted
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
@@ -46,36 +46,48 @@ def observe(
         return []
 
     def straighten(path: Path) -> Path:
-        # A sum of finite variables keeps them all as latents, each with its own states.
-        finite = path.draw and path.draw.law.discrete and draws.range_of(path.draw).finite
-        if finite and changer.has_latent_operands(path):
-            raise NoDensity(f"of its Op `{path.steps[0][0].op}`")
-        return changer.straighten(path)
+        draw, steps = path.draw, [step for step, _, _ in path.steps]
+        if draw is None:
+            return path
+        if (
+            draw.known is not None
+            and draw.known.ravel()[laid_out(path.positions, path.layout)].any()
+        ):
+            raise NoDensity(f"it gives a second value to the same draw, {draw.name!r}")
+        if not steps or not draw.law.discrete:
+            return changer.straighten(path)
+        # With an indicator, finite variables keep their own states, and a factor may be zero.
+        varying = [step for step in steps if draws.read_by(*step.others)]
+        shifts = all(isinstance(step.op, (aes.Add, aes.Sub)) for step in varying)
+        if not varying or (shifts and not draws.range_of(draw).finite):
+            path = changer.straighten(path)
+            if known is None or (path.draw and path.draw.template.support.kind == "integer"):
+                return path
+        raise NoDensity(f"of its Op `{steps[0].op}`")
 
     terms = []
     for origin, path in changer.pieces(x, lambda: 0, straighten):
         own = known if known is None or origin is None else known.reshape(-1)[origin]
         if own is not None and not own.any():
             continue
-        if isinstance(path, Path) and path.draw is not None:
-            _give(draws, path, data, origin, own)
-        elif isinstance(path, Path):
-            end = draws.lookups.take(path.end, builder.shape(path.end), path.positions)
-            if origin is None or builder.kind(end):
+        if isinstance(path, NoDensity):
+            if not _is_discrete(draws, x):
                 raise ModelError(
-                    f"Two keys of `realized`, or two entries of {name!r}, give values to the same "
-                    "draw, or some entries are not random. Keep one, or mark them as missing."
+                    f"The observed {name!r} has no density that can be derived, because {path}. "
+                    "Observe a random variable, or a transform, clip or mixture of some, and move "
+                    "other computations into its parameters."
                 )
-            terms.append(_indicator(draws, name, end, draws.lookups.take(data, shape, origin), own))
-        elif _is_discrete(draws, x):
-            parts = (draws.lookups.take(v, shape, origin) for v in (x, data))
-            terms.append(_indicator(draws, name, *parts, own))
-        else:
+        elif path.draw is not None:
+            _give(draws, path, data, origin, own)
+            continue
+        elif origin is None or ("float" in path.end.dtype and builder.kind(path.end) >= Kind.DATA):
             raise ModelError(
-                f"The observed {name!r} has no density that can be derived, because {path}. "
-                "Observe a random variable, or a transform, clip or mixture of some, and move "
-                "other computations into its parameters."
+                f"Two keys of `realized`, or two entries of {name!r}, give values to the same "
+                "draw, or it is not random. Keep one of them, or mark the others as missing."
             )
+        source = (x, origin) if isinstance(path, NoDensity) else (path.end, path.positions)
+        entries = draws.lookups.take(source[0], builder.shape(source[0]), source[1])
+        terms.append(_indicator(draws, name, entries, draws.lookups.take(data, shape, origin), own))
     if known is None and not terms and x.owner and x not in draws.bindings.targets:
         draws.bind(x, data)
     return terms

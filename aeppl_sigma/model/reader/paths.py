@@ -110,7 +110,7 @@ class Tracer:
                 path.draw = draws.by_variable[x]
                 _require_distinct(path)
                 return path
-            if self._mixes(x, barred) or self._move(path):
+            if self._as_clip(x) or self._mixes(x, barred) or self._move(path):
                 continue
             if not isinstance(x.owner.op, Elemwise):
                 raise NoDensity(f"of its Op `{x.owner.op}`")
@@ -180,6 +180,21 @@ class Tracer:
             slopes, offsets = zip(*pairs)
             lines[v] = apply(maker(v), *slopes), apply(maker(v), *offsets)
         return bases[0], *lines[x]
+
+    def _as_clip(self, x: Tensor) -> bool:
+        """Bind ``switch(a > b, a, b)`` and its like to the maximum or the minimum."""
+        if not isinstance(maker(x), aes.Switch):
+            return False
+        condition, then, otherwise = x.owner.inputs
+        rising = isinstance(maker(condition), (aes.GT, aes.GE))
+        if not rising and not isinstance(maker(condition), (aes.LT, aes.LE)):
+            return False
+        high, low = condition.owner.inputs[:: 1 if rising else -1]
+        for op, pair in ((aes.scalar_maximum, (high, low)), (aes.scalar_minimum, (low, high))):
+            if all(map(_same, pair, (then, otherwise))):
+                self.draws.bind(x, self.builder.elemwise(op, then, otherwise))
+                return True
+        return False
 
     def _as_switch(self, x: Tensor, reading: list[int]) -> Tensor | None:
         """``z * a`` and ``z * a + (1 - z) * b`` for a binary z, as the switches that they are."""
@@ -266,6 +281,11 @@ def _moved_inputs(x: Tensor) -> list[int]:
         moved = list(range(0 if isinstance(op, MakeVector) else 1, count))
     rest = set(range(count)) - set(moved)
     return moved if all(isinstance(x.owner.inputs[i], Constant) for i in rest) else []
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    constants = isinstance(a, Constant) and isinstance(b, Constant)
+    return a is b or (constants and np.array_equal(a.data, b.data))
 
 
 def _polarity(x: Tensor) -> tuple[Tensor, bool]:

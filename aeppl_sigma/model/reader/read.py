@@ -1,6 +1,7 @@
 """Specialises a `Source` to concrete inputs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
@@ -11,15 +12,19 @@ from aeppl_sigma.model.reader.draws import Draws
 from aeppl_sigma.model.reader.flat import Loop, per_step
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
+from aeppl_sigma.model.reader.paths import laid_out
+from aeppl_sigma.model.reader.sequences import first_steps
 from aeppl_sigma.model.reader.sites import assemble
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.translate import Translator
 from aeppl_sigma.model.reader.walks import arguments, postorder
 
+import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Variable
+from aesara.tensor.basic import MakeVector
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.type import TensorType
@@ -65,6 +70,7 @@ class _Reader:
         self.named = {per_step(v) for v in source.names if v not in source.unnamed}
         self.exposed = source.exposed(surely=False)
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
+        self.first_steps = first_steps(scored)
         self.loops = Loops(
             self.draws, source.names, self.new, set(scored), source.exposed(surely=True)
         )
@@ -107,89 +113,71 @@ class _Reader:
 
     def _gaps(self) -> dict[Variable, np.ndarray | None]:
         """Where each observed variable has data, or None for everywhere. This is guarded."""
-        builder, known, complete = self.builder, {}, []
+        builder, flags = self.builder, []
+        known: dict[Variable, np.ndarray | None] = dict.fromkeys(self.data)
         for key, data in self.data.items():
-            missing = builder.elemwise(at.math.isnan_, data)
+            missing = builder.elemwise(aes.isnan, data)
             if np.isnan(builder.examples.value(data)).any():
                 known[key] = ~builder.fixed(missing, "The gaps")
             else:
-                known[key] = None
-                complete += (
-                    builder.node(at.math.Any(), [missing], [("bool", ())])
-                    if data.ndim
-                    else [missing]
-                )
-        if len(complete) > 1:
-            complete = builder.node(
-                at.basic.MakeVector("bool"), complete, [("bool", (len(complete),))]
-            )
-        for flags in complete:
-            builder.guards[flags] = np.zeros(builder.shape(flags), bool)
+                flags += builder.node(at.math.Any(), [missing], [("bool", ())])
+        if flags:  # one guard for all complete data
+            (gappy,) = builder.node(MakeVector("bool"), flags, [("bool", (len(flags),))])
+            builder.guards[gappy] = np.zeros(len(flags), bool)
         return known
 
     def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:
         rng, size, _, *params = inputs
-        builder, old = self.builder, node.outputs[1]
+        old = node.outputs[1]
         name = self.names.get(old) or old.name or node.op.name
-        try:
-            law = law_of(node.op, self._unbroadcast(node.op, params))
-        except ModelError as error:
-            raise ModelError(f"Cannot use {name!r}: {error}") from error
-        shape = self._shape(
-            name, node.op, law, params, builder.fixed(size, f"The size of {name!r}")
-        )
+        size = self.builder.fixed(size, f"The size of {name!r}")
+        law, shape = _law_and_shape(self.builder, name, node.op, params, tuple(size.tolist()))
+        return [rng, self.builder.cast(self._value(old, name, law, shape), wide(old.dtype))]
+
+    def _value(self, old: Variable, name: str, law: Law, shape: Shape) -> Tensor:
+        """What the flat draw `old` becomes."""
+        draws, lookups = self.draws, self.specialiser.lookups
         traits = {"named": old in self.named, "exposed": old in self.exposed}
         if old in self.data and self.known[old] is None:
             # Its children read the data from the start, so they may even take their size from it.
             data = self.data.pop(old)
             require_shape(name, shape, data)
-            draw = self.draws.add(name, law, shape, example=0, **traits)
-            self.draws.observe(draw, data, None)
-            return [rng, builder.cast(self.draws.bindings.follow(draw.variable), wide(old.dtype))]
+            draw = draws.add(name, law, shape, example=0, **traits)
+            draws.observe(draw, data, None)
+            return draws.bindings.follow(draw.variable)
         traits["shared"] = self.source.uses[old] > 1
         if isinstance(law, Choice):
-            position = self.draws.add(name, law.positions, shape, **traits).variable
-            return [rng, self.specialiser.lookups.read(params[0], [position])]
-        return [
-            rng,
-            builder.cast(self.draws.add(name, law, shape, **traits).variable, wide(old.dtype)),
-        ]
+            position = draws.add(name, law.positions, shape, **traits).variable
+            return lookups.read(draws.specialiser.adopt(law.params[0]), [position])
+        draw, cut = draws.add(name, law, shape, **traits), self.first_steps.get(old, 0)
+        if len(shape) > law.event_ndim and 0 < cut < shape[0] and not draw.exposed:
+            parts = np.split(laid_out(None, shape), [cut])
+            parts = [draws.add(name, draws.law_at(draw, p), p.shape, **traits) for p in parts]
+            draws.bind(draw.variable, self.builder.join(0, [part.variable for part in parts]))
+        return draws.bindings.follow(draw.variable)
 
-    def _unbroadcast(self, op: RandomVariable, params: Sequence[Any]) -> list[Any]:
-        """The parameters without repeats along batch axes, which the value's shape implies."""
-        builder, result = self.builder, []
-        for param, ndim in zip(params, op.ndims_params):
-            if isinstance(param.type, TensorType):
-                core, batch = builder.core(param), max(param.ndim - ndim, 0)
-                param = builder.broadcast(
-                    core, builder.shape(core)[:batch] + builder.shape(param)[batch:]
-                )
-            result.append(param)
-        return result
 
-    def _shape(
-        self, name: str, op: RandomVariable, law: Law, params: Sequence[Any], size: Any
-    ) -> Shape:
-        shapes = [
-            (self.builder.shape(param), ndim)
-            for param, ndim in zip(params, op.ndims_params)
-            if isinstance(param.type, TensorType)
-        ]
-        batches = [shape[: len(shape) - ndim] for shape, ndim in shapes]
-        cores = {length for shape, ndim in shapes if ndim for length in shape[-ndim:]}
-        size = tuple(size.tolist())
-        try:
-            batch = np.broadcast_shapes(size, *batches)
-        except ValueError:
-            batch = None
-        if (
-            batch is None
-            or (size and batch != size)
-            or len(cores) > 1
-            or any(len(s) < n for s, n in shapes)
-        ):
-            raise ModelError(
-                f"The parameters of {name!r} have the shapes {[shape for shape, _ in shapes]}, "
-                f"which do not fit each other{f' and its size, {size}' if size else ''}."
-            )
-        return (*batch, *[*cores] * law.event_ndim)
+def _law_and_shape(
+    builder: Builder, name: str, op: RandomVariable, params: Sequence[Any], size: Shape
+) -> tuple[Law, Shape]:
+    narrow, shapes, batches, widths = list(params), [], [], set[int]()
+    for position, (param, ndim) in enumerate(zip(params, op.ndims_params)):
+        if isinstance(param.type, TensorType):
+            shape, core, split = builder.shape(param), builder.core(param), param.ndim - ndim
+            shapes.append(shape)
+            batches.append(shape[:split])
+            widths.update(shape[split:] if split >= 0 else [-1, -2])
+            # Repeats along batch axes are implied by the value's shape.
+            narrow[position] = builder.broadcast(core, builder.shape(core)[:split] + shape[split:])
+    try:
+        law = law_of(op, narrow)
+    except ModelError as error:
+        raise ModelError(f"Cannot use {name!r}: {error}") from error
+    with suppress(ValueError):
+        batch = np.broadcast_shapes(size, *batches)
+        if size in ((), batch) and len(widths) <= 1:
+            return law, (*batch, *[*widths] * law.event_ndim)
+    raise ModelError(
+        f"The parameters of {name!r} have the shapes {shapes}, which do not fit each other"
+        + (f" and its size, {size}." if size else ".")
+    )

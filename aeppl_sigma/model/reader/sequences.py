@@ -1,17 +1,55 @@
 """What the step of a scan reads from its sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.draws import CARRIED, Draw, Draws
-from aeppl_sigma.model.reader.walks import is_rng, postorder
+from aeppl_sigma.model.reader.flat import Loop, is_draw
+from aeppl_sigma.model.reader.walks import is_rng, maker, postorder
 
 import numpy as np
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.basic import Join
 from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.extra_ops import CumOp
+from aesara.tensor.subtensor import Subtensor, indices_from_subtensor
 
 Along = tuple[Tensor, int]
 """A tensor, and its axis along which the steps run."""
+
+
+def first_steps(flat: Iterable[Variable]) -> dict[Variable, int]:
+    """For each flat draw that a loop or a running sum reads as ``draw[k:]``, that k.
+
+    Its first entries, which usually make the initial state, are best a draw of their own.
+    """
+    read = []
+    for x in flat:
+        if isinstance(op := maker(x), (Loop, CumOp)):
+            read += (
+                x.owner.inputs[1 : 1 + len(op.sequences)]
+                if isinstance(op, Loop)
+                else x.owner.inputs
+            )
+
+    def parents(x: Variable) -> list[Variable]:
+        moves = x.owner and isinstance(x.owner.op, (Elemwise, Join, Subtensor))
+        return x.owner.inputs if moves else []
+
+    found = {}
+    for x in postorder(read, parents):
+        if isinstance(maker(x), Subtensor) and is_draw(x.owner.inputs[0]):
+            index = indices_from_subtensor(x.owner.inputs[1:], x.owner.op.idx_list)[0]
+            if (
+                isinstance(index, slice)
+                and isinstance(index.start, Constant)
+                and index.step is None
+            ):
+                found[x.owner.inputs[0]] = max(
+                    int(index.start.data), found.get(x.owner.inputs[0], 0)
+                )
+    return found
 
 
 class Sequences:

@@ -52,27 +52,30 @@ class StateSolver:
     def __init__(self, draws: Draws, length: int, states: list[State], names: list[str]) -> None:
         self.draws, self.builder = draws, draws.builder
         self.length, self.states, self.names = length, states, names
-        self._taken = 0
+        self._taken = 0  # the draws that were solved for
+        self._copied = 0  # those that are states as they stand: solved for as a last resort
 
     def solve(self, claimed: list[tuple[str, Tensor]], scored: bool, sequences: Sequences) -> None:
         """Solve for the outputs that have data, and then for the states that read earlier ones."""
         for name, output in claimed:
-            self._lift(name, output, observed=True)
+            self._lift(name, output, 0, observed=True)
         updates = [state.update for state in self.states]
         order = {x: rank for rank, x in enumerate(postorder(updates, self.draws.bindings.parents))}
         for number in sorted(range(len(updates)), key=lambda number: order[updates[number]]):
             reached = reach(self.draws, self.states)[number]
             counts = "float" not in updates[number].dtype
             if not reached or (counts and number not in reached):
-                self._take(updates[number])
+                self._note_copy(updates[number])
             elif not (counts and scored and self._determine(number, reached, sequences)):
-                self._lift(self.names[number], updates[number])
+                name, update = self.names[number], updates[number]
+                if not self._lift(name, update, self._copied) and self._copied:
+                    self._lift(name, update, 0)
 
-    def _take(self, x: Tensor) -> None:
+    def _note_copy(self, x: Tensor) -> None:
         draw = self.draws.by_variable.get(self.draws.bindings.follow(x))
-        self._taken |= draw.bit if draw else 0
+        self._copied |= draw.bit if draw else 0
 
-    def _lift(self, name: str, x: Tensor, observed: bool = False) -> None:
+    def _lift(self, name: str, x: Tensor, barred: int, observed: bool = False) -> bool:
         """Make all of `x` draws, or leave it as it is."""
         draws, builder, changer = self.draws, self.builder, Changer(self.draws, name)
         before, parts, origins = self._taken, [], []
@@ -85,7 +88,7 @@ class StateSolver:
 
         try:
             with draws.attempt():
-                for origin, path in changer.pieces(x, lambda: self._taken, straighten):
+                for origin, path in changer.pieces(x, lambda: self._taken | barred, straighten):
                     if not isinstance(path, Path) or not path.draw:
                         raise NoDensity
                     if np.prod(path.layout) == builder.size(path.end):
@@ -98,6 +101,8 @@ class StateSolver:
                     draws.bind(x, draws.lookups.take(builder.join(0, parts), (order.size,), order))
         except NoDensity:
             self._taken = before
+            return False
+        return True
 
     def _determine(self, number: int, reached: set[int], sequences: Sequences) -> bool:
         """Make a state with few values a draw without noise, if latents drive it."""
