@@ -1,0 +1,1 @@
+"""Checks the errors that `infer` states. Run ``python -m benchmarks.calibration --help``."""
