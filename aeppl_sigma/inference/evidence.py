@@ -11,13 +11,12 @@ from aeppl_sigma.inference.evidence_op import Evidence, Integrand
 from aeppl_sigma.inference.lattice.integral import Integral
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.loopy import loopy_log_evidence
-from aeppl_sigma.inference.methods import Loopy, Method, as_method
+from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
 from aeppl_sigma.inference.model_graph import unwrap
 from aeppl_sigma.inference.query import Query
 from aeppl_sigma.model.ir import Model
 from aeppl_sigma.model.reader import as_data
 
-import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
@@ -62,7 +61,7 @@ def log_evidence(
         *query.source.free,
         *(x if isinstance(x, Variable) else constant(x.copy()) for x in data),
     ]
-    integrand = Integrand(query, method, _fixed(seed))
+    integrand = Integrand(query, method, fixed_seed(seed))
     if all(hasattr(x, "data") for x in inputs):
         # With nothing left to learn at run time, a fault in the model can be named at once.
         values = [x.data for x in inputs]
@@ -78,7 +77,7 @@ def evidence_graph(
 
     Nothing is checked: invalid parameters give ``-inf``, and a lattice that fails gives NaN.
     """
-    integrand = Integrand(Specialised(model), as_method(method), _fixed(seed))
+    integrand = Integrand(Specialised(model), as_method(method), fixed_seed(seed))
     positions = tuple(model.inputs.index(variable) for variable in wrt)
     values = [model.examples.value(variable) for variable in model.inputs]
     assert isinstance(integrand.model, Specialised)
@@ -86,7 +85,3 @@ def evidence_graph(
     if integral.direct:
         return integral.graph()
     return Evidence(integrand, positions).make_node(*model.inputs).outputs
-
-
-def _fixed(seed: Any) -> int:
-    return int(np.random.default_rng(seed).integers(1 << 62))

@@ -2,11 +2,14 @@
 
 import numbers
 import os
+import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
+
+import numpy as np
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -144,3 +147,15 @@ def as_method(method: Method | None) -> Method:
     expected = "Auto(), Exact(), Lattice(...) or Loopy(...)"
     _require(isinstance(method, Method), "method", expected, method)
     return method
+
+
+def fixed_seed(seed: Any) -> int:
+    """A `seed` as a number that gives the same result each time it is used."""
+    if isinstance(seed, (int, np.integer)) and seed >= 0:
+        return int(seed)
+    if seed is None:
+        return secrets.randbits(62)
+    try:
+        return int(np.random.default_rng(seed).integers(1 << 62))
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"`seed` must be a whole number or a Generator, not {seed!r}.") from error

@@ -66,7 +66,7 @@ def factor_graph(
         specialised.check_inputs(values)
     design, rng = specialised.plan(values, Loopy(), (0, 0))[0], np.random.default_rng(0)
     layout = design.layout(design.first_states(design.discrete, values), _PARTICLES)
-    arguments = first_arguments(layout, values, rng)[0]
+    arguments = first_arguments(layout, values, rng)
 
     graph = ModelGraph(query, realized)
     graph.adaptive = bool(design.local) or not all(

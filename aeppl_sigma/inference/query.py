@@ -35,7 +35,13 @@ class Query:
         return {"source": self.source, "_readings": []}
 
     @classmethod
-    def of(cls, reported: Iterable[Any], observed: Iterable[Any], potentials: Any) -> "Query":
+    def of(
+        cls,
+        reported: Iterable[Any],
+        observed: Iterable[Any],
+        potentials: Any,
+        given: Iterable[Any] = (),
+    ) -> "Query":
         """The same object for the same variables, for as long as they are among the last few."""
         if not isinstance(potentials, (list, tuple)):
             potentials = [] if potentials is None else [potentials]
@@ -43,6 +49,7 @@ class Query:
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
             list(observed),
             list(potentials),
+            list(given),
         )
         if not any(groups):
             raise ModelError(

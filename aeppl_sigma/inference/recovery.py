@@ -1,18 +1,19 @@
 """One joint draw of summed-out variables for each of many draws of the parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.backend.progress import progress
-from aeppl_sigma.errors import ModelError, TooLarge
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
 from aeppl_sigma.inference.lattice.backends import Host
 from aeppl_sigma.inference.lattice.core import Dependence
 from aeppl_sigma.inference.lattice.draws import complete, draw_lattice
 from aeppl_sigma.inference.lattice.posterior import ModelPosterior
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
-from aeppl_sigma.inference.methods import Loopy, Method, as_method
+from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
 from aeppl_sigma.inference.query import Query, as_input, as_mapping, input_values
+from aeppl_sigma.model.reader import Source
 
 import numpy as np
 
@@ -28,14 +29,19 @@ def draw_given(
 ) -> list[np.ndarray]:
     """For each of `variables`, one draw for each row of the arrays in `given`.
 
-    Random keys of `given` count as observed, and the others as symbolic inputs.
+    The keys of `given` are random variables, or symbolic inputs.
     """
     method, rng = as_method(method), np.random.default_rng(seed)
     if isinstance(method, Loopy):
         raise ModelError("Loopy propagation defines no joint law to draw from. Use Auto().")
-    random = [key for key in given if key.owner is not None]
-    query = Query.of(variables, [*realized, *random], potentials)
+    # A draw matters to the latents above it through its density, and otherwise only as a value.
+    random = [key for key in given if key.owner and _has_latent_parents(key, given)]
+    plain = [key for key in given if key.owner and key not in random]
+    query = Query.of(variables, [*realized, *random], potentials, plain)
     source = query.source
+    count = len(next(iter(given.values())))
+    if not count:
+        raise ModelError("There are no parameter draws to recover anything for.")
     first = {key: rows[0] for key, rows in given.items()}
     fixed = {**as_mapping(inputs, "inputs"), **{k: v for k, v in first.items() if k not in random}}
     values = input_values(source, [*realized.values(), *(first[key] for key in random)], fixed)
@@ -47,7 +53,6 @@ def draw_given(
         for key in given
         if key in keys
     }
-    count = len(next(iter(given.values())))
 
     def values_at(draw: int) -> list[Any]:
         return [rows[i][draw, ...] if i in rows else value for i, value in enumerate(values)]
@@ -65,6 +70,11 @@ def draw_given(
             found.append([draws[variable] for variable in variables])
             advance(1)
     return [np.concatenate(parts) for parts in zip(*found)]
+
+
+def _has_latent_parents(variable: Any, given: Collection[Any]) -> bool:
+    others = [key for key in given if key is not variable and key.owner]
+    return len(Source([variable], given=others).random) > 1
 
 
 def _all_at_once(
@@ -91,12 +101,15 @@ def _all_at_once(
         return None
     if guarded and not all(model.holds_for(values_at(draw)) for draw in range(count)):
         return None
-    validity = specialised.plan(values, method, first_resolution(method), varying)[1]
-    for draw in range(count):
-        validity.check_states(values_at(draw))
 
     points = np.concatenate([x.reshape(count, -1) for x in rows.values()], 1).astype(float_dtype())
-    target = Solver(design, values, method, Host(), rng).lattice_for(points)
+    try:
+        target = Solver(design, values, method, Host(), fixed_seed(rng)).lattice_for(points)
+    except ImpossibleEvidence:
+        # Invalid parameters look like impossible data, and have the more useful message.
+        for draw in range(count):
+            specialised.checked_design(values_at(draw), method, first_resolution(method), varying)
+        raise
     draws = draw_lattice(target, points, np.arange(count), rng)
     draws = complete(design.core, specialised.forward, values, draws, count, rng)
     results = specialised.forward.evaluate(values, draws, outputs)

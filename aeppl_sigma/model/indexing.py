@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import constant, leaves
+from aeppl_sigma.backend.graphs import constant, leaves, placeholder
 
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.op import Op
 from aesara.tensor.shape import specify_broadcastable
 from aesara.tensor.subtensor import (
     AdvancedIncSubtensor,
@@ -110,10 +111,17 @@ def positions_along(x: TensorVariable, axis: int, ndim: int) -> Index:
 
 
 def index_with(x: TensorVariable, indices: Sequence[Index]) -> TensorVariable:
-    """``x[indices]`` for one array index on each axis, with axes of length 1 known as such."""
+    """``x[indices]`` for one array index on each axis, with its static shape."""
     tensors = [constant(i, "int64") if isinstance(i, np.ndarray) else i for i in indices]
     shapes = zip(*(tensor.type.shape for tensor in tensors))
-    return pinned(AdvancedSubtensor()(x, *tensors), [1 if {*s} == {1} else None for s in shapes])
+    shape = [None if None in sizes else (0 if 0 in sizes else max(sizes)) for sizes in shapes]
+    return typed(AdvancedSubtensor(), [x, *tensors], shape, x.dtype)
+
+
+def typed(op: Op, inputs: Sequence[Variable], shape: Sequence[Any], dtype: str) -> TensorVariable:
+    """The output of `op`, with the static shape that Aesara does not infer. Fusion relies on it."""
+    static = [None if size is None or isinstance(size, Variable) else int(size) for size in shape]
+    return Apply(op, inputs, [placeholder(static, dtype)]).outputs[0]
 
 
 def pinned(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:

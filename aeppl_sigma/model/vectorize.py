@@ -7,7 +7,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.model import indexing
-from aeppl_sigma.model.indexing import ShapeOf, padded, pinned
+from aeppl_sigma.model.indexing import ShapeOf, padded, pinned, typed
 from aeppl_sigma.ops.map_rows import MapRows
 
 import aesara.tensor as at
@@ -130,7 +130,9 @@ def broadcast(x: TensorVariable, shape: Sequence[Any]) -> TensorVariable:
     ]
     if not any(grows):
         return x
-    return at.alloc(x, *(size if grows[a] else _size(x, a) for a, size in enumerate(shape)))
+    sizes = [size if grows[axis] else _size(x, axis) for axis, size in enumerate(shape)]
+    lengths = [n if isinstance(n, Variable) else constant(n, "int64") for n in sizes]
+    return typed(Alloc(), [x, *lengths], sizes, x.dtype)
 
 
 def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
@@ -139,7 +141,7 @@ def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
     if any(isinstance(size, Variable) for size in sizes) and 0 in shape:
         return x.reshape(sizes, ndim=len(sizes))
     static = [-1 if isinstance(size, Variable) else size for size in sizes]
-    return pinned(Reshape(len(static))(x, constant(static, "int64")), static)
+    return typed(Reshape(len(static)), [x, constant(static, "int64")], sizes, x.dtype)
 
 
 @_register(Elemwise)

@@ -22,7 +22,8 @@ moments = [np.hstack([getattr(post[x], name) for x in latents]) for name in ("me
 
 NUMPYRO = """
 import jax
-draws = np.asarray(models.numpyro_draws(models.SCHOOLS, jax.random.key(0), models.SCHOOLS["y"], 2000))
+data = models.SCHOOLS
+draws = np.asarray(models.numpyro_draws(data, jax.random.key(0), data["y"], 2000))
 moments = [draws.mean(0), draws.std(0)]
 """
 

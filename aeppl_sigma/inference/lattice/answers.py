@@ -49,7 +49,7 @@ class Answers:
 
     def target(self, layout: Layout) -> Target:
         """On the solution's values."""
-        grids = layout.new_grids(np.random.default_rng(self.seed))
+        grids = layout.new_grids(np.random.default_rng(self.seed)) if layout.locals else []
         target = Target(layout, self.values, self.backend, grids)
         target.start_chains_from(self.solution.rows.points[self.solution.log_weights.argmax()])
         return target

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from aeppl_sigma.inference.lattice.layout import Grids
@@ -112,13 +113,14 @@ def _of_states(states: Any, probs: np.ndarray, error: np.ndarray) -> Estimate:
 
 def exactly(reading: Reading) -> Estimate:
     """The estimate from the only row."""
-    mean = reading.mean[0, ...]
+    mean = np.array(
+        reading.mean[0], reading.mean.dtype if reading.mean.dtype.kind == "f" else float
+    )
     if reading.states is not None:
         return _of_states(reading.states, mean, np.zeros(mean.shape[:-1]))
     variance = 0 if reading.variance is None else reading.variance[0]
-    return Estimate(
-        mean, np.sqrt(np.maximum(variance, 0) + np.zeros_like(mean)), np.zeros(mean.shape)
-    )
+    sd = np.sqrt(np.maximum(variance, 0))
+    return Estimate(mean, sd if sd.shape == mean.shape else sd + 0 * mean, np.zeros(mean.shape))
 
 
 def average(
@@ -131,9 +133,11 @@ def average(
 
     There are no estimates if no row has any weight.
     """
-    outputs = [target.layout.elimination.log_partition, *(x for r in readouts for x in r.outputs)]
-    program = target.program(("average", *readouts), lambda: outputs)
-    ends = np.cumsum([1, *(len(readout.outputs) for readout in readouts)]).tolist()
+    weigh = [target.layout.elimination.log_partition] if log_weights is None else []
+    program = target.program(
+        (*weigh, *readouts), lambda: [*weigh, *(x for each in readouts for x in each.outputs)]
+    )
+    ends = list(accumulate([len(weigh), *(len(readout.outputs) for readout in readouts)]))
     replicates, count = len(rows.seeds), len(rows.points)
     found = np.empty(count) if log_weights is None else log_weights
     sums: list[_Sums] = []
@@ -170,6 +174,8 @@ def average(
 
 def evidence_of(log_weights: np.ndarray, replicates: int) -> tuple[float, float]:
     """The log of the mean weight, and its standard error."""
+    if len(log_weights) == 1:
+        return float(log_weights[0]), 0.0
     top = log_weights.max()
     means = np.exp(log_weights - top).reshape(replicates, -1).mean(1)
     spread = means.std(ddof=1) / means.mean() if replicates > 1 else 0.0

@@ -148,6 +148,20 @@ class Core:
         return [site for site in self.sites if not is_discrete(site)]
 
     @cached_property
+    def chained(self) -> set[Site]:
+        """The sites of chains, and those that do nothing but start one."""
+        found = {site for site in self.sites if site.time_axis is not None}
+        for chain in self.model.chains:
+            steps = [param for draw in chain.draws for param in draw.law.params]
+            throughout = self.reads(*steps, *chain.sequences.values())
+            for state in chain.states:
+                starts = [self.site_of[v] for v in self.reads(state.initial) - throughout]
+                lags = len(self.model.examples.value(state.initial))
+                if len(starts) <= lags:
+                    found.update(site for site in starts if not site.law.event_ndim)
+        return found
+
+    @cached_property
     def terms(self) -> list[TensorVariable]:
         """Tensors whose sums add up to the log joint density of the states and coordinates."""
         continuous = {site.latent: self.coordinates(site) for site in self.continuous}

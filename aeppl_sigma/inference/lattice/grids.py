@@ -1,11 +1,15 @@
 """Stratified particles of a heavy-tailed law, and how a local proposal is refitted to them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.ops import log_contract
 
+import aesara.tensor as at
 import numpy as np
+from aesara.tensor.var import TensorVariable
 
 
 @dataclass(frozen=True)
@@ -41,36 +45,36 @@ def draw_grid(count: int, size: int, rng: np.random.Generator) -> tuple[np.ndarr
 
 
 def refit(
-    xp: Any, centre: Any, spread: Any, grid: tuple[Any, Any], log_belief: Any
-) -> tuple[Any, Any, Any]:
-    """The next centre and spread ``(rows, count)``, and for each row how far they moved.
+    nodes: TensorVariable, log_weights: TensorVariable, log_belief: TensorVariable
+) -> tuple[TensorVariable, TensorVariable]:
+    """Where the next proposal lies and how wide it is, ``(rows, count)``, in units of the last.
 
-    They match the moments of the belief, without trusting it below the grid's own resolution.
+    It matches the moments of the belief, without trusting it below the grid's own resolution.
     """
-    nodes, log_weights = grid
-    top = log_belief.max(-1, keepdims=True)
-    alive = xp.isfinite(top[..., 0])
-    relative = xp.where(alive[..., None], log_belief - top, 0)
-    weights = xp.exp(relative) + _hidden_peaks(xp, relative)
-    weights /= weights.sum(-1, keepdims=True)
+    top = log_contract([log_belief], (2,), "max")
+    relative = log_belief - top[:, :, None]
+    nodes, log_weights = nodes[None], log_weights[None]
+    weights, extra = at.exp(relative), _hidden_peaks(relative)
 
-    move = (weights * nodes).sum(-1)
-    # A weight is the width of its cell.
-    blur = 0.04 * xp.exp(2 * log_weights)
-    variance = (weights * ((nodes - move[..., None]) ** 2 + blur)).sum(-1)
+    def total(term: Callable[[TensorVariable, TensorVariable], Any]) -> TensorVariable:
+        inner = extra * term(nodes[:, :, 1:-1], log_weights[:, :, 1:-1])
+        return (weights * term(nodes, log_weights)).sum(2) + inner.sum(2)
+
+    mass = weights.sum(2) + extra.sum(2)
+    move = total(lambda x, _: x) / mass
+    # A grid's weight is the width of its cell.
+    variance = total(lambda x, w: at.square(x - move[:, :, None]) + at.exp(2 * w) / 25)
     # Mass at an end of the grid may lie anywhere beyond it.
-    variance += (weights[..., 0] + weights[..., -1]) * move**2
-    move, scale = xp.where(alive, move, 0), xp.where(alive, xp.sqrt(variance), 1)
-    change = (xp.abs(move) + xp.abs(xp.log(scale))).max(-1, initial=0)
-    return centre + spread * move, spread * scale, change
+    variance += (at.exp(relative[:, :, 0]) + at.exp(relative[:, :, -1])) * at.square(move)
+    alive = at.abs(top) < np.inf
+    return at.switch(alive, move, 0), at.switch(alive, at.sqrt(variance / mass), 1)
 
 
-def _hidden_peaks(xp: Any, relative: Any) -> Any:
-    """Weight for local maxima so sharp that a second mode could hide between their neighbours."""
-    middle = relative[..., 1:-1]
-    left, right = middle - relative[..., :-2], middle - relative[..., 2:]
+def _hidden_peaks(relative: TensorVariable) -> TensorVariable:
+    """Weight for inner maxima so sharp that a second mode could hide between their neighbours."""
+    middle = relative[:, :, 1:-1]
+    left, right = middle - relative[:, :, :-2], middle - relative[:, :, 2:]
     # Twice the most by which a parabola through three points can exceed the middle one.
     hidden = (left + right) / 4
-    peak = (left > 0) & (right > 0) & (hidden > 2) & (middle < 0) & xp.isfinite(hidden)
-    weights = 0.3 * xp.exp(xp.where(peak, xp.minimum(middle + hidden - 2, 0), -np.inf))
-    return xp.pad(weights, ((0, 0), (0, 0), (1, 1)))
+    peak = (left > 0) & (right > 0) & (hidden > 2) & (middle < 0) & (hidden < np.inf)
+    return at.switch(peak, at.exp(at.minimum(middle + hidden - 2, 0)) / 3, 0)

@@ -275,7 +275,7 @@ class _Attempt:
             start += len(own)
             # A row without weight may hold overflows, so a sound one stands in for it.
             sound = xp.where(own != 0, xp.arange(len(own)), abs(own).argmax())
-            gradients = self.target.call(program, [x[sound] for x in rows], self.grids[0], own)[1:]
+            gradients = self.target.call(program, [x[sound] for x in rows], self.grids[0], own)
             totals = [total + xp.where(own.any(), g, 0) for total, g in zip(totals, gradients)]
         return [value, *(xp.asarray(total) for total in totals)]
 

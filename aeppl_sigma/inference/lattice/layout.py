@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from aeppl_sigma.backend.building import building
@@ -11,13 +11,14 @@ from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.graph.tables import Block, Slot, Table
 from aeppl_sigma.inference.elimination import Elimination, eliminate
 from aeppl_sigma.inference.lattice.core import Core, plate_of
-from aeppl_sigma.inference.lattice.grids import draw_grid
+from aeppl_sigma.inference.lattice.grids import draw_grid, refit
 from aeppl_sigma.inference.lattice.guesses import guesses
 from aeppl_sigma.inference.lattice.states import bind_states
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Lifted, Lifter, factor_tables
 from aeppl_sigma.model.lifting.lifted import Axis
 from aeppl_sigma.model.vectorize import reshaped
+from aeppl_sigma.ops import log_contract
 
 import aesara.tensor as at
 import numpy as np
@@ -57,7 +58,10 @@ class Local:
     def table(self) -> Table:
         """One over the proposal's density and the number of particles."""
         count = self.block.count
-        log_weights = at.log(self.spread)[:, :, None] + self.log_weights[None]
+        # Particles that rounding makes equal would each count a narrow peak at its full height.
+        distinct = self.spread > abs(self.centre) * as_float(16 * np.finfo(self.centre.dtype).eps)
+        log_spread = at.switch(distinct, at.log(self.spread), as_float(-np.inf))
+        log_weights = log_spread[:, :, None] + self.log_weights[None]
         return Table((Slot(self.block, np.arange(count)),), count, log_weights)
 
 
@@ -159,17 +163,27 @@ class Layout:
     def cells(self) -> float:
         """The work of one row."""
         data = sum(math.prod(variable.type.shape) for variable in self.core.model.inputs)
-        return self.elimination.cells + self._term_cells + data
+        return self.elimination.cells + self._term_cells + data + 1
 
     @cached_property
     def bytes_per_row(self) -> float:
         """The memory of one row."""
         latents = sum(math.prod(latent.type.shape) for latent in self.core.site_of)
-        return self.elimination.bytes_per_row + 24 * (self.lifter.limits.largest + latents)
+        return self.elimination.bytes_per_row + 24 * (self.lifter.limits.largest + latents + 1)
 
     def new_grids(self, rng: np.random.Generator) -> Grids:
         """A grid for each local, with fresh shifts."""
         return [draw_grid(each.block.count, each.block.size, rng) for each in self.locals]
+
+    def next_proposals(self, log_beliefs: Sequence[TensorVariable]) -> list[TensorVariable]:
+        """Each local's centre and spread after a refit, and then how far each row's have moved."""
+        outputs, changes = [], [as_float(np.zeros(1))]
+        for local, log_belief in zip(self.locals, log_beliefs):
+            move, scale = refit(local.nodes, local.log_weights, log_belief)
+            outputs += [local.centre + local.spread * move, local.spread * scale]
+            if local.block.count:
+                changes.append(log_contract([abs(move) + abs(at.log(scale))], (1,), "max"))
+        return [*outputs, reduce(at.maximum, changes)]
 
     def first_proposals(self) -> list[TensorVariable]:
         """The centre and spread of each local, from its prior in each row."""

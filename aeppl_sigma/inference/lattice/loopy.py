@@ -9,7 +9,6 @@ from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, NotConverged, TooLarge
 from aeppl_sigma.inference.lattice.averages import exactly
 from aeppl_sigma.inference.lattice.draws import as_draws
-from aeppl_sigma.inference.lattice.grids import refit
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.marginals import ContinuousMarginal, finite_marginal
 from aeppl_sigma.inference.lattice.moments import Moments
@@ -26,6 +25,7 @@ from aeppl_sigma.model.lifting import tabulate
 from aeppl_sigma.model.reader import Source
 from aeppl_sigma.ops import compile_graph
 
+import aesara.tensor as at
 import numpy as np
 
 _PARTICLES = (64, 48, 32, 24, 16)
@@ -90,33 +90,30 @@ class Propagated:
 
     def _fit(self, values: Sequence[Any], rng: np.random.Generator) -> None:
         layout = self.layout
-        self.arguments, grids = first_arguments(layout, values, rng)
+        self.arguments = first_arguments(layout, values, rng)
         start = len(values) + 1
-        self.settled = False
+
+        def build() -> Any:
+            beliefs = [placeholder((1, x.block.count, x.block.size)) for x in layout.locals]
+            outputs = layout.next_proposals([at.log(belief) for belief in beliefs])
+            return compile_graph([*layout.inputs, *beliefs], outputs)
+
         for _ in range(_REFITS):
             self.beliefs = self.propagation(self.arguments, progress=self.progress)
-            proposals, change = [], 0.0
-            for position, (local, grid) in enumerate(zip(layout.locals, grids)):
-                centre, spread = self.arguments[start + 2 * position : start + 2 * position + 2]
-                with np.errstate(all="ignore"):
-                    log_belief = np.log(self.beliefs.belief(local.block))
-                    *proposal, moved = refit(np, centre, spread, grid, log_belief)
-                proposals += [x.astype(float_dtype()) for x in proposal]
-                change = max(change, moved.max())
-            if change < _SETTLED:
-                self.settled = True
+            found = [self.beliefs.belief(x.block).astype(float_dtype()) for x in layout.locals]
+            *proposals, change = layout.cached("loopy refit", build)(*self.arguments, *found)
+            self.settled = bool(change[0] < _SETTLED)
+            if self.settled:
                 return
             self.arguments[start : start + len(proposals)] = proposals
 
 
-def first_arguments(
-    layout: Layout, values: Sequence[Any], rng: np.random.Generator
-) -> tuple[list, Any]:
-    """The values of the layout's inputs with each local's particles on its prior, and the grids."""
+def first_arguments(layout: Layout, values: Sequence[Any], rng: np.random.Generator) -> list[Any]:
+    """The values of the layout's inputs, with each local's particles on its prior."""
     rows, grids = [*values, np.empty((1, 0), float_dtype())], layout.new_grids(rng)
     inputs = [*layout.core.model.inputs, layout.points]
     start = layout.cached("priors", lambda: compile_graph(inputs, layout.first_proposals()))
-    return [*rows, *start(*rows), *(x for grid in grids for x in grid)], grids
+    return [*rows, *start(*rows), *(x for grid in grids for x in grid)]
 
 
 def loopy_posterior(

@@ -49,16 +49,18 @@ def climb(target: Target, starts: Any, spread: Any) -> tuple[Any, Any, Any]:
         curvature = (move * change).sum(1)
         bent = better & (curvature > 0)
         scaled = move / xp.where(bent, curvature, 1)[:, None]
-        left = np.eye(dimension) - scaled[:, :, None] * change[:, None, :]
-        updated = left @ inverse @ left.transpose(0, 2, 1) + scaled[:, :, None] * move[:, None, :]
-        bent &= xp.isfinite(updated).all((1, 2))
+        pulled = (inverse @ change[..., None])[..., 0]
+        half = (move + scaled * (change * pulled).sum(1, keepdims=True)) / 2 - pulled
+        update = scaled[:, :, None] * half[:, None, :]
+        updated = inverse + update + update.transpose(0, 2, 1)
+        bent &= xp.isfinite(half).all(1) & (xp.einsum("nii->ni", updated) > 0).all(1)
         inverse = xp.where(bent[:, None, None], updated, inverse * (1 + better)[:, None, None])
 
         taken = xp.minimum(length, radius)
         radius = xp.where(better, xp.maximum(radius, 3 * taken), taken / 4)
         x = xp.where(better[:, None], x + move, x)
         f, g = xp.where(better, new_f, f), xp.where(better[:, None], new_g, g)
-        expected = xp.einsum("ni,nij,nj->n", g, inverse, g)
+        expected = (g * (inverse @ g[..., None])[..., 0]).sum(1)
         stuck = ~better & ~((g * move).sum(1) > _ARRIVED / 20)
         return [x, f, g, inverse, radius], ~(expected > _ARRIVED) | stuck
 

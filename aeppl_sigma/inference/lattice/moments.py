@@ -13,6 +13,7 @@ from aeppl_sigma.model.laws.base import Law
 
 import aesara.scalar as aes
 import aesara.tensor as at
+import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
@@ -104,7 +105,7 @@ class _Prediction:
             return mean, variance
         if not self._scales_entries(expression, latent):
             return None
-        zero = at.zeros_like(mean)
+        zero = as_float(np.zeros(shape_of(site)))
         values = [mean, zero, at.sqrt(variance)]
         middle, base, moved = (graphs.replace([expression], {latent: x})[0] for x in values)
         return middle, at.square(moved - base)

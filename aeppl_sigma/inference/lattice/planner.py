@@ -99,7 +99,7 @@ class Design:
 
     def layout(self, states: Mapping[Site, range], particles: int, chains: int = 1) -> Layout:
         """With `particles` for each local coordinate, and `chains` times as many in a chain."""
-        counts = {s: particles * (1 if s.time_axis is None else chains) for s in self.local}
+        counts = {s: particles * (chains if s in self.core.chained else 1) for s in self.local}
         key = (*states.items(), *counts.values())
         if key not in self._layouts:
             arguments = self.core, self.shared, dict(states), counts, self.memory, self.varying
@@ -177,6 +177,7 @@ def _check_reach(core: Core, shared: Sequence[Site]) -> None:
 def _obviously_global(core: Core) -> list[Site]:
     """The latents outside plates, except those that form a thin graph, such as named steps."""
     single = [site for site in core.continuous if math.prod(plate_of(site)) == 1]
+    single = [site for site in single if site not in core.chained]
     if _dimension(core, single) <= _ALL_GLOBAL:
         return single
     shared = {site for site in single if _dimension(core, [site]) != 1}
@@ -211,7 +212,7 @@ def _awkward(layout: Layout) -> list[Site]:
             for slot in table.slots
             if blocks.count(slot.block) > 1 and table.count > 0 and np.ptp(slot.entries) == 0
         ]
-        chained = any(site_of[block].time_axis is not None for block in blocks)
+        chained = any(site_of[block] in layout.core.chained for block in blocks)
         found = blocks if len(blocks) > _LOCAL_AXES else [] if chained else fixed
         if fitting := [site_of[b] for b in found if _dimension(layout.core, [site_of[b]]) <= room]:
             return fitting

@@ -29,7 +29,7 @@ from aeppl_sigma.inference.lattice.report import plan_of
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution, largest_share
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
-from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.methods import Method, fixed_seed
 from aeppl_sigma.inference.plan import Plan
 from aeppl_sigma.inference.posterior import Posterior, Values
 from aeppl_sigma.model.laws import numeric
@@ -128,19 +128,20 @@ class ModelPosterior(SourcePosterior):
         progress: bool,
     ) -> None:
         self.source, self.values, self._method, self._device = source, values, method, device
-        self._seed = int(np.random.default_rng(seed).integers(1 << 62))
+        self._seed = fixed_seed(seed)
         self._solve(specialised, progress)
         if failure := self._answers.solution.failure:
             self.converged = False
             raise NotConverged(self._advice(failure), self)
 
     def _solve(self, specialised: Specialised, progress: bool) -> None:
+        self._guards = len(specialised.model.guards)
         design = specialised.checked_design(
             self.values, self._method, first_resolution(self._method)
         )
-        backend, rng = Host(self._device), np.random.default_rng(self._seed)
+        backend = Host(self._device)
         with progress_bar("particles", enabled=progress) as advance:
-            solver = Solver(design, self.values, self._method, backend, rng, advance)
+            solver = Solver(design, self.values, self._method, backend, self._seed, advance)
             solution = solver.solve()
         self.specialised, self.core, self._tolerance = specialised, design.core, solver.tolerance
         self._answers = Answers(design, solution, self.values, backend, self._seed)
@@ -162,8 +163,8 @@ class ModelPosterior(SourcePosterior):
 
     def _planned(self, ask: Callable[[], Any]) -> Any:
         """What `ask` gives, on plans that are sure to hold for this posterior's inputs."""
-        result = ask()
-        if self.specialised.model.holds_for(self.values):
+        result, model = ask(), self.specialised.model
+        if len(model.guards) == self._guards or model.holds_for(self.values):
             return result
         # A plan for a later question fixed a size or an index at another call's value.
         vars(self).pop("_draws", None)
@@ -183,11 +184,10 @@ class ModelPosterior(SourcePosterior):
     def _marginal(self, name: str, key: Any) -> Marginal:
         expression = self._translate(key)
         estimate = self._answers.estimate(expression)
-        if estimate is not None and largest_share(estimate.error, estimate) <= self._tolerance:
-            return self._wrap(name, expression, estimate, on_lattice=True)
-        if (
-            estimate is not None
-            and self.core.site_of.get(expression) in self._answers.solution.estimates
+        if estimate is not None and (
+            self.exact
+            or self.core.site_of.get(expression) in self._answers.solution.estimates
+            or largest_share(estimate.error, estimate) <= self._tolerance
         ):
             return self._wrap(name, expression, estimate, on_lattice=True)
         return self._wrap(name, expression, self._by_draws(expression), on_lattice=False)
@@ -213,7 +213,7 @@ class ModelPosterior(SourcePosterior):
         count = int(
             max(min(_DRAW_CELLS / max(entries, 1), 40000 if self.exact else 8000), least, 8)
         )
-        rng = np.random.default_rng(self._seed)
+        rng = np.random.default_rng([self._seed, 1])
         draws, rows = self._answers.draw(self.specialised.forward, min(count, 1 << 21), rng)
         count = min(count, 1 << 21)
         share = math.sqrt(1 / count + 1 / rows + self._answers.solution.bias[1] ** 2)

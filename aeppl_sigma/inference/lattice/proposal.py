@@ -98,8 +98,9 @@ class Proposal:
     def draw(
         self, count: int, copies: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`copies` independent sets of about `count` points, end to end, and their log density."""
-        counts = np.maximum(np.rint(self.shares * count), 1).astype(int)
+        """`copies` independent sets of `count` points, end to end, and their log density."""
+        spare = max(count - len(self.shares), 0)
+        counts = 1 + np.diff(np.rint(self.shares.cumsum() * spare), prepend=0).astype(int)
         dimension = self.centres.shape[1]
         parts = [
             centre + quasi_random(n, dimension, copies, rng) @ factor.T

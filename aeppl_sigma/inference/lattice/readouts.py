@@ -104,6 +104,8 @@ class OnLattice:
     def moments(self, results: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
         """The mean and the variance over the lattice, ``(rows, *shape)``."""
         rows = max(map(len, results), default=1)
+        if len(results) == 1 and results[0].shape[1] == self.count:
+            return results[0].reshape(rows, *self.shape), None
         mean, variance = np.empty((rows, self.count)), None
         for positions, values, probs in self.groups(results):
             if probs is None:

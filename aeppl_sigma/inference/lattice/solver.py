@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, NotConverged, TooLarge
@@ -22,6 +23,8 @@ import numpy as np
 _WORK = 2e10
 """The lattice cells that refinement may visit at the default tolerance, for all but huge rows."""
 
+_ONE_ROW = Rows(np.empty((1, 0)), np.zeros(1), np.zeros(1, int))
+_DEFAULT_TOLERANCE = Auto().tolerance
 _MAX_ROWS = 1 << 19
 _MAX_PARTICLES = 4096
 _MAX_STARTS = 2048
@@ -129,19 +132,23 @@ class Solver:
     values: Sequence[Any]
     method: Method
     backend: Host
-    rng: np.random.Generator
+    seed: int
     advance: Callable[[int], Any] | None = None
     _targets: list[Target] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.refines = isinstance(self.method, Auto)
         self.tolerance = (
-            self.method.tolerance if isinstance(self.method, Auto) else Auto().tolerance
+            self.method.tolerance if isinstance(self.method, Auto) else _DEFAULT_TOLERANCE
         )
         self.states = self.design.first_states(self.design.discrete, self.values)
         self.particles, self.chains = first_resolution(self.method)
         self._modes: list[Mode] = []
         self._spent = 0.0
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
 
     def solve(self) -> Solution:
         """Grow windows and grids until they hold the posterior, and the rows until they suffice."""
@@ -150,8 +157,8 @@ class Solver:
             if target.layout.dimension:
                 solution = self._with_global_latents(target)
             else:
-                replicates = 8 if target.layout.locals else 1
-                rows = Rows.of(np.empty((replicates, 0)), 0.0, replicates, self.rng)
+                sampled = target.layout.locals
+                rows = Rows.of(np.empty((8, 0)), 0.0, 8, self.rng) if sampled else _ONE_ROW
                 solution = self._checked(target, self._read(target, rows))
             if solution is not None:
                 return self._judged(solution)
@@ -178,7 +185,9 @@ class Solver:
 
     def _target(self, particles: int) -> Target:
         layout = self.design.layout(self.states, particles, self.chains)
-        target = Target(layout, self.values, self.backend, layout.new_grids(self.rng))
+        target = Target(
+            layout, self.values, self.backend, layout.new_grids(self.rng) if layout.locals else []
+        )
         target.advance = self.advance
         self._spent += sum(old.work for old in self._targets[:-1])
         self._targets[:-1] = []
@@ -188,7 +197,7 @@ class Solver:
     def _affordable(self, target: Target) -> float:
         """The number of rows that the remaining work pays for."""
         cells = target.layout.cells * (4 if target.layout.locals else 1)
-        effort = np.clip((Auto().tolerance / self.tolerance) ** 2, 1, 30)
+        effort = np.clip((_DEFAULT_TOLERANCE / self.tolerance) ** 2, 1, 30)
         spent = self._spent + sum(each.work for each in self._targets)
         budget = effort * max(_WORK, 6000 * cells)
         return min((budget - spent) / cells, effort * _MAX_ROWS)
@@ -204,6 +213,8 @@ class Solver:
     def _defined(self, log_weights: np.ndarray) -> np.ndarray:
         """The rare NaN is an overflow at a far particle. More of them are the model's fault."""
         undefined = ~(log_weights < np.inf)
+        if not undefined.any():
+            return log_weights
         if undefined.mean() > 0.1:
             raise ModelError(
                 "The log density is NaN or +inf for values that the latents can take. Check the "
@@ -383,7 +394,9 @@ class Solver:
     def _shortfall(self, solution: Solution) -> float:
         """By what factor there are too few rows. Errors count only with many effective ones."""
         weights = normalised(np, solution.log_weights)
-        needed = (0.2 if solution.layout.dimension <= 2 else 1) / max(self.tolerance, 0.03) ** 2
+        needed = (0.2 if solution.layout.dimension <= 2 else 1) / max(
+            self.tolerance, _DEFAULT_TOLERANCE
+        ) ** 2
         room = 0.85 if solution.layout.locals else 0.99
         errors = (solution.worst()[0] / (room * self.tolerance)) ** 2
         return max(errors, needed * (weights @ weights), weights.max() * np.sqrt(needed) * 3)

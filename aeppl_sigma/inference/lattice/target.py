@@ -1,11 +1,11 @@
 """The log density of the global latents, with everything else summed out in each row."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
-from aeppl_sigma.inference.lattice.grids import refit
 from aeppl_sigma.inference.lattice.layout import Grids, Layout
 
 import aesara
@@ -16,6 +16,9 @@ from aesara.tensor.var import TensorVariable
 _CHUNK_BYTES = 32e6
 _CHUNK_CELLS = 2e8
 _MAX_ROWS = 8192
+_CHEAP_CELLS = 2e4
+_LONG_WORK = 5e8
+"""No progress is reported before this many cells: a first call's compiler run is no long work."""
 
 REFIT_ROUNDS = 60
 """The most rounds in which local proposals are refitted."""
@@ -73,15 +76,21 @@ class Target:
         """`program` on rows that have their proposals. Each result has that many rows, or one."""
         count = len(rows[0])
         self.work += count * self.layout.cells
-        if self.advance:
+        if self.advance and self.work > _LONG_WORK:
             self.advance(count)
         shared = [x for grid in grids for x in grid]
-        if getattr(self.backend, "device", "cpu") == "cpu" or extra:
+        size = self._padded(count)
+        if size == count or extra or self.backend.traced:
             return program(*self.values, *rows, *shared, *extra)
-        # JAX compiles anew for each number of rows.
-        padded = np.arange(1 << max(count - 1, 0).bit_length()) % count
-        results = program(*self.values, *(x[padded] for x in rows), *shared)
-        return [np.asarray(result)[:count] for result in results]
+        repeats = np.minimum(np.arange(size), count - 1)
+        results = program(*self.values, *(x[repeats] for x in rows), *shared)
+        return [result[:count] for result in results]
+
+    def _padded(self, count: int) -> int:
+        """One of a few numbers of rows, as kernels plan anew for each, and JAX compiles anew."""
+        if not self.layout.dimension:
+            return count
+        return 1 << (max(count, min(int(_CHEAP_CELLS / self.layout.cells), 16)) - 1).bit_length()
 
     def with_proposals(self, points: Any) -> Arrays:
         """`points`, followed by the local proposals that are fitted to each."""
@@ -105,21 +114,17 @@ class Target:
         return rows + state
 
     def _refit(self, rows: Arrays, state: Arrays) -> tuple[Arrays, Any]:
-        layout, xp = self.layout, self.backend.xp
-        program = self.program(
-            "refit", lambda: [layout.elimination.log_belief(each.block) for each in layout.locals]
-        )
-        new, change = [], 0
-        beliefs = self.call(program, rows + state, self.grids)
-        for centre, spread, grid, belief in zip(state[::2], state[1::2], self.grids, beliefs):
-            *proposal, moved = refit(xp, centre, spread, grid, belief)
-            new += proposal
-            change = xp.maximum(change, moved)
+        *new, change = self.call(self.program("refit", self._refitted), rows + state, self.grids)
         return new, ~(change > self.settled)
+
+    def _refitted(self) -> list[TensorVariable]:
+        belief = self.layout.elimination.log_belief
+        return self.layout.next_proposals([belief(local.block) for local in self.layout.locals])
 
     def start_chains_from(self, point: np.ndarray) -> None:
         """Begin later fits of chains, whose priors say little, where they end at `point`."""
-        chains = [i for i, each in enumerate(self.layout.locals) if each.site.time_axis is not None]
+        chained = self.layout.core.chained
+        chains = [i for i, each in enumerate(self.layout.locals) if each.site in chained]
         if chains and self.layout.dimension:
             fitted = self.with_proposals(point[None])[1:]
             self._warm = {i: fitted[i] for chain in chains for i in (2 * chain, 2 * chain + 1)}
@@ -128,7 +133,8 @@ class Target:
         """Ranges of rows that fit the cache, when each row is taken `copies` times."""
         layout = self.layout
         room = min(_CHUNK_BYTES / layout.bytes_per_row, _CHUNK_CELLS / layout.cells, _MAX_ROWS)
-        size = count if self.backend.traced else max(int(room) // copies, 1)
+        room = 1 << max(int(room).bit_length() - 1, 0)
+        size = count if self.backend.traced else max(room // copies, 1)
         return (slice(start, start + size) for start in range(0, count, size))
 
     @property
@@ -185,14 +191,24 @@ class Target:
         )
 
     def gradient_program(self, inputs: tuple[int, ...]) -> Any:
-        """Given a weight for each row: its value, and the weighted gradient in some inputs."""
-        weights = placeholder((None,))
+        """Given a weight for each row: the weighted gradient of the values in some inputs."""
+        layout, weights = self.layout, placeholder((None,))
+        wrt = [layout.core.model.inputs[position] for position in inputs]
 
         def outputs() -> list[TensorVariable]:
-            value, model = self.layout.elimination.log_partition, self.layout.core.model
-            seed = weights.sum(keepdims=True) if value.broadcastable[0] else weights
-            wrt = [model.inputs[position] for position in inputs]
-            known = {value: seed}
-            return [value, *aesara.grad(None, wrt, known_grads=known, disconnected_inputs="ignore")]
+            value = layout.elimination.log_partition
+            known = {value: weights.sum(keepdims=True) if value.broadcastable[0] else weights}
+            pull = partial(aesara.grad, None, disconnected_inputs="ignore")
+            proposals = [x for local in layout.locals for x in (local.centre, local.spread)]
+            gradients = pull([*wrt, *proposals], known_grads=known)
+            direct = gradients[: len(wrt)]
+            if not proposals:
+                return direct
+            # The inputs also move the proposals, which sit at the fixed point of a refit.
+            refitted = dict(zip(self._refitted(), gradients[len(wrt) :]))
+            try:
+                return [a + b for a, b in zip(direct, pull(wrt, known_grads=refitted))]
+            except (NullTypeGradError, NotImplementedError):
+                return direct  # a chain's beliefs have no gradient, and its finer grid needs none
 
         return self.program(("gradient", inputs), outputs, weights)

@@ -21,9 +21,9 @@ from aeppl_sigma.model.lifting.lifted import (
 )
 from aeppl_sigma.model.vectorize import broadcast, common_size, reshaped
 
-import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
+from aesara.tensor.basic import Join
 from aesara.tensor.var import TensorVariable
 
 
@@ -34,6 +34,8 @@ def take(value: TensorVariable, index: np.ndarray, axis: int) -> TensorVariable:
     if isinstance(value, Constant):
         return constant(value.data.take(index, axis))
     steps = np.diff(index)
+    if len(index) == value.type.shape[axis] and not index[:1].any() and (steps == 1).all():
+        return value
     even = len(index) and index.min() >= 0 and (steps == steps[:1]).all() and (steps[:1] > 0).all()
     chosen = slice(int(index[0]), int(index[-1]) + 1, int(steps[:1].sum()) or 1) if even else index
     result = ops.take(value, chosen, axis)
@@ -152,10 +154,9 @@ def join(parts: Sequence[Lifted], axis: int, dtype: str) -> Lifted:
         broadcast(value, [*target[:joined], part.shape[axis], *target[joined + 1 :]])
         for value, part in zip(values, parts)
     ]
-    value = at.join(joined, *values).astype(dtype)
     target[joined] = shape[axis]
-    ones = [size if isinstance(size, int) else None for size in target]
-    return Lifted(indexing.pinned(value, ones), tuple(shape), tuple(axes))
+    inputs = [constant(joined), *(value.astype(dtype) for value in values)]
+    return Lifted(indexing.typed(Join(), inputs, target, dtype), tuple(shape), tuple(axes))
 
 
 def _share_axes(parts: Sequence[Lifted]) -> tuple[list[int], list[list[int]]]:
