@@ -1,12 +1,11 @@
 """Turn one of our graphs into a function, without Aesara's rewrites or linkers."""
 
-import gc
 import importlib.util
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.native import build_together, compiling
 from aeppl_sigma.backend.simplify import simplify
@@ -29,18 +28,6 @@ def check_device(device: str) -> None:
     from aeppl_sigma.ops.jax.devices import find_device
 
     find_device(device)
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Python's collector would scan a large graph again and again, and find nothing to free."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def compile_graph(
@@ -72,7 +59,7 @@ def compile_graph(
     [array(7.)]
     """
     check_device(device)
-    with _no_collections():
+    with building():
         fused = fuse(inputs, simplify(inputs, outputs))
         if device == "cpu":
             with compiling(wait):

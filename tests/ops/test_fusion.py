@@ -1,6 +1,8 @@
 """Fused graphs against the same graphs run node by node, and against closed forms."""
 
+import _thread
 import pickle
+import threading
 import tracemalloc
 
 from aeppl_sigma.backend.evaluator import evaluate, toposort
@@ -221,7 +223,7 @@ def test_impossible_cells_and_results_add_nothing_to_a_gradient():
         (lambda x: at.log(at.exp(-x)), -900, -1),
         (lambda x: at.logaddexp(x, x - 1), 900 + np.log1p(np.exp(-1)), 1),
         (lambda x: at.logsumexp(x * np.array([1.0, 2.0])), 1800, 2),
-        (lambda x: at.log(at.special.softmax(x * np.array([1.0, 2.0]), axis=0)).sum(), -900, -1),
+        (lambda x: at.log(at.special.softmax(x * np.array([[1.0, 2.0]]), axis=1)).sum(), -900, -1),
     ],
 )
 def test_expressions_that_overflow_as_written(expression, value, slope):
@@ -242,6 +244,16 @@ def test_a_very_deep_graph():
     for _ in range(1500):
         y, expected = at.tanh(y) + x, np.tanh(expected) + np.arange(3.0)
     np.testing.assert_allclose(compile_graph([x], [y])(np.arange(3.0))[0], expected)
+
+
+def test_ctrl_c_stops_a_contraction_that_would_take_hours():
+    x = at.vector()
+    cells = at.tanh(x[:, None, None] * x[:, None] * x)
+    function = compile_graph([x], [log_contract([cells], [0, 1, 2])])
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, _thread.interrupt_main).start()
+        function(np.ones(30_000 if aesara.config.cxx else 2000))
+    np.testing.assert_allclose(function(np.zeros(2)), np.log(8))
 
 
 def test_a_compiled_graph_pickles():

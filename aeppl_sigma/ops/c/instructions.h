@@ -17,8 +17,8 @@ struct Operand {
   X(add) X(subtract) X(multiply) X(divide) X(negative) X(abs) X(sign) X(floor) X(sqrt)           \
   X(maximum) X(minimum) X(equal) X(not_equal) X(less) X(less_equal) X(switch) X(logadd)          \
   X(scale) X(shrink) X(share) X(exp) X(log) X(log1p) X(multiply_add) X(multiply_subtract)        \
-  X(subtract_product) X(squared_score) X(squared_product) X(keep_below) X(power) X(expm1)        \
-  X(tanh) X(expit) X(softplus) X(log1mexp) X(gammaln) X(digamma) X(erf) X(erfc) X(erfcx) X(sin)  \
+  X(subtract_product) X(squared_score) X(squared_product) X(keep_below) X(expit) X(softplus)     \
+  X(power) X(expm1) X(tanh) X(log1mexp) X(gammaln) X(digamma) X(erf) X(erfc) X(erfcx) X(sin)     \
   X(cos) X(arctan)
 
 #define SIGMA_OPCODE(name) op_##name,
@@ -28,13 +28,14 @@ typedef VecD (*Special)(VecD);
 
 // By opcode, from op_expm1 on.
 static const Special specials[] = {
-    special::expm1,    special::tanh,    special::expit,   special::softplus,
-    special::log1mexp, special::gammaln, special::digamma, special::erf,
-    special::erfc,     special::erfcx,   special::each_lane<::sin>,
-    special::each_lane<::cos>, special::each_lane<::atan>};
+    special::expm1, special::tanh, special::log1mexp, special::gammaln, special::digamma,
+    special::erf, special::erfc, special::erfcx,
+    special::each_lane<::sin>, special::each_lane<::cos>, special::each_lane<::atan>};
 
 // Floats pass through the functions for doubles, half a vector at a time.
-template <class Function> SIGMA_INLINE VecD in_doubles(VecD a, VecD b, Function f) { return f(a, b); }
+template <class Function> SIGMA_INLINE VecD in_doubles(VecD a, VecD b, Function f) {
+  return f(a, b);
+}
 template <class Function> SIGMA_INLINE VecF in_doubles(VecF a, VecF b, Function f) {
   typedef float Half __attribute__((vector_size(SIGMA_VECTOR_BYTES / 2)));
   union Halves {
@@ -42,7 +43,8 @@ template <class Function> SIGMA_INLINE VecF in_doubles(VecF a, VecF b, Function 
     Half half[2];
   } x{a}, y{b};
   for (int i = 0; i < 2; i++) {
-    VecD wide = f(__builtin_convertvector(x.half[i], VecD), __builtin_convertvector(y.half[i], VecD));
+    VecD wide = f(__builtin_convertvector(x.half[i], VecD),
+                  __builtin_convertvector(y.half[i], VecD));
     x.half[i] = __builtin_convertvector(wide, Half);
   }
   return x.whole;
@@ -84,9 +86,10 @@ template <class T> struct Row {
 };
 
 // Runs an instruction into `out`, skipping the rows and vectors along which nothing varies.
+// `exps` is room for one row.
 template <class T>
 Operand execute(int64_t opcode, const Operand& first, const Operand& second, const Operand& third,
-                T* out, int64_t rows, int64_t padded_columns) {
+                T* out, T* exps, int64_t rows, int64_t padded_columns) {
   typedef Vec<T> V;
   if (!(first.row_step | second.row_step | third.row_step)) rows = 1;
   bool varies = first.vector_step | second.vector_step | third.vector_step;
@@ -132,6 +135,16 @@ Operand execute(int64_t opcode, const Operand& first, const Operand& second, con
     SIGMA_CASE(squared_product, ((a - b) * c) * ((a - b) * c))
     SIGMA_CASE(keep_below, a < b ? a : c)
     SIGMA_CASE(power, in_doubles(a, b, special::power))
+    SIGMA_CASE(expit, special::expit(a))
+    case op_softplus:
+      // In two passes: one long chain of dependent steps would keep the core waiting.
+      SIGMA_ROWS {
+        for (int64_t i = 0; i < row.n; i += lanes<T>)
+          store(exps + i, vexp(-vabs(load((const T*)row.a.start + (row.a.vector_step ? i : 0)))));
+        row.b = {(const char*)exps, 0, SIGMA_VECTOR_BYTES};
+        SIGMA_EACH(special::softplus(a, b));
+      }
+      break;
     case op_shrink:
       SIGMA_ROWS {
         if (T r = row.reciprocal(row.b)) SIGMA_EACH(a * r);

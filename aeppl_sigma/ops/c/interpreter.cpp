@@ -27,13 +27,14 @@ static char* matching_data(PyObject* object, const int64_t*& words, int64_t* spa
   if (PyArray_TYPE(array) != *words++ || ndim != *words++ || !PyArray_ISBEHAVED_RO(array))
     return nullptr;
   for (int axis = 0; axis < ndim; axis++)
-    if (PyArray_DIM(array, axis) != words[axis] || PyArray_STRIDE(array, axis) != words[ndim + axis])
+    if (PyArray_DIM(array, axis) != words[axis] ||
+        PyArray_STRIDE(array, axis) != words[ndim + axis])
       return nullptr;
   words += 2 * ndim;
   return PyArray_BYTES(array);
 }
 
-// run(plan, inputs) gives the output, or a tuple of several; or None if the inputs need another plan.
+// run(plan, inputs) gives the output, a tuple of several, or None if it needs another plan.
 static PyObject* run(Arguments args) {
   require(PyBytes_Check(args[0]) && PyTuple_Check(args[1]), "expected a plan and a tuple");
   const Header& plan = *(const Header*)PyBytes_AS_STRING(args[0]);
@@ -46,7 +47,8 @@ static PyObject* run(Arguments args) {
   *next++ = (char*)words;
   words += plan.n_constants;
   for (int64_t i = 0; i < plan.n_inputs; i++)
-    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words, &scalars[i]))) Py_RETURN_NONE;
+    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words, &scalars[i])))
+      Py_RETURN_NONE;
 
   struct Owned {
     PyObject* object;

@@ -9,7 +9,7 @@
 namespace sigma {
 
 constexpr int max_loops = 40;
-constexpr int64_t streamed_bytes = 1 << 20;  // an input larger than this is taken to be out of cache
+constexpr int64_t streamed_bytes = 1 << 20;  // a larger input is taken to be out of cache
 
 // In the plan this is followed by its loops, loads, instructions and stores.
 struct Stage {
@@ -120,11 +120,13 @@ template <class T> class Walk {
   }
 
   void compute_tile() {
+    // The last register of a logsumexp holds nothing from one tile to the next.
+    T* spare = &memory_[(stage_.n_registers + LogSumExp<T>::registers - 1) * size_];
     const Stage::Instruction* step = stage_.instructions();
     for (int64_t i = 0; i < stage_.n_instructions; i++, step++)
       slots_[step->result].operand = execute(
           step->opcode, slots_[step->a].operand, slots_[step->b].operand, slots_[step->c].operand,
-          &memory_[step->result * size_], rows_, round_up_to_lanes<T>(columns_));
+          &memory_[step->result * size_], spare, rows_, round_up_to_lanes<T>(columns_));
   }
 
   void store_tile() {

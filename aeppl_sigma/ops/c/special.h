@@ -1,4 +1,4 @@
-// Special functions on vectors of doubles. Rare arguments go lane by lane through libm.
+// Special functions on vectors, most for doubles alone. Rare arguments go through libm.
 #pragma once
 
 #include <math.h>
@@ -31,15 +31,16 @@ inline VecD tanh(VecD x) {
   return x < 0.0 ? -size : size;
 }
 
-inline VecD expit(VecD x) {
-  VecD e = vexp(-vabs(x));
-  return (x < 0.0 ? e : splat(1.0)) / (1.0 + e);
+template <class V, class T = Scalar<V>> SIGMA_INLINE V expit(V x) {
+  V e = vexp(-vabs(x));
+  return (x < T(0) ? e : splat(T(1))) / (T(1) + e);
 }
 
-inline VecD softplus(VecD x) {
-  VecD e = vexp(-vabs(x));
-  MaskD halved = e > 0.5;
-  return vmax(VecD{}, x) + log_of_parts(halved ? splat(1.0) : VecD{}, halved ? 0.5 * e - 0.5 : e);
+// softplus(x), given e = exp(-|x|).
+template <class V, class T = Scalar<V>> SIGMA_INLINE V softplus(V x, V e) {
+  Mask<T> halved = e > T(0.5);
+  V f = halved ? T(0.5) * e - T(0.5) : e;
+  return vmax(V{}, x) + log_of_parts(halved ? splat(T(1)) : V{}, f);
 }
 
 inline VecD log1mexp(VecD x) { return x < -M_LN2 ? log1p(-exp(x)) : log(-expm1(x)); }
@@ -61,7 +62,8 @@ inline VecD gammaln(VecD x) {
   VecD z = small ? x + 10.0 : x, r = 1.0 / z;
   constexpr double stirling[] = {1.0 / 156,  -691.0 / 360360, 1.0 / 1188, -1.0 / 1680,
                                  1.0 / 1260, -1.0 / 360,      1.0 / 12};
-  VecD result = (z - 0.5) * (vlog(z) - 1.0) + (0.4189385332046727 + r * polynomial(r * r, stirling));
+  VecD correction = 0.4189385332046727 + r * polynomial(r * r, stirling);  // (log 2 pi - 1) / 2
+  VecD result = (z - 0.5) * (vlog(z) - 1.0) + correction;
   if (!any_lane(small)) return result;
   result = small ? result - vlog(rising(x)) : result;
   result = ((x == 1.0) | (x == 2.0)) ? VecD{} : result;
@@ -121,7 +123,8 @@ inline VecD erfc(VecD x) {
 inline VecD erf(VecD x) {
   VecD series = splat(1.0);
 #pragma GCC unroll 13
-  for (int k = 13; k > 0; k--) series = 1.0 - series * (x * x) * ((2 * k - 1.0) / (k * (2 * k + 1)));
+  for (int k = 13; k > 0; k--)
+    series = 1.0 - series * (x * x) * ((2 * k - 1.0) / (k * (2 * k + 1)));
   return vabs(x) < 0.5 ? M_2_SQRTPI * x * series : 1.0 - erfc(x);
 }
 

@@ -140,7 +140,8 @@ template <class T> struct LogSumExp {
     auto plus = [](V a, V b) { return a + b; };
     for (int64_t r = 0; r < to.rows; r++) {
       const char* row = x.start + r * x.row_step;
-      row_peak[r] = max_lanes(fold_row(row, x.vector_step, to.columns, none, splat(none), same, larger));
+      V peaks = fold_row(row, x.vector_step, to.columns, none, splat(none), same, larger);
+      row_peak[r] = max_lanes(peaks);
     }
     for (int64_t r = 0; r < to.rows; r++) {
       const char* row = x.start + r * x.row_step;
