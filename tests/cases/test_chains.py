@@ -346,7 +346,7 @@ def test_forms(form):
     srng = RandomStream(0)
     z, log_prior = form(srng)
     post, _ = check_against_enumeration(z, srng.normal(T(MEANS)[z], 1), log_prior)
-    assert "chain" in repr(post.plan) or "forward" in repr(post.plan)
+    assert "forward and backward" in repr(post.plan)
 
 
 def test_emissions_inside_the_scan_and_the_best_path():
@@ -369,6 +369,18 @@ def test_densities_that_touch_a_window_of_states():
         return path[2:] - 0.5 * path[1:-1] + 0.25 * path[:-2]
 
     check_against_enumeration(z, srng.normal(means_of(z), 1), log_prior, means_of)
+
+
+def test_categorical_emissions_have_true_derivatives_at_their_zeros():
+    srng, emissions, data = RandomStream(0), at.dmatrix(), np.array([0, 2, 2, 1, 0, 1, 2])
+    z = sg.markov_chain(lambda z: srng.categorical(T(ROWS)[z]), 0, len(data))
+    evidence = sg.log_evidence(realized={srng.categorical(emissions[z]): data})
+    values = np.array([[0.5, 0, 0.5], [0.2, 0.7, 0.1]])
+    value, gradient = value_and_gradient(evidence, [emissions])(values)
+    with np.errstate(divide="ignore"):
+        for cell, step in zip(np.ndindex(2, 3), 1e-8 * np.eye(6).reshape(6, 2, 3)):
+            moved = forward(ROWS[0], ROWS, np.log(values + step).T[data])
+            assert_allclose(gradient[cell], (moved - value) / 1e-8, rtol=1e-5)
 
 
 def test_one_function_serves_every_length():

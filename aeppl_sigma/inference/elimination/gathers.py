@@ -4,15 +4,17 @@ import math
 
 from aeppl_sigma import ops
 from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.model.indexing import DynamicShape, indices_of
 from aeppl_sigma.ops.gather import Take
 from aeppl_sigma.ops.leaves import map_leaves
 
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Constant
+from aesara.graph.basic import Apply, Constant
 from aesara.tensor.basic import Alloc
 from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.shape import Reshape, SpecifyShape
+from aesara.tensor.subtensor import Subtensor
 from aesara.tensor.var import TensorVariable
 
 _DEEPEST = 12
@@ -85,9 +87,22 @@ def _source(x: TensorVariable, axis: int, depth: int) -> tuple[TensorVariable, n
     elif isinstance(op, Take) and op.axis == axis and isinstance(node.inputs[1], Constant):
         source, index = node.inputs[0], node.inputs[1].data
         index = index if index.min() >= 0 else None
+    elif isinstance(op, Subtensor) and (part := _only_slice(node, axis)):
+        source, index = _source(node.inputs[0], axis, depth - 1)
+        index = None if index is None else index[part]
     elif isinstance(op, Reshape) and axis == 1:
         return _before_flattening(x)
     return (x, None) if index is None else (source, index)
+
+
+def _only_slice(node: Apply, axis: int) -> slice | None:
+    """The constant slice that a node takes along `axis`, if it leaves the other axes whole."""
+    try:
+        *earlier, part = indices_of(node)
+    except DynamicShape:
+        return None
+    whole = all(isinstance(index, slice) and index == slice(None) for index in earlier)
+    return part if whole and len(earlier) == axis and isinstance(part, slice) else None
 
 
 def _before_flattening(x: TensorVariable) -> tuple[TensorVariable, np.ndarray | None]:

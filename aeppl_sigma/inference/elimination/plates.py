@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aeppl_sigma import ops
-from aeppl_sigma.backend.graphs import constant, float_dtype
+from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.gathers import gather
@@ -119,4 +119,4 @@ class _AppliedPlate(Applied):
         cumulative = at.cumsum(at.exp(scores - at.max(scores, 2, keepdims=True)), 2)
         # A threshold in (0, total] selects no state of probability zero.
         threshold = (1 - uniforms[:, :, None]) * cumulative[:, :, -1, None]
-        return {block: at.sum(at.lt(cumulative, threshold), 2, dtype="int64")}
+        return {block: as_float(at.lt(cumulative, threshold)).sum(2).astype("int64")}
