@@ -22,7 +22,7 @@ from aeppl_sigma.inference.lattice.readouts import (
     TooManyStates,
     readout_for,
 )
-from aeppl_sigma.inference.lattice.solver import Solution, widened
+from aeppl_sigma.inference.lattice.solution import Solution, widened
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Site
@@ -81,7 +81,7 @@ class Answers:
             **self.design.first_states(sites, self.values),
         }
         while True:
-            layout = self.design.layout(states, *self.solution.resolution)
+            layout = self.design.with_particles(states, base.particles)
             if (layout.cells - 4 * base.cells) * len(self.solution.log_weights) > _PREDICTION_CELLS:
                 return None
             readouts = layout.cached(

@@ -1,6 +1,6 @@
 """Finds the modes of the global latents, by climbing from many starts at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aeppl_sigma.inference.lattice.backends import Arrays
@@ -110,7 +110,7 @@ def merge_modes(
         distances = (np.linalg.solve(mode.factor, (points - mode.point).T) ** 2).sum(0)
         near = left & (distances < _SAME_MODE + 0.1 * len(mode.point))
         left[near] = False
-        modes.append(Mode(mode.point, mode.factor, mode.log_height, mode.visits + near.sum()))
+        modes.append(replace(mode, visits=mode.visits + near.sum()))
 
     for mode in known:
         claim(mode)
@@ -118,10 +118,25 @@ def merge_modes(
         if left[best]:
             rough = Mode(points[best], square_root(inverses[best]), values[best], 0)
             floor = max((mode.log_mass for mode in modes), default=-np.inf) - _NEGLIGIBLE
-            if rough.log_mass + 10 > floor:
+            if rough.log_mass + 10 < floor:
+                continue
+            if (hill := _same_hill(target, rough, modes)) is None:
                 claim(_with_curvature(target, rough))
+            else:
+                modes[hill] = replace(modes[hill], visits=modes[hill].visits + 1)
     modes.sort(key=lambda mode: -mode.log_mass)
     return [mode for mode in modes if mode.log_mass > modes[0].log_mass - _NEGLIGIBLE]
+
+
+def _same_hill(target: Target, stop: Mode, modes: list[Mode]) -> int | None:
+    """The nearest of `modes` if the way to it is all uphill: the climb to `stop` ended early."""
+    if not modes:
+        return None
+    distances = [np.linalg.norm(np.linalg.solve(m.factor, stop.point - m.point)) for m in modes]
+    nearest = int(np.argmin(distances))
+    way = np.array([0.03, 0.1, 0.3, 0.5, 0.7, 0.9])[:, None] * (modes[nearest].point - stop.point)
+    lowest = target.log_density(stop.point + way).min()
+    return nearest if min(lowest, modes[nearest].log_height) > stop.log_height - 0.05 else None
 
 
 def _with_curvature(target: Target, mode: Mode) -> Mode:
@@ -139,4 +154,4 @@ def _with_curvature(target: Target, mode: Mode) -> Mode:
         factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
         if np.all((values > 0.3) & (values < 3)):
             break
-    return Mode(mode.point, factor, mode.log_height, mode.visits)
+    return replace(mode, factor=factor)

@@ -100,6 +100,10 @@ class Design:
     def layout(self, states: Mapping[Site, range], particles: int, chains: int = 1) -> Layout:
         """With `particles` for each local coordinate, and `chains` times as many in a chain."""
         counts = {s: particles * (chains if s in self.core.chained else 1) for s in self.local}
+        return self.with_particles(states, counts)
+
+    def with_particles(self, states: Mapping[Site, range], counts: Mapping[Site, int]) -> Layout:
+        """With these numbers of particles for each local latent."""
         key = (*states.items(), *counts.values())
         if key not in self._layouts:
             arguments = self.core, self.shared, dict(states), counts, self.memory, self.varying

@@ -26,7 +26,8 @@ from aeppl_sigma.inference.lattice.marginals import (
 from aeppl_sigma.inference.lattice.moments import Moments
 from aeppl_sigma.inference.lattice.proposal import normalised
 from aeppl_sigma.inference.lattice.report import plan_of
-from aeppl_sigma.inference.lattice.solver import Solver, first_resolution, largest_share
+from aeppl_sigma.inference.lattice.solution import largest_share
+from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
 from aeppl_sigma.inference.methods import Method, fixed_seed

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from aeppl_sigma.inference.lattice.solver import Solution
+from aeppl_sigma.inference.lattice.solution import Solution
 from aeppl_sigma.inference.plan import Plan, Step
 
 _WAYS = {

@@ -1,0 +1,144 @@
+"""Joint particles of the global latents: find the modes, then draw and adapt until they suffice."""
+
+from dataclasses import dataclass
+
+from aeppl_sigma.inference.lattice.averages import Rows
+from aeppl_sigma.inference.lattice.budget import DEFAULT_TOLERANCE, Budget
+from aeppl_sigma.inference.lattice.modes import Mode, climb, merge_modes, scatter
+from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
+from aeppl_sigma.inference.lattice.solution import Solution, defined, weigh
+from aeppl_sigma.inference.lattice.target import Target
+
+import numpy as np
+
+_MAX_STARTS = 2048
+_MAX_MODES = 128
+_FIRST_ROWS = (512, 1024, 1024, 2048, 2048, 4096)
+"""By the number of dimensions."""
+
+
+def shortfall(solution: Solution, tolerance: float) -> float:
+    """By what factor there are too few rows. Errors count only with many effective ones."""
+    weights = normalised(np, solution.log_weights)
+    needed = (0.2 if solution.layout.dimension <= 2 else 0.5) / max(
+        tolerance, DEFAULT_TOLERANCE
+    ) ** 2
+    # The bias of local particles is still to be added.
+    room = 0.85 if solution.layout.locals else 0.99
+    errors = (solution.worst()[0] / (room * tolerance)) ** 2
+    return max(errors, needed * (weights @ weights), weights.max() * np.sqrt(needed) * 3)
+
+
+def _power_of_two(at_most: float) -> int:
+    return 1 << max(int(max(at_most, 1)).bit_length() - 1, 0)
+
+
+@dataclass(eq=False)
+class JointParticles:
+    """The search and the sampling on one target, whose prior has about this `centre` and `spread`."""
+
+    target: Target
+    centre: np.ndarray
+    spread: np.ndarray
+    budget: Budget
+    rng: np.random.Generator
+
+    @property
+    def _affordable(self) -> float:
+        return self.budget.rows(self.target)
+
+    def _starts(self, count: int) -> np.ndarray:
+        return scatter(np, self.centre, self.spread, count, self.rng)
+
+    def find_modes(self, hints: list[Mode]) -> tuple[list[Mode], bool]:
+        """Climb until every mode that matters was reached twice, and say whether that happened."""
+        dimension = len(self.centre)
+        steps = 40 + 5 * dimension
+        count = int(np.clip(self._affordable / steps / 40, 4, min(8 + 8 * dimension, 64)))
+        starts = self._starts(count)
+        if hints:
+            starts = np.concatenate([[m.point for m in hints], starts[:: 4 if count > 4 else 2]])
+        modes: list[Mode] = []
+        total = 0
+        while True:
+            modes = merge_modes(self.target, modes, climb(self.target, starts, self.spread))
+            total += len(starts)
+            if not modes:
+                if total > 2 * count or not len(starts := self._possible_points()[:count]):
+                    return [], False
+                continue
+            masses = normalised(np, np.array([mode.log_mass for mode in modes]))
+            unsure = sum(mass for mass, mode in zip(masses, modes) if mode.visits == 1)
+            crowded, modes = masses[_MAX_MODES:].sum() > 1e-3, modes[:_MAX_MODES]
+            if unsure < 0.005 and not crowded:
+                return modes, True
+            if crowded or 2 * total > _MAX_STARTS or total * steps > self._affordable / 2:
+                # In a plane, the proposal's wide components find what the climbs have missed.
+                return modes, dimension <= 2
+            starts = self._starts(total)
+
+    def _possible_points(self) -> np.ndarray:
+        """Search widely for points of positive density."""
+        count = _power_of_two(np.clip(self._affordable / 200, 16, 1 << 16))
+        points = self._starts(count)
+        stretch = 10 ** self.rng.uniform(0, 3, (count // 2, 1))
+        points[1::2] = self.centre + (points[1::2] - self.centre) * stretch
+        values = self.target.log_density(points)
+        if not np.isfinite(values).any():
+            defined(values[::2])
+        return points[np.isfinite(values)]
+
+    def sample(self, proposal: Proposal, tolerance: float, fixed_rows: int | None) -> Solution:
+        """Draw rows, refit the proposal and draw more, until the errors are small enough."""
+        layout = self.target.layout
+        replicates = 8 if layout.locals else 16
+        usual = _FIRST_ROWS[min(layout.dimension, len(_FIRST_ROWS)) - 1]
+        total = fixed_rows or _power_of_two(np.clip(self._affordable / 16, 256, usual))
+        most_components, adapted = 24 + len(proposal.shares), False
+        while True:
+            count = max(total // replicates, 4 * len(proposal.shares))
+            rows = Rows.of(*proposal.draw(count, replicates, self.rng), replicates, self.rng)
+            solution = weigh(self.target, rows, proposal)
+            if not solution.estimates or (adapted and fixed_rows):
+                return solution
+            if (lack := shortfall(solution, tolerance)) <= 1:
+                return solution
+            if effective_size(np, solution.log_weights) < 0.4 * len(rows.points):
+                proposal = self._adapt(solution, 3 if adapted else 40, most_components)
+            if not fixed_rows and (adapted or proposal is solution.proposal):
+                room = self._affordable
+                if room < 2 * total or (lack * total > 30 * room and total > room / 16):
+                    return solution
+                total = _power_of_two(min(total * np.clip(2 * lack, 2, 8), room))
+            adapted = True
+
+    def _adapt(self, solution: Solution, rounds: int, most_components: int) -> Proposal:
+        """The most efficient of up to `rounds` proposals, each fitted to the last one's draws."""
+        proposal, points, log_weights = (
+            solution.proposal,
+            solution.rows.points,
+            solution.log_weights,
+        )
+        assert proposal is not None
+        dimension = points.shape[1]
+        few = 4 * dimension
+        best, score, stale = proposal, effective_size(np, log_weights) / len(points), 0
+        for _ in range(rounds):
+            roomy = effective_size(np, log_weights) > few and len(proposal.shares) < most_components
+            proposal = proposal.refitted(points, log_weights, grow=2 if roomy and stale else 0)
+            wanted = max(len(points), 512, 24 * dimension * len(proposal.shares), 6 * dimension**2)
+            count = _power_of_two(min(wanted, self._affordable / 6))
+            if count < 4 * few:
+                break
+            points, log_proposal = proposal.draw(count, 1, self.rng)
+            log_weights = defined(self.target.log_density(points) - log_proposal)
+            if log_weights.max() == -np.inf:
+                break
+            efficiency = effective_size(np, log_weights) / len(points)
+            stale = 0 if efficiency > 1.25 * score else stale + 1
+            # While few points carry the weight, the proposal is still on its way.
+            if efficiency > score or score * len(points) < few:
+                best, score = proposal, efficiency
+            if score > 0.5 or stale >= (4 if score * len(points) > few else 12):
+                break
+        return best
