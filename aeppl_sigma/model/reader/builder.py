@@ -19,7 +19,7 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.op import Op
-from aesara.tensor.basic import Alloc, Join
+from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape
 from aesara.tensor.type import TensorType
@@ -250,6 +250,10 @@ class Builder:
         if len(parts) == 1:
             return parts[0]
         return self.node(Join(), [_length(axis), *parts], [(dtype, shape)])[0]
+
+    def vector(self, scalars: Sequence[Tensor], dtype: str) -> Tensor:
+        parts = [self.cast(x, dtype) for x in scalars]
+        return self.node(MakeVector(dtype), parts, [(dtype, (len(parts),))])[0]
 
     def switch(self, condition: Any, then: Any, otherwise: Any) -> Tensor:
         return self.elemwise(at.switch, condition, then, otherwise)

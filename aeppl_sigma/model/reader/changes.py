@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.model.indexing import READS, placed
-from aeppl_sigma.model.laws import Law, PointMass, mixture
+from aeppl_sigma.model.laws import Law, MvNormal, Normal, PointMass, mixture
 from aeppl_sigma.model.reader.builder import Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
@@ -19,6 +20,8 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant, Variable
+from aesara.tensor.math import Dot
+from aesara.tensor.nlinalg import matrix_inverse
 
 
 def inverted(positions: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +44,9 @@ class Changer:
     def __init__(self, draws: Draws, name: str) -> None:
         self.draws, self.name = draws, name
         self.builder, self.lookups = draws.builder, draws.lookups
-        self.tracer = Tracer(draws, self._mixes)
+        self.tracer = Tracer(
+            draws, lambda x, barred: self._mixes(x, barred) or self._rotates(x, barred)
+        )
 
     def pieces(
         self, root: Tensor, barred: Callable[[], int], use: Callable[[Path], Any]
@@ -119,6 +124,39 @@ class Changer:
         order = inverted(np.concatenate([positions.ravel(), others]), draw.shape)[0]
         draws.bind(draw.variable, self.lookups.take(both, builder.shape(both), order))
         return part
+
+    def _rotates(self, x: Tensor, barred: int) -> bool:
+        """Make `x` an mvnormal draw, if it is a square matrix times normal vectors."""
+        draws, builder = self.draws, self.builder
+        if not isinstance(maker(x), Dot):
+            return False
+        vectors, matrix = x.owner.inputs
+        if matrix.ndim == 1:  # as rows times a matrix
+            vectors, matrix = matrix, builder.shuffle(vectors, range(vectors.ndim)[::-1])
+        size = builder.shape(vectors)[-1]
+        if builder.shape(matrix) != (size, size) or (
+            isinstance(matrix, Constant) and np.linalg.matrix_rank(matrix.data) < size
+        ):
+            return False
+        try:
+            path = self.tracer.solve(vectors, None, barred | draws.read_by(matrix), self.straighten)
+        except Forks:
+            return False
+        draw, matrix = path.draw, builder.cast(matrix, float_dtype())
+        if not (draw and path.positions is None and draw.data is None and draw.independent):
+            return False
+        if (
+            not isinstance(draw.law, Normal)
+            or math.prod(builder.shape(draw.law.params[1])[:-1]) > 1
+        ):
+            return False
+        mean, scale = (at.atleast_1d(p) + at.zeros(size, p.dtype) for p in draw.law.params)
+        root = scale.reshape((size, 1)) * matrix
+        law = MvNormal(*map(draws.specialiser.adopt, (mean.dot(matrix), root.T.dot(root))))
+        new = self._successor(draw, self.name, law, checked=[draw.law, law])
+        draws.bind(draw.variable, new.variable.dot(matrix_inverse(matrix)))
+        draws.bind(x, new.variable)
+        return True
 
     def _mixes(self, x: Tensor, barred: int) -> bool:
         selection = self._selection(x)

@@ -16,7 +16,7 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
-from aesara.tensor.basic import Join
+from aesara.tensor.basic import Join, MakeVector
 from aesara.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedSubtensor,
@@ -71,10 +71,12 @@ class Lookups:
             elif index.dtype == "bool" and index.ndim:
                 result.extend(self.builder.fixed(index, "A boolean index").nonzero())
             else:
-                result.append(self._array(self.builder.cast(index, "int64")))
+                result.append(self.index_of(index))
         return result
 
-    def _array(self, index: Tensor) -> Index:
+    def index_of(self, index: Tensor) -> Index:
+        """An array of whole numbers, which stays symbolic if latents or data decide it."""
+        index = self.builder.cast(index, "int64")
         fixed = self.builder.kind(index) <= Kind.INPUT
         return self.builder.fixed(index, "An index") if fixed else index
 
@@ -125,6 +127,8 @@ class Lookups:
         forwards = all(is_array(index) or (index.step or 1) > 0 for index in indices)
         if forwards and builder.size(x) == np.prod(shape) != 0:
             return builder.reshape(x, shape)
+        if isinstance(maker(x), MakeVector) and not shape:
+            return x.owner.inputs[int(indices[0])]
         if isinstance(maker(x), Join) and (axis := int(x.owner.inputs[0].data)) < len(indices):
             chosen = range(own[axis])[indices[axis]]
             span = chosen if isinstance(chosen, range) else range(chosen, chosen + 1)

@@ -66,13 +66,13 @@ class Tracer:
 
     Parameters
     ----------
-    mixes
-        Called with a variable and the draws to leave alone. If the variable selects among
-        components by a random index, it binds it to a new draw and returns True.
+    composes
+        Called with a variable and the draws to leave alone. If the variable has a law as a whole,
+        as a mixture has, it binds it to a new draw and returns True.
     """
 
-    def __init__(self, draws: Draws, mixes: Callable[[Tensor, int], bool]) -> None:
-        self.draws, self.builder, self._mixes = draws, draws.builder, mixes
+    def __init__(self, draws: Draws, composes: Callable[[Tensor, int], bool]) -> None:
+        self.draws, self.builder, self._composes = draws, draws.builder, composes
         self._sources: dict[Variable, tuple[list[Tensor], np.ndarray, np.ndarray]] = {}
 
     def solve(
@@ -110,7 +110,7 @@ class Tracer:
                 path.draw = draws.by_variable[x]
                 _require_distinct(path)
                 return path
-            if self._as_clip(x) or self._mixes(x, barred) or self._move(path):
+            if self._as_clip(x) or self._composes(x, barred) or self._move(path):
                 continue
             if not isinstance(x.owner.op, Elemwise):
                 raise NoDensity(f"of its Op `{x.owner.op}`")
@@ -137,6 +137,8 @@ class Tracer:
         x, op = path.end, maker(path.end)
         inputs = x.owner.inputs
         reading = [i for i, v in enumerate(inputs) if self.draws.read_by(v) & pivot.bit]
+        if not reading:  # a change of variables has taken the pivot out of `x`
+            raise NoDensity(f"of its Op `{op}`")
         if (switch := self._as_switch(x, reading)) is not None:
             self.draws.bind(x, switch)
             return

@@ -24,7 +24,6 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Variable
-from aesara.tensor.basic import MakeVector
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.type import TensorType
@@ -122,8 +121,7 @@ class _Reader:
             else:
                 flags += builder.node(at.math.Any(), [missing], [("bool", ())])
         if flags:  # one guard for all complete data
-            (gappy,) = builder.node(MakeVector("bool"), flags, [("bool", (len(flags),))])
-            builder.guards[gappy] = np.zeros(len(flags), bool)
+            builder.guards[builder.vector(flags, "bool")] = np.zeros(len(flags), bool)
         return known
 
     def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:

@@ -22,6 +22,7 @@ from aesara.graph.op import Op
 from aesara.ifelse import IfElse
 from aesara.raise_op import CheckAndRaise
 from aesara.tensor import basic, extra_ops
+from aesara.tensor.blas import BatchedDot
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
 from aesara.tensor.sort import ArgSortOp, SortOp, TopKOp
@@ -39,7 +40,6 @@ _SHAPING_INPUTS: dict[type, slice] = {
     basic.Tri: _ALL,
     extra_ops.Bartlett: _ALL,
     extra_ops.Unique: _ALL,
-    extra_ops.Repeat: _AFTER_FIRST,
     extra_ops.UnravelIndex: _AFTER_FIRST,
     ArgSortOp: _AFTER_FIRST,
     SortOp: _AFTER_FIRST,
@@ -202,9 +202,41 @@ class Specialiser:
 
     @_rule.register
     def _vector(self, op: basic.MakeVector, node: Apply, inputs: Inputs) -> Sequence[Variable]:
-        dtype = wide(op.dtype)
-        parts = [self.builder.cast(x, dtype) for x in inputs]
-        return self.builder.node(basic.MakeVector(dtype), parts, [(dtype, (len(parts),))])
+        return [self.builder.vector(inputs, wide(op.dtype))]
+
+    @_register(_rule, basic.AllocDiag, basic.ExtractDiag, extra_ops.Repeat)
+    def _gather(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        """Ops that only copy entries, or fill in zeros, as gathers, which keep plates apart."""
+        builder, (x, *others) = self.builder, inputs
+        shape = builder.shape(x)
+        numbers = constant(np.arange(1, builder.size(x) + 1).reshape(shape))
+        settings = [constant(builder.fixed(other, f"The shape of {op}")) for other in others]
+        source = builder.apply(op, [numbers, *settings])[0].data
+        entries = self.lookups.take(x, shape, np.maximum(source - 1, 0))
+        entries = entries if source.all() else builder.switch(source > 0, entries, 0)
+        return [builder.broadcast(builder.cast(entries, x.dtype), source.shape)]
+
+    @_rule.register
+    def _choose(self, op: basic.Choose, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        builder, (index, choices) = self.builder, inputs
+        if op.mode != "raise" or not isinstance(choices.type, TensorType):
+            return builder.apply(op, inputs)
+        others = np.ogrid[tuple(map(slice, builder.shape(choices)))][1:]
+        index = self.lookups.index_of(index)
+        return [self.lookups.read(choices, [index, *(other[0] for other in others)])]
+
+    @_register(_rule, at.math.MatMul, BatchedDot)
+    def _matmul(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        builder, (a, b) = self.builder, inputs
+        batch = int(isinstance(op, BatchedDot))
+        if not batch and max(a.ndim, b.ndim) <= 2:
+            return builder.apply(at.math.Dot(), inputs)
+        rows, columns = a.ndim > 1 + batch, b.ndim > 1 + batch
+        if builder.shape(a)[-1] != builder.shape(b)[-1 - columns]:
+            raise ValueError("the inner lengths differ")
+        b = builder.pad(b, rows, after=b.ndim - 1 - columns)
+        product = builder.elemwise(at.mul, builder.pad(a, 0, columns), b)
+        return builder.apply(at.math.Sum(axis=product.ndim - 1 - columns), [product])
 
     @_rule.register
     def _split(self, op: basic.Split, node: Apply, inputs: Inputs) -> Sequence[Variable]:

@@ -10,7 +10,7 @@ from aeppl_sigma.model.laws import Bernoulli, Censored, Law, Truncated, elementw
 from aeppl_sigma.model.laws.base import NoDistributionFunction
 from aeppl_sigma.model.laws.intervals import Rounded
 from aeppl_sigma.model.laws.patterns import literal
-from aeppl_sigma.model.reader.builder import Shape, Tensor
+from aeppl_sigma.model.reader.builder import Kind, Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.templates import range_of, template_of
 
@@ -81,13 +81,20 @@ def _law_after(draws: Draws, law: Law, step: Step) -> Law:
     if isinstance(step.op, _COMPARISONS):
         return _threshold(law, step)
     result = elementwise(step.op, law, step.position, step.others)
-    if result is None:
+    if result is None or (isinstance(step.op, aes.Mul) and _may_vanish(draws, law, step.others)):
         raise NoDensity(f"of its Op `{step.op}`")
     floats = [other for other in step.others if "float" in other.dtype]
     # Point masses that move with a continuous latent have no density under any one measure.
     if draws.read_by(*floats) & draws.continuous and has_atoms(result):
         raise NoDensity(f"of its Op `{step.op}`")
     return result
+
+
+def _may_vanish(draws: Draws, law: Law, factors: Sequence[Tensor]) -> bool:
+    """Whether a factor can be zero in a valid model. Other zeros are left to the law's checks."""
+    if law.discrete and any(draws.builder.kind(factor) >= Kind.DATA for factor in factors):
+        return True
+    return any(entries is not None and not entries.all() for entries in map(literal, factors))
 
 
 def _is_above(step: Step) -> bool:

@@ -131,8 +131,11 @@ def test_several_taps_and_copies(srng):
         n_steps=4,
     )
     copied, _ = markov_chain(lambda b, a: (0.2 * a + 0.6 * b + srng.normal(), b), (-0.5, 0.5), 4)
+    companion = markov_chain(
+        lambda x: at.stack([0.2 * x[1] + 0.6 * x[0] + srng.normal(), x[0]]), start[::-1], 4
+    )
     whole = np.r_[start, Y]
-    for x in (tapped, copied):
+    for x in (tapped, copied, companion[:, 0]):
         model = read({x: Y})
         assert_allclose(log_joint(model), N(Y, 0.2 * whole[:-2] + 0.6 * whole[1:-1]).sum())
         assert not recurs(model)
@@ -206,6 +209,26 @@ def test_noise_that_was_drawn_beforehand(srng):
     expected = N(X, 0.5 * before(X), 2).sum() + stats.poisson.logpmf(range(4), np.exp(X)).sum()
     assert_allclose(log_joint(model, {"x": X}), expected)
     assert_allclose(value_at(model, model.translate(noise), {"x": X}), (X - 0.5 * before(X)) / 2)
+
+
+def test_noise_whose_first_entry_is_the_start(srng):
+    noise = srng.normal(0, [3, 1, 1, 1])
+    x, _ = aesara.scan(lambda e, x: 0.5 * x + e, noise[1:], noise[0])
+    model = read({srng.normal(x, 1): Y[1:]})
+    point = dict(zip(latents(model), [X[:1], X[1:]]))
+    assert_allclose(
+        log_joint(model, point), N(X, 0.5 * before(X), [3, 1, 1, 1]).sum() + N(Y, X)[1:].sum()
+    )
+
+
+def test_a_state_that_is_given_while_its_emissions_are_observed(srng):
+    def step(previous):
+        z = srng.categorical(at.as_tensor(P)[previous])
+        return z, srng.normal(at.as_tensor(MEANS)[z], 1)
+
+    (z, y), _ = aesara.scan(step, outputs_info=[np.int64(0), None], n_steps=4)
+    model = read({y: Y}, given=[z], inputs={z: [0, 1, 1, 0]})
+    assert_allclose(log_joint(model), N(Y, MEANS[[0, 1, 1, 0]]).sum())
 
 
 def test_a_recurrence_that_is_no_chain(srng):

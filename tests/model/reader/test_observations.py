@@ -72,6 +72,17 @@ def test_shifted_and_exponentiated_vectors(srng):
     assert_allclose(log_joint(model), logpdf(np.log(Y)) - np.log(Y).sum())
 
 
+def test_a_square_matrix_times_normal_noise(srng):
+    root = np.array([[1.0, 0, 0], [0.5, 2, 0], [-1, 0.3, 1]])
+    logpdf = stats.multivariate_normal(1 + root @ Y, 4 * root @ root.T).logpdf
+    noise = srng.normal(Y, 2, name="noise")
+    model = read({1 + at.dot(root, noise): -Y})
+    assert_allclose(log_joint(model), logpdf(-Y))
+    assert_allclose(value_at(model, model.translate(noise)), np.linalg.solve(root, -Y - 1))
+    rows = 1 + (Y + 2 * srng.normal(size=(2, 3))).dot(root.T)
+    assert_allclose(log_joint(read({rows: [Y, -Y]})), logpdf([Y, -Y]).sum())
+
+
 def test_a_transform_with_gaps_and_off_its_support(srng):
     y = at.exp(srng.laplace(0, 1, size=3))
     model = read({y: [2, None, 1]})
@@ -80,7 +91,7 @@ def test_a_transform_with_gaps_and_off_its_support(srng):
 
 
 @pytest.mark.parametrize(
-    "clip", [lambda x: at.clip(x, 0.3, 1.2), lambda x: at.minimum(1.2, at.maximum(x, 0.3))]
+    "clip", [lambda x: at.clip(x, 0.3, 1.2), lambda x: at.minimum(1.2, at.switch(x < 0.3, 0.3, x))]
 )
 def test_censoring(srng, clip):
     x = srng.normal(1, 2, size=3, name="x")
@@ -130,6 +141,7 @@ def _mixed(first, second):
         lambda z, a, b: at.stack([a, b])[z, at.arange(3)],
         lambda z, a, b: at.stack([a, b], axis=1)[at.arange(z.shape[0]), z],
         lambda z, a, b: at.stack([b, a])[-1 - z, np.arange(3)],
+        lambda z, a, b: at.choose(z, at.stack([a, b])),
         lambda z, a, b: at.switch(z, b, a),
         lambda z, a, b: at.where(at.eq(z, 0), a, b),
         lambda z, a, b: z * b + (1 - z) * a,

@@ -93,7 +93,7 @@ def test_narrow_literals_are_widened(srng):
         (lambda x: at.log(1 - at.sigmoid(x[0])), lambda x: -x[0]),
         (lambda x: at.log(1 + at.exp(x[0])), lambda x: x[0]),
         (lambda x: at.log(1 / (1 + at.exp(x[0]))), lambda x: -x[0]),
-        (lambda x: at.log(at.special.softmax(x * [1, -1], axis=0))[1], lambda x: -x.sum()),
+        (lambda x: at.log(at.special.Softmax(0)(x * [1, -1]))[1], lambda x: -x.sum()),
         (lambda x: (at.exp(x) / at.exp(x).sum())[0], lambda x: special.softmax(x)[0]),
     ],
 )
@@ -104,6 +104,26 @@ def test_expressions_that_would_overflow(srng, written, truth, latent):
     result = written(x if latent else at.as_tensor(point))
     model = read({}, x, result)
     assert_allclose(value_at(model, model.translate(result), {"x": point}), truth(point))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.repeat(x, np.array([2, 0, 1]), axis=1),
+        lambda m, x: m.diag(x[0]) + m.diag(x.T.dot(x)),
+        lambda m, x: m.tile(x, (2, 1)).reshape((-1, 2))[::-2, None],
+        lambda m, x: m.matmul(x * np.array([[[1]], [[2]]]), x.T),
+        lambda m, x: m.matmul(x[0], m.stack([x.T, 2 * x.T])),
+        lambda m, x: x[:, np.array([True, False, True])] * x[[1, 0], m.argmax(x[0])],
+        lambda m, x: m.roll(x, 1, 1) * m.ones_like(x).sum(0) + m.tril(x).mean(),
+    ],
+)
+def test_operations_agree_with_numpy(srng, function):
+    x, point = srng.normal(size=(2, 3), name="x"), np.array([[1.0, 5, 2], [-3, 0.5, 4]])
+    model = read({}, x)
+    result = model.translate(function(at, x))
+    assert result.type.shape == function(np, point).shape
+    assert_allclose(value_at(model, result, {"x": point}), function(np, point))
 
 
 def test_inner_graphs_ifelse_and_assertions(srng):
