@@ -104,6 +104,7 @@ def _with_non_sequences(node: Apply, results: list[Variable], extra: Changes) ->
     inner = [*op.inner_inputs[: len(op.inner_inputs) - dropped], *extra]
     info = dataclasses.replace(op.info, n_non_seqs=len(extra))
     scan = Scan(inner, results, info, op.mode, name=op.name, allow_gc=op.allow_gc, strict=False)
+    scan.copy_of = getattr(op, "copy_of", op)
     inputs = [*node.inputs[: len(node.inputs) - dropped], *extra.values()]
     outputs = scan.make_node(*inputs).outputs
     for new, old in zip(outputs, node.outputs):

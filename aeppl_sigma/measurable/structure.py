@@ -7,16 +7,16 @@ from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.model.indexing import READS
-from aeppl_sigma.model.reader.walks import maker
+from aeppl_sigma.model.reader.walks import age, maker
 
 import aesara.scalar as aes
 import networkx as nx
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.ifelse import IfElse
 from aesara.tensor.basic import AllocEmpty, Join, MakeVector
-from aesara.tensor.elemwise import Elemwise
+from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.random.op import RandomVariable
-from aesara.tensor.shape import Shape, Shape_i
+from aesara.tensor.shape import Shape, Shape_i, Unbroadcast
 from aesara.tensor.subtensor import IncSubtensor
 from aesara.tensor.type import TensorType
 
@@ -72,8 +72,7 @@ def own_noise(
     for node in order:
         if is_random(node):
             if node not in latents:
-                created = int(node.outputs[0].auto_name.rpartition("_")[2])
-                noise[node] = _Noise(node in reading, True, created, (node,))
+                noise[node] = _Noise(node in reading, True, age(node.outputs[0]), (node,))
             continue
         branches = _branches(node)
         operands = branches or (
@@ -146,7 +145,7 @@ class Region:
             return False
         if node is None or variable in self.passed:
             return True
-        return node in self._random and node not in self.core and not _fills_buffer(node)
+        return node in self._random and node not in self.core and not _is_plumbing(node)
 
     def nodes_of(self, child: Variable) -> list[Apply]:
         """The nodes from the parents of `child` down to it."""
@@ -168,7 +167,9 @@ class Region:
         return list(groups.values())
 
 
-def _fills_buffer(node: Apply) -> bool:
-    """Whether `node` writes the initial state into the storage of a scan."""
+def _is_plumbing(node: Apply) -> bool:
+    """Whether `node` only lines up axes, or writes the initial state into the storage of a scan."""
+    if isinstance(node.op, (DimShuffle, Unbroadcast)):
+        return True
     base = node.inputs[0].owner if isinstance(node.op, IncSubtensor) else None
     return base is not None and isinstance(base.op, AllocEmpty)

@@ -51,6 +51,7 @@ def unmeasurable(op: RandomVariable) -> RandomVariable:
     hidden = assign_custom_measurable_outputs(Apply(op, [], [])).op
     # The class is new and ours. Its registration with aeppl would not travel in a pickle.
     type(hidden).__reduce_ex__ = _through_factory  # type: ignore[method-assign, assignment]
+    hidden.copy_of = op  # by this, reading a model finds the user's variable in its copy
     return hidden
 
 

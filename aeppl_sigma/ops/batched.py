@@ -11,15 +11,18 @@ from aesara.tensor.type import TensorType
 
 
 class BatchedOp(KernelOp):
-    """One number, of the first input's dtype, for each cell of the broadcast leading axes.
+    """One number for each cell of the broadcast leading axes.
 
     Attributes
     ----------
     core_ndims
         For each input, how many last axes the Op works on.
+    dtype
+        That of the output. By default it is the first input's.
     """
 
     core_ndims: ClassVar[tuple[int, ...]]
+    dtype: ClassVar[str | None] = None
 
     def make_node(self, *inputs: Any) -> Apply:
         pairs = list(zip(map(at.as_tensor, inputs), self.core_ndims))
@@ -32,7 +35,7 @@ class BatchedOp(KernelOp):
         for axis in range(depth):
             sizes = {x.type.shape[axis] for x in aligned} - {1}
             shape.append(max(sizes - {None}, default=None if sizes else 1))
-        return Apply(self, aligned, [TensorType(aligned[0].dtype, tuple(shape))()])
+        return Apply(self, aligned, [TensorType(self.dtype or aligned[0].dtype, tuple(shape))()])
 
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         depth = node.outputs[0].ndim

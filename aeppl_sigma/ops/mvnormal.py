@@ -58,20 +58,35 @@ class NumPy:
         return np.einsum("...ij,...j->...i", matrices, vectors)
 
 
-def _whiten(algebra: Any, ridge: float, residual: Any, cov: Any, mask: Any) -> tuple[Any, ...]:
+def _factor(algebra: Any, cov: Any, identity: Any) -> tuple[Any, Any]:
+    """Which matrices are symmetric and positive definite, and their Cholesky factors."""
+    xp = algebra.xp
+    sd = xp.sqrt(abs(xp.diagonal(cov, axis1=-2, axis2=-1)))
+    flipped = xp.swapaxes(cov, -2, -1)
+    symmetric = abs(cov - flipped) <= ASYMMETRY * sd[..., :, None] * sd[..., None, :]
+    return algebra.root_of_usable((cov + flipped) / 2, symmetric.all((-2, -1)), identity)
+
+
+def is_covariance(algebra: Any, singular: bool, cov: Any) -> Any:
+    xp = algebra.xp
+    if xp is np and np.array_equal(cov, cov.swapaxes(-2, -1)):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return np.isfinite(np.linalg.cholesky(cov)).all(axis=(-2, -1))
+    identity = xp.eye(cov.shape[-1], dtype=cov.dtype)
+    if singular:
+        ridge = abs(cov).max(axis=(-2, -1), keepdims=True) * np.finfo(cov.dtype).eps ** 0.5
+        cov = cov + identity * xp.where(ridge > 0, ridge, 1)
+    return _factor(algebra, cov, identity)[0]
+
+
+def _whiten(algebra: Any, residual: Any, cov: Any, mask: Any) -> tuple[Any, ...]:
     """Where all is valid, the inverse Cholesky factors, the whitened residuals and the mask."""
     xp, size = algebra.xp, cov.shape[-1]
     identity = xp.eye(size, dtype=cov.dtype)
     mask = xp.broadcast_to(mask, (*mask.shape[:-1], size))
     # A missing entry becomes an independent standard normal at zero.
     cov = xp.where(mask[..., :, None] & mask[..., None, :], cov, identity)
-    if ridge:
-        largest = abs(cov).max(axis=(-2, -1), keepdims=True)
-        cov = cov + identity * xp.where(largest > 0, ridge * largest, 1)
-    sd = xp.sqrt(abs(xp.diagonal(cov, axis1=-2, axis2=-1)))
-    flipped = xp.swapaxes(cov, -2, -1)
-    symmetric = abs(cov - flipped) <= ASYMMETRY * sd[..., :, None] * sd[..., None, :]
-    usable, root = algebra.root_of_usable((cov + flipped) / 2, symmetric.all((-2, -1)), identity)
+    usable, root = _factor(algebra, cov, identity)
     residual = xp.where(mask, residual, 0)
     finite = xp.isfinite(residual)
     inverse = algebra.invert_lower(root)
@@ -79,9 +94,9 @@ def _whiten(algebra: Any, ridge: float, residual: Any, cov: Any, mask: Any) -> t
     return usable & finite.all(axis=-1), inverse, white, mask
 
 
-def log_density(algebra: Any, ridge: float, residual: Any, cov: Any, mask: Any) -> Any:
+def log_density(algebra: Any, residual: Any, cov: Any, mask: Any) -> Any:
     xp = algebra.xp
-    valid, inverse, white, mask = _whiten(algebra, ridge, residual, cov, mask)
+    valid, inverse, white, mask = _whiten(algebra, residual, cov, mask)
     constant = xp.log(xp.diagonal(inverse, axis1=-2, axis2=-1)).sum(axis=-1)
     constant = constant - 0.5 * math.log(2 * math.pi) * mask.sum(axis=-1)
     result = constant - 0.5 * xp.einsum("...i,...i->...", white, white)
@@ -90,7 +105,7 @@ def log_density(algebra: Any, ridge: float, residual: Any, cov: Any, mask: Any) 
 
 def gradients(algebra: Any, residual: Any, cov: Any, mask: Any, weights: Any) -> list[Any]:
     xp = algebra.xp
-    valid, inverse, white, mask = _whiten(algebra, 0.0, residual, cov, mask)
+    valid, inverse, white, mask = _whiten(algebra, residual, cov, mask)
     weights = xp.where(valid, weights, 0)[..., None]
     transposed = xp.swapaxes(inverse, -2, -1)
     score = xp.where(weights != 0, algebra.times(transposed, white), 0)
@@ -106,28 +121,38 @@ def gradients(algebra: Any, residual: Any, cov: Any, mask: Any, weights: Any) ->
     return [result.astype(residual.dtype) for result in results]
 
 
-class MvNormalLogDensity(BatchedOp):
-    """log N(residual; 0, cov) of the entries where `mask` is true; ``-inf`` for an invalid `cov`.
+class IsCovariance(BatchedOp):
+    """Whether each matrix is symmetric and positive definite, or semi-definite if `singular`."""
 
-    Parameters
-    ----------
-    ridge
-        Added to the diagonal, as a share of the largest entry, to test for semi-definiteness.
-    """
+    __props__ = ("singular",)
+    core_ndims = (2,)
+    dtype = "bool"
 
-    __props__ = ("ridge",)
-    core_ndims = (1, 2, 1)
-
-    def __init__(self, ridge: float = 0.0) -> None:
-        self.ridge = ridge
+    def __init__(self, singular: bool) -> None:
+        self.singular = singular
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(log_density, NumPy, self.ridge)
+        return partial(is_covariance, NumPy, self.singular)
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.mvnormal import Jax
 
-        return partial(log_density, Jax, self.ridge)
+        return partial(is_covariance, Jax, self.singular)
+
+
+class MvNormalLogDensity(BatchedOp):
+    """log N(residual; 0, cov) of the entries where `mask` is true; ``-inf`` if `cov` is invalid."""
+
+    __props__ = ()
+    core_ndims = (1, 2, 1)
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return partial(log_density, NumPy)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.mvnormal import Jax
+
+        return partial(log_density, Jax)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True], [True], [False]]

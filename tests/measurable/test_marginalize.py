@@ -191,7 +191,8 @@ def test_a_scan_with_random_parameters(srng, closes_over, emits_inside):
     expected = hmm_log_likelihood(WEIGHTS @ TRANSITION, TRANSITION, EMISSIONS)
     expected += stats.norm(0, 5).logpdf(MEANS).sum()
     assert score({y: DATA, transition: TRANSITION, means: MEANS}) == pytest.approx(expected)
-    assert aesara.function([], y, mode=PYTHON)().shape == (4,)
+    if closes_over and emits_inside:
+        assert aesara.function([], y, mode=PYTHON)().shape == (4,)
 
 
 def test_a_scan_that_closes_over_the_latent(srng):

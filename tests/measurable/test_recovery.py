@@ -45,6 +45,17 @@ def test_a_drawn_parameter_is_evidence_for_its_summed_out_parent(srng):
     assert found.mean() == pytest.approx(joint[1] / joint.sum(), abs=0.03)
 
 
+@pytest.mark.parametrize("chained", [False, True])
+def test_the_original_latent_is_found_behind_a_marginal(srng, chained):
+    p = srng.beta(1, 1, name="p")
+    z = sg.markov_chain(lambda z: srng.bernoulli(p * z + 0.5 * (1 - z)), 0, 4)
+    z = z if chained else srng.bernoulli(p, size=4)
+    realized = {sg.marginalize(srng.normal(z, 0.01), over=z): [1, 0, 0, 1]}
+    found = sg.recover(z, realized=realized, draws={p: np.full(20, 0.5)})
+    assert np.all(found == [1, 0, 0, 1])
+    assert sg.infer(realized=realized, seed=0)[z].mean == pytest.approx([1, 0, 0, 1])
+
+
 def test_misuse(mixture):
     for draws, message in [
         ({"mean": DRAWS["means"]}, "means"),

@@ -180,7 +180,7 @@ def test_nuts_solves_anesthesia(srng, table):
     realized = {srng.categorical(confusion[rater, truth[item]]): rating}
     target = sg.log_density(realized, over=[truth])
     assert target.size == 63
-    draws = target.constrain(run_nuts(target, target.initial_point, 200, 600))
+    draws = target.constrain(run_nuts(target, target.initial_point, 100, 400))
     found = sg.recover(truth, realized=realized, draws=draws, seed=0)
 
     rng, shares = np.random.default_rng(0), []

@@ -1,6 +1,6 @@
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.ops.mvnormal import mvnormal_log_density
+from aeppl_sigma.ops.mvnormal import IsCovariance, mvnormal_log_density
 
 import aesara
 import numpy as np
@@ -49,9 +49,10 @@ def test_a_bad_covariance_spoils_only_its_own_cell_in_numpy_and_jax():
     values[2][:] = True
     inputs = [placeholder(v.shape, v.dtype.name) for v in values]
     density = mvnormal_log_density(*inputs)
-    outputs = [density, *aesara.grad(density[0], inputs[:2])]
+    outputs = [density, *aesara.grad(density[0], inputs[:2]), IsCovariance(True)(inputs[1])]
     results = Evaluator(inputs, outputs)(*values)
     assert np.isfinite(results[0][0]) and np.all(results[0][1:] == -np.inf)
+    assert list(results[3]) == [True, False, False]
     assert not results[1][1:].any() and not results[2][1:].any()
     for ours, theirs in zip(results, jax_function(inputs, outputs)(*values)):
         np.testing.assert_allclose(theirs, ours)

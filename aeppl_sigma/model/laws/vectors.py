@@ -13,8 +13,8 @@ from aeppl_sigma.model.laws.categorical import (
 )
 from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair, constrain_simplex
-from aeppl_sigma.model.laws.special import is_whole, or_impossible, precision, xlogy
-from aeppl_sigma.ops.mvnormal import MvNormalLogDensity, mvnormal_log_density
+from aeppl_sigma.model.laws.special import is_whole, or_impossible, xlogy
+from aeppl_sigma.ops.mvnormal import IsCovariance, mvnormal_log_density
 
 import aesara.tensor as at
 import numpy as np
@@ -35,13 +35,11 @@ class MvNormal(Family):
 
     def checks(self) -> list[Check]:
         cov = self.params[1]
-        origin, everything = at.zeros_like(cov.sum(axis=-1)), constant([True])
-        ridged = MvNormalLogDensity(ridge=float(precision().eps) ** 0.5)
         demand = "the covariance must be symmetric and positive definite"
         return [
             *super().checks(),
-            Check(ridged(origin, cov, everything) > -np.inf, demand),
-            Check(mvnormal_log_density(origin, cov, everything) > -np.inf, demand, singular=True),
+            Check(IsCovariance(singular=True)(cov), demand),
+            Check(IsCovariance(singular=False)(cov), demand, singular=True),
         ]
 
     def _log_density(self, x: Tensor, mean: Tensor, cov: Tensor) -> Tensor:
