@@ -32,6 +32,10 @@ notebooks-check: $(VENV)/.notebooks
 bench: $(VENV)/.test
 	$(BIN)/python -m benchmarks
 
+gpu: $(VENV)/.test
+	$(BIN)/python -m pytest -q -rs -m gpu
+	$(BIN)/python -m benchmarks gpu
+
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed."; exit 1; }
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
@@ -21,7 +22,6 @@ from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.loopy import bethe_log_partition
 from aeppl_sigma.inference.methods import Auto, Lattice, Loopy, Method
 
-import aesara
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -79,7 +79,7 @@ class Integral:
             value = layout.elimination.log_partition
         wrt = [self.specialised.model.inputs[position] for position in self.wrt]
         value = value.dimshuffle(()) if value.broadcastable[0] else value.sum()
-        return [value, *(aesara.grad(value, wrt, disconnected_inputs="ignore") if wrt else [])]
+        return [value, *gradient(value, wrt)]
 
     def validity_graph(self, fixed: Collection[int]) -> TensorVariable:
         """Whether the inputs pass the checks and fit the plan, if those at `fixed` did before."""

@@ -20,7 +20,7 @@ _FIRST_ROWS = (512, 1024, 1024, 2048, 2048, 4096)
 def shortfall(solution: Solution, tolerance: float) -> float:
     """By what factor there are too few rows. Errors count only with many effective ones."""
     weights = normalised(np, solution.log_weights)
-    needed = (0.2 if solution.layout.dimension <= 2 else 0.5) / max(
+    needed = (0.1 if solution.layout.dimension <= 2 else 0.5) / max(
         tolerance, DEFAULT_TOLERANCE
     ) ** 2
     # The bias of local particles is still to be added.
@@ -35,7 +35,7 @@ def _power_of_two(at_most: float) -> int:
 
 @dataclass(eq=False)
 class JointParticles:
-    """The search and the sampling on one target, whose prior has about this `centre` and `spread`."""
+    """Search and sampling on one target, whose prior has about this `centre` and `spread`."""
 
     target: Target
     centre: np.ndarray
@@ -68,7 +68,10 @@ class JointParticles:
                     return [], False
                 continue
             masses = normalised(np, np.array([mode.log_mass for mode in modes]))
-            unsure = sum(mass for mass, mode in zip(masses, modes) if mode.visits == 1)
+            lonely = np.array([mode.visits == 1 for mode in modes])
+            if lonely.any():
+                lonely &= Proposal.around(modes, self.centre, self.spread).exposure(modes) > 4
+            unsure = masses[lonely].sum()
             crowded, modes = masses[_MAX_MODES:].sum() > 1e-3, modes[:_MAX_MODES]
             if unsure < 0.005 and not crowded:
                 return modes, True

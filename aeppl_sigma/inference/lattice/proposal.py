@@ -9,6 +9,7 @@ from aeppl_sigma.inference.lattice.grids import HeavyTails
 from aeppl_sigma.inference.lattice.modes import Mode, square_root
 
 import numpy as np
+from scipy.special import logsumexp
 from scipy.stats import qmc
 
 _DEFENCE = 0.04
@@ -94,6 +95,17 @@ class Proposal:
         law = bump(points.shape[1])
         parts = zip(self.centres, *self._inverses)
         return np.stack([law.log_density((points - c) @ m.T).sum(1) - d for c, m, d in parts], 1)
+
+    def exposure(self, modes: Sequence[Mode]) -> np.ndarray:
+        """For the `modes` it was built around: each one's log weight without its own component.
+
+        The mean weight is 1, so a small one says that draws would have found the mode anyway.
+        """
+        terms = self._log_components(self.centres[: len(modes)]) + np.log(self.shares)
+        np.fill_diagonal(terms, -np.inf)
+        volume = self.centres.shape[1] * np.log(2 * np.pi) / 2
+        total = logsumexp([mode.log_mass for mode in modes]) + volume
+        return np.array([mode.log_height for mode in modes]) - total - logsumexp(terms, 1)
 
     def draw(
         self, count: int, copies: int, rng: np.random.Generator

@@ -1,14 +1,13 @@
 """The log density of the global latents, with everything else summed out in each row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
+from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.layout import Grids, Layout
 
-import aesara
 import numpy as np
 from aesara.gradient import NullTypeGradError
 from aesara.tensor.var import TensorVariable
@@ -170,7 +169,7 @@ class Target:
         def build() -> Any:
             value, points = self.layout.elimination.log_partition, self.layout.points
             try:
-                slope = aesara.grad(value.sum(), points, disconnected_inputs="ignore")
+                (slope,) = gradient(value.sum(), [points])
             except (NullTypeGradError, NotImplementedError):
                 return None
             return self.backend.compile(self.layout.inputs, [value, slope])
@@ -198,16 +197,15 @@ class Target:
         def outputs() -> list[TensorVariable]:
             value = layout.elimination.log_partition
             known = {value: weights.sum(keepdims=True) if value.broadcastable[0] else weights}
-            pull = partial(aesara.grad, None, disconnected_inputs="ignore")
             proposals = [x for local in layout.locals for x in (local.centre, local.spread)]
-            gradients = pull([*wrt, *proposals], known_grads=known)
+            gradients = gradient(known, [*wrt, *proposals])
             direct = gradients[: len(wrt)]
             if not proposals:
                 return direct
             # The inputs also move the proposals, which sit at the fixed point of a refit.
             refitted = dict(zip(self._refitted(), gradients[len(wrt) :]))
             try:
-                return [a + b for a, b in zip(direct, pull(wrt, known_grads=refitted))]
+                return [a + b for a, b in zip(direct, gradient(refitted, wrt))]
             except (NullTypeGradError, NotImplementedError):
                 return direct  # a chain's beliefs have no gradient, and its finer grid needs none
 
