@@ -118,6 +118,6 @@ def graph_svg(graph: FactorGraph) -> str:
         xmlns="http://www.w3.org/2000/svg",
         viewBox=f"{-2 * MARGIN} 0 {size['width']} {size['height']}",
         font_family="monospace",
-        style="max-width:100%;height:auto",
+        style="max-width:none",
         **size,
     )

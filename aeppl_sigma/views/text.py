@@ -23,8 +23,8 @@ def markup(value: Any, width: int = 200) -> str:
 
 
 def untypeset(content: str) -> str:
-    """HTML in which Jupyter does not read dollar signs as mathematics."""
-    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
+    """HTML that scrolls if it is wide, and whose dollar signs Jupyter does not typeset."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{content}</div>'
 
 
 def number(value: Any, digits: int = 4) -> str:
