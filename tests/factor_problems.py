@@ -95,6 +95,7 @@ def mixture(p):
 
 def nested_plates(p):
     g, groups, z = p.block(), p.block(3), p.block(2, 3)
+    p.zeros /= 10
     p.table((groups, ALL), (g, ALL))
     p.table((z, ALL), (groups, ALL))
     p.table(

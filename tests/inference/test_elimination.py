@@ -1,5 +1,3 @@
-import os
-
 from aeppl_sigma.backend.evaluator import evaluate, toposort, value_of
 from aeppl_sigma.backend.graphs import constant, placeholder
 from aeppl_sigma.errors import TooLarge
@@ -17,9 +15,8 @@ from scipy.special import logsumexp
 from tests import factor_problems
 from tests.factor_problems import ROWS, STRUCTURES, Problem, Truth
 
-N = int(os.environ.get("N", 2))
-CASES = [(structure, seed) for structure in STRUCTURES for seed in range(N)]
-CASES += [(factor_problems.anything, seed) for seed in range(N, 6 * N)]
+CASES = [(structure, seed) for structure in STRUCTURES for seed in range(2)]
+CASES += [(factor_problems.anything, seed) for seed in range(2, 12)]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0].__name__}-{case[1]}")
@@ -86,8 +83,7 @@ def test_draws_have_the_law_of_every_pair(case):
         placeholder([None], "int64"): rows[order],
         placeholder([None, result.n_uniforms]): problem.rng.random((len(rows), result.n_uniforms)),
     }
-    if not len(rows):
-        return
+    assert len(rows)
     numbers = truth.number(run(problem, list(result.draw(*extra).values()), extra))
     marks = np.concatenate(
         [(s[..., None] == range(b.size)).reshape(len(s), -1) for b, s in truth.states.items()], 1
@@ -219,3 +215,39 @@ def test_a_plate_that_does_not_fit_is_refused_with_its_size():
     z = Block("z", (100_000,), 1000)
     with pytest.raises(TooLarge, match="'z' needs about 1.6 GB.*limit is 1 MB"):
         eliminate([z], [flat_table((z, np.arange(100_000)))], 1e6)
+
+
+@pytest.mark.parametrize("structure", [factor_problems.ragged_plates, factor_problems.time_first])
+@pytest.mark.parametrize(("device", "dtype"), [("jax", "float64"), ("cpu", "float32")])
+def test_other_devices_and_precisions(structure, device, dtype):
+    if device == "jax":
+        pytest.importorskip("jax")
+    with aesara.config.change_flags(floatX=dtype):
+        problem = Problem(0, zeros=0)
+        structure(problem)
+        result, truth = eliminate(problem.blocks, problem.tables, 1e9), Truth(problem)
+        rows, uniforms = placeholder([None], "int64"), placeholder([None, result.n_uniforms])
+        values = {**problem.values, rows: [2, 0], uniforms: np.zeros((2, result.n_uniforms))}
+        first = problem.blocks[0]
+        outputs = [result.log_partition, result.belief(first), result.draw(rows, uniforms)[first]]
+        function = compile_graph(list(values), [*outputs, *result.mode().values()], device)
+        total, belief, draws, *best = function(*(np.array(x, v.dtype) for v, x in values.items()))
+    assert total.dtype == belief.dtype == dtype
+    assert_allclose(total, truth.log_partition, rtol=1e-5)
+    assert_allclose(belief, truth.belief(first), atol=1e-5)
+    assert (draws == first.size - 1).all()
+    assert (truth.number(best) == truth.log_weights.argmax(1)).all()
+
+
+def test_many_separate_sequences_are_chains_and_their_starts_go_first():
+    blocks, tables = [], []
+    for _ in range(40):
+        start, z = Block("start", (), 30), Block("z", (20,), 30)
+        blocks += [start, z]
+        tables += [
+            flat_table((start, [0]), (z, [0])),
+            flat_table((z, range(19)), (z, range(1, 20))),
+        ]
+    result = eliminate(blocks, tables, 1e9)
+    assert list(result.how.values()) == ["plate", "chain"] * 40
+    assert result.cells == 40 * 21 * 30**2

@@ -98,20 +98,17 @@ class RandomChain:
             assert_allclose(found[moderate], expected[moderate], **tolerances, err_msg=position)
 
 
-N = int(os.environ.get("N", 1))
-
-
-@pytest.mark.parametrize("seed", range(32 * N))
+@pytest.mark.parametrize("seed", range(32))
 def test_kernel_matches_numpy(seed):
     RandomChain(seed).agree("native")
 
 
-@pytest.mark.parametrize("seed", range(8 * N))
+@pytest.mark.parametrize("seed", range(8))
 def test_kernel_matches_numpy_where_two_threads_share_a_sequence(seed):
     RandomChain(seed, steps=40 if seed % 8 in (5, 7) else 2400 // (1 + seed % 8)).agree("native")
 
 
-@pytest.mark.parametrize("seed", range(9 * N))
+@pytest.mark.parametrize("seed", range(9))
 def test_streamed_transitions_match_numpy(seed, monkeypatch):
     monkeypatch.setattr(streaming, "BLOCK_CELLS", [1, 3000][seed % 2])
     RandomChain(seed, streamed=True).agree("native")

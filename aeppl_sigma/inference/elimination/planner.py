@@ -19,7 +19,7 @@ from aeppl_sigma.model.lifting import Entangled
 import numpy as np
 
 FEW_BLOCKS = 32
-"""Up to this many blocks get steps of their own. Beyond it, only those that are large do."""
+"""Up to this many blocks get steps of their own. Beyond it, large ones and their neighbours do."""
 
 _LARGE_COUNT = 64
 _HUB_TABLES = 32
@@ -54,7 +54,7 @@ class _Planner:
         # Dicts serve as sets with an order, so that one problem always gets one plan.
         self.touching: dict[Block, dict[Scope, None]] = {block: {} for block in blocks}
         self._add(scopes)
-        self.smallest = 0 if len(blocks) <= FEW_BLOCKS else _LARGE_COUNT
+        self.smallest = 0 if len(blocks) <= FEW_BLOCKS else min(_LARGE_COUNT, len(blocks) // 16)
         self.splits_left = _MAX_SPLITS + sum(block.count >= _LARGE_COUNT for block in blocks)
         self.candidates: dict[Block, Step] = {}
         self.queue: list[tuple[float, int, Step]] = []
@@ -106,9 +106,11 @@ class _Planner:
 
     def _consider(self, block: Block) -> None:
         del self.stale[block]
-        if block.count < self.smallest or block in self.held:
+        scopes = list(self.touching[block])
+        near = itertools.chain([block], (slot.block for scope in scopes for slot in scope.slots))
+        if block in self.held or all(other.count < self.smallest for other in near):
             return
-        step = plate_step(block, list(self.touching[block]))
+        step = plate_step(block, scopes)
         if step is not None:
             self.candidates[block] = step
             price = step.price if isinstance(step, Split) else step.cells
