@@ -13,8 +13,10 @@ from aeppl_sigma.errors import (
 from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
 from aeppl_sigma.inference.evidence import log_evidence
 from aeppl_sigma.inference.infer import infer
+from aeppl_sigma.inference.marginal import Marginal
 from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
 from aeppl_sigma.inference.model_graph import factor_graph
+from aeppl_sigma.inference.posterior import Posterior
 from aeppl_sigma.io import read_evidence, read_network
 from aeppl_sigma.measurable import log_density, marginal_rewriter, marginalize, recover
 from aeppl_sigma.messages import (
@@ -25,6 +27,7 @@ from aeppl_sigma.messages import (
     VariableMetatype,
     constraints,
 )
+from aeppl_sigma.model.chains import markov_chain
 from aeppl_sigma.model.truncation import truncated
 
 __version__ = "0.1.0"
@@ -39,11 +42,13 @@ __all__ = [
     "Lattice",
     "LinkData",
     "Loopy",
+    "Marginal",
     "Message",
     "MessageError",
     "MessageType",
     "ModelError",
     "NotConverged",
+    "Posterior",
     "SigmaError",
     "TooLarge",
     "Variable",
@@ -53,6 +58,7 @@ __all__ = [
     "factor_graph",
     "infer",
     "log_evidence",
+    "markov_chain",
     "read_evidence",
     "read_network",
     "log_density",

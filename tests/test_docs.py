@@ -1,7 +1,10 @@
 """Every Python block of the manual runs, page by page and in order."""
 
 import re
+import runpy
 from pathlib import Path
+
+import aeppl_sigma as sg
 
 import matplotlib
 import pytest
@@ -29,3 +32,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_whole_and_current():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    assert sorted(" ".join(writer["GROUPS"].values()).split()) == sorted(sg.__all__)
+    assert writer["PAGE"].read_text("utf-8") == writer["page"](), "run python docs/write_api.py"

@@ -76,5 +76,7 @@ def _hidden_peaks(relative: TensorVariable) -> TensorVariable:
     left, right = middle - relative[:, :, :-2], middle - relative[:, :, 2:]
     # Twice the most by which a parabola through three points can exceed the middle one.
     hidden = (left + right) / 4
-    peak = (left > 0) & (right > 0) & (hidden > 2) & (middle < 0) & (hidden < np.inf)
-    return at.switch(peak, at.exp(at.minimum(middle + hidden - 2, 0)) / 3, 0)
+    peak = (left > 0) & (right > 0) & (hidden > 2) & (hidden < np.inf)
+    # Each factor is 0 where a peak begins or ends, so that the refit is continuous.
+    height = at.exp(at.minimum(middle + hidden - 2, 0)) - at.exp(middle)
+    return at.switch(peak, height * at.minimum(at.minimum(left, right), 1) / 3, 0)

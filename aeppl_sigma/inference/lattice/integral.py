@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.gradients import gradient
-from aeppl_sigma.backend.graphs import constant, float_dtype
+from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.core import Dependence
@@ -34,6 +34,7 @@ GLOBAL_PARTICLES = (256, 1024, 4096)
 
 _GLOBAL_ROUNDS = 40
 _MAX_REFINEMENT = 16
+_CHEAP_CELLS = 3e6
 _MAX_CELLS = 1e9
 
 
@@ -90,8 +91,9 @@ class Integral:
             if reads(guard):
                 plain = guard.dtype == "bool" and not expected.any()
                 conditions.append(~guard if plain else at.eq(guard, constant(expected)))
-        flags = [at.all(x) if x.ndim else x for x in conditions if reads(x)]
-        return at.and_(*flags) if len(flags) == 2 else at.all(flags) if flags else constant(True)
+        # As a count in floating point, it fuses into the loops that compute the densities.
+        faults = [at.switch(x, as_float(0), as_float(1)).sum() for x in conditions if reads(x)]
+        return at.eq(sum(faults[1:], faults[0]), 0) if faults else constant(True)
 
     def __call__(self, values: Sequence[Any], backend: Backend) -> Arrays:
         """The value and the gradients. The lattice is enlarged while it shows itself too small.
@@ -114,7 +116,7 @@ class Integral:
             }
             if backend.traced:
                 faults = [
-                    attempt.coarse(),
+                    attempt.gap() > self.tolerance,
                     attempt.sparse,
                     *(x for pair in ends.values() for x in pair),
                 ]
@@ -127,12 +129,19 @@ class Integral:
             }
             if wider != states:
                 states = wider
-            elif attempt.value > -np.inf and attempt.coarse():
+            elif attempt.value > -np.inf and attempt.gap() > self._allowed_gap(local, layout):
                 local = self._refined(local, 2, layout)
             elif attempt.value > -np.inf and attempt.sparse:
                 shared = self._refined(shared, 4, layout)
             else:
                 return attempt.results()
+
+    def _allowed_gap(self, factor: int, layout: Layout) -> float:
+        """Far below the tolerance while that is cheap, as a gradient needs more than a value."""
+        if factor >= _MAX_REFINEMENT or layout.cells > _CHEAP_CELLS:
+            return self.tolerance
+        entries = sum(local.block.count for local in layout.locals)
+        return self.tolerance * min(max(entries / 10, 1) ** 0.5 / 300, 1)
 
     def _refined(self, factor: int, step: int, layout: Layout) -> int:
         if factor < _MAX_REFINEMENT and layout.cells < _MAX_CELLS:
@@ -196,12 +205,12 @@ class _Attempt:
         values = self._each_row(self.target.value_program, grids)[0]
         return self.xp.where(values < np.inf, values, -np.inf) if self.layout.dimension else values
 
-    def coarse(self) -> Any:
-        """Whether grids with other shifts give another value."""
+    def gap(self) -> Any:
+        """By how much grids with other shifts change the value, beyond a millionth of it."""
         if not self.layout.locals or self.integral.tolerance == np.inf:
-            return False
+            return 0.0
         other = _log_mean(self.xp, self._values(self.grids[1]) - self._log_proposal)
-        return ~(abs(other - self.value) < self.integral.tolerance + 1e-6 * abs(self.value))
+        return abs(other - self.value) - 1e-6 * abs(self.value)
 
     def window_probs(self) -> Arrays:
         """For each latent with a window, the probabilities of its entries' states."""
