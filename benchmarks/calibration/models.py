@@ -57,7 +57,7 @@ def funnel(m):
 
 def two_modes(m):
     """Two modes of unequal mass and width."""
-    x, shift = m.latent("x", "normal", 0.5, 2), m.latent("shift", "laplace", 0, 0.5)
+    x, shift = m.latent("x", "normal", 0.5, 2), m.latent("shift", "logistic", 0, 0.4)
     m.observe("normal", x**2 + shift * x, 0.5, data=np.array([4.2, 3.6, 4.4]))
 
 
@@ -174,7 +174,7 @@ PROBLEMS = [
     Problem("funnel", funnel, {"v": (-18, 6)}),
     Problem("two modes", two_modes, {"x": (-8, 8), "shift": (-7, 7)}),
     Problem("vague prior", vague_prior, {"mu": (349.97, 350.03), "scale": (0.085, 0.115)}),
-    Problem("heavy tails", heavy_tails, {"loc": (-80, 80), "scale": (0, 200)}),
+    Problem("heavy tails", heavy_tails, {"loc": (-30, 30), "scale": (0, 60)}),
     Problem("boundary", boundary, {"signal": (0, 5), "background": (2, 9)}),
     Problem("collinear coefficients", collinear),
     Problem("bent ridge", saturation, {"top": (1, 80), "half": (0, 70)}),

@@ -145,10 +145,13 @@ def sample(problem: Problem, draws: int) -> Answer:
 
     points, diverged = map(np.stack, zip(*map(chain, jax.random.split(jax.random.key(1), CHAINS))))
     values, squares = np.moveaxis(batched(lambda z: constrain(z)["powers"])(points), 2, 0)
+    mean, mcse = values.mean((0, 1)), values.std((0, 1))
+    # Exchangeable weights always average to the same number.
+    varies = mcse > 1e-9 * abs(mean)
+    values = values[..., varies]
     if (r_hat := split_gelman_rubin(values).max()) > 1.01 or diverged.mean() > 1e-3:
         sys.exit(f"NUTS is unreliable: R-hat {r_hat:.3f}, {diverged.sum()} divergences")
-    mean = values.mean((0, 1))
-    mcse = values.std((0, 1)) / np.sqrt(effective_sample_size(values))
+    mcse[varies] /= np.sqrt(effective_sample_size(values))
     evidence = bridge(points, batched(lambda z: -potential(z)), np.random.default_rng(0))
     return Answer(mean, mcse, np.sqrt(squares.mean((0, 1)) - mean**2), *evidence)
 

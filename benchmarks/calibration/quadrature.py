@@ -16,7 +16,7 @@ _LAWS = {
     "lognormal": lambda mean, sd: stats.lognorm(sd, scale=np.exp(mean)),
     "uniform": lambda low, high: stats.uniform(low, high - low),
 }
-_ROWS = 256
+_ROWS = 2048
 _ACCURACY = 1e-4
 
 
