@@ -207,8 +207,8 @@ class Results {
 
   Target target(const Batch& batch, int64_t task, int64_t sequence) const {
     if (!array) return {};
-    double* data = copies_ && task ? copies_.data<double>() + (task - 1) * array.size()
-                                   : array.data<double>();
+    double* data =
+        copies_ && task ? copies_.data<double>() + (task - 1) * array.size() : array.data<double>();
     return {{data + batch.offset(array, sequence), array.stride(batch.ndim)}, linear_, exclusive_};
   }
 
@@ -274,7 +274,8 @@ PyObject* filter(Arguments args) {
     Sweep sweep(batch.shape);
     for (int64_t i = first; i < end; i++) {
       sweep.sequence = batch[i];
-      run(sweep, {scores.data<double>() + i * steps * n, totals.data<double>() + i * steps, steps, n});
+      run(sweep,
+          {scores.data<double>() + i * steps * n, totals.data<double>() + i * steps, steps, n});
     }
   });
   return tuple_of(scores, totals);

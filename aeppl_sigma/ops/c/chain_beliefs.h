@@ -20,9 +20,15 @@ class Smoother {
  public:
   // No derivative exceeds `cap`.
   Smoother(Shape shape, double cap)
-      : sweep(shape), n_(shape.states), stride_(padded(n_) + L), cap_(cap),
-        log_cap_(__builtin_log(cap)), scratch_(stride_), ahead_(stride_, 0),
-        sources_(batch * stride_), ends_(batch * stride_, 0) {}
+      : sweep(shape),
+        n_(shape.states),
+        stride_(padded(n_) + L),
+        cap_(cap),
+        log_cap_(__builtin_log(cap)),
+        scratch_(stride_),
+        ahead_(stride_, 0),
+        sources_(batch * stride_),
+        ends_(batch * stride_, 0) {}
 
   Sweep sweep;
 
@@ -68,8 +74,7 @@ class Smoother {
       for (int i = 0; i < rows; i++) products[i] += ahead * spread_lane(behind, i);
       if (!unary.data) return;
       V result = message * ahead;
-      if (unary.linear)
-        result = vmin(outside * inverse * vexp(splat(-peak)), splat(cap)) * weight;
+      if (unary.linear) result = vmin(outside * inverse * vexp(splat(-peak)), splat(cap)) * weight;
       store_first(unary[t], n, unary.exclusive ? result : result + load_first(unary[t], n, 0.0));
     }
   };
@@ -81,7 +86,8 @@ class Smoother {
     double products[rows][L];
     for (int i = 0; i < rows; i++) store(products[i], visitor.products[i]);
     for (int64_t i = 0; i < n_; i++) {
-      for (int64_t j = 0; j < n_; j++) scratch_[j] = sweep.forward ? products[i][j] : products[j][i];
+      for (int64_t j = 0; j < n_; j++)
+        scratch_[j] = sweep.forward ? products[i][j] : products[j][i];
       deposit(*sweep.transition, i, targets_.pair.data);
     }
     return taken;
@@ -115,9 +121,8 @@ class Smoother {
       }
       if (!edge) return;
       double undo = sweep.log_shrink ? __builtin_exp(-sweep.log_shrink) : 1;
-      fill(queue(), n_, [&](int64_t i) {
-        return product(i) / load(&node.message[i]) * factor * undo;
-      });
+      fill(queue(), n_,
+           [&](int64_t i) { return product(i) / load(&node.message[i]) * factor * undo; });
       return;
     }
     other = logs_of(other, n_, ahead_.data());
@@ -129,7 +134,8 @@ class Smoother {
     }
     if (!edge) return;
     offset -= sweep.log_shrink;
-    fill(ahead_.data(), n_, [&](int64_t i) { return read(other, i, n_) + (read(unary, i, n_) + offset); });
+    fill(ahead_.data(), n_,
+         [&](int64_t i) { return read(other, i, n_) + (read(unary, i, n_) + offset); });
     if (maximum(ahead_.data(), n_) > -__builtin_log(trusted)) return add_edge_from_logs();
     fill(queue(), n_, [&](int64_t i) { return flushed_exp(load(&ahead_[i])) * weight_; });
   }
@@ -139,7 +145,8 @@ class Smoother {
   // Queues an outer product with the step before, and returns where its other row goes.
   double* queue() {
     double *source = &sources_[waiting_ * stride_], *end = &ends_[waiting_ * stride_];
-    fill(sweep.forward ? source : end, n_, [&](int64_t i) { return load(&sweep.before->weighted[i]); });
+    fill(sweep.forward ? source : end, n_,
+         [&](int64_t i) { return load(&sweep.before->weighted[i]); });
     waiting_++, queued_for_ = edge_target(), queued_table_ = sweep.transition;
     return sweep.forward ? end : source;
   }
@@ -169,16 +176,18 @@ class Smoother {
   void add_edge_from_logs() {
     auto [steps, states, size, tails] = sweep.shape;
     const double* behind = sweep.before->logs();
-    const double *sources = sweep.forward ? behind : ahead_.data();
-    const double *ends = sweep.forward ? ahead_.data() : behind;
+    const double* sources = sweep.forward ? behind : ahead_.data();
+    const double* ends = sweep.forward ? ahead_.data() : behind;
     const Transition& table = *sweep.transition;
     for (int64_t i = 0; i < states; i++)
       add_from_logs(edge_target() + i * size, size, ends + i % tails * size,
-                    targets_.pair.linear ? nullptr : table.logs + i * size, sources[i] - table.shift);
+                    targets_.pair.linear ? nullptr : table.logs + i * size,
+                    sources[i] - table.shift);
   }
 
   // out += weight exp(a + b + offset), saturating. b may be absent.
-  void add_from_logs(double* out, int64_t n, const double* a, const double* b, double offset) const {
+  void add_from_logs(double* out, int64_t n, const double* a, const double* b,
+                     double offset) const {
     for (int64_t i = 0; i < n; i += L) {
       V x = read(a, i, n, -inf) + (b ? read(b, i, n) + offset : splat(offset));
       if (!any_lane(x > -700.0)) continue;

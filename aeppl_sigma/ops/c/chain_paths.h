@@ -24,7 +24,8 @@ struct Scores {
 inline void filter_sums(Sweep& sweep, const Scores& out) {
   for (sweep.start_first(); sweep.alive(); sweep.step()) {
     Node& node = *sweep.here;
-    double normaliser = __builtin_log(sum(out.n, [&](int64_t i) { return load(&node.weighted[i]); }));
+    double normaliser =
+        __builtin_log(sum(out.n, [&](int64_t i) { return load(&node.weighted[i]); }));
     out.record(sweep.t, node.logs(), normaliser, sweep.scale + normaliser);
     if (sweep.t == out.steps - 1) return;
   }
@@ -58,8 +59,11 @@ inline void filter_maxima(Sweep& sweep, const Scores& out) {
 class Tracer {
  public:
   explicit Tracer(Shape shape)
-      : shape_(shape), stride_(padded(shape.size)), last_(shape.states + L),
-        choices_(shape.states * stride_), stamps_(shape.states, -1) {}
+      : shape_(shape),
+        stride_(padded(shape.size)),
+        last_(shape.states + L),
+        choices_(shape.states * stride_),
+        stamps_(shape.states, -1) {}
 
   // Path p is at paths + order[p] * steps, and its uniforms are likewise; without any, it is the
   // best. Paths hold states. If `ended`, their last ones are already there.

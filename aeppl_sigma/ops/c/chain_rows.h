@@ -102,7 +102,8 @@ struct Weighted {
   int64_t weight_stride;
 };
 
-template <int vectors> SIGMA_INLINE void combine_columns(const Weighted& w, int64_t at, double* out) {
+template <int vectors>
+SIGMA_INLINE void combine_columns(const Weighted& w, int64_t at, double* out) {
   V sums[vectors] = {};
   for (int64_t r = 0; r < w.count; r++) {
     V weight = splat(w.weights[r * w.weight_stride]);

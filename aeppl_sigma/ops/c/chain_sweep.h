@@ -37,7 +37,9 @@ class Transition {
   double shift = 0;
 
   explicit Transition(Shape shape)
-      : shape_(shape), stride_(padded(shape.size)), probabilities_(shape.states * stride_),
+      : shape_(shape),
+        stride_(padded(shape.size)),
+        probabilities_(shape.states * stride_),
         transposed_(shape.tails == 1 ? shape.states * stride_ : 0) {}
 
   // A table that will be `reused` is worth transposing.
@@ -80,14 +82,16 @@ class Transition {
     auto [steps, states, size, tails] = shape_;
     if (!forward) {
       for (int64_t i = 0; i < states; i++)
-        out[i] = out[i] >= trusted ? __builtin_log(out[i])
-                                   : log_dot(logs + i * size, log_x + i % tails * size, size) - shift;
+        out[i] = out[i] >= trusted
+                     ? __builtin_log(out[i])
+                     : log_dot(logs + i * size, log_x + i % tails * size, size) - shift;
       return;
     }
     for (int64_t m = 0; m < tails; m++)
       for (int64_t b = 0; b < size; b += L) {
         V sums = read(out + m * size, b, size, 1);
-        write(out + m * size, b, size, any_lane(sums < trusted) ? log_sums(log_x, m, b) : vlog(sums));
+        write(out + m * size, b, size,
+              any_lane(sums < trusted) ? log_sums(log_x, m, b) : vlog(sums));
       }
   }
 
@@ -135,9 +139,8 @@ class Node {
       exponentiate(logs_.data(), n_, 0, weighted.data());
     } else {
       peak = maximum(row, n_);
-      fill(weighted.data(), n_, [&](int64_t i) {
-        return load(&message[i]) * flushed_exp(read(row, i, n_) - peak);
-      });
+      fill(weighted.data(), n_,
+           [&](int64_t i) { return load(&message[i]) * flushed_exp(read(row, i, n_) - peak); });
     }
   }
 
@@ -145,7 +148,8 @@ class Node {
   const double* logs() {
     if (!has_logs_) {
       take_logs(message.data(), n_, logs_.data());
-      fill(logs_.data(), n_, [&](int64_t i) { return load(&logs_[i]) + (read(unary, i, n_) - peak); });
+      fill(logs_.data(), n_,
+           [&](int64_t i) { return load(&logs_[i]) + (read(unary, i, n_) - peak); });
     }
     has_logs_ = true;
     return logs_.data();
@@ -176,14 +180,21 @@ class Sweep {
   Sequence sequence;
   bool forward = true;
   int64_t t = 0;
-  double scale = 0;        // the log of what has been divided out of here->weighted
-  double log_shrink = 0;   // the log of what the last step divided its product by
+  double scale = 0;       // the log of what has been divided out of here->weighted
+  double log_shrink = 0;  // the log of what the last step divided its product by
   Node *here, *before;
   Transition* transition;  // that of the last step
 
   explicit Sweep(Shape shape)
-      : shape(shape), here(&first_), before(&second_), transition(&table_), first_(shape.states),
-        second_(shape.states), table_(shape), unlinked_(shape), zeros_(shape.states * shape.size) {}
+      : shape(shape),
+        here(&first_),
+        before(&second_),
+        transition(&table_),
+        first_(shape.states),
+        second_(shape.states),
+        table_(shape),
+        unlinked_(shape),
+        zeros_(shape.states * shape.size) {}
 
   // False once the sequence has proved impossible or invalid. Then `scale` is its log Z.
   bool alive() const { return is_finite(scale); }
@@ -243,8 +254,8 @@ class Sweep {
 
   // Whether `run_in_registers` can take the next step.
   bool fits_in_registers() const {
-    return shape.states <= L && shape.tails == 1 && sequence.pair.stride == 0 &&
-           here->linear() && *sequence.linked[edge()];
+    return shape.states <= L && shape.tails == 1 && sequence.pair.stride == 0 && here->linear() &&
+           *sequence.linked[edge()];
   }
 
   // Steps towards `end` for as long as no step needs care; returns how many it took. At each,
@@ -304,7 +315,8 @@ class Sweep {
   void exponentiate_unaries(int64_t first, int64_t count, double* peaks, double* out) const {
     const int n = int(shape.states);
     const double* row = sequence.unary[first];
-    for (int64_t k = 0, stride = sequence.unary.stride * direction(); k < count; k++, row += stride) {
+    for (int64_t k = 0, stride = sequence.unary.stride * direction(); k < count;
+         k++, row += stride) {
       V unary = load_first(row, n, -inf), peak = vmax(swap_lanes<1>(unary), unary);
       if constexpr (rows > 2) peak = vmax(swap_lanes<2>(peak), peak);
       if constexpr (rows > 4) peak = vmax(swap_lanes<4>(peak), peak);
@@ -339,7 +351,8 @@ class Sweep {
   int64_t spent_ = 0;
 };
 
-// Calls run(rows), with the number of rows that `run_in_registers` needs as a compile-time constant.
+// Calls run(rows), with the number of rows that `run_in_registers` needs as a compile-time
+// constant.
 template <int n> struct Rows {
   static constexpr int value = n < L ? n : L;
 };
@@ -353,11 +366,14 @@ inline void store_messages(Sweep& sweep, int64_t end, double* messages) {
     double* messages;
     int64_t n;
     bool accepts(int64_t) const { return true; }
-    void visit(int64_t t, V, V message, V, double) { store_first(messages + t * n, int(n), message); }
+    void visit(int64_t t, V, V message, V, double) {
+      store_first(messages + t * n, int(n), message);
+    }
   } storing{messages, sweep.shape.states};
   const int64_t n = storing.n;
   while (sweep.alive()) {
-    for (int64_t i = 0; i < n; i += L) write(messages + sweep.t * n, i, n, load(&sweep.here->message[i]));
+    for (int64_t i = 0; i < n; i += L)
+      write(messages + sweep.t * n, i, n, load(&sweep.here->message[i]));
     if (sweep.t != end && sweep.fits_in_registers())
       with_rows(n, [&](auto rows) { return sweep.run_in_registers<rows.value>(end, storing); });
     if (sweep.t == end || !sweep.alive()) return;
