@@ -23,8 +23,6 @@ from aesara.graph.basic import Apply
 Solve = Callable[[Goal, Plan, Any, Placed, Any, Any, Any], Any]
 """(goal, plan, fixed, probes, their fixed, varying, given) to a matrix, with the batch first."""
 
-# Below this many systems, triangularising the shared rows first saves nothing.
-_COMPRESS_FROM = 3
 _CHUNK_CELLS = 1 << 21
 
 
@@ -33,26 +31,41 @@ class System:
 
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
-        self._plans: dict[tuple[bool, Rows | None], tuple[Plan, Placed]] = {}
+        self._plans: dict[Rows | None, tuple[Plan, Placed]] = {}
+        self._latest: tuple[np.ndarray, np.ndarray] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rows,)
 
     @cached_property
-    def compression(self) -> Compression | None:
-        """How to shorten the rows that a whole batch shares."""
+    def _compression(self) -> Compression | None:
         return compression(self.rows)
 
-    def plan(self, compressed: bool = False, probes: Rows | None = None) -> tuple[Plan, Placed]:
+    def plan(self, probes: Rows | None = None) -> tuple[Plan, Placed]:
         """A plan, and the place in it of `probes`, or by default of its own rows."""
-        if (compressed, probes) not in self._plans:
-            rows = self.compression.rows if compressed and self.compression else self.rows
-            plan = Plan(rows) if probes is None else self.plan(compressed)[0]
+        if probes not in self._plans:
+            rows = self._compression.rows if self._compression else self.rows
+            plan = Plan(rows) if probes is None else self.plan()[0]
             placed = plan.rows if probes is None else plan.place(probes)
-            if placed is None:
-                assert probes is not None
+            if probes is not None and np.any(placed.places < 0):
                 plan = Plan(rows, probes)
                 placed = plan.place(probes)
-            assert placed is not None
-            self._plans[compressed, probes] = plan, placed
-        return self._plans[compressed, probes]
+            self._plans[probes] = plan, placed
+        return self._plans[probes]
+
+    def _compressed(self, solve: Solve, xp: Any, fixed: Any) -> Any:
+        """The fixed values of the planned rows. Particles and samplers ask again and again."""
+        short, latest = self._compression, self._latest
+        if short is None:
+            return fixed
+        if xp is np and latest is not None and np.array_equal(latest[0], fixed):
+            return latest[1]
+        own, one = fixed[short.entries], xp.ones((1, 1))
+        triangles = solve(Goal.TRIANGLES, short.plan, own, short.plan.rows, own, one, one)
+        result = xp.concatenate([fixed[short.kept], triangles[0, short.results]])
+        if xp is np:
+            self._latest = fixed.copy(), result
+        return result
 
     def solve(
         self,
@@ -66,18 +79,12 @@ class System:
         probe_fixed: Any = None,
     ) -> Any:
         """`goal` for each row of the matrix `varying`, through any form of the kernel."""
-        short = self.compression if len(varying) >= _COMPRESS_FROM else None
-        if goal == Goal.FIXED_GRADIENT and short:
+        if goal == Goal.FIXED_GRADIENT and self._compression:
             probes, probe_fixed = self.rows, fixed
-        if short:
-            own, one = fixed[short.entries], xp.ones((1, 1))
-            triangles = solve(Goal.TRIANGLES, short.plan, own, short.plan.rows, own, one, one)
-            fixed = xp.concatenate([fixed[short.kept], triangles[0, short.results]])
-        plan, placed = self.plan(short is not None, probes)
+        fixed, (plan, placed) = self._compressed(solve, xp, fixed), self.plan(probes)
+        probe_fixed = fixed if probes is None else probe_fixed
         given = varying[:, :1] if given is None else given
-        return solve(
-            goal, plan, fixed, placed, fixed if probes is None else probe_fixed, varying, given
-        )
+        return solve(goal, plan, fixed, placed, probe_fixed, varying, given)
 
 
 def _native_solve(kernel: ModuleType, goal: Goal, plan: Plan, *arguments: Any) -> np.ndarray:

@@ -117,10 +117,8 @@ class Plan:
         later = np.where(is_pivot, count - 1, self._front_of[columns])
         parents = np.minimum.reduceat(later, starts[:-1])
         lifts = self._find(parents[owners], columns)
-        placed = self.place(rows)
-        assert placed is not None
-        self.rows = placed
-        self.loads = np.bincount(placed.fronts, minlength=count)
+        self.rows = self.place(rows)
+        self.loads = np.bincount(self.rows.fronts, minlength=count)
         heights = np.empty(count, np.int64)
         for these in map(slice, self.rounds[:-1], self.rounds[1:]):
             heights[these] = np.clip(self.loads[these], pivots[these], widths[these])
@@ -143,12 +141,12 @@ class Plan:
         found = np.searchsorted(self._keys, keys)
         return np.where(self._keys[found] == keys, self._places[found], -1)
 
-    def place(self, rows: Rows) -> Placed | None:
-        """Where `rows` lie, or None if one of them fits in no front."""
+    def place(self, rows: Rows) -> Placed:
+        """Where `rows` lie. An entry that its row's front has no column for gets the place -1."""
         fronts = np.full(len(rows), self._front_of[-1])
         np.minimum.at(fronts, rows.owners, self._front_of[rows.columns])
         places = self._find(fronts[rows.owners], rows.columns)
-        return None if np.any(places < 0) else Placed(rows.starts, rows.factors, fronts, places)
+        return Placed(rows.starts, rows.factors, fronts, places)
 
 
 def _row_hashes(table: sparse.csr_matrix) -> np.ndarray:

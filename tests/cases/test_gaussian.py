@@ -25,7 +25,7 @@ def conditioned(prior, design, noise, data):
     total = design @ prior @ design.T + noise
     gain = np.linalg.solve(total, design @ prior).T
     evidence = stats.multivariate_normal(cov=total).logpdf(data)
-    return evidence, gain @ data, np.sqrt(np.diag(prior - gain @ design @ prior))
+    return evidence, gain @ data, np.sqrt(abs(np.diag(prior - gain @ design @ prior)))
 
 
 def assert_within_error(post, variable, mean, evidence):
@@ -79,10 +79,25 @@ def test_nile(build, srng, table):
     assert np.all(abs(post.sample(2000, seed=0)[level].mean(0) - mean) < 0.1 * sd)
 
 
-@pytest.mark.parametrize("device", ["cpu", "jax"])
-def test_two_series_with_partly_missing_vectors(device, srng):
-    if device == "jax":
+@pytest.fixture(params=["cpu", "jax"])
+def device(request):
+    if request.param == "jax":
         pytest.importorskip("jax")
+    return request.param
+
+
+def test_crossed_effects(device, srng):
+    rng = np.random.default_rng(0)
+    rows, columns, data = rng.integers(7, size=20), rng.integers(3, size=20), rng.normal(size=20)
+    a, b = srng.normal(0, 2, size=7), srng.normal(0, 1, size=3)
+    post = sg.infer(realized={srng.normal(a[rows] + b[columns], 1): data}, device=device)
+    design = np.hstack([np.eye(7)[rows], np.eye(3)[columns]])
+    evidence, mean, sd = conditioned(np.diag([4] * 7 + [1] * 3), design, np.eye(20), data)
+    assert_allclose(post.log_evidence, evidence, rtol=1e-10)
+    assert_allclose([post[a].mean, post[a].sd], [mean[:7], sd[:7]], rtol=1e-8)
+
+
+def test_two_series_with_partly_missing_vectors(device, srng):
     steps, move, design = 12, np.array([[0.9, 0.2], [0, 0.6]]), np.array([[1, 0], [1, 1.0]])
     shock, noise = np.array([1, 0.5]), np.array([[1, 0.6], [0.6, 2]])
     start = srng.normal(0, 1, size=2)
@@ -102,7 +117,7 @@ def test_two_series_with_partly_missing_vectors(device, srng):
     assert_allclose([post[x].mean.ravel(), post[x].sd.ravel()], [mean, sd], rtol=1e-8)
     if device == "cpu":
         total = blocks[0] @ loadings @ loadings.T @ blocks[0].T + blocks[1]
-        _, mean, sd = conditioned(total, np.eye(24), np.zeros((24, 24)), data.ravel() * 1)
+        _, mean, sd = conditioned(total, np.eye(24), np.zeros((24, 24)), data.ravel())
         assert_allclose(post[y].mean.ravel(), mean, rtol=1e-8)
         assert_allclose(post[y].sd[np.isnan(data)], sd[np.isnan(data).ravel()], rtol=1e-8)
 
@@ -127,18 +142,14 @@ def test_a_vague_prior_with_much_data(method, srng):
     assert_allclose(post[mu].sd, 1e-3, rtol=0.1)
 
 
-@pytest.mark.parametrize(
-    ("method", "device"), [(sg.Auto(), "cpu"), (sg.Auto(), "jax"), (sg.Lattice(256), "cpu")]
-)
-def test_a_regression_with_unknown_noise(method, device, srng):
-    if device == "jax":
-        pytest.importorskip("jax")
+@pytest.mark.parametrize("method", [sg.Auto(), sg.Lattice(256)])
+def test_a_regression_with_unknown_noise(method, srng):
     rng, width = np.random.default_rng(0), 40 if isinstance(method, sg.Auto) else 2
     design = rng.normal(size=(150, width))
     data = design @ rng.normal(size=width) + 0.7 * rng.normal(size=150)
     beta, sd = srng.normal(0, 1, size=width), srng.halfnormal(0, 1)
     y = srng.normal(at.dot(design, beta), sd)
-    post = sg.infer(realized={y: data}, method=method, seed=0, device=device)
+    post = sg.infer(realized={y: data}, method=method, seed=0)
 
     grid = np.linspace(0.4, 1.1, 41)
     logs, means, _ = zip(

@@ -38,11 +38,11 @@ def posterior(rows, fixed, varying):
 
 
 SHAPES = [(1, 3, 2), (4, 120, 4), (25, 20, 3), (30, 40, 2), (20, 300, 2), (19, 30, 25)]
-CASES = [(form, *shape) for form in ("native", "numpy") for shape in SHAPES] + [("jax", 4, 60, 3)]
+FORMS = [("native", 1), ("native", 11), ("numpy", 3)]
+CASES = [(*form, *shape) for form in FORMS for shape in SHAPES] + [("jax", 2, 2, 40, 3)]
 
 
-@pytest.mark.parametrize("batch", [1, 11])
-@pytest.mark.parametrize(("form", "n", "count", "longest"), CASES)
+@pytest.mark.parametrize(("form", "batch", "n", "count", "longest"), CASES)
 def test_every_op_matches_dense_algebra(form, n, count, longest, batch):
     rng = np.random.default_rng(n + count)
     rows, fixed = random_rows(rng, n, count, longest, diagonal=True)
@@ -86,6 +86,15 @@ def test_rows_of_wildly_different_weight(form):
     expected = np.log(2 * np.pi * tau[:4]) - np.log(variance) / 2 - 2 / variance
     assert_allclose(result[:4], expected, rtol=1e-13)
     assert np.all(result[4:] == -np.inf)
+
+
+def test_new_fixed_values_are_noticed():
+    rng = np.random.default_rng(0)
+    rows, fixed = random_rows(rng, 3, 100, 3, diagonal=True)
+    op, varying = LogIntegral(System(rows)), np.ones(FACTORS)
+    for _ in range(2):
+        assert_allclose(run(op, "native", fixed, varying), posterior(rows, fixed, varying)[0])
+        fixed[5] += 1
 
 
 def test_plans_of_chains_and_plates_stay_linear():

@@ -1,19 +1,21 @@
 """Sorting the equations of a Gaussian part into a chain's start, its moves and its data."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.timeline import (
     STATIC,
+    Alignment,
     Block,
     Layout,
     NotAChain,
     Timeline,
-    time_first,
 )
 from aeppl_sigma.model.closed_forms.tracing import Tracer
 
@@ -45,9 +47,11 @@ class ChainForm:
         own = {e: tracer.columns[e.site.latent] for e in equations if _is_unknown(e, tracer)}
         self.timeline = timeline = Timeline(tracer.n, [own[equation] for equation in moving])
         self.steps = timeline.length + 1
-        self.moves = [self._timed(e, 0, 0, timeline.series[own[e][0]]) for e in moving]
+        self.moves = [self._timed(e, Alignment(0, 0), timeline.series[own[e][0]]) for e in moving]
         self.starts = [
-            self._timed(e, None, STATIC, timeline.series[own[e]]) for e in own if e not in moving
+            self._timed(e, Alignment(None, STATIC), timeline.series[own[e]])
+            for e in own
+            if e not in moving
         ]
         observed = [equation for equation in equations if equation not in own]
         self.gaps = _columns([equation.value for equation in observed])
@@ -56,27 +60,26 @@ class ChainForm:
         self.data: list[Timed] = []
         taken = timeline.n_series
         for equation in observed:
-            axis, first = timeline.align(equation.mean)
-            each = [size for other, size in enumerate(equation.value.shape) if other != axis]
-            self.data.append(self._timed(_masked(equation), axis, first, taken + tn.numbers(each)))
+            timed = self._timed(_masked(equation), timeline.align(equation.mean))
+            self.data.append(replace(timed, nodes=taken + timed.nodes))
             taken += len(self.data[-1].nodes)
         self.layout = Layout(timeline, self.moves, self.starts, self.data)
 
-    def _timed(self, equation: Equation, axis: int | None, first: int, nodes: np.ndarray) -> Timed:
-        ndim = equation.value.ndim
-        if equation.is_vector and axis == ndim - 1:
+    def _timed(self, equation: Equation, along: Alignment, nodes: Any = None) -> Timed:
+        shape = equation.value.shape
+        event = shape[-1:] if equation.is_vector else ()
+        if event and along.axis == len(shape) - 1:
             raise NotAChain
-        order = time_first(ndim, axis)
         equation = replace(
             equation,
-            value=equation.value.shuffled(order),
-            mean=equation.mean.shuffled(order),
-            noise=tn.shuffled(equation.noise, [*order, ndim] if equation.is_vector else order),
-            mask=tn.rearranged(equation.mask, order),
+            value=along.affine(equation.value),
+            mean=along.affine(equation.mean),
+            noise=along.affine(Affine.known(equation.noise).broadcast(shape + event)).offset,
+            mask=along.array(equation.mask, False),
         )
-        readings = self.timeline.readings(equation.mean, first)
-        event_size = equation.value.shape[-1] if equation.is_vector else 1
-        return Timed(np.ravel(nodes), readings, event_size, equation, first)
+        nodes = tn.numbers(equation.value.shape[1:]) if nodes is None else nodes
+        readings = self.timeline.readings(equation.mean, along.first)
+        return Timed(np.ravel(nodes), readings, math.prod(event), equation, along.first)
 
     def positions(self, columns: np.ndarray) -> np.ndarray:
         """The flat position of each column among the states of all sequences and steps."""

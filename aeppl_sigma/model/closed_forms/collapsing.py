@@ -103,14 +103,15 @@ class _Collapse:
     def _record(
         self, conditional: Conditional, sites: Sequence[Site], terms: Sequence[Tensor]
     ) -> None:
-        self.conditionals.append(conditional)
+        # A part may hold computed states alone, and then leaves nothing to draw.
+        self.conditionals += [conditional] if conditional.sites else []
         self._absorbed.update(sites)
         self._gone |= union(self.structure.bit[site.latent] for site in conditional.sites)
         self._held |= self.structure.reads(*(x for site in sites for x in expressions_of(site)))
-        self._terms += [Term(conditional.sites[0].name, term) for term in terms]
+        self._terms += [Term((conditional.sites or sites)[0].name, term) for term in terms]
 
     def result(self) -> Model:
-        if not self.conditionals:
+        if not self._absorbed:
             return self.model
         checks = [
             (name, check)

@@ -8,7 +8,7 @@ from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.chain_form import ChainForm, Timed
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.closed_forms.timeline import NotAChain, places, time_first
+from aeppl_sigma.model.closed_forms.timeline import NotAChain, places
 
 import aesara.tensor as at
 import numpy as np
@@ -163,9 +163,9 @@ def _data(form: ChainForm) -> list[Tensor]:
 
 def probes_for(form: ChainForm, x: Affine) -> tuple[Tensor, np.ndarray]:
     """Probes that give `x`, and the flat position of each of its elements in the Ops' results."""
-    layout, shape = form.layout, x.shape
-    axis, first = form.timeline.align(x)
-    x = x.shuffled(time_first(x.ndim, axis))
+    layout, along = form.layout, form.timeline.align(x)
+    origins, positions = along.array(tn.numbers(x.shape), ABSENT), np.empty(x.shape, np.int64)
+    x, first = along.affine(x), along.first
     readings = form.timeline.readings(x, first)
     slots = [layout.slots_of(reading) for reading in readings]
     every = np.concatenate(slots, 1)
@@ -178,8 +178,9 @@ def probes_for(form: ChainForm, x: Affine) -> tuple[Tensor, np.ndarray]:
     for reading, own in zip(readings, slots):
         probes.add(reading.weights, rows[:, None], own, first + 1)
     steps = first + 1 + np.arange(x.shape[0])[:, None]
-    positions = ((sequences * form.steps + steps) * height + rows % height).reshape(x.shape)
-    return probes.tensor(), np.moveaxis(positions, 0, axis or 0).reshape(shape)
+    found = ((sequences * form.steps + steps) * height + rows % height).reshape(x.shape)
+    np.put(positions, origins[origins != ABSENT], found[origins != ABSENT])
+    return probes.tensor(), positions
 
 
 def _by_step(x: Tensor, each: Sequence[int]) -> Tensor:

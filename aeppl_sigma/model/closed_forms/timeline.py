@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.closed_forms import tensors as tn
@@ -17,7 +18,7 @@ STATIC = -1
 """The time, and the lag, of an unknown that belongs to no step."""
 
 
-# The largest state. Beyond it the matrices alone would be a burden.
+# The most states, or data, of one step. Beyond it the matrices alone would be a burden.
 _MAX_STATE = 512
 
 
@@ -25,9 +26,38 @@ class NotAChain(Exception):
     """Something reads the states at other than fixed lags."""
 
 
-def time_first(ndim: int, axis: int | None) -> list[int | str]:
-    """The order that puts `axis` first, or for None a new one."""
-    return ["x" if axis is None else axis, *(other for other in range(ndim) if other != axis)]
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    """How to lay out a tensor with a first axis that runs along time from `first`.
+
+    Attributes
+    ----------
+    axis
+        The axis that becomes the first. None for a tensor about a single step.
+    sources
+        For data at irregular times, (steps, repeats): where each lies on `axis`, or `ABSENT`.
+    """
+
+    axis: int | None
+    first: int
+    sources: np.ndarray | None = None
+
+    def _order(self, ndim: int) -> list[int | str]:
+        first: int | str = "x" if self.axis is None else self.axis
+        return [first, *(axis for axis in range(ndim) if axis != self.axis)]
+
+    def array(self, x: np.ndarray, filler: int) -> np.ndarray:
+        """`x` laid out, with `filler` where nothing lies."""
+        x = tn.rearranged(x, self._order(x.ndim))
+        if self.sources is None:
+            return x
+        return np.concatenate([x, np.full_like(x[:1], filler)])[self.sources]
+
+    def affine(self, x: Affine) -> Affine:
+        """`x` laid out, with zeros where nothing lies."""
+        if self.sources is None:
+            return x.shuffled(self._order(x.ndim))
+        return x.taken(self.array(tn.numbers(x.shape), ABSENT))
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,18 +95,21 @@ class Timeline:
         self.n_series = self.n_moving + len(self.static)
         self.series[self.static] = self.n_moving + np.arange(len(self.static))
 
-    def align(self, x: Affine) -> tuple[int | None, int]:
-        """The axis of `x` that runs along time, if any, and the time of its first element."""
+    def align(self, x: Affine) -> Alignment:
+        """Each element of `x` belongs to the step of the latest state that it reads."""
         for axis in np.argsort(x.shape, kind="stable")[::-1].tolist():
-            shifts = []
-            for piece in x.pieces:
-                others = tuple(other for other in range(x.ndim + 1) if other != axis)
-                latest = self.times[piece.columns].max(others)
-                if len(latest) > 1 and latest.min() != latest.max():
-                    shifts.append((latest - np.arange(len(latest)))[latest != STATIC].max())
-            if shifts and -1 <= max(shifts) <= self.length - x.shape[axis]:
-                return axis, int(max(shifts))
-        return None, int(self.times[x.columns()].max(initial=STATIC))
+            others = tuple(other for other in range(x.ndim + 1) if other != axis)
+            latest = reduce(np.maximum, (self.times[p.columns].max(others) for p in x.pieces), -1)
+            if np.ptp(latest) == 0:
+                continue
+            first = int(latest.min())
+            if (np.diff(latest) == 1).all():
+                return Alignment(axis, first)
+            steps = int(latest.max()) + 1 - first
+            if steps * np.bincount(latest - first).max() > _MAX_STATE * self.length:
+                raise NotAChain
+            return Alignment(axis, first, tn.sources_of(latest - first, steps))
+        return Alignment(None, int(self.times[x.columns()].max(initial=STATIC)))
 
     def readings(self, x: Affine, first: int) -> list[Reading]:
         """The pieces of `x`, whose first axis runs along time from `first`."""
@@ -154,7 +187,7 @@ class Layout:
         self.count, self.slots = len(sequences), np.full(kept.shape, ABSENT)
         self.slots[kept], self.d = places(np.searchsorted(sequences, of_slots))
         self.rows, self.k = places(np.searchsorted(sequences, of_rows))
-        if self.d > _MAX_STATE:
+        if max(self.d, self.k) > _MAX_STATE:
             raise NotAChain
 
         self.origins = np.full(self.count * self.d, ABSENT)

@@ -12,7 +12,12 @@ template <class T> struct Series {
   int64_t stride;
 
   T* operator[](int64_t t) const { return data + t * stride; }
-  bool operator==(const Series& other) const { return data == other.data; }
+
+  // Whether `other`, with the same stride, holds the same `size` values at each of `steps`.
+  bool equals(const Series& other, int64_t steps, int64_t size) const {
+    return data == other.data ||
+           !__builtin_memcmp(data, other.data, (stride ? steps : 1) * size * sizeof(T));
+  }
 };
 
 // The transition's entry t leads from step t to step t + 1. A gradient has the same layout.
@@ -40,9 +45,13 @@ class Kalman {
 
   // Runs the filter. Gives the log likelihood, or -inf if that is not finite.
   double filter(const StateSpace& model, Series<const bool> mask) {
-    bool known = n_records_ && mask == mask_ && model.start_covariance == model_.start_covariance &&
-                 model.transition == model_.transition && model.noise == model_.noise &&
-                 model.design == model_.design && model.data_noise == model_.data_noise;
+    // The covariances do not depend on the data, so the sequences of a panel often share them.
+    bool known = n_records_ && mask.equals(mask_, steps_, k_) &&
+                 model.start_covariance.equals(model_.start_covariance, 1, d_ * d_) &&
+                 model.transition.equals(model_.transition, steps_ - 1, d_ * d_) &&
+                 model.noise.equals(model_.noise, steps_ - 1, d_ * d_) &&
+                 model.design.equals(model_.design, steps_, k_ * d_) &&
+                 model.data_noise.equals(model_.data_noise, steps_, k_ * k_);
     model_ = model, mask_ = mask;
     if (!known) valid_ = propagate_covariances();
     double total = valid_ ? propagate_means() : not_a_number<double>;

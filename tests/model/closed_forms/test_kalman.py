@@ -93,6 +93,16 @@ def fewer_shocks_than_states(s, a):
     return x, s.normal(x[:, 0], 1)
 
 
+def irregular_times(s, a):
+    x, _ = smooth_trend(s, a)
+    return (x + x[::-1][::-1] * INPUTS)[[4, 1, 1]], s.normal(x[[5, 0, 2, 2, 2, 3]], 1 + INPUTS**2)
+
+
+def a_single_step(s, a):
+    x = markov_chain(lambda x: s.normal(at.dot(MOVE, x), a), s.normal(0, 1, size=2), T)
+    return x[-1].sum(), s.normal(at.dot(np.tile(DESIGN, (2, 1)), x[-1]) + x[-2, 0], 1)
+
+
 def running_sum(s, a):
     x = s.normal(0, 3, name="start") + at.cumsum(a * s.normal(0, 1, size=12, name="steps"))
     return x, s.normal(x, 1)
@@ -114,6 +124,8 @@ def running_sum(s, a):
         two_layers,
         smooth_trend,
         fewer_shocks_than_states,
+        irregular_times,
+        a_single_step,
         running_sum,
     ],
 )
