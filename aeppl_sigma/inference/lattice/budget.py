@@ -5,7 +5,7 @@ from aeppl_sigma.inference.methods import Auto
 
 DEFAULT_TOLERANCE = Auto().tolerance
 
-CELLS = 2e10
+CELLS = 4e10
 """What refinement may visit at the default tolerance, unless that would pay for too few rows."""
 
 _LEAST_ROWS = 6000

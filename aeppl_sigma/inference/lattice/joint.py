@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from aeppl_sigma.inference.lattice.averages import Rows
 from aeppl_sigma.inference.lattice.budget import DEFAULT_TOLERANCE, Budget
-from aeppl_sigma.inference.lattice.modes import Mode, climb, merge_modes, scatter
+from aeppl_sigma.inference.lattice.modes import Mode, climb, merge_modes, scatter, shoulders
 from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
 from aeppl_sigma.inference.lattice.solution import Solution, defined, weigh
 from aeppl_sigma.inference.lattice.target import Target
@@ -90,6 +90,13 @@ class JointParticles:
         if not np.isfinite(values).any():
             defined(values[::2])
         return points[np.isfinite(values)]
+
+    def first_proposal(self, modes: list[Mode]) -> Proposal:
+        """Around `modes`, and their long tails if they are few."""
+        tails = (
+            [x for mode in modes for x in shoulders(self.target, mode)] if len(modes) < 7 else []
+        )
+        return Proposal.around(modes + tails, self.centre, self.spread)
 
     def sample(self, proposal: Proposal, tolerance: float, fixed_rows: int | None) -> Solution:
         """Draw rows, refit the proposal and draw more, until the errors are small enough."""

@@ -203,5 +203,10 @@ class Layout:
                 self._programs[key] = build()
         return self._programs[key]
 
+    @property
+    def worn(self) -> bool:
+        """Whether lookups of ever new expressions have left much more than the model needs."""
+        return len(self._programs) > 200 + 4 * len(self.core.site_of)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_programs": {}}

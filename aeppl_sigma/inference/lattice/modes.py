@@ -18,6 +18,9 @@ _NEGLIGIBLE = 16.0
 """Modes with this much less log mass than the best are dropped."""
 
 
+_MAX_SHOULDERS = 8
+
+
 def scatter(xp: Any, centre: Any, spread: Any, count: int, rng: np.random.Generator) -> Any:
     """Starting points: from the prior, and closer to its centre, where a vague one is sane."""
     noise = rng.standard_normal((count, len(centre)))
@@ -155,3 +158,20 @@ def _with_curvature(target: Target, mode: Mode) -> Mode:
         if np.all((values > 0.3) & (values < 3)):
             break
     return replace(mode, factor=factor)
+
+
+def shoulders(target: Target, mode: Mode) -> list[Mode]:
+    """Further bumps for the coordinates in which `mode` has a long tail, as log scales do."""
+    covariance = mode.factor @ mode.factor.T
+    steps = covariance / np.sqrt(np.diag(covariance))[:, None]
+    steps = np.concatenate([steps, -steps])
+    # Four standard deviations out, a normal has fallen by 8.
+    falls = mode.log_height - target.log_density(mode.point + 4 * steps)
+    found = []
+    for position in np.argsort(falls)[:_MAX_SHOULDERS]:
+        if falls[position] < 5:
+            step = steps[position]
+            factor = square_root(covariance + 3 * np.outer(step, step))
+            height = mode.log_height - max(0.6 * falls[position], 0) - 1
+            found.append(Mode(mode.point + 3 * step, factor, height, 0))
+    return found

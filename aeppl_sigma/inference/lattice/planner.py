@@ -29,6 +29,8 @@ _ALL_GLOBAL = 8
 _LOCAL_AXES = 4
 """The most axes of particles in one table."""
 
+_THINNING = {3: 0.625, 4: 0.5}
+
 _ROW_CELLS = 2e7
 """Past this much work in a row, a small local latent is cheaper as a global one."""
 
@@ -38,12 +40,19 @@ _HOST = Host()
 
 @dataclass(eq=False)
 class Design:
-    """A `Core` with its global latents: what stays fixed while the lattice is refined."""
+    """A `Core` with its global latents: what stays fixed while the lattice is refined.
+
+    Attributes
+    ----------
+    thinning
+        The share of the particles asked for that plates get, as many axes multiply their cost.
+    """
 
     core: Core
     shared: list[Site]
     memory: float
     varying: Sequence[Variable] = ()
+    thinning: float = 1
     _layouts: OrderedDict = field(default_factory=OrderedDict)
     _spans: dict[Site, Span] = field(default_factory=dict)
     _guesses: dict[Any, Any] = field(default_factory=dict)
@@ -99,7 +108,8 @@ class Design:
 
     def layout(self, states: Mapping[Site, range], particles: int, chains: int = 1) -> Layout:
         """With `particles` for each local coordinate, and `chains` times as many in a chain."""
-        counts = {s: particles * (chains if s in self.core.chained else 1) for s in self.local}
+        own = math.ceil(particles * self.thinning)
+        counts = {s: particles * chains if s in self.core.chained else own for s in self.local}
         return self.with_particles(states, counts)
 
     def with_particles(self, states: Mapping[Site, range], counts: Mapping[Site, int]) -> Layout:
@@ -112,6 +122,11 @@ class Design:
                 self._layouts.popitem(last=False)
         self._layouts.move_to_end(key)
         return self._layouts[key]
+
+    @property
+    def worn(self) -> bool:
+        """Whether it should make way for a new one, so that memory stays bounded."""
+        return any(layout.worn for layout in self._layouts.values())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layouts": OrderedDict(), "_guesses": {}}
@@ -143,6 +158,8 @@ def design_for(
             layout = design.layout(design.first_states(design.discrete, values), *resolution)
             culprits = _awkward(layout)
             if not culprits:
+                if not isinstance(method, Lattice):
+                    design.thinning = _THINNING.get(_most_local_axes(layout), 1)
                 return design
         except TooLarge as error:
             names = {block.name for block in getattr(error, "blocks", ())}
@@ -202,6 +219,11 @@ def _obviously_global(core: Core) -> list[Site]:
         if not hubs or len(shared) > MAX_GLOBAL:
             return [site for site in single if site in shared]
         shared.add(max(hubs, key=lambda site: (len(neighbours[site]), crowded[site])))
+
+
+def _most_local_axes(layout: Layout) -> int:
+    blocks = {local.block for local in layout.locals}
+    return max((sum(s.block in blocks for s in table.slots) for table in layout.tables), default=0)
 
 
 def _awkward(layout: Layout) -> list[Site]:

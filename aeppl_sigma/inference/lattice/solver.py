@@ -12,7 +12,7 @@ from aeppl_sigma.inference.lattice.budget import CELLS, DEFAULT_TOLERANCE, Budge
 from aeppl_sigma.inference.lattice.joint import JointParticles, shortfall
 from aeppl_sigma.inference.lattice.modes import Mode
 from aeppl_sigma.inference.lattice.planner import Design
-from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
+from aeppl_sigma.inference.lattice.proposal import effective_size, normalised
 from aeppl_sigma.inference.lattice.solution import Solution, defined, largest_share, weigh, widened
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.methods import Auto, Lattice, Method
@@ -124,7 +124,7 @@ class Solver:
         except TooLarge:
             return False
         rows = 500 if target.layout.dimension else 10
-        return self._budget.rows(target) > rows * ratio and finer.cells * rows < 5 * CELLS
+        return self._budget.rows(target) > rows * ratio and finer.cells * rows < 2 * CELLS
 
     def _look_further(self, target: Target, where: str = "") -> None:
         """Nothing on this lattice is possible: try a wider or finer one, or else say so."""
@@ -182,7 +182,7 @@ class Solver:
             self._look_further(target)
             return None
         target.start_chains_from(self._modes[0].point)
-        proposal = Proposal.around(self._modes, centre, spread)
+        proposal = joint.first_proposal(self._modes)
         if target.layout.locals or self._has_windows:
             # A lattice that is too small shows in a few rows already.
             few = Rows.of(*proposal.draw(16, 1, self.rng), 1, self.rng)

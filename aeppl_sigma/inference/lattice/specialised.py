@@ -43,6 +43,8 @@ class Specialised:
             replace(method, memory=None) if not isinstance(method, (Auto, Loopy)) else type(method)
         )
         key = (kind, method.memory, resolution, *varying)
+        if key in self._designs and self._designs[key][0].worn:
+            del self._designs[key]
         if key not in self._designs:
             design = design_for(self.model, values, method, resolution, varying)
             if len(self._designs) == _KEPT_DESIGNS:
