@@ -11,7 +11,7 @@ import scipy.special
 from aesara.compile.builders import OpFromGraph
 from aesara.compile.ops import ViewOp
 from aesara.graph.basic import Apply, Constant
-from aesara.graph.op import Op
+from aesara.graph.op import HasInnerGraph, Op
 from aesara.ifelse import IfElse
 from aesara.raise_op import CheckAndRaise
 from aesara.tensor.basic import Alloc, Join, MakeVector
@@ -40,6 +40,8 @@ def numpy_function(op: Op, node: Apply) -> NodeFunction:
 
 
 def _through_thunk(op: Op, node: Apply) -> NodeFunction:
+    if isinstance(op, HasInnerGraph):
+        op = op.clone()  # a thunk rewrites its Op's inner graph, which is the user's
     # One variable may be several inputs, so the thunk gets a node whose inputs are distinct.
     node = Apply(op, [v.type() for v in node.inputs], [v.type() for v in node.outputs])
     storage: dict[Any, list[Any]] = {v: [None] for v in node.inputs + node.outputs}

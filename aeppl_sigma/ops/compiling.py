@@ -24,7 +24,10 @@ def check_device(device: str) -> None:
         raise ModelError(f"Expected the device 'cpu', 'jax', 'cuda' or 'cuda:N', got {device!r}.")
     if importlib.util.find_spec("jax") is None:
         extra = device.partition(":")[0]
-        raise ModelError(f"The device {device!r} needs JAX: pip install 'aeppl_sigma[{extra}]'.")
+        raise ModelError(
+            f'The device {device!r} needs JAX. Run `pip install ".[{extra}]"` in a clone of '
+            "aeppl_sigma, or use device='cpu'."
+        )
     from aeppl_sigma.ops.jax.devices import find_device
 
     find_device(device)

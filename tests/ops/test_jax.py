@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 from aeppl.logprob import ParameterValueError
 from aesara.ifelse import ifelse
+from aesara.raise_op import CheckAndRaise
+from aesara.scan.utils import until
 from aesara.tensor.slinalg import cholesky, solve_triangular
 
 from tests.ops.test_fusion import gradients, lattice, random_graph
@@ -108,6 +110,48 @@ def test_jax_mode():
     assert np.isnan(function(*lattice_values(9, -1.0))[0])
 
 
+def test_scans_and_their_gradients(device):
+    x, start, rate = at.matrix(), at.matrix(), at.scalar()
+
+    def step(now, before, older, old, total, rate):
+        new = at.tanh(rate * old - 0.3 * older + now * before)
+        return new, total + log_contract([new], [0]), at.sin(new) * total
+
+    paths, _ = aesara.scan(
+        step,
+        sequences=[{"input": x, "taps": [0, -1]}],
+        outputs_info=[{"initial": start, "taps": [-3, -1]}, at.as_tensor(np.float64(0)), None],
+        non_sequences=[rate],
+    )
+    backwards, _ = aesara.scan(lambda a, b: a + b / 2, x, start[0], go_backwards=True)
+    outputs, inputs = [*paths, backwards], [x, start, rate]
+    written = aesara.dprint(outputs, file="str")
+    outputs += aesara.grad(sum(at.cos(y).sum() for y in outputs), inputs)
+    rng = np.random.default_rng(0)
+    values = [rng.normal(size=(7, 2)), rng.normal(size=(3, 2)), np.array(0.6)]
+    with aesara.config.change_flags(cxx=""):
+        expected = evaluate(outputs, dict(zip(inputs, values)))
+    assert aesara.dprint(outputs[:4], file="str") == written
+    assert_same(compile_graph(inputs, outputs, device)(*values), expected)
+
+
+def test_jax_mode_finds_our_ops_and_their_checks_inside_a_scan():
+    x, positive = at.matrix(), CheckAndRaise(ModelError, "not positive")
+    totals, _ = aesara.scan(lambda row: log_contract([positive(row, row[0] > 0)], [0]), x)
+    function, value = aesara.function([x], totals, mode="JAX"), np.array([[1.0, 2], [3, -4]])
+    np.testing.assert_allclose(function(value), np.logaddexp(*value.T))
+    assert np.isnan(function(value[:, ::-1])).all()
+    with pytest.raises(ModelError, match="not positive"):
+        compile_graph([x], [totals], "jax")(value[:, ::-1])
+
+
+def test_a_scan_whose_length_depends_on_values_is_refused():
+    x = at.scalar()
+    path, _ = aesara.scan(lambda y: (2 * y, until(y > 9)), outputs_info=x, n_steps=20)
+    with pytest.raises(NotImplementedError, match="length of a scan"):
+        compile_graph([x], [path], "jax")(np.array(1.0))
+
+
 def test_jax_differentiates_through_our_gradient():
     p, a = at.vector(), np.array([0.5, -1.0, 2.0])
     function = jax_function([p], [log_contract([at.log(p), a], [0])])
@@ -144,4 +188,4 @@ sys.modules["jax"] = None
 check_device("cuda")
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert "needs JAX: pip install 'aeppl_sigma[cuda]'" in run.stderr
+    assert 'needs JAX. Run `pip install ".[cuda]"` in a clone' in run.stderr

@@ -29,7 +29,7 @@ def find_device(name: str) -> Any:
     except RuntimeError as error:
         raise ModelError(
             f"The device {name!r} was asked for, but JAX finds no CUDA device. Check the driver "
-            "and `pip install 'aeppl_sigma[cuda]'`, or use device='cpu'."
+            "and run `pip install \".[cuda]\"` in a clone of aeppl_sigma, or use device='cpu'."
         ) from error
     index = int(name.partition(":")[2] or 0)
     if index >= len(devices):

@@ -11,6 +11,7 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.fg import FunctionGraph
+from aesara.graph.op import HasInnerGraph
 from aesara.link.jax.dispatch import jax_funcify
 from aesara.tensor.type import TensorType
 
@@ -40,9 +41,17 @@ def _unpacked(function: NodeFunction, node: Apply) -> NodeFunction:
     return function if node.nout > 1 else lambda *values: function(*values)[0]
 
 
+def _has_kernel_op(fgraph: FunctionGraph) -> bool:
+    return any(
+        isinstance(node.op, KernelOp)
+        or (isinstance(node.op, HasInnerGraph) and _has_kernel_op(node.op.fgraph))
+        for node in fgraph.apply_nodes
+    )
+
+
 def prepare_for_linker(fgraph: FunctionGraph) -> None:
     """Take over a graph that has one of our Ops. Others, and those that draw, stay Aesara's."""
-    if not any(isinstance(node.op, KernelOp) for node in fgraph.apply_nodes):
+    if not _has_kernel_op(fgraph):
         return
     outputs = list(fgraph.outputs)
     inputs = [variable for variable in leaves(outputs) if not isinstance(variable, Constant)]

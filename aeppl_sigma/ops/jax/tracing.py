@@ -9,6 +9,7 @@ from aeppl_sigma.backend.gradients import gradient, is_real
 from aeppl_sigma.backend.numpy_ops import numpy_function
 from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.ops.fusion.rewrite import fuse
+from aeppl_sigma.ops.jax.scan import scan
 from aeppl_sigma.ops.jax.stock import jax_form
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -19,6 +20,7 @@ import numpy as np
 from aesara.compile.builders import OpFromGraph
 from aesara.graph.basic import Apply, Variable
 from aesara.raise_op import CheckAndRaise
+from aesara.scan.op import Scan
 from aesara.tensor.type import TensorType
 
 Checks = list[tuple[CheckAndRaise, Any]]
@@ -54,6 +56,8 @@ def _run(node: Apply, arguments: list[Any], checks: Checks) -> Sequence[Any]:
     op, concrete = node.op, list(map(_is_concrete, arguments))
     if isinstance(op, OpFromGraph):
         return trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments)), checks)
+    if isinstance(op, Scan):
+        return _run_scan(op, arguments, checks)
     if isinstance(op, CheckAndRaise):
         if not all(concrete[1:]):
             checks.append((op, jnp.array([jnp.all(x) for x in arguments[1:]]).all()))
@@ -67,6 +71,20 @@ def _run(node: Apply, arguments: list[Any], checks: Checks) -> Sequence[Any]:
     else:
         result = jax_form(op, node)(*arguments)
     return result if node.nout > 1 else [result]
+
+
+def _run_scan(op: Scan, arguments: list[Any], checks: Checks) -> list[Any]:
+    outputs = fuse(op.inner_inputs, simplify(op.inner_inputs, op.inner_outputs))
+    inner: Checks = []
+
+    def step(*values: Any) -> tuple[list[Any], Any]:
+        inner.clear()  # JAX may trace a step twice
+        results = trace(outputs, dict(zip(op.inner_inputs, values, strict=True)), inner)
+        return results, jnp.array([holds for _, holds in inner], bool)
+
+    results, flags = scan(op, arguments, step)
+    checks += [(check, flags[i]) for i, (check, _) in enumerate(inner)]
+    return results
 
 
 def _is_bulk(variable: Variable) -> bool:
