@@ -83,6 +83,11 @@ class Schedule:
         return np.concatenate([np.zeros(0, np.int32), *parts]).astype(np.int32, copy=False)
 
     @cached_property
+    def owners(self) -> np.ndarray:
+        """The variable of each cell."""
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+
+    @cached_property
     def memory_cells(self) -> np.ndarray:
         """The cell that each value of the memories is about."""
         sizes = np.diff(self.starts)[self.edges]
@@ -173,16 +178,19 @@ class ArraySweep:
             parts.append(xp.concatenate(written, 1).ravel())
         return xp.concatenate(parts).astype(dtype), residual.astype(dtype)
 
+    def log_normalisers(self, totals: Any) -> Any:
+        """For each variable, the log of the sum (or the maximum) of its beliefs."""
+        xp, owners, count = self.xp, self.schedule.owners, len(self.schedule.starts) - 1
+        peaks = self.max_at(totals, owners, count)
+        if self.maximise:
+            return peaks
+        top = xp.where(peaks > -np.inf, peaks, 0)
+        return top + xp.log(self.add_at(xp.exp(totals - top[owners]), owners, count))
+
     def log_partition(self, prior: Any, tables: Any, memories: Any) -> Any:
         """The factors' normalisers, less what they count twice of the variables'."""
-        xp, sizes = self.xp, np.diff(self.schedule.starts)
-        owners = np.repeat(np.arange(len(sizes)), sizes)
-        totals = self.totals(prior, memories)
-        own = self.max_at(totals, owners, len(sizes))
-        if not self.maximise:
-            top = xp.where(own > -np.inf, own, 0)
-            own = top + xp.log(self.add_at(xp.exp(totals - top[owners]), owners, len(sizes)))
-        degrees = np.bincount(self.schedule.edges, minlength=len(sizes))
+        xp, own = self.xp, self.log_normalisers(self.totals(prior, memories))
+        degrees = np.bincount(self.schedule.edges, minlength=len(own))
         result = xp.where(own > -np.inf, (1 - degrees) * own, own).sum()
         for _, table, _, incoming in self._groups(prior, tables, memories):
             result = result + self._contract(table, incoming, None).sum()

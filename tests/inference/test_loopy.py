@@ -456,3 +456,30 @@ def test_symbolic_evidence_of_rows_and_of_oscillations():
     np.testing.assert_allclose(np.exp(aesara.function([], estimate)()), [0.369, 0])
     with pytest.raises(sg.NotConverged):
         compile_graph([], [loopy_log_evidence(frustrated(), None, sg.Loopy(damping=0))])()
+
+
+@pytest.mark.parametrize(("size", "sweeps"), [((2, 2), 3), ((4, 5), None), ((1, 4), None)])
+def test_symbolic_evidence_under_jax(size, sweeps):
+    pytest.importorskip("jax")
+    unary, pairs = random_grid(0, *size, states=3)
+    shift, seen = at.vector(), at.matrix()
+    graph = grid(*size, unary, shift[1] * np.eye(3) + np.triu(np.full((3, 3), -np.inf), 2))
+    if 1 not in size:
+        graph.add_factor([("pixel", index) for index in grid_edges(*size)], shift[0] * pairs)
+    graph.add_factor(["pixel"], shift[0] * np.arange(3))
+    graph.add_factor([], shift.sum())
+    method = sg.Loopy(epsilon=1e-12, sweeps=sweeps)
+    estimate = sg.log_evidence(graph, realized={"pixel": seen}, method=method)
+    outputs = [estimate, aesara.grad(estimate.dot([1.0, 2.0, 3.0]), shift)]
+    rows = np.full((3, len(unary)), np.nan)
+    rows[1, 0], rows[2, :2] = 1, (0, 2)
+    values = np.array([0.3, -0.2]), rows
+    expected = compile_graph([shift, seen], outputs)(*values)
+    for a, b in zip(aesara.function([shift, seen], outputs, mode="JAX")(*values), expected):
+        np.testing.assert_allclose(a, b, rtol=1e-9)
+
+
+def test_an_oscillation_under_jax_is_nan():
+    pytest.importorskip("jax")
+    estimate = sg.log_evidence(frustrated(), method=sg.Loopy(damping=0))
+    assert np.isnan(aesara.function([], estimate, mode="JAX")())

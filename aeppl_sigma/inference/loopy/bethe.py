@@ -1,18 +1,18 @@
 """The Bethe estimate of the log evidence as a tensor, whose gradient is the factors' beliefs."""
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, placeholder
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.graph.tables import Block, Table
-from aeppl_sigma.inference.discrete.evidence import entries_of, has_rows, read_realized
+from aeppl_sigma.inference.discrete.engine import as_matrix
+from aeppl_sigma.inference.discrete.evidence import GAP, entries_of, has_rows, read_realized
+from aeppl_sigma.inference.discrete.symbolic_evidence import joined_states
 from aeppl_sigma.inference.loopy.beliefs import Beliefs
-from aeppl_sigma.inference.loopy.prepared import PreparedGraph
 from aeppl_sigma.inference.loopy.propagation import Propagation
 from aeppl_sigma.inference.loopy.queries import prepare
 from aeppl_sigma.inference.loopy.tables import layout_of, weights_by_row
@@ -28,42 +28,79 @@ from aesara.graph.basic import Apply, Variable
 from aesara.tensor.var import TensorVariable
 
 
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    """All that is known before the graph runs.
+
+    Attributes
+    ----------
+    tables
+        For each wiring its log values, or None if they are an input of the node.
+    columns
+        The variable that each column of the observed states is about.
+    """
+
+    propagation: Propagation
+    method: Loopy
+    tables: list[np.ndarray | None]
+    columns: np.ndarray
+
+    @property
+    def symbolic(self) -> list[int]:
+        """The wirings whose tables are inputs."""
+        return [number for number, table in enumerate(self.tables) if table is None]
+
+    def observed(self, states: Any) -> Any:
+        """From the ``(rows, columns)`` states, those of all variables."""
+        sources = np.full(self.propagation.layout.n_variables, len(self.columns))
+        sources[self.columns] = np.arange(len(self.columns))
+        xp = np if isinstance(states, np.ndarray) else states.__array_namespace__()
+        return xp.concatenate([states, xp.full((len(states), 1), GAP)], 1)[:, sources]
+
+    def solve(self, states: np.ndarray, *tables: np.ndarray) -> Beliefs:
+        """Propagate in each row. Either the states or the tables have rows, but not both."""
+        propagation, layout, given = self.propagation, self.propagation.layout, iter(tables)
+        layout.check_size(self.method.memory_limit, propagation.native, len(states))
+        arrays = [next(given) if table is None else table[None] for table in self.tables]
+        evidence = self.observed(states) if len(self.columns) else [None] * len(states)
+        runs = [
+            propagation.run(weights, observed, self.method)
+            for weights in weights_by_row(layout, arrays)
+            for observed in evidence
+        ]
+        return Beliefs(layout, runs)
+
+
 class BetheEstimate(KernelOp):
     """The estimate for each row, or with `gradient` the beliefs of the tables.
 
-    The first inputs are the ``(rows, count, *sizes)`` tables of the wirings `numbers`. `solve`
-    takes the values of all inputs. The estimate is stationary in messages that are at rest,
-    so its gradient needs no pass back through the sweeps.
+    The inputs are the observed states, and the ``(rows, count, *sizes)`` symbolic tables. The
+    estimate is stationary in messages that are at rest, so its gradient needs no pass back through
+    the sweeps.
     """
 
-    __props__ = ("solve", "numbers", "method", "gradient")
+    __props__ = ("problem", "gradient")
 
-    def __init__(
-        self,
-        solve: Callable[..., Beliefs],
-        numbers: tuple[int, ...],
-        method: Loopy,
-        gradient: bool = False,
-    ) -> None:
-        self.solve, self.numbers, self.method, self.gradient = solve, numbers, method, gradient
+    def __init__(self, problem: _Problem, gradient: bool = False) -> None:
+        self.problem, self.gradient = problem, gradient
 
     def __str__(self) -> str:
         return "BetheBeliefs" if self.gradient else "BetheEstimate"
 
-    def make_node(self, *inputs: Variable) -> Apply:
-        ndims = [table.ndim for table in inputs[: len(self.numbers)]] if self.gradient else [1]
-        return Apply(self, inputs, [placeholder((None,) * ndim) for ndim in ndims])
+    def make_node(self, states: Variable, *tables: Variable) -> Apply:
+        ndims = [table.ndim for table in tables] if self.gradient else [1]
+        return Apply(self, [states, *tables], [placeholder((None,) * ndim) for ndim in ndims])
 
     def do_constant_folding(self, fgraph: Any, node: Apply) -> bool:
         return False
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         def run(*values: np.ndarray) -> Any:
-            beliefs = self.solve(*values)
-            beliefs.require_converged(self.method)
+            beliefs = self.problem.solve(*values)
+            beliefs.require_converged(self.problem.method)
             if not self.gradient:
                 return beliefs.log_partition
-            results = [beliefs.table_belief(number) for number in self.numbers]
+            results = [beliefs.table_belief(number) for number in self.problem.symbolic]
             for result in results:
                 result[beliefs.log_partition == -np.inf] = 0
             return results if len(results) > 1 else results[0]
@@ -71,28 +108,35 @@ class BetheEstimate(KernelOp):
         return run
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        raise ModelError(
-            "`log_evidence` with Loopy cannot be compiled for JAX. Use Aesara's default mode, or "
-            "`infer(..., device=...)` and its `log_evidence`."
-        )
+        from aeppl_sigma.inference.loopy.traced import traced_estimate
+
+        problem, layout = self.problem, self.problem.propagation.layout
+        fixed = layout.pack([np.zeros(()) if table is None else table for table in problem.tables])
+
+        def run(states: Any, *tables: Any) -> Any:
+            layout.check_size(problem.method.memory_limit, False, len(states))
+            observed = problem.observed(states)
+            # Only what every row is known to observe can cut a loop.
+            known = observed.min(0) if isinstance(states, np.ndarray) and len(states) else None
+            pace = problem.propagation.pace(problem.method, known)
+            given = dict(zip(problem.symbolic, tables))
+            estimate, beliefs = traced_estimate(layout, pace, fixed, observed, given)
+            return estimate if not self.gradient else beliefs if len(beliefs) > 1 else beliefs[0]
+
+        return run
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[i < len(self.numbers)] * node.nout for i in range(node.nin)]
+        return [[i > 0] * node.nout for i in range(node.nin)]
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         if self.gradient:
             raise ModelError("The Bethe estimate has no second derivative. Use an exact method.")
-        beliefs = BetheEstimate(self.solve, self.numbers, self.method, True).make_node(*inputs)
+        beliefs = BetheEstimate(self.problem, True).make_node(*inputs).outputs
         gradients = [
             cotangent(SumLike()(belief * at.shape_padright(cotangents[0], belief.ndim - 1), table))
-            for belief, table in zip(beliefs.outputs, inputs)
+            for belief, table in zip(beliefs, inputs[1:])
         ]
-        return gradients + [DisconnectedType()() for _ in inputs[len(gradients) :]]
-
-
-def _solve_tables(propagation: Propagation, method: Loopy, *tables: np.ndarray) -> Beliefs:
-    rows = weights_by_row(propagation.layout, tables)
-    return Beliefs(propagation.layout, [propagation.run(row, None, method) for row in rows])
+        return [DisconnectedType()(), *gradients]
 
 
 def bethe_log_partition(
@@ -101,19 +145,9 @@ def bethe_log_partition(
     """The Bethe estimate of the log of the sum over `blocks`, for each row of `tables`."""
     propagation = Propagation(layout_of(blocks, tables))
     propagation.layout.check_size(method.memory_limit, propagation.native)
-    op = BetheEstimate(
-        partial(_solve_tables, propagation, method), tuple(range(len(tables))), method
-    )
-    return op(*(table.log_values for table in tables))
-
-
-def _solve_graph(
-    graph: PreparedGraph, realized: Any, method: Loopy, symbols: Sequence[Variable], *values: Any
-) -> Beliefs:
-    # Tables come with a leading axis of one row, which their symbols lack.
-    inputs = {s: value[0] if value.ndim > s.ndim else value for s, value in zip(symbols, values)}
-    evidence = read_realized(graph.without_factors(), realized, inputs)
-    return graph.query(evidence, method, inputs, progress=False).propagate()
+    problem = _Problem(propagation, method, [None] * len(tables), np.zeros(0, np.intp))
+    nothing = constant(np.zeros((1, 0), np.int64))
+    return BetheEstimate(problem)(nothing, *(table.log_values for table in tables))
 
 
 def loopy_log_evidence(
@@ -130,19 +164,18 @@ def loopy_log_evidence(
             f"Factor {rule.name!r} has an update rule and no table, so the graph has no evidence. "
             "Give its log values."
         )
-    tables = {
-        number: factor.log_values
-        for number, factor in enumerate(prepared.factors)
-        if isinstance(factor.log_values, Variable)
-    }
-    live = {name: value for name, value in entries_of(realized) if isinstance(value, Variable)}
-    fixed = {name: value for name, value in entries_of(realized) if name not in live}
-    rows = [has_rows(graph.variable(name), value.type.shape) for name, value in live.items()]
-    rows.append(read_realized(graph, fixed if live else realized).rows is not None)
-    realized = copy.deepcopy(fixed) | live if live else copy.deepcopy(realized)
+    live = {graph.variable(k): v for k, v in entries_of(realized) if isinstance(v, Variable)}
+    if live:
+        realized = {k: v for k, v in entries_of(realized) if not isinstance(v, Variable)}
+    names, _, rows, known = as_matrix(read_realized(graph, realized))
+    by_row = rows or any(has_rows(variable, x.type.shape) for variable, x in live.items())
 
-    solve = partial(_solve_graph, prepared, realized, method, [*tables.values(), *live.values()])
-    inputs = [*(at.shape_padleft(as_float(table)) for table in tables.values()), *live.values()]
-    totals = BetheEstimate(solve, tuple(tables), method)(*inputs)
+    layout, tables = prepared.layout, [factor.log_values for factor in prepared.factors]
+    numbers = np.arange(layout.n_variables)
+    columns = [layout.entries_of(numbers, v.block) for v in (*map(graph.variable, names), *live)]
+    fixed = [table if isinstance(table, np.ndarray) else None for table in tables]
+    problem = _Problem(prepared.propagation, method, fixed, np.concatenate([numbers[:0], *columns]))
+    symbolic = [at.shape_padleft(as_float(tables[number])) for number in problem.symbolic]
+    totals = BetheEstimate(problem)(joined_states(known, live), *symbolic)
     totals = sum((as_float(term).sum() for term in potentials), totals)
-    return totals if any(rows) else totals[0]
+    return totals if by_row else totals[0]

@@ -49,12 +49,6 @@ class PreparedGraph:
         self.propagation = Propagation(self.layout, device)
         self._constant = all(isinstance(f.log_values, np.ndarray) for f in self.factors)
 
-    def without_factors(self) -> FactorGraph:
-        """A graph of the variables alone."""
-        graph = FactorGraph()
-        graph.variables.update(self.variables)
-        return graph
-
     @cached_property
     def _packed(self) -> tuple[list[Any], Weights]:
         return self._pack(None)

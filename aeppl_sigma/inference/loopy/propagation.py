@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
@@ -24,11 +24,23 @@ _BATCH = 128
 """The kernel is costly to set up and notices Ctrl-C itself, so a call may always run this many."""
 
 _PATIENCE = 500
-"""A run gives up when this many sweeps, over 1 - damping, cut the residual by under a tenth."""
+"""The sweeps in a round on a graph with loops, times 1 - damping."""
+
+PROGRESS = 0.9
+"""A run gives up when a round leaves more than this share of the residual."""
 
 
 def _silently(*args: Any, **figures: Any) -> None:
     pass
+
+
+class Pace(NamedTuple):
+    """A round of at most `sweeps`, down to `epsilon`. If `to_rest`, rounds go on while they gain."""
+
+    damping: float
+    epsilon: float
+    sweeps: int
+    to_rest: bool = False
 
 
 @dataclass
@@ -104,19 +116,15 @@ class Propagation:
         `observed` holds a state, or -1, for each variable. Nothing is raised for a run that does
         not converge or shows the evidence to be impossible: the result says so.
         """
-        limits = np.finfo(self.layout.dtype)
-        rounding = float(limits.eps) ** 0.7
-        epsilon = max(method.epsilon, 64 * float(limits.eps))
+        rounding, epsilon = self._tolerances(method)
         depth = self.tree_depth(observed)
         prior, shift = self.layout.centred(self.layout.conditioned(weights.prior, observed))
         run = Run(prior, weights.tables, self._first_memories(start), prior)
-        if method.sweeps is not None:
-            self._sweep(run, maximise, method.damping, -1.0, method.sweeps, advance)
-        elif depth is not None:
-            # A tree has one fixed point and cannot oscillate, so damping would only delay it.
-            self._sweep(run, maximise, 0.0, rounding, depth, advance)
-        else:
-            self._sweep_to_rest(run, maximise, method.damping, epsilon, advance)
+        pace, best = self.pace(method, observed), np.inf
+        while not self._sweep(run, maximise, pace, advance) and pace.to_rest:
+            before, best = best, min(run.residuals[-pace.sweeps :])
+            if best >= PROGRESS * before:
+                break
         run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
         run.memories = [np.asarray(memory) for memory in run.memories]
         last = run.residuals[-1] if run.residuals else np.inf
@@ -126,6 +134,21 @@ class Propagation:
         if not run.log_partition < np.inf:
             raise ModelError(f"The log values are too large to add up in {self.layout.dtype}.")
         return run
+
+    def _tolerances(self, method: Loopy) -> tuple[float, float]:
+        """The residuals that count as mere rounding, and as converged."""
+        eps = float(np.finfo(self.layout.dtype).eps)
+        return eps**0.7, max(method.epsilon, 64 * eps)
+
+    def pace(self, method: Loopy, observed: np.ndarray | None) -> Pace:
+        """How to sweep for this method and this pattern of evidence."""
+        rounding, epsilon = self._tolerances(method)
+        if method.sweeps is not None:
+            return Pace(method.damping, -1.0, method.sweeps)
+        if (depth := self.tree_depth(observed)) is not None:
+            # A tree has one fixed point and cannot oscillate, so damping would only delay it.
+            return Pace(0.0, rounding, depth)
+        return Pace(method.damping, epsilon, round(_PATIENCE / (1 - method.damping)), True)
 
     def tree_depth(self, observed: np.ndarray | None) -> int | None:
         """`Layout.tree_depth`, remembered for the last pattern of evidence."""
@@ -141,21 +164,10 @@ class Propagation:
         # A zero never leaves a link again, and these may have come from other tables.
         return [np.where(memory > -np.inf, memory, 0) for memory in start]
 
-    def _sweep_to_rest(
-        self, run: Run, maximise: bool, damping: float, epsilon: float, advance: Advance
-    ) -> None:
-        patience, best = round(_PATIENCE / (1 - damping)), np.inf
-        while not self._sweep(run, maximise, damping, epsilon, patience, advance):
-            before, best = best, min(run.residuals[-patience:])
-            if best >= 0.9 * before:
-                return
-
-    def _sweep(
-        self, run: Run, maximise: bool, damping: float, epsilon: float, n: int, advance: Advance
-    ) -> bool:
-        """Up to `n` more sweeps. Returns whether there is no need for any others."""
-        controls = [np.array(value, self.layout.dtype) for value in (damping, epsilon)]
-        end = len(run.residuals) + n
+    def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
+        """One more round of sweeps. Returns whether there is no need for any others."""
+        controls = [np.array(value, self.layout.dtype) for value in (pace.damping, pace.epsilon)]
+        end = len(run.residuals) + pace.sweeps
         while True:
             fitting = max(int(_CALL_SECONDS / self._sweep_seconds), _BATCH if self.native else 1)
             limit = min(end - len(run.residuals), fitting, MAX_SWEEPS)
