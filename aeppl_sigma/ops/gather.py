@@ -160,6 +160,7 @@ class SegmentSum(KernelOp):
     def numpy_form(self, node: Apply) -> NodeFunction:
         def add_up(x: np.ndarray, segments: np.ndarray, count: Any) -> np.ndarray:
             x = np.moveaxis(x, self.axis, 0)
+            x = x.astype(float) if x.dtype == "float32" else x
             total = np.zeros((int(count), *x.shape[1:]), x.dtype)
             np.add.at(total, segments, x)
             return np.moveaxis(total, 0, self.axis)
@@ -168,12 +169,13 @@ class SegmentSum(KernelOp):
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         if node.outputs[0].dtype not in ("float32", "float64"):
-            return self.numpy_form(node)
+            return self._quiet_form(node)
 
         def add_up(x: np.ndarray, segments: np.ndarray, count: Any) -> np.ndarray:
             before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
             x = x.reshape(math.prod(before), x.shape[self.axis], math.prod(after))
-            return kernel.segment_sum(x, segments, int(count)).reshape(*before, count, *after)
+            total = kernel.segment_sum(x, segments, int(count))
+            return total.astype(x.dtype, copy=False).reshape(*before, count, *after)
 
         return add_up
 

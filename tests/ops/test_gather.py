@@ -48,3 +48,13 @@ def test_segments_may_be_empty_and_one_value_may_stand_for_all():
     assert list(found) == [1.5, 0, 3, 0] and list(gradient) == [3]
     with pytest.raises(IndexError):
         compile_graph([x], [segment_sum(x, [4], 4, 0)])(np.ones(1))
+
+
+@pytest.mark.parametrize("compiler", [True, False])
+def test_a_long_float32_segment_sum_keeps_its_precision(compiler):
+    x, values = at.fvector(), np.full(1_000_000, 0.1, "float32")
+    with aesara.config.change_flags(cxx=aesara.config.cxx if compiler else ""):
+        function = compile_graph([x], [segment_sum(x, np.zeros(len(values), int), 1, 0)])
+    (total,) = function(values)
+    assert total.dtype == "float32"
+    np.testing.assert_allclose(total, 1e5, rtol=1e-6)

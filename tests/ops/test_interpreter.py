@@ -2,9 +2,11 @@
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.ops.fusion import op as fusion_op
 from aeppl_sigma.ops.fusion.arrays import functions
 from aeppl_sigma.ops.fusion.op import Fused
 from aeppl_sigma.ops.fusion.program import IDENTITIES, Output, Program
+from aeppl_sigma.ops.fusion.staging import plan
 
 import aesara
 import numpy as np
@@ -112,3 +114,15 @@ def test_random_shapes_strides_and_extremes(kernel, dtype):
             tolerance = TOLERANCE[dtype] * 10
             terms = max(size / max(native.size, 1), 1)
             np.testing.assert_allclose(native, expected, rtol=tolerance, atol=tolerance * terms)
+
+
+def test_switching_between_shapes_and_dtypes_plans_each_once(kernel, monkeypatch):
+    planned = []
+    monkeypatch.setattr(fusion_op, "plan", lambda *key: planned.append(key) or plan(*key))
+    program = Program((("input", 0, (0,)),), (Output(0, "sum", (), (0,)),), 1, "float64")
+    op = Fused(program, [()])
+    function = op.native_form(op.make_node(placeholder([None])), kernel)
+    arrays = [np.arange(3.0), np.arange(5.0), np.arange(10.0)[::2], np.arange(4, dtype="int16")]
+    for array in arrays * 3:
+        assert function(array) == array.sum()
+    assert len(planned) == len(arrays)

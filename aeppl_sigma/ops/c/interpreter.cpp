@@ -28,17 +28,15 @@ static char* matching_data(PyObject* object, const int64_t*& words, int64_t* spa
     return nullptr;
   for (int axis = 0; axis < ndim; axis++)
     if (PyArray_DIM(array, axis) != words[axis] ||
-        PyArray_STRIDE(array, axis) != words[ndim + axis])
+        (words[axis] > 1 && PyArray_STRIDE(array, axis) != words[ndim + axis]))
       return nullptr;
   words += 2 * ndim;
   return PyArray_BYTES(array);
 }
 
-// run(plan, inputs) gives the output, a tuple of several, or None if it needs another plan.
-static PyObject* run(Arguments args) {
-  require(PyBytes_Check(args[0]) && PyTuple_Check(args[1]), "expected a plan and a tuple");
-  const Header& plan = *(const Header*)PyBytes_AS_STRING(args[0]);
-  if (PyTuple_GET_SIZE(args[1]) != plan.n_inputs) Py_RETURN_NONE;
+// The output, a tuple of several, or null if the plan is for other inputs.
+static PyObject* run_plan(const Header& plan, PyObject* inputs) {
+  if (PyTuple_GET_SIZE(inputs) != plan.n_inputs) return nullptr;
   const int64_t* words = (const int64_t*)(&plan + 1);
 
   Buffer<char*> arrays(2 + plan.n_inputs + plan.n_outputs);
@@ -47,8 +45,7 @@ static PyObject* run(Arguments args) {
   *next++ = (char*)words;
   words += plan.n_constants;
   for (int64_t i = 0; i < plan.n_inputs; i++)
-    if (!(*next++ = matching_data(PyTuple_GET_ITEM(args[1], i), words, &scalars[i])))
-      Py_RETURN_NONE;
+    if (!(*next++ = matching_data(PyTuple_GET_ITEM(inputs, i), words, &scalars[i]))) return nullptr;
 
   struct Owned {
     PyObject* object;
@@ -68,6 +65,17 @@ static PyObject* run(Arguments args) {
   if (plan.total_ns < parallel_threshold_ns) work();
   else without_gil(work);
   return Py_NewRef(plan.n_outputs == 1 ? PyTuple_GET_ITEM(results.object, 0) : results.object);
+}
+
+// run(plans, inputs) runs the first plan that is for such inputs, and gives None if there is none.
+static PyObject* run(Arguments args) {
+  require(PyTuple_Check(args[0]) && PyTuple_Check(args[1]), "expected tuples of plans and inputs");
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(args[0]); i++) {
+    const char* plan = PyBytes_AsString(PyTuple_GET_ITEM(args[0], i));
+    if (!plan) throw PythonError{};
+    if (PyObject* result = run_plan(*(const Header*)plan, args[1])) return result;
+  }
+  Py_RETURN_NONE;
 }
 
 // The names of the instructions in the order of their opcodes, and the bytes in a vector.

@@ -6,7 +6,15 @@
 
 namespace sigma {
 
-// x is (outer, entries, inner) and the result (outer, count, inner). Entries are added in order.
+template <class T> SIGMA_INLINE VecD load_as_doubles(const T* values) {
+  typedef T Values __attribute__((vector_size(lanes<double> * sizeof(T))));
+  Values v;
+  __builtin_memcpy(&v, values, sizeof v);
+  return __builtin_convertvector(v, VecD);
+}
+
+// x is (outer, entries, inner) and the result (outer, count, inner). Entries are added in order,
+// so the result is in doubles: a long sum of floats would stop growing.
 template <class T> PyObject* segment_sum_as(Arguments args) {
   Array x = contiguous<T>(args[0]), segments = contiguous<int64_t>(args[1]);
   require(x.ndim() == 3 && (x.shape(1) == segments.size() || x.shape(1) == 1),
@@ -18,16 +26,17 @@ template <class T> PyObject* segment_sum_as(Arguments args) {
     PyErr_SetString(PyExc_IndexError, "a segment is out of range");
     throw PythonError{};
   }
-  Array total = zeros<T>({outer, count, inner});
+  Array total = zeros<double>({outer, count, inner});
   int64_t tasks = outer < 64 ? outer : 64, step = x.stride(1);
   auto add = [&](int64_t task, int) {
     for (int64_t o = outer * task / tasks; o < outer * (task + 1) / tasks; o++) {
       const T* from = x.data<T>() + o * x.shape(1) * inner;
-      T* sums = total.data<T>() + o * count * inner;
+      double* sums = total.data<double>() + o * count * inner;
       for (int64_t i = 0; i < n; i++, from += step) {
-        T* to = sums + (segment[i] < 0 ? segment[i] + count : segment[i]) * inner;
+        double* to = sums + (segment[i] < 0 ? segment[i] + count : segment[i]) * inner;
         int64_t k = 0;
-        for (; k + lanes<T> <= inner; k += lanes<T>) store(to + k, load(to + k) + load(from + k));
+        for (; k + lanes<double> <= inner; k += lanes<double>)
+          store(to + k, load(to + k) + load_as_doubles(from + k));
         for (; k < inner; k++) to[k] += from[k];
       }
     }

@@ -15,6 +15,9 @@ import numpy as np
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.type import TensorType
 
+KEPT_PLANS = 16
+"""The kernel picks among a node's latest plans, so switching between their shapes is free."""
+
 
 class ProgramOp(KernelOp):
     """An Op whose three forms all follow from one `Program`."""
@@ -29,17 +32,18 @@ class ProgramOp(KernelOp):
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         program, run = self.program(node), kernel.run
-        latest = b""
+        plans: tuple[bytes, ...] = ()
 
         def call(*values: Any) -> Any:
-            nonlocal latest
-            result = run(latest, values) if latest else None
-            if result is None:
-                arrays = tuple([_readable(value, program.dtype) for value in values])
-                signature = tuple([(x.dtype.char, x.shape, x.strides) for x in arrays])
-                latest = words = plan(program, signature, kernel)
-                result = run(words, arrays)
-            return result
+            nonlocal plans
+            if (result := run(plans, values)) is not None:
+                return result
+            arrays = tuple([_readable(value, program.dtype) for value in values])
+            if (result := run(plans, arrays)) is not None:
+                return result
+            signature = tuple([(x.dtype.char, x.shape, x.strides) for x in arrays])
+            plans = with_new = (plan(program, signature, kernel), *plans[: KEPT_PLANS - 1])
+            return run(with_new, arrays)
 
         return call
 

@@ -68,9 +68,8 @@ class _Planner:
         self.lanes = vector_bytes // values.itemsize
         self.stages: list[list[int]] = []
         self.total_ns = 0.0
-        self.condition = (
-            _ALWAYS  # or where in scratch the flag is, without which stages are skipped
-        )
+        # Otherwise, where in scratch the flag is without which stages are skipped.
+        self.condition = _ALWAYS
 
     def reduce(self, cells: Shape, stores: Sequence[Store]) -> None:
         """Plan these stores, with whatever can be taken out of their reductions left until last."""
