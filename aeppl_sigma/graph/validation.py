@@ -11,11 +11,11 @@ from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import Factor, GraphVariable, find_variable
 from aeppl_sigma.graph.tables import Block, Slot
+from aeppl_sigma.ops.reshaping import CheckedReshape
 
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant, Variable
-from aesara.raise_op import CheckAndRaise
 from aesara.tensor.var import TensorVariable
 
 MAX_ENTRIES = 2**31 - 1
@@ -230,10 +230,10 @@ def _checked_tensor(
     lead = _leading_shape(name, static, batch, sizes)
     tail = _filled(static[len(lead) :], sizes)
     if None in static:
-        check = CheckAndRaise(ModelError, _shape_advice(name, batch, sizes) + ".")
-        right = at.all(at.eq(tensor.shape, constant(lead + tail, "int64")))
-        tensor = at.specify_shape(check(tensor, right), lead + tail)
-    if lead == (math.prod(batch),):
+        checked = (1,) if math.prod(lead) == 1 else lead
+        advice = _shape_advice(name, batch, sizes)
+        tensor, lead = CheckedReshape(lead + tail, checked + tail, advice)(tensor), checked
+    if lead in [(1,), (math.prod(batch),)]:
         return tensor
     if math.prod(lead) == 1:
         return tensor.dimshuffle("x", *range(len(lead), tensor.ndim))
