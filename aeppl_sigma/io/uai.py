@@ -74,7 +74,8 @@ class _Numbers:
         values = self.take(count, what).tolist()
         for index, value in enumerate(values, self.taken - count):
             if not (least <= value <= most and value.is_integer()):
-                limits = f"a whole number from {least} to the limit of {most:,}"
+                limit = "the limit of " if most in (MAX_ARITY, MAX_CELLS, MAX_ITEMS) else ""
+                limits = f"a whole number from {least} to {limit}{most:,}"
                 raise self.error(index, f"Expected {what}, {limits}, but found {value:.15g}.")
         return list(map(int, values))
 

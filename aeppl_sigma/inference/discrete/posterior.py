@@ -64,7 +64,8 @@ class GraphPosterior(Posterior):
         return marginal_of(variable, probs.reshape(shape))
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and key in self._engine.layout.variables
+        name = getattr(key, "name", key)
+        return isinstance(name, str) and name in self._engine.layout.variables
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]

@@ -122,7 +122,8 @@ struct Query : Inputs {
     }
   }
 
-  template <int L, class Then> void sum_blocks(Keeping keeping, double* totals, const Then& then) const {
+  template <int L, class Then>
+  void sum_blocks(Keeping keeping, double* totals, const Then& then) const {
     share_out(blocks(), [&](int64_t task, int64_t begin, int64_t end) {
       Pass<L> pass(program, *this, keeping);
       for (int64_t block = begin; block < end; block++) {
@@ -177,13 +178,15 @@ static PyObject* gradient(Arguments args) {
       if (shared) view.data += task * view.row_stride, view.row_stride = 0;
     }
   }
-  p.lower_backward([&](size_t t) { return t < p.sources.size() && outs[0][p.sources[t].group].data; });
+  p.lower_backward(
+      [&](size_t leaf) { return leaf < p.sources.size() && outs[0][p.sources[leaf].group].data; });
   Buffer<double> totals(query.rows);
   query.sum_rows(derivatives, totals.data(), [&](auto& pass, int64_t task) {
     pass.add_gradient(outs[task], in_probabilities, weights.data<double>(), weights.size() > 1);
   });
   PyObject* list = PyList_New(results.size());
-  for (size_t i = 0; list && i < results.size(); i++) PyList_SET_ITEM(list, i, results[i].release());
+  for (size_t i = 0; list && i < results.size(); i++)
+    PyList_SET_ITEM(list, i, results[i].release());
   return list;
 }
 
@@ -192,7 +195,8 @@ static PyObject* mode(Arguments args) {
   Query query(args);
   Program& p = query.program;
   p.lower_choices();
-  Array totals = empty<double>({query.rows}), states = empty<int64_t>({query.rows, p.n_variables()});
+  Array totals = empty<double>({query.rows});
+  Array states = empty<int64_t>({query.rows, p.n_variables()});
   query.share_out(query.rows, [&](int64_t, int64_t begin, int64_t end) {
     Pass<1> pass(p, query, values);
     Tracer tracer(p, pass);

@@ -102,7 +102,9 @@ template <int L> class Pass {
   void add_gradient(const std::vector<TableView>& outs, const std::vector<bool>& in_probabilities,
                     const double* weights, int64_t weight_stride) {
     const int64_t n_factors = p_.sources.size();
-    auto wanted = [&](int64_t leaf) { return leaf < n_factors && outs[p_.sources[leaf].group].data; };
+    auto wanted = [&](int64_t leaf) {
+      return leaf < n_factors && outs[p_.sources[leaf].group].data;
+    };
     differentiate(wanted, false);
     for (int64_t leaf = 0; leaf < n_factors; leaf++) {
       if (!wanted(leaf)) continue;

@@ -133,7 +133,8 @@ template <class S> void fold(const Loops& loops, const double* tile, double* out
     const int64_t* folds = loops.folds.data();
     for (int64_t j = 0; j < loops.tile_out; j++) {
       const double* cells = tile + loops.places[j];
-      out[j] = long_total<S, double>(loops.folds.size(), [&](int64_t i) { return cells[folds[i]]; });
+      auto term = [&](int64_t i) { return cells[folds[i]]; };
+      out[j] = long_total<S, double>(loops.folds.size(), term);
     }
     return;
   }
@@ -195,7 +196,8 @@ inline void run_share(Semiring semiring, const Share& share) {
     return semiring == tropical ? run_scalar<Tropical>(share) : run_scalar<Logarithmic>(share);
   }
   alignas(64) double scratch[1024];
-  if (loops.tile <= 1024 || loops.tile_out == loops.tile) return run_tiles(semiring, share, scratch);
+  if (loops.tile <= 1024 || loops.tile_out == loops.tile)
+    return run_tiles(semiring, share, scratch);
   run_tiles(semiring, share, Buffer<double>(loops.tile).data());
 }
 
@@ -224,14 +226,16 @@ inline int run_in_tasks(Semiring semiring, const Share& whole) {
     if (int raised = take_range_flags()) __atomic_fetch_or(&flags, raised, __ATOMIC_SEQ_CST);
   });
   for (int64_t i = 0; i < (parts - 1) * volume; i += volume)
-    for (int64_t j = 0; j < volume; j++) whole.out[j] = add_in(semiring, whole.out[j], partial[i + j]);
+    for (int64_t j = 0; j < volume; j++)
+      whole.out[j] = add_in(semiring, whole.out[j], partial[i + j]);
   return flags;
 }
 
 // Returns the range flags that it took; others may be left on this thread.
 inline int run_product(Semiring semiring, const Loops& loops, const double* a, const double* b,
                        double* out) {
-  Share whole{loops, a, b, out, 0, int64_t(loops.kept[0].size()), 0, int64_t(loops.summed[0].size())};
+  int64_t kept = loops.kept[0].size(), summed = loops.summed[0].size();
+  Share whole{loops, a, b, out, 0, kept, 0, summed};
   if (loops.cycles > 60000) return run_in_tasks(semiring, whole);
   run_share(semiring, whole);
   return 0;

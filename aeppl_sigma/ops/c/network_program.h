@@ -70,7 +70,8 @@ struct Program {
       int64_t volume = 1;
       for (int64_t v : scope) volume *= sizes[v];
       // Leaves lie end to end, for one sweep of exp, and results start on whole vectors.
-      if (int64_t(volumes.size()) >= n_leaves) places.back() = round_up_to_lanes<double>(places.back());
+      if (int64_t(volumes.size()) >= n_leaves)
+        places.back() = round_up_to_lanes<double>(places.back());
       volumes.push_back(volume);
       places.push_back(places.back() + volume);
     }
@@ -111,7 +112,8 @@ struct Program {
       Choice choice{scopes[n_leaves + step], {}, {}, {}};
       for (const Indices* scope : {&a, &b})
         for (int64_t v : *scope)
-          if (!stride_in(choice.kept, v) && !stride_in(choice.summed, v)) choice.summed.push_back(v);
+          if (!stride_in(choice.kept, v) && !stride_in(choice.summed, v))
+            choice.summed.push_back(v);
       choice.kept_axes = axes_of(choice.kept, {}, a, b, 1);
       Axes summed = axes_of(choice.summed, {}, a, b, 1);
       for (int operand : {0, 1}) choice.offsets[operand] = offsets_of(summed, operand);
