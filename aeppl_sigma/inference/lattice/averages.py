@@ -55,17 +55,22 @@ class Estimate:
     error: np.ndarray
     states: Any = None
     probs: np.ndarray | None = None
+    sd_error: np.ndarray | None = None
 
 
 class _Sums:
-    """A quantity's weighted sums. They are taken about a first mean, so that no digits cancel."""
+    """A quantity's weighted sums in each replicate, about a first mean so that no digits cancel."""
 
     def __init__(self, replicates: int, reading: Reading, weights: np.ndarray) -> None:
         self.states, self.shape = reading.states, reading.mean.shape[1:]
         best = reading.mean[weights.argmax() % len(reading.mean)].ravel()
-        self.origin = 0 if self.states is not None else np.where(np.isfinite(best), best, 0)
-        size = best.size if self.states is None else best.size // len(self.states)
-        self.first, self.second = np.zeros((replicates, size)), np.zeros(best.size)
+        if self.states is None:
+            self.origin = np.where(np.isfinite(best), best, 0).astype(float)
+            self.first, self.second = np.zeros((2, replicates, best.size))
+        else:
+            # In place of second moments, it holds the probabilities of all replicates together.
+            self.first = np.zeros((replicates, best.size // len(self.states)))
+            self.second = np.zeros(best.size)
 
     def scale(self, factor: float) -> None:
         self.first *= factor
@@ -75,47 +80,59 @@ class _Sums:
         """`weights` has a row for each replicate in `shares`, and a column for each `used` row."""
 
         def flat(x: np.ndarray) -> np.ndarray:
-            x = x.reshape(len(x), len(self.second) if x.size else 0)
+            x = np.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), self.second.shape[-1])
             return x[used] if len(x) > 1 else np.broadcast_to(x, (weights.shape[1], x.shape[1]))
 
-        total, values = weights.sum(0), flat(reading.mean)
+        values = flat(reading.mean)
         if self.states is not None:
-            self.second += total @ values
+            self.second += weights.sum(0) @ values
             numbers = np.asarray(self.states, float)
             values = values.reshape(len(values), self.first.shape[1], len(numbers)) @ numbers
         else:
             values = values - self.origin
-            self.second += total @ (values * values)
+            squares = values * values
             if reading.variance is not None:
-                self.second += total @ flat(
-                    np.broadcast_to(reading.variance, (len(reading.variance), *self.shape))
-                )
+                squares += flat(reading.variance)
+            self.second[shares] += weights @ squares
         self.first[shares] += weights @ values
 
     def estimate(self, totals: np.ndarray) -> Estimate:
-        total, replicates = totals.sum(), len(totals)
-        mean = self.first.sum(0) / total
-        deviations = (self.first - totals[:, None] * mean) / total
-        error = np.sqrt((deviations**2).sum(0) * replicates / max(replicates - 1, 1))
+        mean, error = _pooled(self.first, totals)
         if self.states is not None:
-            probs = (self.second / total).reshape(self.shape)
+            probs = (self.second / totals.sum()).reshape(self.shape)
             return _of_states(self.states, probs, error.reshape(self.shape[:-1]))
-        sd = np.sqrt(np.maximum(self.second / total - mean**2, 0))
-        return Estimate(*(x.reshape(self.shape) for x in (mean + self.origin, sd, error)))
+        centred = self.second - mean * (2 * self.first - totals[:, None] * mean)
+        variance, variance_error = _pooled(centred, totals)
+        sd = np.sqrt(np.maximum(variance, 0))
+        parts = mean + self.origin, sd, error, variance_error / (2 * sd)
+        mean, sd, error, sd_error = (x.reshape(self.shape) for x in parts)
+        return Estimate(mean, sd, error, sd_error=sd_error)
+
+
+def _pooled(sums: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ratio of weighted `sums` to the `totals` of weights over all replicates, and its error."""
+    total, replicates = totals.sum(), len(totals)
+    mean = sums.sum(0) / total
+    deviations = (sums - totals[:, None] * mean) / total
+    return mean, np.sqrt((deviations**2).sum(0) * replicates / max(replicates - 1, 1))
 
 
 def _of_states(states: Any, probs: np.ndarray, error: np.ndarray) -> Estimate:
-    numbers = np.asarray(states, probs.dtype)
-    mean = probs @ numbers
-    sd = np.sqrt(np.einsum("...s,...s->...", probs, (numbers - np.asarray(mean)[..., None]) ** 2))
-    return Estimate(np.asarray(mean), sd, error, states, probs)
+    numbers = np.asarray(states, float)
+    offsets = numbers - numbers[len(numbers) // 2]
+    mean = probs @ offsets
+    sd = np.sqrt(np.maximum(probs @ offsets**2 - mean**2, 0))
+    return Estimate(
+        np.asarray(mean + numbers[len(numbers) // 2]), np.asarray(sd), error, states, probs
+    )
 
 
 def exactly(reading: Reading) -> Estimate:
     """The estimate from the only row."""
-    mean = np.array(
-        reading.mean[0], reading.mean.dtype if reading.mean.dtype.kind == "f" else float
-    )
+    mean = reading.mean[0, ...]
+    # A result may be a view of a constant. Large probabilities are always the kernels' own.
+    if reading.states is None or mean.size < 1e6 or not mean.flags.writeable:
+        mean = np.array(mean, mean.dtype if mean.dtype.kind == "f" else float)
     if reading.states is not None:
         return _of_states(reading.states, mean, np.zeros(mean.shape[:-1]))
     variance = 0 if reading.variance is None else reading.variance[0]

@@ -13,6 +13,9 @@ import numpy as np
 
 _MAX_STARTS = 2048
 _MAX_MODES = 128
+_SD_ERROR = 0.02
+_SD_ROWS = 1 << 17
+_SD_CELLS = 1e9
 _FIRST_ROWS = (512, 1024, 1024, 2048, 2048, 4096)
 """By the number of dimensions."""
 
@@ -111,7 +114,12 @@ class JointParticles:
             solution = weigh(self.target, rows, proposal)
             if not solution.estimates or (adapted and fixed_rows):
                 return solution
-            if (lack := shortfall(solution, tolerance)) <= 1:
+            lack = shortfall(solution, tolerance)
+            # An sd depends on farther tails than a mean, and may not even exist: so try a while.
+            patient = not fixed_rows and 4 * total <= min(_SD_ROWS, _SD_CELLS / layout.cells)
+            if patient and lack <= 1:
+                lack = (solution.sd_error() / _SD_ERROR) ** 2
+            if lack <= 1:
                 return solution
             if effective_size(np, solution.log_weights) < 0.4 * len(rows.points):
                 proposal = self._adapt(solution, 3 if adapted else 40, most_components)

@@ -25,6 +25,9 @@ import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
+_BYTES_PER_CELL = 24
+"""A stored cell is eight bytes, and an expression holds a few tensors at once."""
+
 Grids = list[tuple[np.ndarray, np.ndarray]]
 
 
@@ -98,7 +101,7 @@ class Layout:
     ) -> None:
         self.core, self.shared, self.states, self.memory = core, shared, states, memory
         self.particles = particles
-        self.lifter = Lifter(core.model, memory / 8)
+        self.lifter = Lifter(core.model, memory / _BYTES_PER_CELL)
         self.locals: list[Local] = []
         self.blocks_of: dict[Site, list[Block]] = {}
         self._programs: dict[Any, Any] = {}
@@ -169,7 +172,9 @@ class Layout:
     def bytes_per_row(self) -> float:
         """The memory of one row."""
         latents = sum(math.prod(latent.type.shape) for latent in self.core.site_of)
-        return self.elimination.bytes_per_row + 24 * (self.lifter.limits.largest + latents + 1)
+        return self.elimination.bytes_per_row + _BYTES_PER_CELL * (
+            self.lifter.limits.largest + latents + 1
+        )
 
     def new_grids(self, rng: np.random.Generator) -> Grids:
         """A grid for each local, with fresh shifts."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.lattice.averages import Estimate, Rows, average, evidence_of
@@ -54,6 +55,11 @@ class Solution:
             estimate.error, self.bias[1] * np.where(estimate.sd < np.inf, estimate.sd, 0)
         )
 
+    def sd_error(self) -> float:
+        """The largest standard error of an sd, as a share of it."""
+        known = [each for each in self.estimates.values() if each.sd_error is not None]
+        return max((largest_share(each.sd_error, each) for each in known), default=0.0)
+
     def worst(self) -> tuple[float, str]:
         """The largest error, as `Auto` measures them, and what it is the error of."""
         errors = [(self.evidence[1], "the log evidence")]
@@ -62,7 +68,7 @@ class Solution:
         return max(errors)
 
 
-def largest_share(errors: np.ndarray, estimate: Estimate) -> float:
+def largest_share(errors: Any, estimate: Estimate) -> float:
     """The largest of `errors` as a share of the sd. A state that is all but sure has none."""
     scale = np.maximum(
         estimate.sd, 1e-3 if estimate.states is not None else 1e-9 * abs(estimate.mean)

@@ -143,12 +143,12 @@ class Target:
 
     def log_density(self, points: Any, grids: Grids | None = None) -> Any:
         """One value for each row of `points`."""
-        xp, results = self.backend.xp, []
-        for chunk in self.chunks(len(points)):
-            rows = self.with_proposals(points[chunk])
-            (values,) = self.call(self.value_program, rows, grids or self.grids)
-            results.append(xp.broadcast_to(values, len(rows[0])))
-        return xp.concatenate(results)
+        parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
+        return self.backend.xp.concatenate([self._values(x, grids or self.grids) for x in parts])
+
+    def _values(self, rows: Arrays, grids: Grids) -> Any:
+        (values,) = self.call(self.value_program, rows, grids)
+        return self.backend.xp.broadcast_to(values, len(rows[0]))
 
     def value_and_slope(self, points: Any, scales: Any) -> tuple[Any, Any]:
         """The log density and its gradient. `scales` say how far it takes to change by about 1."""
@@ -183,8 +183,10 @@ class Target:
         stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
-        (values,) = self.call(self.value_program, copies, self.grids)
-        values = xp.broadcast_to(values, len(points)).reshape(count, -1)
+        parts = [[x[chunk] for x in copies] for chunk in self.chunks(len(points))]
+        values = xp.concatenate([self._values(part, self.grids) for part in parts]).reshape(
+            count, -1
+        )
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps
         )
