@@ -110,7 +110,7 @@ class _Sums:
 
 
 def _pooled(sums: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ratio of weighted `sums` to the `totals` of weights over all replicates, and its error."""
+    """The ratio of all replicates' weighted `sums` to their `totals` of weights, and its error."""
     total, replicates = totals.sum(), len(totals)
     mean = sums.sum(0) / total
     deviations = (sums - totals[:, None] * mean) / total

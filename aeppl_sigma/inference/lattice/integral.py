@@ -258,7 +258,7 @@ class _Attempt:
             change = abs(move).max() + abs(root - np.eye(dimension)).max()
             new = [centre + factor @ move, factor @ root]
             new = [xp.where(xp.isfinite(change), x[None], old) for x, old in zip(new, state)]
-            return new, ~(change[None] > 1e-5)
+            return new, ~(change[None] > 4 * np.finfo(float_dtype()).eps ** 0.5)
 
         state = [mean[None], _cholesky(xp, covariance)[None]]
         (centre,), (self.factor,) = target.backend.iterate(refit, [], state, _GLOBAL_ROUNDS)

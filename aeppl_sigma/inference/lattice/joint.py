@@ -12,6 +12,7 @@ from aeppl_sigma.inference.lattice.target import Target
 import numpy as np
 
 _MAX_STARTS = 2048
+_CHEAP_CELLS = 5000
 _MAX_MODES = 128
 _SD_ERROR = 0.02
 _SD_ROWS = 1 << 17
@@ -57,7 +58,10 @@ class JointParticles:
         """Climb until every mode that matters was reached twice, and say whether that happened."""
         dimension = len(self.centre)
         steps = 40 + 5 * dimension
-        count = int(np.clip(self._affordable / steps / 40, 4, min(8 + 8 * dimension, 64)))
+        # Wide components of the proposal search a line or a plane, and little of a space.
+        cheap = 2 < dimension <= 16 and self.target.layout.cells < _CHEAP_CELLS
+        most = 256 if cheap else min(8 + 8 * dimension, 64)
+        count = int(np.clip(self._affordable / steps / 40, 4, most))
         starts = self._starts(count)
         if hints:
             starts = np.concatenate([[m.point for m in hints], starts[:: 4 if count > 4 else 2]])

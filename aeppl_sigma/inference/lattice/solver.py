@@ -199,7 +199,7 @@ class Solver:
         """With the floor under its errors, and the reason if they are too large."""
         if solution.exact:
             return solution
-        floor = min(_ERROR_FLOOR, self.tolerance / 10)
+        floor = min(_ERROR_FLOOR, self.tolerance / 10) * (4 if solution.layout.dimension > 2 else 1)
         solution = replace(
             solution, bias=(max(solution.bias[0], floor), max(solution.bias[1], floor))
         )
