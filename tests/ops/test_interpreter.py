@@ -2,6 +2,7 @@
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.ops import compile_graph, segment_sum
 from aeppl_sigma.ops.fusion import op as fusion_op
 from aeppl_sigma.ops.fusion.arrays import functions
 from aeppl_sigma.ops.fusion.op import Fused
@@ -9,6 +10,7 @@ from aeppl_sigma.ops.fusion.program import IDENTITIES, Output, Program
 from aeppl_sigma.ops.fusion.staging import plan
 
 import aesara
+import aesara.tensor as at
 import numpy as np
 import pytest
 import scipy.special
@@ -126,3 +128,16 @@ def test_switching_between_shapes_and_dtypes_plans_each_once(kernel, monkeypatch
     for array in arrays * 3:
         assert function(array) == array.sum()
     assert len(planned) == len(arrays)
+
+
+def test_large_results_that_reuse_memory_never_share_it():
+    x = placeholder([None])
+    index = np.zeros(1, "int64")
+    outputs = [at.exp(x), segment_sum(x[:1], index, 50_000, 0)]
+    function, kept = compile_graph([x], outputs), []
+    for turn in range(40):
+        results = function(np.full(50_000, turn + 1.0))
+        assert results[1].sum() == turn + 1
+        kept += [(turn, results[0])] * (turn % 3 == 0)
+    for turn, result in kept:
+        np.testing.assert_allclose(result, np.exp(turn + 1), rtol=1e-14)

@@ -35,7 +35,7 @@ def _silently(*args: Any, **figures: Any) -> None:
 
 
 class Pace(NamedTuple):
-    """A round of at most `sweeps`, down to `epsilon`. If `to_rest`, rounds go on while they gain."""
+    """A round of at most `sweeps`, down to `epsilon`. With `to_rest`, more follow if it gains."""
 
     damping: float
     epsilon: float

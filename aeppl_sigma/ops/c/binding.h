@@ -13,6 +13,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
+#define NPY_TARGET_VERSION NPY_1_22_API_VERSION
 #include <Python.h>
 #include <numpy/arrayobject.h>
 
@@ -20,6 +21,7 @@
 #include <new>
 
 #include "buffer.h"
+#include "recycling.h"
 #include "threads.h"
 
 namespace sigma {
@@ -102,8 +104,12 @@ inline bool is_float32(PyObject* object) {
 inline Array allocate(int type, int ndim, const int64_t* shape, bool zeroed) {
   require(ndim <= NPY_MAXDIMS, "too many axes");
   npy_intp dims[NPY_MAXDIMS];
-  for (int axis = 0; axis < ndim; axis++) dims[axis] = shape[axis];
-  return Array(zeroed ? PyArray_ZEROS(ndim, dims, type, 0) : PyArray_SimpleNew(ndim, dims, type));
+  double items = 1;
+  for (int axis = 0; axis < ndim; axis++) items *= dims[axis] = shape[axis];
+  auto make = [&] {
+    return zeroed ? PyArray_ZEROS(ndim, dims, type, 0) : PyArray_SimpleNew(ndim, dims, type);
+  };
+  return Array(items * 8 < Recycler::smallest ? make() : Recycler::with(make));
 }
 
 template <class T> Array empty(int ndim, const int64_t* shape) {
