@@ -117,14 +117,19 @@ class _Runner:
 
     def _prepare(self, shapes: tuple, values: Sequence[Any]) -> Callable[..., list[Any]]:
         """Raise if the inputs are invalid, and otherwise plan for them."""
-        integral = self._integral([np.array(value) for value in values], self.checked)
+        for _ in range(2):
+            integral = self._integral([np.array(value) for value in values], self.checked)
+            function = self._compile(integral, Host())
+            # Planning can fix a size at the value that an earlier call gave. Then read anew.
+            if not self.checked or integral.specialised.model.holds_for(values):
+                break
         if self.checked:
             integral.validity.check_states(values)
             integral.validity.check_prior(integral.specialised.forward, values)
         if len(self._functions) == _KEPT_SHAPES:
             del self._functions[next(iter(self._functions))]
-        self._functions[shapes] = self._compile(integral, Host())
-        return self._functions[shapes]
+        self._functions[shapes] = function
+        return function
 
     @building()
     def _compile(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]]:

@@ -116,3 +116,24 @@ def test_impossible_evidence_is_minus_infinity():
     srng, top = at.random.RandomStream(0), at.dscalar()
     logp = sg.log_evidence(realized={srng.uniform(0, srng.uniform(0, top)): 2.0}, seed=0)
     assert compile_graph([top], [logp])(np.array(1.0))[0] == -np.inf
+
+
+def test_a_size_from_an_earlier_query_is_not_kept():
+    srng, n = at.random.RandomStream(0), at.lscalar()
+    realized = {srng.normal(srng.binomial(n, 0.5), 1): 4.2}
+    sg.infer(realized=realized, inputs={n: 2}, method=sg.Lattice())
+    f = compile_graph([n], [sg.log_evidence(realized=realized)])
+    for size in (6, 3, 6):
+        k = np.arange(size + 1)
+        expected = np.log(stats.binom.pmf(k, size, 0.5) @ stats.norm.pdf(4.2, k))
+        assert f(np.array(size))[0] == pytest.approx(expected)
+
+
+def test_far_counts_are_found_behind_another_explanation():
+    srng = at.random.RandomStream(0)
+    n, on = srng.geometric(0.5), srng.bernoulli(0.5)
+    y = srng.normal(at.switch(on, n, 0.0), at.switch(on, 1.0, 10.0))
+    k = np.arange(1, 1000)
+    expected = special.logsumexp((k + 1) * np.log(0.5) + stats.norm.logpdf(300, k))
+    assert sg.infer(realized={y: 300.0}).log_evidence == pytest.approx(expected)
+    assert compile_graph([], [sg.log_evidence(realized={y: 300.0})])()[0] == pytest.approx(expected)

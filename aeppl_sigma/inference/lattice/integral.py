@@ -106,7 +106,7 @@ class Integral:
         if backend.traced:
             for _ in range(3):
                 states = {site: self.spans[site].widened(own) for site, own in states.items()}
-        local = shared = 1
+        local, shared, probed = 1, 1, not self.windows
         while True:
             layout = self.design.layout(states, self.resolution[0] * local, self.resolution[1])
             attempt = _Attempt(self, layout, values, backend, shared)
@@ -127,6 +127,8 @@ class Integral:
             wider = states | {
                 s: self.spans[s].widened(states[s], *map(bool, e)) for s, e in ends.items()
             }
+            if wider == states and not probed:
+                probed, wider = True, self.design.probe(layout, attempt.value)
             if wider != states:
                 states = wider
             elif attempt.value > -np.inf and attempt.gap() > self._allowed_gap(local, layout):
@@ -295,9 +297,15 @@ class _Attempt:
         with np.errstate(all="ignore"):
             slopes = self.target.value_and_slope(self.points, scales)[1] @ self.factor
         slopes = xp.where((weights[:, None] > 0) & xp.isfinite(slopes), slopes, 0)
-        stretch = np.eye(noise.shape[1]) + (weights * slopes.T) @ noise
-        stretch = xp.tril(stretch) - xp.diag(xp.diag(stretch)) / 2
-        return noise @ (weights @ slopes) + ((noise @ stretch) * noise).sum(1) - xp.trace(stretch)
+        added, own_slopes = xp.zeros(len(noise)), xp.zeros(noise.shape)
+        # The fit is a fixed point, so each round adds the effect of one earlier refit.
+        for _ in range(4):
+            pulls = weights[:, None] * ((1 + added)[:, None] * slopes + own_slopes)
+            shift, stretch = pulls.sum(0), np.eye(noise.shape[1]) + pulls.T @ noise
+            stretch = xp.tril(stretch) - xp.diag(xp.diag(stretch)) / 2
+            added = noise @ shift + ((noise @ stretch) * noise).sum(1) - xp.trace(stretch)
+            own_slopes = shift + noise @ (stretch + stretch.T)
+        return added
 
 
 def _log_mean(xp: Any, log_values: Any) -> Any:

@@ -34,6 +34,8 @@ _THINNING = {3: 0.625, 4: 0.5}
 _ROW_CELLS = 2e7
 """Past this much work in a row, a small local latent is cheaper as a global one."""
 
+_SURPRISING = -25
+_PROBE_CELLS = 3e5
 _KEPT_LAYOUTS = 12
 _HOST = Host()
 
@@ -104,6 +106,19 @@ class Design:
                 states[site] = spans[site].window(
                     *((spans[site].low, spans[site].high + 1) if few else ends)
                 )
+        return states
+
+    def probe(self, layout: Layout, log_evidence: float) -> dict[Site, range]:
+        """The layout's states; or much wider windows, if they are cheap and the data so unlikely
+        that far states could explain them. Another explanation hides that from a window's edge.
+        """
+        states, spans = dict(layout.states), self.spans(list(layout.states))
+        windows = {b for site in states if not spans[site].whole for b in layout.blocks_of[site]}
+        axes = max((sum(s.block in windows for s in t.slots) for t in layout.tables), default=0)
+        cells = layout.cells * (1000 if layout.dimension else 1)
+        for _ in range(5 if log_evidence < _SURPRISING else 0):
+            if (cells := cells * 3**axes) < _PROBE_CELLS:
+                states = {site: spans[site].widened(own) for site, own in states.items()}
         return states
 
     def layout(self, states: Mapping[Site, range], particles: int, chains: int = 1) -> Layout:

@@ -48,6 +48,7 @@ class Solver:
         )
         self.states = self.design.first_states(self.design.discrete, self.values)
         self.particles, self.chains = first_resolution(self.method)
+        self._probed = False
         self._modes: list[Mode] = []
         self._budget = Budget(self.tolerance)
 
@@ -103,6 +104,8 @@ class Solver:
             self._look_further(target)
             return None
         states = widened(self.design, self.states, solution.estimates)
+        if states == self.states and self._has_windows and not self._probed:
+            self._probed, states = True, self.design.probe(target.layout, solution.evidence[0])
         if states != self.states:
             self.states = states
             return None
