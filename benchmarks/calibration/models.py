@@ -154,10 +154,10 @@ def random_slopes(m, effects, groups=12):
 
 def raters(m, item, rater, rating):
     """Dawid and Skene's model: each rater has an unknown confusion matrix."""
-    classes = rating.max() + 1
+    classes, items = rating.max() + 1, int(item.max()) + 1
     prior = np.tile(1 + 4 * np.eye(classes), (rater.max() + 1, 1, 1))
     confusion = m.latent("confusion", "dirichlet", prior)
-    z = m.labels(m.latent("prevalence", "dirichlet", np.full(classes, 3.0)), item.max() + 1)
+    z = m.labels(m.latent("prevalence", "dirichlet", np.full(classes, 3.0)), items)
     m.observe("categorical", confusion[rater, z[..., item]], data=rating, unit=item)
 
 
