@@ -1,6 +1,7 @@
 """The factor graph of an Aesara model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from aeppl_sigma.backend import graphs
@@ -9,10 +10,12 @@ from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.graph.tables import Block, Slot
+from aeppl_sigma.inference.lattice.core import Dependence
 from aeppl_sigma.inference.lattice.layout import Layout
+from aeppl_sigma.inference.lattice.lookups import Guarded
 from aeppl_sigma.inference.lattice.loopy import Propagated, first_arguments
 from aeppl_sigma.inference.methods import Loopy
-from aeppl_sigma.inference.query import Query, as_mapping, input_values
+from aeppl_sigma.inference.query import Query, as_list, as_mapping, input_values
 from aeppl_sigma.model.reader import as_data
 
 import aesara.tensor as at
@@ -28,7 +31,7 @@ class ModelGraph(FactorGraph):
 
     def __init__(self, query: Query, realized: Mapping[Any, Any]) -> None:
         super().__init__()
-        self.query, self.realized = query, dict(realized)
+        self.query, self.realized = query, realized
         self.read_version, self.adaptive = 0, False
 
 
@@ -55,32 +58,37 @@ def factor_graph(
     realized = as_mapping(realized, "realized")
     query = Query.of(random_variables, realized, potentials)
     data = [as_data(variable, value) for variable, value in realized.items()]
-    symbols = [
-        *query.source.free,
-        *(x if isinstance(x, Variable) else constant(x.copy()) for x in data),
-    ]
+    data = [x if isinstance(x, Variable) else x.copy() for x in data]
+    symbols = [*query.source.free, *(x if isinstance(x, Variable) else constant(x) for x in data)]
     unknown = [v for v in graphs.leaves(symbols) if not isinstance(v, (Constant, SharedVariable))]
     values = input_values(query.source, data, {v: _stand_in(v) for v in unknown})
-    specialised = query.specialised(values)
-    if not unknown:
-        specialised.check_inputs(values)
-    design, rng = specialised.plan(values, Loopy(), (0, 0))[0], np.random.default_rng(0)
-    layout = design.layout(design.first_states(design.discrete, values), _PARTICLES)
-    arguments = first_arguments(layout, values, rng)
+    guarded = Guarded(query.source, query.specialised(values), values)
+    adaptive, layout, arguments = guarded.run(lambda: _lattice(guarded, known=not unknown))
 
-    graph = ModelGraph(query, realized)
-    graph.adaptive = bool(design.local) or not all(
-        s.whole for s in design.spans(design.discrete).values()
-    )
-    if graph.adaptive and not unknown:
-        try:
-            fitted = Propagated(design, values, Loopy(sweeps=30), rng)
-            layout, arguments = fitted.layout, fitted.arguments
-        except TooLarge:
-            pass  # the graph can still be drawn, with its particles on the prior
+    graph = ModelGraph(query, dict(zip(realized, data)))
+    model = layout.core.model
+    guessed = [x for x, symbol in zip(model.inputs, query.source.free) if symbol in unknown]
+    graph.adaptive = adaptive or bool(Dependence(guessed)(*(guard for guard, _ in model.guards)))
     _fill(graph, layout, arguments, symbols)
     graph.read_version = graph.version
     return graph
+
+
+def _lattice(guarded: Guarded, known: bool) -> tuple[bool, Layout, list[Any]]:
+    """Whether it has particles or windows, its layout, and the values of the layout's inputs."""
+    specialised, values, rng = guarded.specialised, guarded.values, np.random.default_rng(0)
+    if known:
+        specialised.check_inputs(values)
+    design = specialised.plan(values, Loopy(), (0, 0))[0]
+    layout = design.layout(design.first_states(design.discrete, values), _PARTICLES)
+    spans = design.spans(design.discrete).values()
+    adaptive = bool(design.local) or not all(span.whole for span in spans)
+    if adaptive and known:
+        # If it is too large, the graph can still be drawn, with its particles on the prior.
+        with suppress(TooLarge):
+            fitted = Propagated(design, values, Loopy(sweeps=30), rng)
+            return adaptive, fitted.layout, fitted.arguments
+    return adaptive, layout, first_arguments(layout, values, rng)
 
 
 def _stand_in(variable: Any) -> np.ndarray:
@@ -148,7 +156,8 @@ def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, A
         if graph.adaptive:
             raise ModelError(
                 "This graph was changed after it was read from a model with continuous or "
-                "unbounded latents, so its particles cannot be refitted. Use `potentials` instead."
+                "unbounded latents, or with symbolic sizes, so its states cannot be refitted. Use "
+                "`potentials` instead."
             )
         return graph, realized, potentials
     source = graph.query.source
@@ -157,5 +166,5 @@ def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, A
         for k, v in dict({} if realized is None else realized).items()
     }
     if not graph.adaptive and any(np.ndim(v) > k.ndim for k, v in more.items()):
-        return graph, realized, potentials
-    return source.reported, graph.realized | more, [*source.potentials, *potentials]
+        return graph, {source.name_of(k): v for k, v in more.items()}, potentials
+    return source.reported, {**graph.realized, **more}, source.potentials + as_list(potentials)

@@ -43,12 +43,10 @@ class Query:
         given: Iterable[Any] = (),
     ) -> "Query":
         """The same object for the same variables, for as long as they are among the last few."""
-        if not isinstance(potentials, (list, tuple)):
-            potentials = [] if potentials is None else [potentials]
         groups = (
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
             list(observed),
-            list(potentials),
+            as_list(potentials),
             list(given),
         )
         if not any(groups):
@@ -77,6 +75,13 @@ class Query:
             others = [each for each in self._readings if each is not found]
             self._readings = [found, *others][:_KEPT_SHAPES]
             return found
+
+
+def as_list(given: Any) -> list[Any]:
+    """A list or tuple of things, one of them, or None."""
+    if isinstance(given, (list, tuple)):
+        return list(given)
+    return [] if given is None else [given]
 
 
 def as_mapping(given: Any, argument: str) -> Mapping[Any, Any]:

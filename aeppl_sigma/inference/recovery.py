@@ -1,6 +1,7 @@
 """One joint draw of summed-out variables for each of many draws of the parameters."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
@@ -9,6 +10,7 @@ from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
 from aeppl_sigma.inference.lattice.backends import Host
 from aeppl_sigma.inference.lattice.core import Dependence
 from aeppl_sigma.inference.lattice.draws import complete, draw_lattice
+from aeppl_sigma.inference.lattice.lookups import Guarded
 from aeppl_sigma.inference.lattice.posterior import ModelPosterior
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
 from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
@@ -39,7 +41,7 @@ def draw_given(
     plain = [key for key in given if key.owner and key not in random]
     query = Query.of(variables, [*realized, *random], potentials, plain)
     source = query.source
-    count = len(next(iter(given.values())))
+    count = len(next(iter(given.values()), ()))
     if not count:
         raise ModelError("There are no parameter draws to recover anything for.")
     first = {key: rows[0] for key, rows in given.items()}
@@ -57,7 +59,9 @@ def draw_given(
     def values_at(draw: int) -> list[Any]:
         return [rows[i][draw, ...] if i in rows else value for i, value in enumerate(values)]
 
-    results = _all_at_once(query, variables, values_at, rows, count, method, rng)
+    values, seed = values_at(0), fixed_seed(rng)
+    guarded = Guarded(source, query.specialised(values), values)
+    results = guarded.run(partial(_all_at_once, guarded, variables, values_at, rows, method, seed))
     if results is not None:
         return results
     found = []
@@ -78,33 +82,32 @@ def _has_latent_parents(variable: Any, given: Collection[Any]) -> bool:
 
 
 def _all_at_once(
-    query: Query,
+    guarded: Guarded,
     variables: Sequence[Any],
     values_at: Any,
     rows: Mapping[int, np.ndarray],
-    count: int,
     method: Method,
-    rng: np.random.Generator,
+    seed: int,
 ) -> list[np.ndarray] | None:
     """With the draws as the rows of one lattice. None if each needs a lattice of its own."""
-    values = values_at(0)
-    specialised = query.specialised(values)
-    model = specialised.model
+    specialised, values = guarded.specialised, guarded.values
+    model, rng = specialised.model, np.random.default_rng([seed, 1])
     varying = [model.inputs[position] for position in rows]
     outputs = [model.translate(variable) for variable in variables]
     try:
         design = specialised.checked_design(values, method, first_resolution(method), varying)
     except TooLarge:
         return None
-    guarded = Dependence(varying)(*(guard for guard, _ in model.guards))
     if design.shared or not varying:
         return None
-    if guarded and not all(model.holds_for(values_at(draw)) for draw in range(count)):
+    count = len(next(iter(rows.values())))
+    guards = [guard for guard, _ in model.guards]
+    if Dependence(varying)(*guards) and not all(map(model.holds_for, map(values_at, range(count)))):
         return None
 
     points = np.concatenate([x.reshape(count, -1) for x in rows.values()], 1).astype(float_dtype())
     try:
-        target = Solver(design, values, method, Host(), fixed_seed(rng)).lattice_for(points)
+        target = Solver(design, values, method, Host(), seed).lattice_for(points)
     except ImpossibleEvidence:
         # Invalid parameters look like impossible data, and have the more useful message.
         for draw in range(count):

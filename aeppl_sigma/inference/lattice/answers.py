@@ -1,69 +1,85 @@
-"""Questions that are put to a solved lattice afterwards: expectations, draws and the mode."""
+"""What follows from a solved lattice without refining it: expectations, particles and draws."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
-from aeppl_sigma.errors import ModelError, TooLarge
+from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.lattice.averages import Estimate, average
-from aeppl_sigma.inference.lattice.backends import Host
-from aeppl_sigma.inference.lattice.core import is_discrete
-from aeppl_sigma.inference.lattice.draws import Draws, as_draws, complete, draw_lattice, resample
+from aeppl_sigma.inference.lattice.draws import Draws, complete, draw_lattice, resample
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.moments import Moments, discrete_predictions, moments_of
-from aeppl_sigma.inference.lattice.planner import Design
 from aeppl_sigma.inference.lattice.proposal import effective_size, normalised
 from aeppl_sigma.inference.lattice.readouts import (
     BeliefOf,
     LatentStates,
-    OnLattice,
     Readout,
     TooManyStates,
     readout_for,
 )
 from aeppl_sigma.inference.lattice.solution import Solution, widened
+from aeppl_sigma.inference.lattice.solver import Solver
+from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.lattice.target import Target
-from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Site
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
+Extension = tuple[Layout, dict[Site, Estimate]]
+"""A lattice with discrete predictions, and their estimates."""
+
 _PREDICTION_CELLS = 2e8
 """The work past which predictions are drawn rather than summed."""
 
+_JOINT_CELLS = 3e7
+"""The same for a function that reads several entries at once."""
+
 _FRESH_CELLS = 1e9
-"""The work that one call may spend on new rows, so that its draws do not repeat old ones."""
+"""The work that `sample` may spend on new rows, so that its draws do not repeat old ones."""
+
+_TAIL_CELLS, _TAIL_ROWS = 5e7, 8000
+"""The work that quantiles may spend on new rows, and how many effective ones they could use."""
+
+_DRAW_CELLS = 1e7
 
 
 class Answers:
-    """Everything that follows from `solution` without refining it."""
+    """Questions that are put to the `solution` which `solver` found."""
 
-    def __init__(
-        self, design: Design, solution: Solution, values: Sequence[Any], backend: Host, seed: int
-    ) -> None:
-        self.design, self.solution, self.values = design, solution, values
-        self.core, self.backend, self.seed = design.core, backend, seed
-        self._extended: dict[tuple[Site, ...], tuple[Layout, dict[Site, Estimate]] | None] = {}
+    def __init__(self, solver: Solver, solution: Solution, specialised: Specialised) -> None:
+        self.design, self.values, self.backend = solver.design, solver.values, solver.backend
+        self.core, self.seed, self.tolerance = solver.design.core, solver.seed, solver.tolerance
+        self.solution, self._specialised = solution, specialised
+        self._extended: dict[tuple[Site, ...], Extension | None] = {}
 
     def target(self, layout: Layout) -> Target:
         """On the solution's values."""
         grids = layout.new_grids(np.random.default_rng(self.seed)) if layout.locals else []
         target = Target(layout, self.values, self.backend, grids)
-        target.start_chains_from(self.solution.rows.points[self.solution.log_weights.argmax()])
+        target.start_chains_from(self._best_row[0])
         return target
+
+    def evaluate(self, draws: Draws, expressions: Sequence[TensorVariable]) -> list[np.ndarray]:
+        """At each joint draw, or along an axis of length 1 where they read no latent."""
+        return self._specialised.forward.evaluate(self.values, draws, expressions)
+
+    @property
+    def _best_row(self) -> np.ndarray:
+        return self.solution.rows.points[[self.solution.log_weights.argmax()]]
 
     def _average(self, layout: Layout, readouts: Sequence[Readout]) -> list[Estimate]:
         solution = self.solution
         return average(self.target(layout), solution.rows, readouts, solution.log_weights)[1]
 
     @cached_property
-    def _predictions(self) -> list[Site]:
+    def predictions(self) -> list[Site]:
+        """The predicted latents that can join the lattice."""
         return self.solution.layout.cached("predictions", lambda: discrete_predictions(self.core))
 
-    def _with(self, sites: Sequence[Site]) -> tuple[Layout, dict[Site, Estimate]] | None:
-        """The lattice with these discrete predictions, and their estimates; None if too large."""
+    def extended(self, sites: Sequence[Site]) -> Extension | None:
+        """With these `predictions`. None if that is too large."""
         key = tuple(sites)
         if key not in self._extended:
             try:
@@ -72,7 +88,7 @@ class Answers:
                 self._extended[key] = None
         return self._extended[key]
 
-    def _extend(self, sites: Sequence[Site]) -> tuple[Layout, dict[Site, Estimate]] | None:
+    def _extend(self, sites: Sequence[Site]) -> Extension | None:
         base = self.solution.layout
         if not sites:
             return base, {}
@@ -80,123 +96,144 @@ class Answers:
             **base.states,
             **self.design.first_states(sites, self.values),
         }
+        cut = {site: span for site, span in self.design.spans(sites).items() if not span.whole}
         while True:
             layout = self.design.with_particles(states, base.particles)
             if (layout.cells - 4 * base.cells) * len(self.solution.log_weights) > _PREDICTION_CELLS:
                 return None
-            readouts = layout.cached(
-                "predicted",
-                lambda own=layout: [LatentStates(own, s, own.elimination.belief) for s in sites],  # type: ignore[misc]
-            )
+            readouts = layout.cached(("predicted", *sites), partial(_states_of, layout, sites))
             estimates = dict(zip(sites, self._average(layout, readouts)))
             states, old = widened(self.design, states, estimates), states
+            if states == old and cut and self._loses_mass(layout):
+                states = {**old, **{site: span.widened(old[site]) for site, span in cut.items()}}
             if states == old:
                 return layout, estimates
 
-    def _lattice_for(
-        self, *expressions: TensorVariable
-    ) -> tuple[Layout, dict[Site, Estimate]] | None:
+    def _loses_mass(self, layout: Layout) -> bool:
+        """Predictions leave the evidence as it is, unless a window misses one of their modes."""
+        (before,), (after,) = (
+            self.target(each).log_density(self._best_row) for each in (self.solution.layout, layout)
+        )
+        rounding = 1e3 * np.finfo(after.dtype).eps * (1 + abs(before))
+        return bool(before - after > rounding + (1e-3 if layout.locals else 1e-10))
+
+    def lattice_for(self, *expressions: TensorVariable) -> Extension | None:
         """One that holds the discrete predictions which `expressions` need."""
-        known = set(self._predictions)
+        known = set(self.predictions)
         if not known or not self.core.reads(*expressions) & {s.latent for s in self.core.predicted}:
-            return self._with(())
+            return self.extended(())
         needed = [site for site in self.core.ancestors(*expressions) if site in known]
-        spans = self.design.spans(self._predictions)
+        spans = self.design.spans(self.predictions)
         # One lattice for all finite predictions saves planning one for each.
         if needed and all(spans[site].whole for site in needed):
-            finite = [s for s in self._predictions if spans[s].whole]
+            finite = [s for s in self.predictions if spans[s].whole]
             if set(self.core.ancestors(*(s.latent for s in finite))) & known == set(finite):
-                return self._with(finite) or self._with(needed)
-        return self._with(needed)
+                return self.extended(finite) or self.extended(needed)
+        return self.extended(needed)
 
     def moments(self, expression: TensorVariable) -> Moments | None:
         """Given the lattice and its discrete predictions."""
         return self.solution.layout.cached(
-            ("moments", expression), lambda: moments_of(self.core, expression, self._predictions)
+            ("moments", expression), lambda: moments_of(self.core, expression, self.predictions)
         )
 
     def estimate(self, expression: TensorVariable) -> Estimate | None:
         """On the lattice, with its error. None if it takes draws."""
-        site: Any = self.core.site_of.get(expression)
-        found = self.solution.estimates.get(site)
-        if found is None:
-            if (moments := self.moments(expression)) is None:
-                return None
-            parts = [x for x in (moments.mean, moments.variance) if x is not None]
-            if (extended := self._lattice_for(*parts)) is None:
-                return None
-            layout, estimates = extended
-            found = estimates.get(site) or self.read(
-                layout, moments, layout.elimination.belief, "belief"
-            )
-        return found and replace(found, error=self.solution.error_of(found))
+        if (site := self.core.site_of.get(expression)) in self.solution.estimates:
+            return self._with_bias(self.solution.estimates[site])
+        moments = self.moments(expression)
+        return None if moments is None else self.expect(moments)
+
+    def expect(self, moments: Moments) -> Estimate | None:
+        """The same for a quantity of which only these `moments` are known."""
+        if (extension := self.lattice_for(*moments.parts)) is None:
+            return None
+        layout, estimates = extension
+        if moments.variance is None and (site := self.core.site_of.get(moments.mean)) in estimates:
+            return self._with_bias(estimates[site])
+        return self.read(layout, moments, layout.elimination.belief, "belief")
 
     def read(
         self, layout: Layout, moments: Moments, belief_of: BeliefOf, kind: str
     ) -> Estimate | None:
         """The estimate of `moments` under some `kind` of belief, or None if it is too large."""
+        if not self.affords(layout, moments.parts):
+            return None
         for finite in (True, False):
-            build: Callable[[], Any] = lambda f=finite: readout_for(layout, moments, belief_of, f)  # type: ignore[misc]  # noqa: E731
+            build = partial(readout_for, layout, moments, belief_of, finite)
             try:
-                readout = layout.cached((kind, moments, finite), build)
-                return readout and self._average(layout, [readout])[0]
+                readout = layout.cached((kind, *moments.parts, finite), build)
+                return readout and self._with_bias(self._average(layout, [readout])[0])
             except TooManyStates:
                 continue
             except TooLarge:
                 break
         return None
 
-    def particles(self, moments: Moments, belief_of: BeliefOf) -> tuple[np.ndarray, np.ndarray]:
-        """Without global latents: each entry's values on every replicate's lattice, and weights."""
-        layout, rows = self.solution.layout, self.solution.rows
-        part, target = OnLattice(layout, moments.mean, belief_of), self.target(layout)
-        program = self.backend.compile(layout.inputs, part.outputs)
-        found = []
-        for chunk, grids in rows.batches(target):
-            results = target.call(program, target.with_proposals(rows.points[chunk]), grids)
-            found.append(part.listed(results))
-        values, weights = (np.concatenate(arrays, -1) for arrays in zip(*found))
-        return values, weights / len(found)
+    def affords(self, layout: Layout, expressions: Sequence[TensorVariable]) -> bool:
+        """Whether the joint beliefs of the entries that `expressions` read are cheap enough."""
+        try:
+            lifted = [layout.lifter(expression) for expression in expressions]
+        except TooLarge:
+            return False
+        room = max(_JOINT_CELLS / len(self.solution.log_weights), 8 * layout.cells)
+        return all(len(x.axes) < 2 or math.prod(x.shape) * x.points <= room for x in lifted)
 
-    def draw(self, forward: Forward, count: int, rng: np.random.Generator) -> tuple[Draws, float]:
+    def _with_bias(self, estimate: Estimate) -> Estimate:
+        return replace(estimate, error=self.solution.error_of(estimate))
+
+    def _rows(
+        self, size: float, work: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and their log weights: new ones of this effective `size`, as far as `work` pays."""
+        solution, layout = self.solution, self.solution.layout
+        points, log_weights = solution.rows.points, solution.log_weights
+        if solution.proposal is None:
+            return points[:1], np.zeros(1)
+        efficiency = effective_size(np, log_weights) / len(points)
+        cost = layout.cells * (4 if layout.locals else 1)
+        if (wanted := min(2 * size / efficiency, work / cost, 1 << 20)) > 2 * len(points):
+            points, log_proposal = solution.proposal.draw(int(wanted), 1, rng)
+            log_weights = self.target(layout).log_density(points) - log_proposal
+        return points, np.where(log_weights < np.inf, log_weights, -np.inf)
+
+    @cached_property
+    def tail_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and their log weights for quantiles, which need more of them than means do."""
+        return self._rows(_TAIL_ROWS, _TAIL_CELLS, np.random.default_rng([self.seed, 2]))
+
+    def draw(
+        self, count: int, rng: np.random.Generator, rows: tuple[np.ndarray, ...] | None = None
+    ) -> tuple[Draws, float]:
         """Joint draws of every latent, and the effective number of the rows behind them."""
-        solution = self.solution
-        target, points, log_weights = (
-            self.target(solution.layout),
-            solution.rows.points,
-            solution.log_weights,
-        )
-        size = np.inf
-        if solution.proposal is not None:
-            size = effective_size(np, log_weights)
-            wanted = min(
-                2 * count * len(points) / size, _FRESH_CELLS / solution.layout.cells, 1 << 20
-            )
-            if wanted > 2 * len(points):
-                points, log_proposal = solution.proposal.draw(int(wanted), 1, rng)
-                log_weights = target.log_density(points) - log_proposal
-                log_weights[~np.isfinite(log_weights)] = -np.inf
-                size = effective_size(np, log_weights)
-            chosen = rng.permutation(resample(normalised(np, log_weights), count, rng))
-        else:
-            chosen = np.zeros(count, int)
-        draws = draw_lattice(target, points, chosen, rng)
-        return complete(self.core, forward, self.values, draws, count, rng), size
+        points, log_weights = rows or self._rows(count, _FRESH_CELLS, rng)
+        chosen = rng.permutation(resample(normalised(np, log_weights), count, rng))
+        draws = draw_lattice(self.target(self.solution.layout), points, chosen, rng)
+        size = effective_size(np, log_weights) if self.solution.layout.dimension else np.inf
+        return complete(self.core, self._specialised.forward, self.values, draws, count, rng), size
 
-    def mode(self) -> Draws:
-        """The jointly most probable states of all discrete latents, as one draw."""
-        closed = [site for each in self.core.conditionals for site in each.sites]
-        known = set(self._predictions)
-        stranded = [s for s in self.core.predicted if is_discrete(s) and s not in known]
-        if others := [*self.core.continuous, *closed, *stranded]:
-            raise ModelError(
-                f"A joint mode needs an all-discrete posterior, but {others[0].name!r} is "
-                "continuous or depends on something that is. Use the marginals or `sample`."
-            )
-        if (extended := self._with(self._predictions)) is None:
-            raise TooLarge("The joint mode of all predictions does not fit. Report fewer of them.")
-        layout = extended[0]
-        target = self.target(layout)
-        program = target.program("mode", lambda: list(layout.elimination.mode().values()))
-        results = target.call(program, target.with_proposals(np.empty((1, 0))), [])
-        return as_draws(layout, dict(zip(layout.blocks, results)))
+    @cached_property
+    def entries(self) -> int:
+        """The size of one joint draw."""
+        return sum(math.prod(latent.type.shape) for latent in self.core.site_of)
+
+    @cached_property
+    def _kept_draws(self) -> tuple[Draws, int, float]:
+        affordable, enough = _DRAW_CELLS / max(self.entries, 1), 1.5 / self.tolerance**2
+        usual = min(affordable, 40000 if self.solution.exact else _TAIL_ROWS)
+        count = int(min(max(usual, min(enough, 4 * affordable), 8), 1 << 21))
+        rows = self.tail_rows
+        if self.solution.layout.dimension and effective_size(np, rows[1]) < 2 * enough:
+            rows = self._rows(2 * enough, _FRESH_CELLS, np.random.default_rng([self.seed, 3]))
+        draws, size = self.draw(count, np.random.default_rng([self.seed, 1]), rows)
+        return draws, count, math.sqrt(1 / count + 1 / size + self.solution.bias[1] ** 2)
+
+    def drawn(self, expression: TensorVariable) -> tuple[np.ndarray, float]:
+        """Its values at one fixed set of joint draws, and the error of their mean in sds."""
+        draws, count, share = self._kept_draws
+        (values,) = self.evaluate(draws, [expression])
+        return np.broadcast_to(values, (count, *values.shape[1:])), share
+
+
+def _states_of(layout: Layout, sites: Sequence[Site]) -> list[LatentStates]:
+    return [LatentStates(layout, site, layout.elimination.belief) for site in sites]

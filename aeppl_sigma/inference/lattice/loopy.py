@@ -1,24 +1,28 @@
 """Loopy propagation on the lattice of an Aesara model, with particles refitted to its beliefs."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, NotConverged, TooLarge
-from aeppl_sigma.inference.lattice.averages import exactly
+from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.inference.lattice.averages import Estimate, exactly
+from aeppl_sigma.inference.lattice.continuous import ContinuousMarginal
+from aeppl_sigma.inference.lattice.core import Core
 from aeppl_sigma.inference.lattice.draws import as_draws
 from aeppl_sigma.inference.lattice.layout import Layout
-from aeppl_sigma.inference.lattice.marginals import ContinuousMarginal, finite_marginal
+from aeppl_sigma.inference.lattice.lookups import Guarded, JointValues, SourcePosterior
+from aeppl_sigma.inference.lattice.marginals import finite_marginal
 from aeppl_sigma.inference.lattice.moments import Moments
 from aeppl_sigma.inference.lattice.planner import Design
-from aeppl_sigma.inference.lattice.posterior import ModelPosterior, SourcePosterior
-from aeppl_sigma.inference.lattice.readouts import OnLattice, TooManyStates, readout_for
+from aeppl_sigma.inference.lattice.posterior import ModelPosterior
+from aeppl_sigma.inference.lattice.readouts import BeliefOf, OnLattice, TooManyStates, readout_for
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.loopy import TablePropagation, not_converged_text
 from aeppl_sigma.inference.marginal import Marginal
-from aeppl_sigma.inference.methods import Auto, Loopy
+from aeppl_sigma.inference.methods import Auto, Loopy, fixed_seed
 from aeppl_sigma.inference.plan import Plan, Step
 from aeppl_sigma.inference.posterior import Posterior, Values
 from aeppl_sigma.model.lifting import tabulate
@@ -27,6 +31,7 @@ from aeppl_sigma.ops import compile_graph
 
 import aesara.tensor as at
 import numpy as np
+from aesara.tensor.var import TensorVariable
 
 _PARTICLES = (64, 48, 32, 24, 16)
 """The first of these whose tables stay small is taken."""
@@ -107,6 +112,26 @@ class Propagated:
                 return
             self.arguments[start : start + len(proposals)] = proposals
 
+    def read(self, key: Any, build: Callable[[BeliefOf], Any]) -> tuple[Any, list[np.ndarray]]:
+        """What `build` makes of the beliefs, kept under `key`, and the values of its `outputs`."""
+
+        def compiled() -> Any:
+            beliefs: dict[Block, TensorVariable] = {}
+            part = build(lambda b: beliefs.setdefault(b, placeholder((1, b.count, b.size))))
+            inputs = [*self.layout.inputs, *beliefs.values()]
+            return part, list(beliefs), compile_graph(inputs, part.outputs)
+
+        part, blocks, program = self.layout.cached(("loopy", key), compiled)
+        found = [self.beliefs.belief(block).astype(float_dtype()) for block in blocks]
+        return part, program(*self.arguments, *found)
+
+
+def _particles(result: Propagated, expression: TensorVariable) -> tuple[np.ndarray, np.ndarray]:
+    build = partial(OnLattice, result.layout, result.layout.lifter(expression))
+    part, results = result.read(expression, build)
+    values, probs = (x.reshape(*part.shape, part.width) for x in part.listed(results))
+    return values, probs
+
 
 def first_arguments(layout: Layout, values: Sequence[Any], rng: np.random.Generator) -> list[Any]:
     """The values of the layout's inputs, with each local's particles on its prior."""
@@ -126,18 +151,16 @@ def loopy_posterior(
     progress: bool,
 ) -> Posterior:
     """The posterior of a model under `Loopy`."""
-    design, rng = specialised.checked_design(values, method, (0, 0)), np.random.default_rng(seed)
-    result = Propagated(design, values, method, rng, device, progress)
-    if result.beliefs.log_partition[0] == -np.inf:
-        raise ImpossibleEvidence("The data have probability zero: propagation leaves no state.")
-    (run,) = result.beliefs.runs
-    posterior: Any
-    if result.beliefs.exact and method.sweeps is None:
+    seed, guarded = fixed_seed(seed), Guarded(source, specialised, values)
+    posterior: Any = LoopyPosterior(guarded, method, seed, device, progress)
+    beliefs = posterior.propagated.beliefs
+    (run,) = beliefs.runs
+    if beliefs.exact and method.sweeps is None:
         # On a tree the fixed point is the exact sum, which also has draws and measured errors.
         exact = Auto(memory=method.memory)
-        posterior = ModelPosterior(source, specialised, values, exact, rng, device, progress)
-    else:
-        posterior = LoopyPosterior(source, specialised, values, result)
+        posterior = ModelPosterior(
+            source, guarded.specialised, values, exact, seed, device, progress
+        )
     posterior.residuals, posterior.epsilon = run.residuals, method.epsilon
     if not posterior.converged and method.sweeps is None:
         drifting = "The particles keep moving under loopy propagation. Try Auto()."
@@ -151,58 +174,83 @@ class LoopyPosterior(SourcePosterior):
     """Beliefs of single variables, and the Bethe evidence. Their errors are unknown, so NaN."""
 
     def __init__(
-        self, source: Source, specialised: Specialised, values: Sequence[Any], result: Propagated
+        self, guarded: Guarded, method: Loopy, seed: int, device: str, progress: bool
     ) -> None:
-        self.source, self.specialised, self.values = source, specialised, values
-        self._result, self.core = result, result.design.core
+        self.guarded, self._method, self._seed = guarded, method, seed
+        self._device, self._progress = device, progress
+        self._runs: dict[Specialised, Propagated] = {}
+        result = guarded.run(lambda: self.propagated)
         self.log_evidence = float(result.beliefs.log_partition[0])
         self.exact = result.beliefs.exact and not self.core.continuous
         self.log_evidence_se = 0.0 if self.exact else np.nan
         self.converged = bool(result.beliefs.converged[0]) and result.settled
 
+    @property
+    def propagated(self) -> Propagated:
+        """The beliefs, for the current reading."""
+        specialised, values, method = self.guarded.specialised, self.guarded.values, self._method
+        if specialised not in self._runs:
+            design = specialised.checked_design(values, method, (0, 0))
+            rng = np.random.default_rng(self._seed)
+            result = Propagated(design, values, method, rng, self._device, self._progress)
+            if result.beliefs.log_partition[0] == -np.inf:
+                raise ImpossibleEvidence(
+                    "The data have probability zero: propagation leaves no state."
+                )
+            self._runs = {specialised: result}
+        return self._runs[specialised]
+
+    @property
+    def core(self) -> Core:  # type: ignore[override]
+        return self.propagated.design.core
+
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
         step = Step(tuple(site.name for site in self.core.sites), "loopy propagation", self.exact)
-        return Plan((step,), self._result.propagation.cells, self._result.propagation.bytes_per_row)
+        propagation = self.propagated.propagation
+        return Plan((step,), propagation.cells, propagation.bytes_per_row)
 
     def __getitem__(self, key: Any) -> Marginal:
-        name, expression, layout = self._name(key), self._translate(key), self._result.layout
+        return self.guarded.run(partial(self._marginal, key))
+
+    def _marginal(self, key: Any) -> Marginal:
+        expression, name, result = self._translate(key), self._name(key), self.propagated
+        layout = result.layout
         groups = tabulate(layout.lifter(expression), layout.lifter.numbering)
         if expression not in self.core.site_of and any(len(t.slots) > 1 for _, t in groups):
             raise ModelError(
                 f"{name!r} reads several latents at once, whose joint law Loopy lacks."
             )
-        beliefs: dict[Any, Any] = {}
-
-        def belief_of(block: Any) -> Any:
-            return beliefs.setdefault(block, placeholder((1, block.count, block.size)))
-
-        def run(outputs: Any) -> Any:
-            found = [self._result.beliefs.belief(block).astype(float_dtype()) for block in beliefs]
-            program = compile_graph([*layout.inputs, *beliefs.values()], outputs)
-            return program(*self._result.arguments, *found)
-
-        for finite in (True, False):
-            with suppress(TooManyStates):
-                if readout := readout_for(layout, Moments(expression), belief_of, finite):
-                    estimate = exactly(readout.read(run(readout.outputs)))
-                    break
-        estimate.error[...] = self.log_evidence_se
+        try:
+            estimate = self._estimate(expression, finite=True)
+        except TooManyStates:
+            estimate = self._estimate(expression, finite=False)
         marginal: Marginal
         if estimate.states is not None:
-            marginal = finite_marginal(name, estimate, self._result.design.is_unbounded(expression))
+            marginal = finite_marginal(name, estimate, result.design.is_unbounded(expression))
         else:
-            part = OnLattice(layout, expression, belief_of)
-            marginal = ContinuousMarginal(name, estimate, lambda: part.listed(run(part.outputs)))
+            particles = partial(_particles, result, expression)
+            marginal = ContinuousMarginal(name, estimate, particles, not self.core.continuous)
         marginal.time_axis = self._time_axis(expression)
         return marginal
+
+    def _estimate(self, expression: TensorVariable, finite: bool) -> Estimate:
+        def build(belief_of: BeliefOf) -> Any:
+            arguments = self.propagated.layout, Moments(expression), belief_of
+            return readout_for(*arguments, finite) or readout_for(*arguments, False)
+
+        readout, results = self.propagated.read((expression, finite), build)
+        estimate = exactly(readout.read(results))
+        return replace(estimate, error=np.full(estimate.mean.shape, self.log_evidence_se))
 
     def mode(self) -> Values:
         if self.core.continuous:
             name = self.core.continuous[0].name
             raise ModelError(f"A joint mode needs an all-discrete posterior, and {name!r} is not.")
-        states = self._result.propagation.mode(self._result.arguments)
-        return self._values_at(as_draws(self._result.layout, states), None, self.names)
+        result = self.propagated
+        return JointValues(
+            self, as_draws(result.layout, result.propagation.mode(result.arguments)), None
+        )
 
     def _sample(self, n: int, rng: np.random.Generator) -> Values:
         raise ModelError(

@@ -1,84 +1,42 @@
 """The marginals of a model's variables, from estimates on the lattice or from draws."""
 
-from collections.abc import Callable
-from functools import cached_property
+import math
+from collections.abc import Sequence
 from typing import Any
 
+from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.lattice.answers import Answers
 from aeppl_sigma.inference.lattice.averages import Estimate
+from aeppl_sigma.inference.lattice.continuous import continuous_marginal
+from aeppl_sigma.inference.lattice.core import is_discrete
+from aeppl_sigma.inference.lattice.counts import count_estimate
+from aeppl_sigma.inference.lattice.solution import largest_share
 from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
 
+import aesara.tensor as at
 import numpy as np
-from scipy.special import ndtri
+from aesara.tensor.var import TensorVariable
 
 _TAIL = 1e-11
 """The mass that an unbounded count's states may leave out at either end."""
 
 _MAX_PROBABILITIES = 2e7
 
-Particles = tuple[np.ndarray, np.ndarray]
 
-
-class ContinuousMarginal(Marginal):
-    """A marginal with known moments, whose particles are made when they are first needed.
-
-    Parameters
-    ----------
-    make_particles
-        Gives values ``(*shape, n)`` and their weights, which broadcast to them.
-    exact_quantiles
-        From levels to ``(levels, *shape)``, where the law is known.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        estimate: Estimate,
-        make_particles: Callable[[], Particles],
-        exact_quantiles: Callable[[np.ndarray], np.ndarray] | None = None,
-    ) -> None:
-        self.name = name
-        self.mean, self.sd, self.mcse = (
-            x[()] for x in (estimate.mean, estimate.sd, estimate.error)
-        )
-        self._make_particles, self._exact_quantiles = make_particles, exact_quantiles
-
-    @cached_property
-    def _sorted(self) -> Particles:
-        values, weights = self._make_particles()
-        order = np.argsort(values, -1)
-        return np.take_along_axis(values, order, -1), np.take_along_axis(
-            np.broadcast_to(weights, values.shape), order, -1
-        )
-
-    def particles(self) -> Particles:
-        return self._sorted
-
-    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
-        if self._exact_quantiles is not None:
-            return self._exact_quantiles(levels)
-        values, weights = self._sorted
-        ranks = weights.cumsum(-1) - weights / 2
-        results = np.empty((len(levels), *values.shape[:-1]))
-        for position, level in enumerate(levels):
-            above = (ranks < level).sum(-1, keepdims=True)
-            ends = [np.clip(above + shift, 0, values.shape[-1] - 1) for shift in (-1, 0)]
-            (low, high), (start, stop) = (
-                [np.take_along_axis(x, e, -1)[..., 0] for e in ends] for x in (values, ranks)
-            )
-            share = (level - start) / np.where(stop > start, stop - start, np.inf)
-            results[position] = low + share * (high - low)
-        return results
-
-
-def normal_quantiles(estimate: Estimate, levels: np.ndarray) -> np.ndarray:
-    """Those of the normal law with the estimate's moments, ``(levels, *shape)``."""
-    return estimate.mean + np.multiply.outer(ndtri(levels), estimate.sd)
-
-
-def normal_particles(estimate: Estimate, count: int = 256) -> Particles:
-    """Equally likely values of that law."""
-    values = normal_quantiles(estimate, (np.arange(count) + 0.5) / count)
-    return np.moveaxis(values, 0, -1), np.full(count, 1 / count)
+def marginal_of(answers: Answers, name: str, expression: TensorVariable) -> Marginal:
+    """On the lattice where that meets the tolerance, and else from draws."""
+    estimate = answers.estimate(expression) or count_estimate(answers, expression)
+    on_lattice = estimate is not None and (
+        answers.solution.exact
+        or answers.core.site_of.get(expression) in answers.solution.estimates
+        or largest_share(estimate.error, estimate) <= answers.tolerance
+    )
+    if estimate is None or not on_lattice:
+        estimate = _by_draws(answers, expression)
+    if estimate.states is None:
+        return continuous_marginal(answers, name, expression, estimate, on_lattice)
+    return finite_marginal(name, estimate, on_lattice and answers.design.is_unbounded(expression))
 
 
 def finite_marginal(name: str, estimate: Estimate, unbounded: bool) -> FiniteMarginal:
@@ -94,18 +52,50 @@ def finite_marginal(name: str, estimate: Estimate, unbounded: bool) -> FiniteMar
     return FiniteMarginal(name, states, probs, estimate.error[()])
 
 
-def estimate_from_draws(draws: np.ndarray, error_share: float) -> Estimate:
-    """From equally weighted draws along the first axis. The error is `error_share` of the sd."""
+def joint_table(
+    answers: Answers, expressions: Sequence[TensorVariable], states: Sequence[np.ndarray]
+) -> np.ndarray:
+    """The probabilities of finite `expressions`: their common shape, and an axis for each."""
+
+    def position() -> TensorVariable:
+        code = constant(0, "int64")
+        for expression, own in zip(expressions, states):
+            code = code * len(own) + at.ge(expression[..., None], constant(own[1:])).sum(-1)
+        return code
+
+    key = ("joint", *expressions, *(own.tobytes() for own in states))
+    code, sizes = answers.solution.layout.cached(key, position), [len(own) for own in states]
+    estimate = answers.estimate(code) or _by_draws(answers, code)
+    if estimate.probs is None:
+        raise TooLarge("The joint tables of all these entries are too large. Ask for fewer.")
+    result = np.zeros((*estimate.mean.shape, math.prod(sizes)))
+    result[..., estimate.states] = estimate.probs
+    return result.reshape((*estimate.mean.shape, *sizes))
+
+
+def _by_draws(answers: Answers, expression: TensorVariable) -> Estimate:
+    draws, error_share = answers.drawn(expression)
     with np.errstate(all="ignore"):
         mean, sd = np.asarray(draws.mean(0, float)), np.asarray(draws.std(0, float))
-    if draws.dtype.kind == "f":
-        return Estimate(mean, sd, np.asarray(sd * error_share))
-    states: Any = np.arange(2) if draws.dtype == bool else np.unique(draws)
-    if len(states) and states[-1] - states[0] < 4 * len(states):
-        states = np.arange(states[0], states[-1] + 1)
-    if mean.size * len(states) > _MAX_PROBABILITIES:
-        return Estimate(mean, sd, np.asarray(sd * error_share))
+    error = np.asarray(sd * error_share)
+    states = _states_among(answers, expression, draws)
+    if states is None or mean.size * len(states) > _MAX_PROBABILITIES:
+        return Estimate(mean, sd, error)
     bins = states.searchsorted(draws) + len(states) * np.arange(mean.size).reshape(mean.shape)
     counts = np.bincount(bins.ravel(), minlength=mean.size * len(states))
-    probs = counts.reshape(*mean.shape, len(states)) / len(draws)
-    return Estimate(mean, sd, np.asarray(sd * error_share), states, probs)
+    return Estimate(mean, sd, error, states, counts.reshape(*mean.shape, len(states)) / len(draws))
+
+
+def _states_among(answers: Answers, expression: TensorVariable, draws: np.ndarray) -> Any:
+    """Those that were drawn, and those that are known to be possible. None if it is continuous."""
+    sites = [answers.core.site_of[latent] for latent in answers.core.reads(expression)]
+    counts = all(map(is_discrete, sites))
+    if draws.dtype.kind == "f" and not (counts and (draws % 1 == 0).all()):
+        return None
+    site = answers.core.site_of.get(expression)
+    if site is not None and (whole := answers.design.spans([site])[site].whole):
+        return np.asarray(whole)
+    states = np.arange(2) if draws.dtype == bool else np.unique(draws).astype(int)
+    if len(states) and states[-1] - states[0] < 4 * len(states):
+        return np.arange(states[0], states[-1] + 1)
+    return states

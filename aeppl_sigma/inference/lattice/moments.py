@@ -9,7 +9,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
 from aeppl_sigma.model import indexing, vectorize
 from aeppl_sigma.model.ir import Site
-from aeppl_sigma.model.laws.base import Law
+from aeppl_sigma.model.laws import Law, MvNormal, Normal
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -41,6 +41,11 @@ class Moments:
     variance: TensorVariable | None = None
     law: Law | None = None
 
+    @property
+    def parts(self) -> list[TensorVariable]:
+        """The mean, and the variance if there is one."""
+        return [x for x in (self.mean, self.variance) if x is not None]
+
 
 def discrete_predictions(core: Core) -> list[Site]:
     """The predicted latents that can join the lattice: discrete ones whose parents are on it."""
@@ -63,22 +68,31 @@ def moments_of(core: Core, expression: TensorVariable, extra: Collection[Site]) 
         _Prediction(core, site) for site in reversed(ancestors) if site in predicted
     ]
     for step in steps + core.conditionals:
-        own = _latents(step.sites)
-        mean, variance, law = result.mean, result.variance, None
-        in_mean, in_variance = (x is not None and core.reads(x) & own for x in (mean, variance))
-        if in_variance:
-            if (inner := step.moments(variance)) is None:
+        if core.reads(*result.parts) & _latents(step.sites):
+            if (outer := _summed_out(core, step, result)) is None:
                 return None
-            variance = inner[0]
-        if in_mean:
-            if (inner := step.moments(mean)) is None:
-                return None
-            law = step.law_of(mean) if variance is None else None
-            mean, variance = inner[0], inner[1] if variance is None else inner[1] + variance
-        if in_mean or in_variance:
-            result = Moments(mean, variance, law)
-    parts = [x for x in (result.mean, result.variance) if x is not None]
-    return result if core.reads(*parts) <= _latents([*core.sites, *extra]) else None
+            result = outer
+    return result if core.reads(*result.parts) <= _latents([*core.sites, *extra]) else None
+
+
+def _summed_out(core: Core, step: Any, inner: Moments) -> Moments | None:
+    """Without the latents of `step`, a `Conditional` or its like, by the law of total variance."""
+    own, variance = _latents(step.sites), inner.variance
+    if variance is not None and core.reads(variance) & own:
+        if (found := step.moments(variance)) is None:
+            return None
+        variance = found[0]
+    if not core.reads(inner.mean) & own:
+        return Moments(inner.mean, variance)
+    if (found := step.moments(inner.mean)) is None:
+        return None
+    law = step.law_of(inner.mean)
+    if variance is None:
+        return Moments(found[0], found[1], law)
+    mean, total = found[0], found[1] + variance
+    # Normal noise of a fixed size about a normal mean is normal again.
+    normal = variance is inner.variance and all(isinstance(x, Normal) for x in (law, inner.law))
+    return Moments(mean, total, Normal(mean, at.sqrt(total)) if normal else None)
 
 
 def _latents(sites: Collection[Site]) -> set[Variable]:
@@ -93,6 +107,8 @@ class _Prediction:
 
     def law_of(self, expression: TensorVariable) -> Law | None:
         (site,) = self.sites
+        if isinstance(site.law, (Normal, MvNormal)) and (found := self.moments(expression)):
+            return Normal(found[0], at.sqrt(found[1]))
         return site.law if expression is site.latent and not site.law.event_ndim else None
 
     def moments(self, expression: TensorVariable) -> Pair | None:

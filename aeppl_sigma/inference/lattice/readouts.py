@@ -4,14 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.graph.tables import Block, Table
 from aeppl_sigma.inference.lattice.core import shape_of
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.moments import Moments
 from aeppl_sigma.model.ir import Site
-from aeppl_sigma.model.lifting import moves, tabulate
+from aeppl_sigma.model.lifting import Lifted, Lifter, moves, tabulate
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -19,6 +19,15 @@ from aesara.tensor.var import TensorVariable
 _MAX_PROBABILITIES = 5e7
 
 BeliefOf = Callable[[Block], TensorVariable]
+
+
+class Lattice(Protocol):
+    """What a readout needs of a `Layout`."""
+
+    @property
+    def lifter(self) -> Lifter: ...
+
+    def joint_beliefs(self, tables: Sequence[Table]) -> list[TensorVariable]: ...
 
 
 class TooManyStates(Exception):
@@ -66,10 +75,10 @@ class LatentStates(Readout):
 class OnLattice:
     """An expression's value at each point of the lattice that it reads, and the point's belief."""
 
-    def __init__(self, layout: Layout, expression: TensorVariable, belief_of: BeliefOf) -> None:
-        lifted = layout.lifter(expression)
+    def __init__(self, layout: Lattice, lifted: Lifted, belief_of: BeliefOf) -> None:
         self.shape, self.count = lifted.shape, math.prod(lifted.shape)
         self._groups = list(tabulate(lifted, layout.lifter.numbering))
+        self.width, self.reads_beliefs = lifted.points, bool(lifted.axes)
         wide = [table for _, table in self._groups if len(table.slots) > 1]
         joint = iter(layout.joint_beliefs(wide) if wide else ())
         self.outputs = []
@@ -88,18 +97,16 @@ class OnLattice:
             yield positions, next(arrays), next(arrays) if table.slots else None
 
     def listed(self, results: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """The values and their probabilities in the first row, ``(*shape, points)``."""
-        groups = [
-            (positions, *np.broadcast_arrays(values[0], 1.0 if probs is None else probs[0]))
-            for positions, values, probs in self.groups(results)
-        ]
-        width = max((values[0].size for _, values, _ in groups), default=1)
-        listed = np.zeros((2, self.count, width))
-        for positions, values, probs in groups:
-            size = values[0].size
-            listed[0, positions] = values.reshape(-1, size)[:, :1]
-            listed[:, positions, :size] = [values.reshape(-1, size), probs.reshape(-1, size)]
-        return listed[0].reshape(*self.shape, width), listed[1].reshape(*self.shape, width)
+        """The values and their probabilities, ``(count, rows, width)``."""
+        listed = np.zeros((2, max(map(len, results), default=1), self.count, self.width))
+        for positions, values, probs in self.groups(results):
+            both = np.broadcast_arrays(values, 1.0 if probs is None else probs)
+            values, probs = (x.reshape(*x.shape[:2], -1) for x in both)
+            # Entries that read fewer points repeat their first, without weight.
+            listed[0][:, positions, values.shape[2] :] = values[:, :, :1]
+            listed[0][:, positions, : values.shape[2]] = values
+            listed[1][:, positions, : values.shape[2]] = probs
+        return listed[0].swapaxes(0, 1), listed[1].swapaxes(0, 1)
 
     def moments(self, results: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray | None]:
         """The mean and the variance over the lattice, ``(rows, *shape)``."""
@@ -126,8 +133,7 @@ class MeanAndVariance(Readout):
     """The moments of a quantity, by the law of total variance."""
 
     def __init__(self, layout: Layout, moments: Moments, belief_of: BeliefOf) -> None:
-        expressions = [x for x in (moments.mean, moments.variance) if x is not None]
-        self._parts = [OnLattice(layout, x, belief_of) for x in expressions]
+        self._parts = [OnLattice(layout, layout.lifter(x), belief_of) for x in moments.parts]
         self.outputs = [output for part in self._parts for output in part.outputs]
 
     def read(self, results: Sequence[np.ndarray]) -> Reading:
@@ -142,8 +148,8 @@ class MeanAndVariance(Readout):
 class ValueStates(Readout):
     """The probability of each value of an expression whose values are the same in all rows."""
 
-    def __init__(self, layout: Layout, expression: TensorVariable, belief_of: BeliefOf) -> None:
-        self._part = OnLattice(layout, expression, belief_of)
+    def __init__(self, layout: Lattice, expression: TensorVariable, belief_of: BeliefOf) -> None:
+        self._part = OnLattice(layout, layout.lifter(expression), belief_of)
         self._boolean, self.outputs = expression.dtype == "bool", self._part.outputs
 
     def read(self, results: Sequence[np.ndarray]) -> Reading:

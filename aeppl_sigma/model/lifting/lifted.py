@@ -76,6 +76,11 @@ class Lifted:
         return 1 + len(self.axes)
 
     @property
+    def points(self) -> int:
+        """The size of its lattice."""
+        return math.prod(axis.size for axis in self.axes)
+
+    @property
     def cells(self) -> int:
         """The size of one row of `value`."""
         sizes = [*(axis.size for axis in self.axes), *self.shape]
@@ -167,6 +172,13 @@ def aligned(x: Lifted, places: Sequence[int], count: int) -> TensorVariable:
     """`x.value` with its lattice axes at `places` among `count`."""
     lattice = [1 + places.index(place) if place in places else "x" for place in range(count)]
     return shuffle(x.value, [0, *lattice, *range(x.lead, x.value.ndim)])
+
+
+def together(parts: Sequence[Lifted], shape: tuple[int, ...]) -> list[Lifted]:
+    """`parts`, broadcast to `shape` and on the same lattice axes."""
+    parts = [part.with_ndim(len(shape)) for part in parts]
+    axes, places = unify([part.axes for part in parts])
+    return [Lifted(aligned(x, own, len(axes)), shape, tuple(axes)) for x, own in zip(parts, places)]
 
 
 class Limits:

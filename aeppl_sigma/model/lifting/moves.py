@@ -122,7 +122,9 @@ def as_states(known: np.ndarray, like: Lifted) -> Lifted | None:
 
 
 def _is_shared_table(x: Lifted) -> bool:
-    return isinstance(x.value, Constant) and len(x.axes) == 1 and x.cells == x.axes[0].size
+    if not isinstance(x.value, Constant) or len(x.axes) != 1:
+        return False
+    return x.cells == x.value.type.shape[1] == x.axes[0].size
 
 
 def join(parts: Sequence[Lifted], axis: int, dtype: str) -> Lifted:

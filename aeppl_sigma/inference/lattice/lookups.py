@@ -1,0 +1,131 @@
+"""How the posterior of an Aesara model finds its variables, in a reading that holds for it."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.errors import ModelError, SigmaError
+from aeppl_sigma.inference.lattice.core import Core
+from aeppl_sigma.inference.lattice.draws import Draws
+from aeppl_sigma.inference.lattice.specialised import Specialised
+from aeppl_sigma.inference.posterior import Posterior, Values
+from aeppl_sigma.model.reader import Source, read_model
+
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+T = TypeVar("T")
+
+_SPARE_STEPS = 8
+"""By how many entries a function of a chain may be longer or shorter, and still run in time."""
+
+
+class Guarded:
+    """A reading of `source` that holds for `values`.
+
+    Calls with inputs of the same shapes share one reading. Whatever is planned on it later fixes
+    sizes and indices at the values of the first of those calls, which need not be these.
+    """
+
+    def __init__(self, source: Source, specialised: Specialised, values: Sequence[Any]) -> None:
+        self.source, self.specialised, self.values = source, specialised, values
+        self._checked = len(specialised.model.guards)
+
+    def run(self, ask: Callable[[], T]) -> T:
+        """What `ask` gives; on a reading of these values alone, if the shared one stops holding."""
+        try:
+            result = ask()
+        except (SigmaError, IndexError):
+            if self._holds():
+                raise
+        else:
+            if self._holds():
+                return result
+        with building():
+            self.specialised = Specialised(read_model(self.source, self.values))
+        self._checked = 0
+        return ask()
+
+    def _holds(self) -> bool:
+        model = self.specialised.model
+        if len(model.guards) != self._checked and not model.holds_for(self.values):
+            return False
+        self._checked = len(model.guards)
+        return True
+
+
+class SourcePosterior(Posterior):
+    """What the posteriors of Aesara models share: names, and expressions for them."""
+
+    guarded: Guarded
+    core: Core
+
+    @cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        """The random and the reported variables, except those that are fully observed."""
+        source = self.guarded.source
+        observed = {source.name_of(variable) for variable in source.observed}
+        return [
+            name
+            for name in source.random
+            if name not in observed or self.core.reads(self._translate(name))
+        ]
+
+    def _translate(self, key: Any) -> TensorVariable:
+        if not isinstance(key, (str, TensorVariable)):
+            raise ModelError(f"A posterior is indexed by a variable or a name, not by {key!r}.")
+        return self.guarded.specialised.model.translate(key)
+
+    def _name(self, key: Any) -> str:
+        return key if isinstance(key, str) else self.guarded.source.name_of(key)
+
+    def _time_axis(self, expression: TensorVariable) -> int | None:
+        """That of a chain of which `expression` has one value for each step, give or take a few."""
+        shape = self.core.model.examples.shape(expression)
+        for latent in self.core.reads(expression):
+            axis = self.core.site_of[latent].time_axis
+            if axis is None or axis >= len(shape):
+                continue
+            if abs(shape[axis] - latent.type.shape[axis]) < _SPARE_STEPS:
+                return axis
+        return None
+
+
+class JointValues(Values):
+    """Any expression at joint draws of the latents; without a `count`, at the only one."""
+
+    def __init__(self, posterior: SourcePosterior, draws: Draws, count: int | None) -> None:
+        names = posterior.names
+        if count is None:
+            reads = posterior.core.reads
+            names = [name for name in names if reads(posterior._translate(name)) <= draws.keys()]
+        super().__init__(names, self._evaluate)
+        self._posterior, self._count = posterior, count
+        # By position, which another reading of the same inputs keeps.
+        self._by_site = [draws.get(site.latent) for site in posterior.core.model.sites]
+
+    @property
+    def _draws(self) -> Draws:
+        sites = self._posterior.guarded.specialised.model.sites
+        return {site.latent: x for site, x in zip(sites, self._by_site) if x is not None}
+
+    def _evaluate(self, key: Any) -> np.ndarray:
+        posterior = self._posterior
+        expression = posterior.guarded.run(lambda: posterior._translate(key))
+        if self._count is not None:
+            return self.of([expression])[0]
+        if absent := posterior.core.reads(expression) - self._draws.keys():
+            name = posterior.core.site_of[next(iter(absent))].name
+            raise ModelError(f"{name!r} is continuous, so it has no value in a joint mode.")
+        return self.of([expression])[0][0]
+
+    def of(self, expressions: Sequence[TensorVariable]) -> list[np.ndarray]:
+        """Expressions of the model, each with a leading axis of draws."""
+        guarded, draws = self._posterior.guarded, self._draws
+        if all(expression in draws for expression in expressions):
+            found = [draws[expression] for expression in expressions]
+        else:
+            found = guarded.specialised.forward.evaluate(guarded.values, draws, expressions)
+        count = 1 if self._count is None else self._count
+        return [np.broadcast_to(x, (count, *x.shape[1:])).copy() for x in found]
