@@ -1,10 +1,19 @@
 import os
 from pathlib import Path
 
-import aeppl_sigma  # noqa: F401  (before any test imports Aesara)
+import aeppl_sigma as sg
+from aeppl_sigma.ops import check_device
 
 import numpy as np
 import pytest
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        try:
+            check_device("cuda")
+        except sg.ModelError:
+            pytest.skip("JAX finds no CUDA device")
 
 
 @pytest.fixture(scope="session")

@@ -28,6 +28,21 @@ class Host:
     def compile(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Any:
         return compile_graph(inputs, outputs, self.device)
 
+    def resident(self, arrays: Sequence[Any]) -> Arrays:
+        """`arrays` on the device, so that no later call copies them there."""
+        if self.device == "cpu":
+            return list(arrays)
+        from aeppl_sigma.ops.jax.devices import put_on
+
+        return put_on(self.device, arrays)
+
+    def row_count(self, count: int, cells: float) -> int:
+        """At least `count`, and one of a few numbers: each takes new plans, or a JAX compilation."""
+        cheap, step = (2e4, 1) if self.device == "cpu" else (1e6, 2)
+        least = min(int(cheap / cells), 16**step)
+        bits = (max(count, least) - 1).bit_length()
+        return 1 << (bits + bits % step if cells * count < 10 * cheap else bits)
+
     def iterate(self, step: RowStep, fixed: Arrays, state: Arrays, rounds: int) -> Arrays:
         """Apply `step` to each row until it is done, at most `rounds` times."""
         state = [np.array(x) for x in state]
@@ -61,6 +76,12 @@ class Traced:
         from aeppl_sigma.ops.jax import jax_function
 
         return jax_function(inputs, outputs)
+
+    def resident(self, arrays: Sequence[Any]) -> Arrays:
+        return list(arrays)
+
+    def row_count(self, count: int, cells: float) -> int:
+        return count
 
     def iterate(self, step: RowStep, fixed: Arrays, state: Arrays, rounds: int) -> Arrays:
         """As `Host.iterate`."""

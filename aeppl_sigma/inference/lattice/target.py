@@ -15,7 +15,6 @@ from aesara.tensor.var import TensorVariable
 _CHUNK_BYTES = 32e6
 _CHUNK_CELLS = 2e8
 _MAX_ROWS = 8192
-_CHEAP_CELLS = 2e4
 _LONG_WORK = 5e8
 """No progress is reported before this many cells: a first call's compiler run is no long work."""
 
@@ -52,7 +51,7 @@ class Target:
     ) -> None:
         self.layout, self.values, self.backend, self.settled = (
             layout,
-            list(values),
+            backend.resident(values),
             backend,
             settled,
         )
@@ -78,18 +77,12 @@ class Target:
         if self.advance and self.work > _LONG_WORK:
             self.advance(count)
         shared = [x for grid in grids for x in grid]
-        size = self._padded(count)
-        if size == count or extra or self.backend.traced:
+        size = self.backend.row_count(count, self.layout.cells) if self.layout.dimension else count
+        if size == count or extra:
             return program(*self.values, *rows, *shared, *extra)
         repeats = np.minimum(np.arange(size), count - 1)
         results = program(*self.values, *(x[repeats] for x in rows), *shared)
         return [result[:count] for result in results]
-
-    def _padded(self, count: int) -> int:
-        """One of a few numbers of rows, as kernels plan anew for each, and JAX compiles anew."""
-        if not self.layout.dimension:
-            return count
-        return 1 << (max(count, min(int(_CHEAP_CELLS / self.layout.cells), 16)) - 1).bit_length()
 
     def with_proposals(self, points: Any) -> Arrays:
         """`points`, followed by the local proposals that are fitted to each."""

@@ -37,6 +37,12 @@ def find_device(name: str) -> Any:
     return devices[index]
 
 
+def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
+    """`arrays` on the device of this name, in their own dtypes."""
+    with enable_x64():
+        return jax.device_put(list(arrays), find_device(name))
+
+
 @jax.tree_util.register_static
 class _CheckOps(tuple[CheckAndRaise, ...]):
     """Passes out of a jitted function as it is."""

@@ -1,0 +1,91 @@
+"""Models through JAX agree with the C path, also in their errors, and in another process."""
+
+import subprocess
+import sys
+
+import aeppl_sigma as sg
+
+import aesara
+import aesara.tensor as at
+import cloudpickle
+import numpy as np
+import pytest
+
+from tests.models import EFFECTS, radon, schools
+
+DEVICES = ["jax", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def faithful(table):
+    srng = at.random.RandomStream(0)
+    z = srng.categorical([0.36, 0.64], size=272, name="z")
+    return {srng.normal(at.constant([54.6, 80.1])[z], 5.9): table("faithful")["waiting"]}
+
+
+def volatility(table):
+    returns = 100 * np.diff(np.log(table("gbp_usd")["gbp_per_usd"]))
+    srng = at.random.RandomStream(0)
+    first = srng.normal(-1.02, 0.178 / np.sqrt(1 - 0.9702**2))
+    rest = sg.markov_chain(lambda x: srng.normal(-1.02 + 0.9702 * (x + 1.02), 0.178), first, 749)
+    return {srng.normal(0, at.exp(at.concatenate([first[None], rest]) / 2)): returns}
+
+
+def surgical(table):
+    data, srng = table("surgical"), at.random.RandomStream(0)
+    logits = srng.normal(srng.normal(0, 10), srng.halfnormal(0, 1), size=12)
+    return {srng.binomial(data["n"], at.sigmoid(logits)): data["r"]}
+
+
+MODELS = {
+    "schools": lambda table: {schools(True)[0]: EFFECTS},
+    "radon": lambda table: {radon(table("radon_mn")): table("radon_mn")["log_radon"]},
+    "faithful": faithful,
+    "volatility": volatility,
+    "surgical": surgical,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", MODELS)
+def test_posteriors_agree(name, device, table):
+    realized = MODELS[name](table)
+    cpu, other = (sg.infer(realized=realized, seed=0, device=d) for d in ("cpu", device))
+    assert other.log_evidence == pytest.approx(cpu.log_evidence, abs=1e-8 + cpu.log_evidence_se)
+    for key in cpu:
+        assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + 2 * cpu[key].mcse)
+        assert other[key].mean.dtype == np.float64
+    assert other.sample(3, seed=0)[cpu.names[-1]].shape == (3, *np.shape(cpu[cpu.names[-1]].mean))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_errors_are_the_same(device):
+    srng, sd = at.random.RandomStream(0), at.dscalar()
+    z = srng.bernoulli(0.5)
+    with pytest.raises(sg.ModelError, match="'y'"):
+        sg.infer(realized={srng.normal(z, sd, name="y"): 0.0}, inputs={sd: -1}, device=device)
+    with pytest.raises(sg.ImpossibleEvidence):
+        sg.infer(realized={srng.binomial(z, 0.5): 2}, device=device)
+
+
+def test_the_evidence_and_its_gradient_under_the_jax_linker():
+    srng, means, data = at.random.RandomStream(0), at.dvector(), at.dvector()
+    z = srng.categorical([0.3, 0.7], size=data.shape[0])
+    logp = sg.log_evidence(realized={srng.normal(means[z], 1): data})
+    outputs = [logp, aesara.grad(logp, means)]
+    c, jax = (aesara.function([means, data], outputs, mode=mode) for mode in (None, "JAX"))
+    for values in ([0.3, 2.0], [0.1, -1.0, 4.0]):
+        for ours, theirs in zip(c([0.0, 2.0], values), jax(np.array([0.0, 2.0]), np.array(values))):
+            np.testing.assert_allclose(theirs, ours)
+
+
+def test_a_posterior_answers_new_questions_in_another_process():
+    y, theta = schools(False)
+    post = sg.infer(realized={y: EFFECTS}, seed=0)
+    program = (
+        "import sys, pickle, aeppl_sigma; post, theta = pickle.load(sys.stdin.buffer); "
+        "print(post[theta].mean[0], post.sample(2, seed=0)['tau'][1])"
+    )
+    payload = cloudpickle.dumps((post, theta))
+    output = subprocess.check_output([sys.executable, "-c", program], input=payload)
+    expected = post[theta].mean[0], post.sample(2, seed=0)["tau"][1]
+    np.testing.assert_allclose(np.array(output.split(), float), expected)
