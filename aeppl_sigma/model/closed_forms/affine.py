@@ -83,6 +83,10 @@ class Affine:
             tn.shuffled(self.offset, order),
         )
 
+    def with_axis(self, position: int) -> "Affine":
+        """With a new axis of length 1."""
+        return self.shuffled([*range(position), "x", *range(position, self.ndim)])
+
     def broadcast(self, shape: Sequence[int]) -> "Affine":
         """As ``broadcast_to``."""
         x = self.shuffled([*["x"] * (len(shape) - self.ndim), *range(self.ndim)])
@@ -173,7 +177,7 @@ class Affine:
         shared = [p for p in self.pieces if p.columns.shape[last] == 1]
         rest = tuple(piece for piece in self.pieces if piece not in shared)
         others = Affine(self.shape, rest, self.linear().offset)
-        spread = (others.shuffled([*range(self.ndim), "x"]) * matrix).summed(last)
+        spread = (others.with_axis(self.ndim) * matrix).summed(last)
         swap = [*range(last), last + 1, last]
         pieces = [
             Piece(p.columns, tn.shuffled(_times_matrix(tn.shuffled(p.weights, swap), matrix), swap))

@@ -69,8 +69,7 @@ class Equation:
             if tn.size_of(root) == size**2:
                 white = residual.dot(tn.shuffled(tn.reshaped(root, (size, size)), [1, 0]))
             else:
-                rows = residual.shuffled([*range(residual.ndim - 1), "x", residual.ndim - 1])
-                white = (rows * root).summed(residual.ndim)
+                white = (residual.with_axis(residual.ndim - 1) * root).summed(residual.ndim)
         else:
             white = residual / self.noise
             logs = tn.times(tn.entrywise(at.log, self.noise), tn.filled(-1, self.noise.ndim))

@@ -1,5 +1,6 @@
 """The conditional law of a Gaussian chain, by the Kalman filter and smoother."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
 
@@ -79,7 +80,9 @@ class KalmanConditional(GaussianConditional):
         form = self._form
         noise = rng.standard_normal((n, form.layout.count, form.steps, form.layout.d))
         (states,) = self._draws(*given(self._inputs), noise)
-        return states.reshape(n, -1)[:, form.positions(np.arange(self.tracer.n))]
+        return states.reshape(n, math.prod(noise.shape[1:]))[
+            :, form.positions(np.arange(self.tracer.n))
+        ]
 
     @cached_property
     def _draws(self) -> Evaluator:

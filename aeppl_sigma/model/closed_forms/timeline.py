@@ -122,10 +122,11 @@ class Timeline:
         now = (first + np.arange(len(columns))).reshape(-1, *[1] * len(shape))
         lags = np.where(moving, now - times, STATIC).max(0)
         series = np.where(moving | ~moving.any(0), own, ABSENT).max(0)
+        # Before a series begins, anything may stand in for it. Later, a term is it or is absent.
         early = (now < lags) & (lags != STATIC)
-        fits = np.where(moving, (now - times == lags) & (lags != STATIC), early)
         present = early | (columns != ABSENT)
-        fits = np.where(moving, fits & (own == series), fits | ~present | (own == series))
+        on_time = (now - times == lags) & (lags >= 0)
+        fits = np.where(moving, on_time & (own == series), early | ~present | (own == series))
         if not fits.all() or (len(columns) < shape[0] and moving.any()):
             raise NotAChain
         claims = np.broadcast_arrays(series, lags - now - 1, columns)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, constant, replace
 from aeppl_sigma.model import indexing
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece, joined, total
@@ -22,12 +22,13 @@ from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.blas import BatchedDot
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.extra_ops import BroadcastTo, CumOp, Repeat
-from aesara.tensor.math import Dot
+from aesara.tensor.math import Dot, MatMul
 from aesara.tensor.shape import Reshape
 
 MAX_CELLS = 1 << 26
 """The most terms that are spelled out for one expression."""
 
+_PRODUCTS = (Dot, BatchedDot, MatMul)
 _KEEPS = (*IDENTITIES, CheckAndRaise)
 _SHAPES = (*_KEEPS, Reshape, Alloc, BroadcastTo, DimShuffle)
 
@@ -42,7 +43,7 @@ def _operands(node: Apply) -> tuple[Sequence[int], bool]:
     kind = type(getattr(op, "scalar_op", None))
     if getattr(node.outputs[0], "dtype", "")[:5] != "float":
         return (), True
-    if isinstance(op, (Dot, BatchedDot)) or (isinstance(op, Elemwise) and kind is aes.Mul):
+    if isinstance(op, _PRODUCTS) or (isinstance(op, Elemwise) and kind is aes.Mul):
         return every, False
     if isinstance(op, Elemwise):
         if kind in (aes.Add, aes.Sub, aes.Neg, aes.Identity, aes.Cast, aes.Second):
@@ -143,8 +144,8 @@ class Tracer:
         if isinstance(op, Join):
             axis = int(self.structure.concrete(node.inputs[0])) % len(shape)
             return joined([self._get(x) for x in node.inputs[1:]], axis)
-        if isinstance(op, (Dot, BatchedDot)):
-            return self._dot(node, batched=isinstance(op, BatchedDot))
+        if isinstance(op, _PRODUCTS):
+            return self._dot(node)
         x = self._get(node.inputs[0])
         if isinstance(op, DimShuffle):
             return x.shuffled(op.new_order)
@@ -186,21 +187,26 @@ class Tracer:
             return then + other
         return parts[-1]
 
-    def _dot(self, node: Apply, batched: bool) -> Affine:
+    def _dot(self, node: Apply) -> Affine:
         a, b = map(self._get, node.inputs)
-        vectors = a.ndim == 1 + batched, b.ndim == 1 + batched
-        lead = [0] if batched else []
-        a = a.shuffled([*lead, "x", a.ndim - 1]) if vectors[0] else a
-        b = b.shuffled([*lead, b.ndim - 1, "x"]) if vectors[1] else b
-        if batched:
-            a, b = a.shuffled([0, 1, 2, "x"]), b.shuffled([0, "x", 1, 2])
-            product = (b * a.offset if b.pieces else a * b.offset).summed(2)
+        core = 1 + isinstance(node.op, BatchedDot)
+        a_is_vector, b_is_vector = a.ndim == core, b.ndim == core
+        a = a.with_axis(core - 1) if a_is_vector else a
+        b = b.with_axis(core) if b_is_vector else b
+        if max(a.ndim, b.ndim) > 2:
+            a, b = a.with_axis(a.ndim), b.with_axis(b.ndim - 2)
+            terms = b * a.offset if b.pieces else a * b.offset
+            shape = np.broadcast_shapes(a.shape, b.shape)
+            product = terms.broadcast(shape).summed(len(shape) - 2)
         elif b.pieces:
             matrix = tn.stretched(a.offset, a.shape)
             product = b.shuffled([1, 0]).dot(tn.shuffled(matrix, [1, 0])).shuffled([1, 0])
         else:
             product = a.dot(tn.stretched(b.offset, b.shape))
-        return product.shuffled([*lead, *(batched + i for i in (0, 1) if not vectors[i])])
+        *lead, rows, columns = range(product.ndim)
+        return product.shuffled(
+            [*lead, *[rows] * (not a_is_vector), *[columns] * (not b_is_vector)]
+        )
 
     def _lookup(self, x: Affine, index: Tensor) -> Affine:
         """``x[index]`` for an index that varies: a sum over all entries, with weights 0 or 1."""
@@ -276,11 +282,12 @@ class Tracer:
             return False
         if any(((p.columns != ABSENT) & ~present).any() for p in rest.pieces):
             return False
-        # A weight that other latents decide must not vanish for any of their states.
-        reads = self.structure.reads(piece.weights)
-        nonzero = at.all(at.neq(piece.weights, 0))
-        value = self.structure.model.examples.value if reads else self.structure.concrete
-        return not self.structure.finite(reads) and bool(value(nonzero))
+        # The weights must not vanish: for no state of a finite latent, and not by an input alone.
+        structure = self.structure
+        reads, examples = structure.reads(piece.weights), structure.model.examples
+        typical = {s.latent: constant(examples.value(s.latent)) for s in structure.sites_in(reads)}
+        (nonzero,) = replace([at.all(at.neq(piece.weights, 0))], typical)
+        return not structure.finite(reads) and bool(structure.concrete(nonzero))
 
 
 def _shifted(shape: tn.Shape, axis: int) -> np.ndarray:

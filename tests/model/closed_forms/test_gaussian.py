@@ -28,6 +28,7 @@ MEANS = {
     "matrix products": lambda v, m, s, r: at.dot(MATRIX[:2, :3], at.dot(m + v, MATRIX.T)),
     "inner product": lambda v, m, s, r: at.dot(v, MATRIX[0]) + s,
     "batched product": lambda v, m, s, r: at.batched_dot(OTHER, m[:2]),
+    "stacked products": lambda v, m, s, r: at.matmul(at.as_tensor(OTHER), m.T),
     "tensordot": lambda v, m, s, r: at.tensordot(OTHER, m, 2),
     "gathers": lambda v, m, s, r: (
         (r * v * MATRIX[0])[[0, 0, 3, -1]] + m[[0, 2, 2, 1], [1, 1, 0, 3]]

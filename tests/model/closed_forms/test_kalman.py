@@ -147,6 +147,15 @@ def test_chains_match_one_big_normal(build, gaps):
     found.assert_exact(x, x.sum())
 
 
+def test_what_is_no_state_space_model_is_still_exact():
+    srng, a = at.random.RandomStream(0), at.dscalar("a")
+    x, y = level(srng, a)
+    summary = srng.normal(x[-1], 1, name="summary")
+    found = Collapsed({y: INPUTS, srng.normal(summary, 1): 2.0}, {a: 0.8})
+    assert found.methods == ["Gaussian elimination"]
+    found.assert_exact(x)
+
+
 def test_filtered_moments_ignore_later_data():
     a, data = at.dscalar("a"), np.arange(T, dtype=float)
     x, y = level(at.random.RandomStream(0), a)
