@@ -2,25 +2,26 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.reader.builder import wide
-from aeppl_sigma.model.reader.walks import age, is_rng, twin
+from aeppl_sigma.model.reader.walks import age, twin
 
 import aesara
 import aesara.tensor as at
 import numpy as np
-from aesara.compile.sharedvalue import collect_new_shareds
+from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Variable
+from aesara.scan.op import Scan
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.shape import specify_broadcastable, unbroadcast
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 
 
 def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = None) -> Any:
@@ -62,8 +63,7 @@ def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = 
     # A start such as 0 says little about the dtype and the shape of the states that follow.
     for _ in range(len(starts) + 1):
         previous = [start.type() for start in starts]
-        with collect_new_shareds() as made:
-            following = call(previous, time)
+        following = call(previous, time)
         fitted = [_fitted(start, new) for start, new in zip(starts, following)]
         if all(new is old for new, old in zip(fitted, starts)):
             break
@@ -74,7 +74,7 @@ def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = 
         # Named inside too, a state keeps its name in models that read only the other states.
         if not new.name and age(new) > age(time):
             new.name = label
-    generators = _advanced(following, [variable for variable in made if is_rng(variable)])
+    generators = _advanced(following, age(time))
 
     def body(*arguments: Tensor) -> Any:
         changes = dict(zip([time, *previous] if timed else previous, arguments))
@@ -149,16 +149,20 @@ def _caller(step: Callable[..., Any], count: int, several: bool) -> tuple[Callab
     return call, timed
 
 
-def _advanced(outputs: list[Tensor], generators: list[Variable]) -> dict[Variable, Variable]:
-    """Each of the step's own generators that it uses, after its use."""
+def _advanced(outputs: list[Tensor], since: int) -> dict[Variable, Variable]:
+    """Each generator that was made after `since`, and so by the step, after its use."""
     after = {}
     for node in toposort(outputs):
-        for generator in set(node.inputs).intersection(generators):
-            if isinstance(node.op, RandomVariable):
-                after[generator] = node.outputs[0]
-            elif generator.default_update is not None:
-                after[generator] = generator.default_update
-    return after
+        if isinstance(node.op, RandomVariable):
+            after[node.inputs[0]] = node.outputs[0]
+        elif isinstance(node.op, Scan):
+            used = node.op.outer_shared(node.inputs), node.op.outer_shared_outs(node.outputs)
+            after.update(zip(*used))
+    return {
+        generator: state
+        for generator, state in after.items()
+        if isinstance(generator, SharedVariable) and age(generator) > since
+    }
 
 
 def _names(name: Any, count: int, several: bool) -> list[str | None]:

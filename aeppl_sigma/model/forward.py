@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
 from aeppl_sigma.backend.graphs import leaves
@@ -19,7 +19,7 @@ from aesara.graph.basic import Constant, Variable
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 Arrays = Mapping[Variable, np.ndarray]
 
 _REMEMBERED = 64

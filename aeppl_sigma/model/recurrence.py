@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
@@ -18,7 +18,7 @@ from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 
 
 def recurrence_of(

@@ -1,7 +1,7 @@
 """A deterministic recurrence over time, such as the variance of a GARCH model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.numpy_ops import NodeFunction
@@ -16,7 +16,7 @@ from aesara.graph.basic import Apply, Variable
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 
 
 class Recurrence(KernelOp):
@@ -59,8 +59,8 @@ class Recurrence(KernelOp):
     def numpy_form(self, node: Apply) -> NodeFunction:
         step, count = Evaluator([*self.carries, *self.operands], self.updates), len(self.carries)
 
-        def run(*values: np.ndarray) -> Any:
-            carries, operands = values[:count], values[count:]
+        def run(*values: Any) -> Any:
+            carries, operands = list(values[:count]), values[count:]
             paths = [
                 np.empty((output.type.shape[0], *np.shape(carry)), output.dtype)
                 for output, carry in zip(node.outputs, carries)

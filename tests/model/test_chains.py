@@ -26,6 +26,11 @@ def test_each_step_and_each_call_draws_anew(source):
     assert not np.allclose(steps, np.diff(second, prepend=0) - other)
 
 
+def test_a_chain_inside_a_step():
+    x = markov_chain(lambda m: markov_chain(lambda x: at.random.normal(x, 1), m, 4)[-1], 0, 400)
+    assert abs(np.diff(sampler(x)()).std() - 2) < 0.4
+
+
 @pytest.mark.parametrize("step", [lambda a, b: (b, a + b), lambda s: (s[1], s[0] + s[1])])
 def test_tuples_of_states(step):
     a, b = markov_chain(step, (100, 100), 4, name="f")

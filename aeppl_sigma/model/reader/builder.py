@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant, float_dtype
@@ -25,7 +25,7 @@ from aesara.tensor.shape import Reshape
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 Shape = tuple[int, ...]
 
 _WORTH_NARROWING = 1024

@@ -199,15 +199,16 @@ class Draws:
 
     def as_value_of(self, x: Tensor, value: Tensor) -> Tensor:
         """`value` in the dtype and the shape of `x`."""
-        builder = self.builder
+        builder, ranges = self.builder, self.lookups.ranges
         value = self.specialiser.adopt(value)
         if "float" in value.dtype and "float" not in x.dtype:
             value = builder.cast(builder.elemwise(at.round_half_to_even, value), x.dtype)
-            # Indices were proven safe from the support, which data may leave.
-            low, high, _ = self.lookups.ranges.known.get(x, Range())
-            if x in self.by_variable and np.isfinite([low, high]).any():
-                low, high = int(max(low, -(2**62))), int(min(high, 2**62))
-                value = builder.elemwise(at.clip, value, low, high)
+        # Indices were proven safe from the range of `x`, which impossible data may leave.
+        low, high, _ = ranges.known.get(x, Range())
+        bounded = x.dtype == "int64" and (low, high) != (-np.inf, np.inf)
+        if bounded and not ranges(value).within(low, high):
+            low, high = int(max(low, -(2**62))), int(min(high, 2**62))
+            value = builder.elemwise(at.clip, value, low, high)
         return builder.broadcast(builder.cast(value, x.dtype), builder.shape(x))
 
     def bind(self, x: Tensor, value: Tensor) -> None:

@@ -46,6 +46,8 @@ class Loop(Op):
     results
         The next value of each state; then the other outputs, and the step's named or random
         variables.
+    returned
+        How many of `results` the step returns.
     random
         Whether the step draws anything.
     """
@@ -53,6 +55,7 @@ class Loop(Op):
     sequences: tuple[Variable, ...]
     taps: tuple[dict[int, Variable], ...]
     results: tuple[Variable, ...]
+    returned: int
     random: bool
 
     def __str__(self) -> str:
@@ -172,6 +175,7 @@ class Flattener:
             tuple(fresh[v] for v in op.inner_seqs(inner)),
             taps,
             tuple(results),
+            len(outputs),
             any(is_draw(per_step(v)) for v in made),
         )
         generators = op.outer_shared(inputs)

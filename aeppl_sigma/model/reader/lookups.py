@@ -136,7 +136,7 @@ class Lookups:
             for part in x.owner.inputs[1:] if span and span.step > 0 else ():
                 stop = start + builder.shape(part)[axis]
                 if start <= span[0] and span[-1] < stop:
-                    moved = slice(span[0] - start, span[-1] - start + 1, span.step)
+                    moved: Index = slice(span[0] - start, span[-1] - start + 1, span.step)
                     moved = moved if span is chosen else np.asarray(moved.start)
                     return self.read(part, [*indices[:axis], moved, *indices[axis + 1 :]])
                 start = stop

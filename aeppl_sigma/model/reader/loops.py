@@ -78,7 +78,8 @@ class Loops:
         order = [axis, *(other for other in range(x.ndim) if other != axis)]
         parts = [builder.shuffle(part, order) for part in parts]
         total = builder.constant(np.zeros((1, *builder.shape(parts[0])[1:]), wide(old.dtype)))
-        sums, chained = [], False
+        sums: list[Tensor] = []
+        chained = False
         for part in parts:
             chain = self._running_sum(old, part, total)
             chained |= chain is not None
@@ -97,7 +98,7 @@ class Loops:
         if not self.draws.read_by(terms) or length <= (1 if claimed else _SHORT_SUM):
             return None
         term, total = (at.tensor(x.dtype, shape=shape) for x in (terms, start))
-        loop = Loop((term,), ({1: total},), (total + term,), False)
+        loop = Loop((term,), ({1: total},), (total + term,), 1, False)
         inputs = [self.builder.constant(length), terms, start]
         label, count = self.names.get(old, "running sum"), len(self.chains)
         try:

@@ -101,6 +101,8 @@ class Tracer:
         count = math.prod(path.layout)
         while True:
             x = path.end = draws.bindings.follow(path.end)
+            if x in self._sources and self._move(path):
+                continue  # a long stack is passed once for each of its parts, so this must be quick
             offered = draws.read_by(x) & draws.open & ~barred
             if not offered:
                 if path.steps:
@@ -257,7 +259,8 @@ class Tracer:
             position: np.arange(start, start + builder.size(v)).reshape(builder.shape(v))
             for position, v, start in zip(moved, inputs, starts)
         }
-        values = [numbers.get(i, getattr(v, "data", None)) for i, v in enumerate(node.inputs)]
+        values: Any = [numbers.get(i, getattr(v, "data", None)) for i, v in enumerate(node.inputs)]
+        origins: Any
         if isinstance(node.op, Elemwise):
             origins = np.where(*values)
         elif isinstance(node.op, Join):

@@ -13,7 +13,7 @@ from aeppl_sigma.model.reader.flat import Loop, per_step
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
 from aeppl_sigma.model.reader.paths import laid_out
-from aeppl_sigma.model.reader.sequences import first_steps
+from aeppl_sigma.model.reader.sequences import first_steps, read_by_entry
 from aeppl_sigma.model.reader.sites import assemble
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
@@ -27,6 +27,8 @@ from aesara.graph.basic import Apply, Variable
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.type import TensorType
+
+_FEW_ENTRIES = 16
 
 
 def read_model(source: Source, values: Sequence[Any]) -> Model:
@@ -70,6 +72,7 @@ class _Reader:
         self.exposed = source.exposed(surely=False)
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
         self.first_steps = first_steps(scored)
+        self.read_by_entry = read_by_entry(scored)
         self.loops = Loops(
             self.draws, source.names, self.new, set(scored), source.exposed(surely=True)
         )
@@ -149,9 +152,13 @@ class _Reader:
             return lookups.read(draws.specialiser.adopt(law.params[0]), [position])
         draw, cut = draws.add(name, law, shape, **traits), self.first_steps.get(old, 0)
         if len(shape) > law.event_ndim and 0 < cut < shape[0] and not draw.exposed:
-            parts = np.split(laid_out(None, shape), [cut])
-            parts = [draws.add(name, draws.law_at(draw, p), p.shape, **traits) for p in parts]
+            halves = np.split(laid_out(None, shape), [cut])
+            parts = [draws.add(name, draws.law_at(draw, p), p.shape, **traits) for p in halves]
             draws.bind(draw.variable, self.builder.join(0, [part.variable for part in parts]))
+        elif old in self.read_by_entry and draw.independent and shape[0] <= _FEW_ENTRIES:
+            laws = [draws.law_at(draw, np.asarray(entry)) for entry in range(shape[0])]
+            scalars = [draws.add(name, own, (), **traits).variable for own in laws]
+            draws.bind(draw.variable, self.builder.vector(scalars, draw.variable.dtype))
         return draws.bindings.follow(draw.variable)
 
 

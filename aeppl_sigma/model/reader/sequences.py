@@ -6,7 +6,7 @@ from typing import Any
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.draws import CARRIED, Draw, Draws
 from aeppl_sigma.model.reader.flat import Loop, is_draw
-from aeppl_sigma.model.reader.walks import is_rng, maker, postorder
+from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 
 import numpy as np
 from aesara.graph.basic import Constant, Variable
@@ -37,7 +37,7 @@ def first_steps(flat: Iterable[Variable]) -> dict[Variable, int]:
         moves = x.owner and isinstance(x.owner.op, (Elemwise, Join, Subtensor))
         return x.owner.inputs if moves else []
 
-    found = {}
+    found: dict[Variable, int] = {}
     for x in postorder(read, parents):
         if isinstance(maker(x), Subtensor) and is_draw(x.owner.inputs[0]):
             index = indices_from_subtensor(x.owner.inputs[1:], x.owner.op.idx_list)[0]
@@ -50,6 +50,23 @@ def first_steps(flat: Iterable[Variable]) -> dict[Variable, int]:
                     int(index.start.data), found.get(x.owner.inputs[0], 0)
                 )
     return found
+
+
+def read_by_entry(flat: Iterable[Variable]) -> set[Variable]:
+    """The flat vector draws in the steps of loops that are only ever read as ``draw[i]``.
+
+    Their entries are best draws of their own, so that each can be solved for.
+    """
+    loops = {op for x in flat if isinstance(op := maker(x), Loop)}
+    found = {x for loop in loops for x in loop.results if is_draw(x) and x.ndim == 1}
+    indexed = set()
+    for x in postorder([result for loop in loops for result in loop.results], arguments):
+        entry = isinstance(maker(x), Subtensor) and not x.ndim
+        if entry and isinstance(x.owner.inputs[-1], Constant):
+            indexed.add(x.owner.inputs[0])
+        else:
+            found.difference_update(arguments(x))
+    return found & indexed
 
 
 class Sequences:

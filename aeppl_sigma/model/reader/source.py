@@ -14,7 +14,7 @@ import aesara.tensor as at
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.shape import Shape, Shape_i
-from aesara.tensor.type import TensorType
+from aesara.tensor.type import DenseTensorType, TensorType
 
 
 class Names:
@@ -89,7 +89,7 @@ class Source:
         leaves = [v for v in self.order if v.owner is None and not isinstance(v, Constant)]
         self.free = [*self.given, *leaves]
         for leaf in leaves:
-            if not isinstance(leaf.type, TensorType):
+            if not isinstance(leaf.type, DenseTensorType):
                 raise ModelError(f"The input {leaf} must be a dense tensor, not {leaf.type}.")
         self.inputs = [*self.free, *(placeholder([None] * key.ndim) for key in self.observed)]
 
@@ -175,7 +175,10 @@ class Source:
                 self.names[variable] = names.generate(stem)
                 self.variables[self.names[variable]] = originals.get(variable, variable)
                 self.unnamed.add(variable)
-            self.random.append(self.names[variable])
+            loop = maker(variable)
+            inner = isinstance(loop, Loop) and variable.index >= loop.returned
+            if not (inner and variable in self.unnamed):  # the states tell of a step's noise
+                self.random.append(self.names[variable])
 
     def _check_keys(self) -> None:
         keys = self.flatten(self.observed)

@@ -26,7 +26,7 @@ from aesara.tensor.blas import BatchedDot
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
 from aesara.tensor.sort import ArgSortOp, SortOp, TopKOp
-from aesara.tensor.type import TensorType
+from aesara.tensor.type import DenseTensorType, TensorType
 from aesara.tensor.type_other import MakeSlice
 
 Inputs = Sequence[Any]
@@ -94,7 +94,7 @@ class Specialiser:
         return self.run([expression], {})[0]
 
     def _leaf(self, variable: Variable) -> Variable:
-        if not isinstance(variable.type, (TensorType, aes.ScalarType)):
+        if not isinstance(variable.type, (DenseTensorType, aes.ScalarType)):
             return variable
         if not isinstance(variable, Constant):
             return self.builder.cast(variable, wide(variable.dtype))

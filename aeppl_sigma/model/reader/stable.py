@@ -4,6 +4,7 @@ None of those rewrites runs on our graphs, and constants are folded before any c
 """
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.patterns import is_scalar
@@ -16,7 +17,7 @@ from aesara.tensor.math import Sum
 from aesara.tensor.special import LogSoftmax, Softmax
 from aesara.tensor.var import TensorVariable
 
-Tensor = TensorVariable
+Tensor: TypeAlias = TensorVariable
 
 
 def stable_form(x: Tensor) -> Tensor | None:

@@ -85,8 +85,9 @@ class Translator:
 def _require_inside(variable: Variable) -> None:
     op = maker(variable)
     if is_draw(variable) or (isinstance(op, Loop) and op.random):
+        name = variable.name or getattr(op, "name", str(op))
         raise ModelError(
-            f"The random variable {variable.name or op!r} is not part of the model. "
+            f"The random variable {name!r} is not part of the model. "
             "Pass it to `infer`, as a variable to report."
         )
     if op is None and not isinstance(variable, (Constant, SharedVariable)):

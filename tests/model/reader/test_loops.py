@@ -163,6 +163,16 @@ def test_local_linear_trend(srng, form):
     assert not recurs(read({srng.normal(x, 1): np.c_[Y, X]}))
 
 
+def test_correlated_noise_from_the_entries_of_one_draw(srng):
+    def step(x, _):
+        noise = srng.normal(size=2)
+        return x + noise[0], x + 0.6 * noise[0] + 0.8 * noise[1]
+
+    x, y = markov_chain(step, (0.0, 0.0), 4)
+    mean = before(X) + 0.6 * (X - before(X))
+    assert_allclose(log_joint(read({x: X, y: Y})), N(X, before(X)).sum() + N(Y, mean, 0.8).sum())
+
+
 def test_regime_switching_with_a_mixture_for_a_state(srng):
     def step(z, x):
         z = srng.categorical(at.as_tensor(P)[z], name="z")

@@ -207,6 +207,14 @@ def test_a_component_with_another_child(srng):
     assert_allclose(total, _mixed(N(0.4) + N(2, 0.4), N(0.4, 3) + N(2, 0, 2**0.5)))
 
 
+def test_impossible_data_do_not_reach_a_lookup(srng):
+    z = srng.bernoulli(0.3)
+    shifted = z + 1
+    child = srng.normal(at.as_tensor([0.0, 1.0, 2.0])[shifted] + at.as_tensor([0.0, 1.0])[z], 1)
+    assert_allclose(log_joint(read({shifted: 2, child: 3})), np.log(0.3) + N(0))
+    assert log_joint(read({shifted: 7, child: 3})) == -np.inf
+
+
 def test_functions_of_finite_latents(srng):
     a, b = srng.bernoulli(0.1, name="a"), srng.bernoulli(0.3, name="b")
     assert_allclose([np.exp(log_joint(read({a + b: k}))) for k in range(4)], [0.63, 0.34, 0.03, 0])
