@@ -37,7 +37,7 @@ class Host:
         return put_on(self.device, arrays)
 
     def row_count(self, count: int, cells: float) -> int:
-        """At least `count`, and one of a few numbers: each takes new plans, or a JAX compilation."""
+        """At least `count`, and one of a few numbers: each takes new plans or a compilation."""
         cheap, step = (2e4, 1) if self.device == "cpu" else (1e6, 2)
         least = min(int(cheap / cells), 16**step)
         bits = (max(count, least) - 1).bit_length()
