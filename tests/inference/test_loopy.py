@@ -483,3 +483,21 @@ def test_an_oscillation_under_jax_is_nan():
     pytest.importorskip("jax")
     estimate = sg.log_evidence(frustrated(), method=sg.Loopy(damping=0))
     assert np.isnan(aesara.function([], estimate, mode="JAX")())
+
+
+def test_constant_rows_of_evidence_under_jax():
+    pytest.importorskip("jax")
+    rows = {"s": ["no", None, "yes"], "r": ["yes", "no", None], "w": "yes"}
+    estimate = sg.log_evidence(sprinkler(), realized=rows, method=sg.Loopy(epsilon=1e-12))
+    expected = sg.infer(sprinkler(), realized=rows).log_evidence
+    np.testing.assert_allclose(aesara.function([], estimate, mode="JAX")(), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_stand_ins_for_zero_beyond_float32():
+    unary, pairs = random_grid(states=3)
+    unary[:, 0], pairs[:, 1, 2] = -1e300, -1e300
+    expected = loopy(grid(3, 3, unary, pairs))["pixel"].probs
+    with aesara.config.change_flags(floatX="float32"):
+        found = loopy(grid(3, 3, unary, pairs))["pixel"].probs
+    np.testing.assert_allclose(found, expected, atol=1e-4)

@@ -8,6 +8,7 @@ import sys
 from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops import compile_graph, log_contract, segment_sum, take
+from aeppl_sigma.ops.map_rows import MapRows
 
 import aesara
 import aesara.tensor as at
@@ -145,11 +146,28 @@ def test_jax_mode_finds_our_ops_and_their_checks_inside_a_scan():
         compile_graph([x], [totals], "jax")(value[:, ::-1])
 
 
+def test_a_graph_that_is_batched_by_a_loop(device):
+    row, shift, scale, x = at.vector(), at.scalar(), at.scalar(), at.matrix()
+    op = MapRows([row, shift, scale], [at.sort(row + shift)[1:] * scale], [True, True, False])
+    result = op(x, x[0, 0][None], x.sum())
+    outputs, value = [result, aesara.grad(at.sin(result).sum(), x)], np.cos(np.arange(12.0))
+    value = value.reshape(3, 4)
+    assert_same(compile_graph([x], outputs, device)(value), compile_graph([x], outputs)(value))
+
+
 def test_a_scan_whose_length_depends_on_values_is_refused():
     x = at.scalar()
     path, _ = aesara.scan(lambda y: (2 * y, until(y > 9)), outputs_info=x, n_steps=20)
     with pytest.raises(NotImplementedError, match="length of a scan"):
         compile_graph([x], [path], "jax")(np.array(1.0))
+
+
+def test_gathers_from_constants_are_not_scrambled_by_folding(device):
+    x, table, index = at.scalar(), np.arange(120.0).reshape(3, 40), np.array([0, 1, 1, 3, 2])
+    for source in (at.as_tensor(table), at.tile(at.as_tensor(table[0]), (3, 1)).cumsum(0)):
+        outputs = [(source[:, index] + 1) * x, (take(source, index, 1) + 1) * x]
+        expected = evaluate(outputs, {x: np.array(2.0)})
+        assert_same(compile_graph([x], outputs, device)(np.array(2.0)), expected)
 
 
 def test_jax_differentiates_through_our_gradient():

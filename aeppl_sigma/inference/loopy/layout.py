@@ -170,8 +170,9 @@ class Layout:
                 self._add_unary(prior, wiring.slots[0], values)
         tables = np.empty(self.schedule.n_table_cells, self.dtype)
         views = self.schedule.tables(tables)
-        for number, (group, rows) in self.places.items():
-            views[group][rows] = log_values[number]
+        with np.errstate(over="ignore"):  # a stand-in for -inf may become -inf in float32
+            for number, (group, rows) in self.places.items():
+                views[group][rows] = log_values[number]
         return Weights(prior, tables, constant)
 
     def _add_unary(self, prior: np.ndarray, slot: Slot, values: np.ndarray) -> None:
@@ -197,7 +198,8 @@ class Layout:
         top = np.maximum.reduceat(prior, starts[:-1])
         top[top == -np.inf] = 0
         centred = prior - np.repeat(top, np.diff(starts))
-        return centred.astype(self.dtype, copy=False), float(top.sum())
+        with np.errstate(over="ignore"):
+            return centred.astype(self.dtype, copy=False), float(top.sum())
 
     @cached_property
     def edge_factors(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 from aeppl_sigma.inference.loopy.layout import Layout, Weights
 from aeppl_sigma.inference.loopy.propagation import PROGRESS, Pace
+from aeppl_sigma.ops.jax.tracing import unfolded
 from aeppl_sigma.ops.loopy import ArraySweep
 
 import jax
@@ -82,7 +83,7 @@ def traced_estimate(
         beliefs = jnp.where(valid, jnp.where(impossible, 0, beliefs), np.nan)
         return jnp.where(valid, estimate, np.nan), [beliefs[where] for where in positions]
 
-    arrays = [observed, *tables.values()]
+    arrays = [unfolded(x) for x in (observed, *tables.values())]
     (rows,) = np.broadcast_shapes(*(array.shape[:1] for array in arrays))
     observed, *values = (jnp.broadcast_to(x, (rows, *x.shape[1:])) for x in arrays)
     return jax.vmap(one_row)(observed, values)

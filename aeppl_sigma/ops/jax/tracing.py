@@ -1,7 +1,7 @@
 """An Aesara graph as a function that JAX can trace."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value, toposort
@@ -9,9 +9,10 @@ from aeppl_sigma.backend.gradients import gradient, is_real
 from aeppl_sigma.backend.numpy_ops import numpy_function
 from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.ops.fusion.rewrite import fuse
-from aeppl_sigma.ops.jax.scan import scan
+from aeppl_sigma.ops.jax.loops import map_rows, scan
 from aeppl_sigma.ops.jax.stock import jax_form
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.map_rows import MapRows
 
 import aesara
 import jax
@@ -29,6 +30,15 @@ Checks = list[tuple[CheckAndRaise, Any]]
 
 def _is_concrete(value: Any) -> bool:
     return not isinstance(value, jax.Array)
+
+
+def unfolded(value: Any) -> Any:
+    """`value`, hidden from XLA's constant folding if it is a table of constants.
+
+    In jaxlib 0.7.1 the folding scrambles what is computed from a gather along an inner axis.
+    """
+    is_table = isinstance(value, np.ndarray) and value.ndim > 1 and value.dtype != bool
+    return jax.lax.optimization_barrier(jnp.asarray(value)) if is_table else value
 
 
 def _typed(value: Any, variable: Variable) -> Any:
@@ -56,8 +66,8 @@ def _run(node: Apply, arguments: list[Any], checks: Checks) -> Sequence[Any]:
     op, concrete = node.op, list(map(_is_concrete, arguments))
     if isinstance(op, OpFromGraph):
         return trace(op.inner_outputs, dict(zip(op.inner_inputs, arguments)), checks)
-    if isinstance(op, Scan):
-        return _run_scan(op, arguments, checks)
+    if isinstance(op, (Scan, MapRows)):
+        return _run_loop(op, arguments, checks)
     if isinstance(op, CheckAndRaise):
         if not all(concrete[1:]):
             checks.append((op, jnp.array([jnp.all(x) for x in arguments[1:]]).all()))
@@ -69,26 +79,38 @@ def _run(node: Apply, arguments: list[Any], checks: Checks) -> Sequence[Any]:
         with np.errstate(all="ignore"):
             result = numpy_function(op, node)(*arguments)
     else:
-        result = jax_form(op, node)(*arguments)
+        # Those of our Ops that are no kernel may plan with the values of their constants.
+        plans = isinstance(op, KernelOp) and op.source is None
+        result = jax_form(op, node)(*(arguments if plans else map(unfolded, arguments)))
+        if all(concrete) and any(map(_is_bulk, node.outputs)):
+            result = jax.lax.optimization_barrier(result)
     return result if node.nout > 1 else [result]
 
 
-def _run_scan(op: Scan, arguments: list[Any], checks: Checks) -> list[Any]:
-    outputs = fuse(op.inner_inputs, simplify(op.inner_inputs, op.inner_outputs))
+def _run_loop(op: Scan | MapRows, arguments: list[Any], checks: Checks) -> list[Any]:
+    if isinstance(op, Scan):
+        loop, inputs, outputs = partial(scan, op), op.inner_inputs, op.inner_outputs
+    else:
+        loop, inputs, outputs = partial(map_rows, op), op.inputs, op.outputs
+    fused = fuse(inputs, simplify(inputs, outputs))
     inner: Checks = []
 
     def step(*values: Any) -> tuple[list[Any], Any]:
         inner.clear()  # JAX may trace a step twice
-        results = trace(outputs, dict(zip(op.inner_inputs, values, strict=True)), inner)
+        results = trace(fused, dict(zip(inputs, values, strict=True)), inner)
         return results, jnp.array([holds for _, holds in inner], bool)
 
-    results, flags = scan(op, arguments, step)
-    checks += [(check, flags[i]) for i, (check, _) in enumerate(inner)]
+    results, flags = loop(list(map(unfolded, arguments)), step)
+    checks += [(check, flags[:, i].all()) for i, (check, _) in enumerate(inner)]
     return results
 
 
 def _is_bulk(variable: Variable) -> bool:
     return is_real(variable) and getattr(variable.type, "ndim", 0) > 0
+
+
+def _as_inputs(inputs: Sequence[Variable], values: Sequence[Any]) -> list[Any]:
+    return [_typed(jnp.asarray(unfolded(x)), v) for v, x in zip(inputs, values, strict=True)]
 
 
 def pure_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list]:
@@ -102,7 +124,7 @@ def pure_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Ca
                 "jax.config.update('jax_enable_x64', True), or set Aesara's floatX to float32."
             )
         checks: Checks = []
-        known = {v: _typed(jnp.asarray(x), v) for v, x in zip(inputs, values, strict=True)}
+        known = dict(zip(inputs, _as_inputs(inputs, values)))
         results = [jnp.asarray(result) for result in trace(fused, known, checks)]
         if not checks:
             return results
@@ -139,6 +161,4 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
 
     differentiable = jax.custom_vjp(lambda *values: forward(*values))
     differentiable.defvjp(lambda *values: (forward(*values), values), pull_back)
-    return lambda *values: differentiable(
-        *(_typed(jnp.asarray(x), v) for v, x in zip(inputs, values, strict=True))
-    )
+    return lambda *values: differentiable(*_as_inputs(inputs, values))

@@ -1,7 +1,9 @@
-"""Aesara's `Scan` as ``lax.scan``, for loops that draw nothing, and for their gradients."""
+"""Loops over an inner graph. Each gives its outputs, and the flags of all its steps, stacked."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from aeppl_sigma.ops.map_rows import MapRows
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,19 @@ Step = Callable[..., tuple[list[Any], Any]]
 """From the inner inputs to the inner outputs, and an array of flags."""
 
 
+def map_rows(op: MapRows, arguments: Sequence[Any], step: Step) -> tuple[list[Any], Any]:
+    """`MapRows` as ``jax.vmap``."""
+    pairs = list(zip(arguments, op.batched))
+    (rows,) = jnp.broadcast_shapes(*(x.shape[:1] for x, batched in pairs if batched))
+
+    def one_row(row: Any) -> tuple[list[Any], Any]:
+        return step(*(jnp.asarray(x)[row % len(x)] if batched else x for x, batched in pairs))
+
+    return jax.vmap(one_row)(jnp.arange(rows))
+
+
 def scan(op: Scan, arguments: Sequence[Any], step: Step) -> tuple[list[Any], Any]:
-    """The outputs of a node of `op`, and whether each of the flags was true at every step.
+    """Aesara's `Scan` as ``lax.scan``, for loops that draw nothing and for their gradients.
 
     As in Aesara, a recurrent output is a buffer that starts with its initial states. Each step
     reads and writes it at offsets from a moving position, and XLA updates it in place.
@@ -52,7 +65,7 @@ def scan(op: Scan, arguments: Sequence[Any], step: Step) -> tuple[list[Any], Any
         # A buffer that is shorter than the path has wrapped around, and holds its end.
         buffers[i] = jnp.roll(buffers[i], min(len(buffers[i]) + min(reads[i]) - n_steps, 0), 0)
     emitted = [_with_length(path, int(length)) for path, length in zip(emitted, lengths)]
-    return [*buffers, *emitted, *shared], flags.all(0)
+    return [*buffers, *emitted, *shared], flags
 
 
 def _with_length(path: Any, length: int) -> Any:
