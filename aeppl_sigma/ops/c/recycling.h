@@ -9,7 +9,7 @@ namespace sigma {
 // A NumPy memory handler that keeps the last few blocks that were freed. The GIL guards it.
 class Recycler {
  public:
-  static constexpr size_t smallest = 1 << 17, most_bytes = 1 << 26;
+  static constexpr size_t smallest = 1 << 17, most_bytes = 1 << 25;
   static constexpr int most_blocks = 8;
 
   // Calls make(), in which new arrays take their memory from here.
