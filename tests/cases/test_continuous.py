@@ -190,3 +190,16 @@ def test_too_many_tied_dimensions_are_refused_with_the_way_out():
     y = srng.bernoulli(at.sigmoid(at.dot(np.ones((5, 300)), beta)))
     with pytest.raises(sg.TooLarge, match="'beta'.*log_density"):
         sg.infer(realized={y: np.ones(5)})
+
+
+def test_unbounded_counts_beneath_unknown_parameters():
+    counts = np.array([[3, 0, 5, 2], [4, 1, 5, 1], [2, 0, 6, 3]])
+    srng = at.random.RandomStream(0)
+    p = srng.beta(4, 4)
+    totals = srng.poisson(5.0, size=4)
+    post = sg.infer(realized={srng.binomial(totals, p, size=(3, 4)): counts}, seed=0)
+    grid, n = (np.arange(2000) + 0.5) / 2000, np.arange(60)
+    likely = stats.binom.pmf(counts[..., None, None], n, grid[:, None]).prod(0)
+    density = (likely @ stats.poisson.pmf(n, 5)).prod(0) * stats.beta.pdf(grid, 4, 4)
+    assert_evidence(post, np.log(density.mean()))
+    assert_mean(post[p], density @ grid / density.sum())

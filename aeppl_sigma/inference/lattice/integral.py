@@ -111,7 +111,7 @@ class Integral:
             layout = self.design.layout(states, self.resolution[0] * local, self.resolution[1])
             attempt = _Attempt(self, layout, values, backend, shared)
             ends = {
-                site: self.spans[site].open_ends(states[site], probs)
+                site: self.design.open_ends(site, states[site], probs)
                 for site, probs in zip(self.windows, attempt.window_probs())
             }
             if backend.traced:

@@ -108,9 +108,15 @@ class Design:
                 )
         return states
 
+    def open_ends(self, site: Site, states: range, probs: Any) -> tuple[Any, Any]:
+        """As `Span.open_ends`. Beside particles, whose error is far larger, more mass may be cut."""
+        share = 1e-7 if self.core.continuous else 1
+        return self.spans([site])[site].open_ends(states, probs * share)
+
     def probe(self, layout: Layout, log_evidence: float) -> dict[Site, range]:
-        """The layout's states; or much wider windows, if they are cheap and the data so unlikely
-        that far states could explain them. Another explanation hides that from a window's edge.
+        """The layout's states; or much wider windows, if cheap and the data are very unlikely.
+
+        Far states might explain such data, while another explanation keeps a window's edge empty.
         """
         states, spans = dict(layout.states), self.spans(list(layout.states))
         windows = {b for site in states if not spans[site].whole for b in layout.blocks_of[site]}

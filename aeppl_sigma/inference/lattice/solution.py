@@ -102,7 +102,7 @@ def widened(
     result = dict(states)
     for site, span in design.spans([site for site in states if site in estimates]).items():
         if not span.whole and estimates[site].mean.size:
-            ends = span.open_ends(states[site], estimates[site].probs)
+            ends = design.open_ends(site, states[site], estimates[site].probs)
             result[site] = span.widened(states[site], *map(bool, ends))
     return result
 
