@@ -110,6 +110,50 @@ def test_gaussian_predictions_and_gaps_have_exact_quantiles(srng):
     assert_array_equal(post[y].quantile([0, 0.5, 1])[:, 0], 1)
 
 
+@pytest.mark.parametrize("data", [[1.0, 3.0], [np.nan, np.nan]])
+def test_the_forecast_of_a_gaussian_chain_is_exact(srng, data):
+    xs = sg.markov_chain(lambda x: srng.normal(x), srng.normal(), 2)
+    later = sg.markov_chain(lambda x: srng.normal(x), xs[-1], 3)
+    new = srng.normal(later, 2)
+    post = sg.infer(new, realized={srng.normal(xs): data}, seed=0)
+    cov = np.minimum.outer(np.arange(2, 7), np.arange(2, 7))
+    gain = cov[2:, :2] @ np.linalg.inv(cov[:2, :2] + np.eye(2)) * ~np.isnan(data)
+    mean, variance = gain @ np.nan_to_num(data), np.diag(cov[2:, 2:] - gain @ cov[:2, 2:])
+    assert_allclose([post[later].mean, post[later].sd ** 2], [mean, variance], atol=1e-12)
+    assert_allclose(post[new].quantile(0.9), stats.norm.ppf(0.9, mean, np.sqrt(variance + 4)))
+    assert_allclose(post[later.sum()].mean, mean.sum(), atol=1e-12)
+
+
+def test_a_forecast_under_an_unknown_scale_agrees_with_its_draws(srng):
+    scale = srng.uniform(0.5, 2)
+    xs = sg.markov_chain(lambda x: srng.normal(x, scale), srng.normal(), 3)
+    later = sg.markov_chain(lambda x: srng.normal(0.5 * x, scale), xs[-1], 2)
+    post = sg.infer(later, realized={srng.normal(xs): [1, 4, 2]}, seed=0)
+    draws = post.sample(40000, seed=0)[later]
+    assert_allclose([post[later].mean, post[later].sd], [draws.mean(0), draws.std(0)], atol=0.03)
+    assert_allclose(post[later].quantile(LEVELS), np.quantile(draws, LEVELS, 0), atol=0.1)
+
+
+def test_the_extreme_quantiles_of_a_law_are_the_ends_of_its_support(srng):
+    x = srng.gamma(2, 1)
+    assert_array_equal(sg.infer(x)[x].quantile([0, 1]), [0, np.inf])
+
+
+def test_picked_and_joined_entries_keep_their_marginals(srng):
+    a, b = srng.bernoulli([0.1, 0.2, 0.3]), srng.bernoulli(0.6)
+    post = sg.infer(realized={srng.normal(a + b): [0, 1, 2]})
+    joined = post[at.concatenate([b[None], a[::-1]])]
+    assert_allclose(joined.probs, [post[b].probs, *post[a].probs[::-1]])
+    assert post[a[1]].mean == post[a].mean[1] and post[a[1]].mcse.shape == ()
+
+
+def test_the_mode_of_a_mixture_sums_over_its_components(srng):
+    z = srng.bernoulli(0.3, size=3)
+    y = at.switch(z, 0, srng.poisson(2.5, size=3))
+    mode = sg.infer(realized={y: [0, 2, np.nan]}).mode()
+    assert_array_equal([mode[z], mode[y]], [[1, 0, 0], [0, 2, 2]])
+
+
 def test_a_mixture_of_closed_forms_has_exact_quantiles(srng):
     z = srng.bernoulli(0.3, size=2)
     x = srng.normal(20.0 * z, 1)

@@ -18,6 +18,7 @@ from aeppl_sigma.inference.lattice.readouts import (
     TooManyStates,
     readout_for,
 )
+from aeppl_sigma.inference.lattice.rearranged import rearranged
 from aeppl_sigma.inference.lattice.solution import Solution, widened
 from aeppl_sigma.inference.lattice.solver import Solver
 from aeppl_sigma.inference.lattice.specialised import Specialised
@@ -141,6 +142,8 @@ class Answers:
         """On the lattice, with its error. None if it takes draws."""
         if (site := self.core.site_of.get(expression)) in self.solution.estimates:
             return self._with_bias(self.solution.estimates[site])
+        if (found := rearranged(self.solution, expression)) is not None:
+            return self._with_bias(found)
         moments = self.moments(expression)
         return None if moments is None else self.expect(moments)
 

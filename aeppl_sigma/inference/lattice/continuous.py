@@ -108,11 +108,18 @@ class MixtureMarginal(ContinuousMarginal):
     def _quantiles(self, levels: np.ndarray) -> np.ndarray:
         try:
             if self._fixed is not None:
-                q = levels.reshape(-1, *[1] * np.ndim(self.mean))
-                return numeric.quantile(self._law, q, self._fixed)
+                return self._of_one_law(levels.reshape(-1, *[1] * np.ndim(self.mean)), self._fixed)
             return self._mixed(levels)
         except (NotImplementedError, TooLarge):
             return super()._quantiles(levels)
+
+    def _of_one_law(self, q: np.ndarray, params: list[np.ndarray]) -> np.ndarray:
+        results, support = numeric.quantile(self._law, q, params), self._law.support()
+        for level, bound, end in ((0, support.lower, -np.inf), (1, support.upper, np.inf)):
+            if (q == level).any():
+                value = end if bound is None else self._answers.evaluate({}, [bound])[0][0]
+                results = np.where(q == level, value, results)
+        return results
 
     def _mixed(self, levels: np.ndarray) -> np.ndarray:
         answers, law, exact = self._answers, self._law, self._answers.solution.exact

@@ -8,7 +8,6 @@ from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.lattice.answers import Answers
 from aeppl_sigma.inference.lattice.components import components
 from aeppl_sigma.inference.lattice.continuous import ContinuousMarginal, NormalMarginal, Particles
-from aeppl_sigma.inference.lattice.core import Core
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.marginals import finite_marginal, marginal_of
 from aeppl_sigma.inference.lattice.moments import Moments
@@ -37,13 +36,17 @@ def filtered_marginal(answers: Answers, name: str, expression: TensorVariable) -
         return finite_marginal(name, estimate, answers.design.is_unbounded(expression))
     if moments.variance is not None:
         return NormalMarginal(name, estimate)
-
-    def particles() -> Particles:
-        shape = estimate.mean.shape
-        values, weights = components(answers, layout, [expression], shape, belief_of, "filtered")
-        return values, weights
-
+    particles = partial(_particles, answers, name, expression, estimate.mean.shape)
     return ContinuousMarginal(name, estimate, particles, atoms=answers.solution.exact)
+
+
+def _particles(
+    answers: Answers, name: str, expression: TensorVariable, shape: tuple[int, ...]
+) -> Particles:
+    layout = answers.solution.layout
+    belief_of = partial(_belief, layout, name)
+    values, weights = components(answers, layout, [expression], shape, belief_of, "filtered")
+    return values, weights
 
 
 def _refuse(name: str) -> NoReturn:
@@ -56,7 +59,7 @@ def _belief(layout: Layout, name: str, block: Block) -> TensorVariable:
 
 
 def _moments(layout: Layout, name: str, expression: TensorVariable) -> Moments:
-    core: Core = layout.core
+    core = layout.core
     for conditional in core.conditionals:
         if core.reads(expression) & {site.latent for site in conditional.sites}:
             found = conditional.filtered(expression)

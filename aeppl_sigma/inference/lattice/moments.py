@@ -1,14 +1,15 @@
 """The mean and variance of an expression, in closed form given the latents on the lattice."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
 from aeppl_sigma.model import indexing, vectorize
-from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.closed_forms import collapse
+from aeppl_sigma.model.ir import Conditional, Site
 from aeppl_sigma.model.laws import Law, MvNormal, Normal
 
 import aesara.scalar as aes
@@ -64,15 +65,34 @@ def moments_of(core: Core, expression: TensorVariable, extra: Collection[Site]) 
     result = Moments(expression)
     predicted = set(core.predicted).difference(extra)
     ancestors = core.ancestors(expression) if core.reads(expression) & _latents(predicted) else []
-    steps: list[Any] = [
-        _Prediction(core, site) for site in reversed(ancestors) if site in predicted
-    ]
-    for step in steps + core.conditionals:
-        if core.reads(*result.parts) & _latents(step.sites):
-            if (outer := _summed_out(core, step, result)) is None:
+    conditionals = core.conditionals
+    for site in reversed(ancestors):
+        if site in predicted and site.latent in core.reads(*result.parts):
+            if (outer := _summed_out(core, _Prediction(core, site), result)) is None:
+                if not isinstance(site.law, (Normal, MvNormal)):
+                    return None
+                conditionals = _with_forecasts(core, core.ancestors(*result.parts), extra)
+                break
+            result = outer
+    for conditional in conditionals:
+        if core.reads(*result.parts) & _latents(conditional.sites):
+            if (outer := _summed_out(core, conditional, result)) is None:
                 return None
             result = outer
     return result if core.reads(*result.parts) <= _latents([*core.sites, *extra]) else None
+
+
+def _with_forecasts(
+    core: Core, sites: Sequence[Site], extra: Collection[Site]
+) -> list[Conditional]:
+    """The closed forms again, with the predictions among `sites`. The lattice stays the same."""
+    left_out = set(core.predicted).difference(sites)
+    model = replace(core.model, sites=[site for site in core.model.sites if site not in left_out])
+    reduced, conditionals = collapse(model, _latents([*core.sites, *extra]))
+    # The first closed forms may have allowed for noise of zero, where these do not.
+    passed = {check for _, check in core.reduced.checks}
+    safe = all(check in passed for _, check in reduced.checks if check.singular)
+    return conditionals if safe else []
 
 
 def _summed_out(core: Core, step: Any, inner: Moments) -> Moments | None:

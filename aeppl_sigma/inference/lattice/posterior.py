@@ -110,7 +110,12 @@ class ModelPosterior(SourcePosterior):
         def ask() -> Values:
             source = self.guarded.source
             observed = {source.name_of(variable) for variable in source.observed}
-            unobserved = [self._translate(name) for name in self.names if name not in observed]
+            asked = {source.name_of(variable) for variable in source.reported}
+            found = {name: self._translate(name) for name in self.names if name not in observed}
+            # What reads more is a component of an observed mixture, which is summed out.
+            unobserved = [
+                x for name, x in found.items() if name in asked or len(self.core.reads(x)) == 1
+            ]
             return JointValues(self, joint_mode(self._answers, unobserved), None)
 
         return self.guarded.run(ask)

@@ -113,7 +113,7 @@ def as_states(known: np.ndarray, like: Lifted) -> Lifted | None:
 
     A chain with a known first state then still has one transition table for all steps.
     """
-    if not _is_shared_table(like) or not known.size:
+    if not is_shared_table(like) or not known.size:
         return None
     matches = known[..., None] == like.value.data.ravel()
     if not matches.any(-1).all():
@@ -121,7 +121,8 @@ def as_states(known: np.ndarray, like: Lifted) -> Lifted | None:
     return Lifted(like.value, known.shape, (Axis(like.axes[0].size, -2 - matches.argmax(-1)),))
 
 
-def _is_shared_table(x: Lifted) -> bool:
+def is_shared_table(x: Lifted) -> bool:
+    """Whether each element is the same constant function of one latent entry's state."""
     if not isinstance(x.value, Constant) or len(x.axes) != 1:
         return False
     return x.cells == x.value.type.shape[1] == x.axes[0].size
@@ -142,7 +143,7 @@ def join(parts: Sequence[Lifted], axis: int, dtype: str) -> Lifted:
         axes.append(Axis(size, compact(np.concatenate(pieces, axis))))
 
     first = parts[0].value
-    if all(_is_shared_table(p) and np.array_equal(p.value.data, first.data) for p in parts):
+    if all(is_shared_table(p) and np.array_equal(p.value.data, first.data) for p in parts):
         return Lifted(constant(first.data, dtype), tuple(shape), tuple(axes))
     values = [aligned(part, own, len(sizes)) for part, own in zip(parts, places)]
     target = [
