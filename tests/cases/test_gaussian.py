@@ -198,3 +198,15 @@ def test_the_symbolic_evidence_of_a_chain_has_its_gradient(srng):
     point, steps = np.array([0.2, -0.5]), 1e-6 * np.eye(2)
     slopes = [(function(point + step)[0] - function(point - step)[0]) / 2e-6 for step in steps]
     assert_allclose(function(point)[1], slopes, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "child",
+    [
+        lambda s: s.normal(at.dot([[1, np.nan], [0, 1]], s.normal(0, 1, size=2)), 1, name="y"),
+        lambda s: s.poisson(s.gamma(1, 1) * np.array([1, -1.0]), name="y"),
+    ],
+)
+def test_invalid_coefficients_of_a_closed_form_are_named(child, srng):
+    with pytest.raises(sg.ModelError, match="'y'"):
+        sg.infer(realized={child(srng): [1, 0]})

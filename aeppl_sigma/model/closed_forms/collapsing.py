@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from aeppl_sigma.backend import graphs
 from aeppl_sigma.model.closed_forms.chain_form import chain_form
 from aeppl_sigma.model.closed_forms.conjugate import conjugate
 from aeppl_sigma.model.closed_forms.equations import Equation
@@ -16,8 +17,10 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
 from aeppl_sigma.model.ir import Conditional, Model, Site, Term
+from aeppl_sigma.model.laws import Check
 from aeppl_sigma.model.recurrence import as_sites
 
+import numpy as np
 from aesara.graph.basic import Variable
 
 # A step with more states or data than this is mostly zeros, which sparse elimination skips.
@@ -50,15 +53,16 @@ def collapse(
 
 def _gaussian(tracer: Tracer, equations: Sequence[Equation]) -> GaussianConditional:
     form = chain_form(tracer, equations)
-    if form is not None and (
-        max(form.layout.d, form.layout.k) <= _MAX_STEP or any(e.is_singular for e in equations)
-    ):
+    is_small = form is not None and max(form.layout.d, form.layout.k) <= _MAX_STEP
+    if form is not None and (is_small or any(equation.is_singular for equation in equations)):
         with suppress(NotAChain):
             return KalmanConditional(tracer, equations, form)
     return GaussianConditional(tracer, equations)
 
 
 class _Collapse:
+    """The closed forms found so far. `filtered` are the latents that a Kalman filter took."""
+
     def __init__(self, structure: Structure, skip: Iterable[Variable]) -> None:
         self.model, self.structure = structure.model, structure
         self.conditionals: list[Conditional] = []
@@ -113,11 +117,25 @@ class _Collapse:
     def result(self) -> Model:
         if not self._absorbed:
             return self.model
+        sites = [site for site in self.model.sites if site not in self._absorbed]
+        return replace(self.model, sites=sites, terms=self._terms, checks=self._checks())
+
+    def _checks(self) -> list[tuple[str, Check]]:
+        """The model's, with a valid value for each latent that went: inputs can still fail them."""
+        structure, gone = self.structure, self._gone | self.filtered
         checks = [
             (name, check)
             for name, check in self.model.checks
-            if not self.structure.reads(check.holds) & (self._gone | self.filtered)
             if not (check.singular and name in self._singular)
+            if not (reads := structure.reads(check.holds)) & gone or not reads & ~gone
         ]
-        sites = [site for site in self.model.sites if site not in self._absorbed]
-        return replace(self.model, sites=sites, terms=self._terms, checks=checks)
+        values = {site.latent: _valid_value(site) for site in structure.sites_in(gone)}
+        values |= {old: values[new] for old, new in structure.aliases.items()}
+        conditions = graphs.replace([check.holds for _, check in checks], values)
+        return [(name, replace(old, holds=new)) for (name, old), new in zip(checks, conditions)]
+
+
+def _valid_value(site: Site) -> Tensor:
+    assert site.latent is not None
+    shape = site.latent.type.shape
+    return graphs.as_float(np.full(shape, 1 / shape[-1] if site.law.family == "dirichlet" else 0.5))

@@ -98,12 +98,9 @@ def _unfit(structure: Structure, part: Part, is_local: Callable[[Site], bool]) -
     others = plates | structure.plates(finite)
     if others and not coupled:
         entries = structure.size(plates)
-        sites = structure.sites_in(structure.plates(part.unknown) | plates)
-        is_chain = any(site.time_axis is not None for site in sites)
+        own = structure.sites_in(structure.plates(part.unknown))
+        is_chain = any(site.time_axis is not None for site in own + structure.sites_in(plates))
         limit = min(structure.size(part.unknown), _MAX_BESIDE_CHAIN if is_chain else _MAX_ENTRIES)
-        if entries > limit or any(
-            map(is_local, structure.sites_in(structure.plates(part.unknown)))
-        ):
-            coupled = others
+        coupled = others if entries > limit or any(map(is_local, own)) else 0
     reads = (structure.reads(*expressions_of(site)) for site in part.sites)
     return union(mask for mask in reads if mask & coupled) & part.unknown

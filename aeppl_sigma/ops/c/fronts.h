@@ -57,8 +57,12 @@ template <class V> SIGMA_INLINE void add_multiple(V* to, const V* from, int64_t 
 template <class V> class Solver {
  public:
   Solver(const Fronts& fronts, int64_t n_varying, bool with_covariances)
-      : varying(n_varying), triangles(fronts.factor_starts[fronts.count]), x(fronts.n + 1),
-        fronts_(fronts), filled_(fronts.count), row_(widest(fronts)),
+      : varying(n_varying),
+        triangles(fronts.factor_starts[fronts.count]),
+        x(fronts.n + 1),
+        fronts_(fronts),
+        filled_(fronts.count),
+        row_(widest(fronts)),
         covariances_(with_covariances ? fronts.covariance_starts[fronts.count] : 0) {}
 
   Buffer<V> varying, triangles, x;
@@ -173,7 +177,8 @@ template <class V> class Solver {
 
   static int64_t widest(const Fronts& fronts) {
     int64_t most = 0;
-    for (int64_t f = 0; f < fronts.count; f++) most = fronts.width(f) > most ? fronts.width(f) : most;
+    for (int64_t f = 0; f < fronts.count; f++)
+      most = fronts.width(f) > most ? fronts.width(f) : most;
     return most;
   }
 
@@ -200,7 +205,8 @@ template <class V> class Solver {
     V *r = triangle(f), *row = row_.data();
     for (int64_t j = 0; j < filled; j++, r += w) {
       if (!nonzero(row[j])) continue;
-      V a = r[j], b = row[j], square = a * a + b * b, length = root_of(square), inverse = 1 / length;
+      V a = r[j], b = row[j], square = a * a + b * b, length = root_of(square),
+        inverse = 1 / length;
       // Near underflow the rotation would not be orthogonal, and the entry counts for nothing.
       auto vanishes = square < 1e-290;
       r[j] = vanishes ? a : length;

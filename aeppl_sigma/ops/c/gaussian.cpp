@@ -24,7 +24,8 @@ Fronts fronts_of(PyObject* t) {
 
 Rows rows_of(PyObject* t, const Array& fixed) {
   require(fixed.size() == field_size(t, 1), "The Gaussian system has other shapes than planned.");
-  return {field_size(t, 2), field(t, 0), field(t, 1), field(t, 2), field(t, 3), fixed.data<double>()};
+  return {field_size(t, 2), field(t, 0), field(t, 1),
+          field(t, 2),      field(t, 3), fixed.data<double>()};
 }
 
 // A matrix with one row for each system, or one for all, read and written across the lanes.
@@ -101,7 +102,8 @@ struct Batch {
   }
 
   template <class V>
-  void differentiate(Solver<V>& solver, int64_t first, V value, Buffer<V>& sums, int64_t task) const {
+  void differentiate(Solver<V>& solver, int64_t first, V value, Buffer<V>& sums,
+                     int64_t task) const {
     solver.invert();
     V weight;
     given.get(first, 0, weight);
@@ -117,7 +119,8 @@ struct Batch {
           result.data[task * result.stride + e] +=
               total_of(counts ? slope * solver.varying[probes.factors[e]] : V{});
       });
-    for (int64_t i = 0; by_factor && i < n_varying; i++) result.set(first, i, counts ? sums[i] : V{});
+    for (int64_t i = 0; by_factor && i < n_varying; i++)
+      result.set(first, i, counts ? sums[i] : V{});
   }
 };
 
@@ -136,8 +139,9 @@ PyObject* solve(Arguments args) {
   bool small = fronts.covariance_starts[fronts.count] < 1 << 22;
   int64_t step = count > 2 && small ? lanes<double> : 1, groups = (count + step - 1) / step;
   int64_t n_tasks = groups < max_workers() ? groups : max_workers();
-  int64_t widths[] = {1, fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(),
-                      n_varying, fronts.n};
+  int64_t widths[] = {
+      1,       fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(), n_varying,
+      fronts.n};
   Array result = zeros<double>({goal == fixed_gradient ? n_tasks : count, widths[goal]});
   Batch batch{goal, fronts, rows, probes, Lanes(varying), Lanes(given), Lanes(result), n_varying};
   double total_ns = args.real(1) * groups / 2;

@@ -13,7 +13,8 @@ enum Goal { likelihood, filtered, smoothed, gradient, draws };
 constexpr int n_model = 8, n_inputs = n_model + 2, data_position = 6;
 
 // An array whose first `depth` axes broadcast to those of the batch. The next is that of time.
-template <class T> Series<T> item(const Array& array, int depth, const int64_t* batch, int64_t index) {
+template <class T>
+Series<T> item(const Array& array, int depth, const int64_t* batch, int64_t index) {
   T* data = array.data<T>();
   for (int axis = depth - 1; axis >= 0; index /= batch[axis--])
     data += index % batch[axis] * array.stride(axis);
@@ -28,7 +29,8 @@ StateSpace model_item(const Array* arrays, int depth, const int64_t* batch, int6
 // Zeros of the batch's shape, followed by `count` more axes.
 Array batch_zeros(int depth, const int64_t* batch, int count, const int64_t* own) {
   int64_t shape[NPY_MAXDIMS + 3];
-  for (int axis = 0; axis < depth + count; axis++) shape[axis] = axis < depth ? batch[axis] : own[axis - depth];
+  for (int axis = 0; axis < depth + count; axis++)
+    shape[axis] = axis < depth ? batch[axis] : own[axis - depth];
   return zeros<double>(depth + count, shape);
 }
 
@@ -45,7 +47,8 @@ PyObject* run(Arguments args) {
   int64_t k = in[data_position].shape(depth + 1), batch[NPY_MAXDIMS], count = 1;
   for (int axis = 0; axis < depth; count *= batch[axis++]) {
     batch[axis] = 1;
-    for (const Array& array : in) batch[axis] = array.shape(axis) != 1 ? array.shape(axis) : batch[axis];
+    for (const Array& array : in)
+      batch[axis] = array.shape(axis) != 1 ? array.shape(axis) : batch[axis];
   }
 
   bool measures = goal == filtered || goal == smoothed;
@@ -54,7 +57,8 @@ PyObject* run(Arguments args) {
   for (int i = 0; i < n_out; i++) {
     int64_t own[3] = {steps, width};
     int n_own = goal == gradient ? in[i].ndim() - depth : goal == likelihood ? 0 : 2;
-    for (int axis = 0; goal == gradient && axis < n_own; axis++) own[axis] = in[i].shape(depth + axis);
+    for (int axis = 0; goal == gradient && axis < n_own; axis++)
+      own[axis] = in[i].shape(depth + axis);
     out[i] = batch_zeros(depth, batch, n_own, own);
   }
 
@@ -66,16 +70,19 @@ PyObject* run(Arguments args) {
       Series<double> own = item<double>(given, depth, batch, i);
       if (goal == gradient && *own.data == 0) continue;
       double* result = item<double>(out[0], depth, batch, i).data;
-      double value = kalman.filter(model_item(in, depth, batch, i), item<const bool>(in[n_model], depth, batch, i));
+      double value = kalman.filter(model_item(in, depth, batch, i),
+                                   item<const bool>(in[n_model], depth, batch, i));
       if (goal == likelihood) *result = value;
       else if (value == -infinity<double>) continue;
-      else if (measures) kalman.moments(own, width, result, item<double>(out[1], depth, batch, i).data);
+      else if (measures)
+        kalman.moments(own, width, result, item<double>(out[1], depth, batch, i).data);
       else if (goal == draws) kalman.draw(own.data, result);
       else kalman.differentiate(*own.data, model_item(out, depth, batch, i));
     }
   };
   without_gil([&] { parallel_for(n_tasks, total_ns, work); });
-  if (goal == gradient) return tuple_of(out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]);
+  if (goal == gradient)
+    return tuple_of(out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]);
   return measures ? tuple_of(out[0], out[1]) : tuple_of(out[0]);
 }
 

@@ -27,7 +27,7 @@ struct StateSpace {
 
 // What one step does to the covariances. Once they have settled, many steps share one record.
 struct Record {
-  Matrix whiten, gain, root;                // of innovations; from white ones to the state; the state's
+  Matrix whiten, gain, root;  // of innovations; from white ones to the state; the state's
   Matrix from_innovation, from_next, rest;  // the last step's u, from these and from fresh noise
   double* log_scale;
 };
@@ -35,11 +35,26 @@ struct Record {
 class Kalman {
  public:
   Kalman(int64_t steps, int64_t d, int64_t k, bool smooths)
-      : steps_(steps), d_(d), k_(k), smooths_(smooths), which_(steps), means_(steps * d),
-        innovations_(steps * k), joint_(k + 2 * d, k + (smooths ? 2 : 1) * d), transition_(d, d),
-        design_(d, k), noise_(d, d), data_noise_(k, k), spread_(d, d), seen_(d, k), upper_(k, k),
-        left_(d, d), data_left_(k, k), vectors_(4, d > k ? d : k) {
-    record_size_ = vector_length + k * data_noise_.stride() + (smooths ? 2 * k + 3 * d : k + d) * noise_.stride();
+      : steps_(steps),
+        d_(d),
+        k_(k),
+        smooths_(smooths),
+        which_(steps),
+        means_(steps * d),
+        innovations_(steps * k),
+        joint_(k + 2 * d, k + (smooths ? 2 : 1) * d),
+        transition_(d, d),
+        design_(d, k),
+        noise_(d, d),
+        data_noise_(k, k),
+        spread_(d, d),
+        seen_(d, k),
+        upper_(k, k),
+        left_(d, d),
+        data_left_(k, k),
+        vectors_(4, d > k ? d : k) {
+    record_size_ = vector_length + k * data_noise_.stride() +
+                   (smooths ? 2 * k + 3 * d : k + d) * noise_.stride();
   }
   ~Kalman() { free(records_); }
 
@@ -60,7 +75,8 @@ class Kalman {
 
   // The means and variances of p combinations of each state, given all data if this smooths.
   void moments(Series<double> probes, int64_t p, double* means, double* variances) {
-    Scratch weights(d_, p), loadings(d_, p), mixed(d_, p), spread(d_, d_), before(d_, d_), out(1, p);
+    Scratch weights(d_, p), loadings(d_, p), mixed(d_, p), spread(d_, d_), before(d_, d_),
+        out(1, p);
     double *u = clear_vector(0), *state = vectors_[2];
     spread.add_identity();
     bool settled = !smooths_;
@@ -112,15 +128,18 @@ class Kalman {
   // Adds `weight` times the gradient of the log likelihood to `out`.
   void differentiate(double weight, const StateSpace& out) {
     int64_t d = d_, k = k_;
-    // The curvatures are those of the later data's log density, in the filtered and predicted state.
+    // The curvatures are those of the later data's log density, in the filtered and predicted
+    // state.
     Scratch a(d, d), h(k, d), after(d, d), before(d, d), curvature(d, d), covariance(d, d);
     Scratch white(k, d), gain(k, d), gain_t(d, k), whiten_t(k, k), keep(d, d), pulled(k, d);
     Scratch of_a(d, d), of_h(k, d), of_r(k, k), v(6, d > k ? d : k);
-    double *slope = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4], *shift = v[5];
+    double *slope = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4],
+           *shift = v[5];
     bool settled = false;
     for (int64_t t = steps_ - 1; t >= 0; t--) {
       Record now = record(t);
-      if (t && (model_.transition.stride || t + 1 == steps_)) a.read(model_.transition[t - 1], d, 1);
+      if (t && (model_.transition.stride || t + 1 == steps_))
+        a.read(model_.transition[t - 1], d, 1);
       if (model_.design.stride || t + 1 == steps_) h.read(model_.design[t], d, 1);
       if (!(settled && t && which_[t - 1] == which_[t + 1])) {
         multiply(covariance, now.root, now.root, transposed);
@@ -174,7 +193,8 @@ class Kalman {
   Buffer<int64_t> which_;
   Buffer<double> means_, innovations_;
   Triangularizer joint_;
-  Scratch transition_, design_, noise_, data_noise_, spread_, seen_, upper_, left_, data_left_, vectors_;
+  Scratch transition_, design_, noise_, data_noise_, spread_, seen_, upper_, left_, data_left_,
+      vectors_;
 
   void pace(int64_t t) const {
     if ((t & (d_ + k_ > 64 ? 0 : 1023)) == 0) check_interrupt();
@@ -192,7 +212,8 @@ class Kalman {
       next += matrix.size();
       return matrix;
     };
-    return {take(k_, k_), take(k_, d_), take(d_, d_), take(k_, d_), take(d_, d_), take(d_, d_), first};
+    return {take(k_, k_), take(k_, d_), take(d_, d_), take(k_, d_),
+            take(d_, d_), take(d_, d_), first};
   }
 
   void add_record(int64_t t) {
@@ -208,17 +229,20 @@ class Kalman {
 
   // The transposed matrices that lead to step t and to its data.
   SIGMA_INLINE void read_matrices(int64_t t) {
-    if (t == 1 || (t && model_.transition.stride)) transition_.read(model_.transition[t - 1], 1, d_);
+    if (t == 1 || (t && model_.transition.stride))
+      transition_.read(model_.transition[t - 1], 1, d_);
     if (t == 0 || model_.design.stride) design_.read(model_.design[t], 1, d_);
   }
 
   bool propagate_covariances() {
     const StateSpace& m = model_;
-    bool constant = !(m.transition.stride || m.noise.stride || m.design.stride || m.data_noise.stride);
+    bool constant =
+        !(m.transition.stride || m.noise.stride || m.design.stride || m.data_noise.stride);
     bool settled = false;
     n_records_ = 0;
     for (int64_t t = 0; t < steps_; t++) {
-      for (int64_t j = 0; settled && mask_.stride && j < k_; j++) settled = mask_[t][j] == mask_[t - 1][j];
+      for (int64_t j = 0; settled && mask_.stride && j < k_; j++)
+        settled = mask_[t][j] == mask_[t - 1][j];
       if (settled) {
         which_[t] = which_[t - 1];
         continue;
@@ -227,7 +251,8 @@ class Kalman {
       read_matrices(t);
       const double* noise = t ? m.noise[t - 1] : m.start_covariance[0];
       if ((t < 2 || m.noise.stride) && !find_root(noise_, noise, left_)) return false;
-      if ((!t || m.data_noise.stride) && !find_root(data_noise_, m.data_noise[t], data_left_)) return false;
+      if ((!t || m.data_noise.stride) && !find_root(data_noise_, m.data_noise[t], data_left_))
+        return false;
       fill_joint(t);
       triangularize(record(t), mask_[t]);
       settled = constant && t && has_settled(record(t).root, record(t - 1).root, true);
@@ -316,7 +341,8 @@ class Kalman {
   }
 
   // out += weight (x' y - offset), where `out` has no padding.
-  static void add_outer(double* out, double weight, const double* x, const double* y, const Matrix& offset) {
+  static void add_outer(double* out, double weight, const double* x, const double* y,
+                        const Matrix& offset) {
     for (int64_t i = 0, n = offset.columns; i < offset.rows; i++, out += n) {
       int64_t j = 0;
       for (; j + vector_length <= n; j += vector_length)

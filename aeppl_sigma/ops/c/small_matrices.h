@@ -20,7 +20,8 @@ struct Matrix {
     for (int64_t i = 0, n = size(); i < n; i += vector_length) store(data + i, VecD{});
   }
   void copy(const Matrix& other) const {
-    for (int64_t i = 0, n = size(); i < n; i += vector_length) store(data + i, load(other.data + i));
+    for (int64_t i = 0, n = size(); i < n; i += vector_length)
+      store(data + i, load(other.data + i));
   }
   // From unpadded values, entry (i, j) being at i * down + j * across.
   void read(const double* values, int64_t down, int64_t across) const {
@@ -37,7 +38,8 @@ struct Matrix {
 class Scratch : Buffer<double>, public Matrix {
  public:
   Scratch(int64_t rows, int64_t columns)
-      : Buffer(rows * round_up_to_lanes<double>(columns), 0.0), Matrix{Buffer::data(), rows, columns} {}
+      : Buffer(rows * round_up_to_lanes<double>(columns), 0.0),
+        Matrix{Buffer::data(), rows, columns} {}
   using Matrix::data;
   using Matrix::operator[];
 };
@@ -66,7 +68,8 @@ __attribute__((noinline)) inline void multiply(const Matrix& out, const Matrix& 
                                                int flags = plain) {
   int64_t step = flags & transposed ? a.stride() : 1, next = flags & transposed ? 1 : a.stride();
   for (int64_t i = 0; i < out.rows; i++)
-    times(out[i], flags & added ? out[i] : nullptr, a.data + i * next, b, flags & negated ? -1 : 1, step);
+    times(out[i], flags & added ? out[i] : nullptr, a.data + i * next, b, flags & negated ? -1 : 1,
+          step);
 }
 
 // Whether a recursion has stopped changing, but for rounding. `a` is the root of a covariance, or
@@ -90,13 +93,15 @@ inline bool find_root(const Matrix& root, const double* covariance, const Matrix
   int64_t n = root.rows;
   auto variance = [&](int64_t i) { return covariance[i * n + i]; };
   for (int64_t i = 0; i < n; i++)
-    for (int64_t j = 0; j < n; j++) left[i][j] = (covariance[i * n + j] + covariance[j * n + i]) / 2;
+    for (int64_t j = 0; j < n; j++)
+      left[i][j] = (covariance[i * n + j] + covariance[j * n + i]) / 2;
   root.clear();
   for (int64_t row = 0; row < n; row++) {
     int64_t pivot = -1;
     double best = 1e-15 * n;
     for (int64_t i = 0; i < n; i++)
-      if (left[i][i] > best * variance(i) && variance(i) > 0) best = left[i][i] / variance(i), pivot = i;
+      if (left[i][i] > best * variance(i) && variance(i) > 0)
+        best = left[i][i] / variance(i), pivot = i;
     if (pivot < 0) break;
     double inverse = 1 / __builtin_sqrt(left[pivot][pivot]);
     for (int64_t j = 0; j < n; j++) root[row][j] = left[pivot][j] * inverse;
@@ -157,7 +162,8 @@ class Triangularizer {
       if (i < count) even += direction_[i] * load(touched_[i] + c);
       VecD projection = (even + odd) * shrink, step = (old + projection) * share;
       store(top + c, sign * projection);
-      for (i = 0; i < count; i++) store(touched_[i] + c, load(touched_[i] + c) - direction_[i] * step);
+      for (i = 0; i < count; i++)
+        store(touched_[i] + c, load(touched_[i] + c) - direction_[i] * step);
     }
     return top;
   }
