@@ -12,10 +12,11 @@ from aeppl_sigma.model.indexing import ShapeOf
 from aeppl_sigma.model.ir import Batched, Chain, Examples, Model, Site
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.reader.walks import arguments, postorder
+from aeppl_sigma.model.recurrence import invariants
 from aeppl_sigma.model.vectorize import apply_rule
 
 import numpy as np
-from aesara.graph.basic import Constant, Variable
+from aesara.graph.basic import Variable
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
@@ -216,15 +217,7 @@ class _Stepper:
         taps = [tap for state in chain.states for tap in state.taps.values()]
         self._inner = [*chain.sequences, *taps, *(draw.variable for draw in chain.draws)]
         stages = [*(draw.law.params for draw in chain.draws), [s.update for s in chain.states]]
-        read = [x for stage in stages for x in stage]
-        inside = set(self._inner)
-        for node in toposort(read):
-            if any(variable in inside for variable in node.inputs):
-                inside.update(node.outputs)
-                read += node.inputs
-        self._fixed = [
-            x for x in dict.fromkeys(read) if x not in inside and not isinstance(x, Constant)
-        ]
+        self._fixed = invariants([x for stage in stages for x in stage], self._inner)
         self.outer = [*self._fixed, *chain.sequences.values(), *(s.initial for s in chain.states)]
 
         stand_ins = {x: np.zeros(x.type.shape, x.dtype) for x in self._inner}

@@ -1,6 +1,6 @@
 """The states of a scan that are computed, and not drawn, from their own earlier values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -21,6 +21,16 @@ from aesara.tensor.var import TensorVariable
 Tensor: TypeAlias = TensorVariable
 
 
+def invariants(outputs: Sequence[Variable], varying: Iterable[Variable]) -> list[Tensor]:
+    """The largest parts of `outputs` that read nothing in `varying`, other than constants."""
+    inside, read = set(varying), list(outputs)
+    for node in toposort(outputs):
+        if any(variable in inside for variable in node.inputs):
+            inside.update(node.outputs)
+            read += node.inputs
+    return [v for v in dict.fromkeys(read) if v not in inside and not isinstance(v, Constant)]
+
+
 def recurrence_of(
     states: Sequence[State], length: int
 ) -> tuple[Recurrence, list[Tensor], list[Tensor]]:
@@ -38,13 +48,8 @@ def recurrence_of(
         )
         carries.append(carry)
     # Only what reads the carries stays inside. The rest is computed for all steps at once.
-    inside, updates = set(changes), [state.update for state in states]
-    read = list(updates)
-    for node in toposort(updates):
-        if any(variable in inside for variable in node.inputs):
-            inside.update(node.outputs)
-            read += node.inputs
-    outer = [v for v in dict.fromkeys(read) if v not in inside and not isinstance(v, Constant)]
+    updates = [state.update for state in states]
+    outer = invariants(updates, changes)
     operands = [variable.type() for variable in outer]
     updates = graphs.replace(updates, changes | dict(zip(outer, operands)))
     updates = [

@@ -199,12 +199,11 @@ def _original(op: Op) -> Op:
 
 
 def _identity(variable: Variable) -> Any:
-    if not isinstance(variable, Constant):
-        return variable
-    if not isinstance(variable.data, (np.ndarray, np.generic)):
-        return variable.type, repr(variable.data)
-    data = variable.data
-    return (data.dtype, data.shape, data.tobytes()) if data.size <= _SMALL_CONSTANT else variable
+    """Small constants are told apart by value, as Aesara makes them anew all the time."""
+    data = variable.data if isinstance(variable, Constant) else variable
+    if isinstance(data, (np.ndarray, np.generic)) and data.size <= _SMALL_CONSTANT:
+        return data.dtype, data.shape, data.tobytes()
+    return repr(data) if data is None or isinstance(data, (slice, int)) else variable
 
 
 def _initial_states(buffer: Variable, depth: int) -> Variable:
