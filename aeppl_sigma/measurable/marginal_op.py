@@ -26,6 +26,7 @@ from aeppl.abstract import (
 from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.op import Op
+from aesara.tensor.random.basic import VonMisesRV
 from aesara.tensor.random.op import RandomVariable
 
 
@@ -41,6 +42,8 @@ class Siblings:
         Placeholders for everything that comes from outside, in the order of first use.
     parent_counts
         For each child, how many of `parents` it and the earlier ones use.
+    named
+        The user's variables that the call named, as opposed to the noise that it took in.
     request
         What was asked for. Equal requests give equal Ops.
     """
@@ -50,6 +53,7 @@ class Siblings:
     parent_counts: list[int]
     method: Method | None
     seed: int
+    named: list[Variable]
     request: Hashable
     _evidence: dict[int, tuple[Variable, list[Variable]]] = field(default_factory=dict)
 
@@ -134,6 +138,9 @@ class _Summed(transforms.RVTransform):
 
 
 def _blank(name: str, kind: str) -> Marginal:
+    from aeppl_sigma.measurable.double_use import guard_aeppl  # it imports this module
+
+    guard_aeppl()  # here, since a process may come by its marginals through a pickle
     # The identity is text: `UnmeasurableMeta` compares hashes, and those of -1 and -2 are equal.
     return UnmeasurableMeta(name, (Marginal,), {"id_obj": f"marginal {kind}", "kind": kind})()
 
@@ -155,6 +162,20 @@ def is_random(node: Apply) -> bool:
     return any(map(is_rng, node.inputs)) or isinstance(node.op, Marginal)
 
 
+def label(node: Apply) -> str:
+    """What an error calls the variable that `node` makes."""
+    named = next((x.name for x in node.outputs if x.name), None)
+    if named is None and isinstance(node.op, Marginal):
+        return label(node.op.siblings.children[node.op.position].owner)
+    return named or f"an unnamed {node.op.name if isinstance(node.op, RandomVariable) else 'value'}"
+
+
+def summed_out_of(marginal: Variable) -> list[Variable]:
+    """The random variables in the forward draw of what `marginalize` returned."""
+    draw, *given = marginal.owner.inputs
+    return [x for node in toposort([draw], set(given)) if is_random(node) for x in node.outputs]
+
+
 class _Valued:
     """The variables that aeppl has bound to a value, as a container."""
 
@@ -165,10 +186,9 @@ class _Valued:
 def _require_values(name: str, given: Sequence[Variable]) -> None:
     for node in reversed(toposort(given, _Valued())):
         if is_random(node):
-            missing = next((x for x in node.outputs if x.name), node.outputs[-1])
             raise ModelError(
-                f"The density of {name} needs a value for {missing}. Give it one, or sum it out "
-                "too. Variables that `marginalize` returned take the place of the originals."
+                f"The density of {name} needs a value for {label(node)}. Give it one, or add it "
+                "to `over`. Variables that `marginalize` returned take the place of the originals."
             )
 
 
@@ -177,10 +197,11 @@ def _marginal_logprob(
     op: Marginal, values: Sequence[Variable], draw: Variable, *given: Variable, **options: Any
 ) -> Variable:
     (value,) = values
-    name = str(op.siblings.children[op.position])
+    child = op.siblings.children[op.position]
+    name = child.name or label(child.owner)
     if isinstance(op, UnmeasurableVariable) and value.ndim:
         raise ModelError(
-            f"The density of marginalised {name} is one number, but aeppl would transform or mix "
+            f"The marginal density of {name} is one number, but aeppl would transform or mix "
             "it entry by entry. Apply `marginalize` to the finished variable instead."
         )
     _require_values(name, given)
@@ -198,6 +219,8 @@ def _fixed_transform(child: Variable) -> transforms.RVTransform | None:
     """The transform onto the support of a plain distribution, if no parameter moves that."""
     if not isinstance(child.owner.op, RandomVariable):
         return None
+    if isinstance(child.owner.op, VonMisesRV):
+        return transforms.CircularTransform()
     support = law_of(child.owner.op, child.owner.inputs[3:]).support()
     if support.kind == "simplex":
         return transforms.SimplexTransform()

@@ -7,7 +7,13 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method, as_method
-from aeppl_sigma.measurable.marginal_op import Marginal, Siblings, is_random, marginal_op
+from aeppl_sigma.measurable.marginal_op import (
+    Marginal,
+    Siblings,
+    is_random,
+    marginal_op,
+    summed_out_of,
+)
 from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire
 from aeppl_sigma.measurable.structure import Region, own_noise
 from aeppl_sigma.measurable.unmeasurable import Veil, unmeasurable
@@ -74,8 +80,7 @@ def marginalize(
     latents = _latent_nodes(over, opened, kept)
     latents |= {opened.get(x, x).owner for y in folded for x in summed_out_of(y)}
     originals = {new: old for old, new in opened.items()}
-    request = (tuple(variables), frozenset(over))
-    results = sum_out(Region(kept, latents), method, seed, request, originals)
+    results = sum_out(Region(kept, latents), method, seed, variables, over, originals)
     marginals = tuple(results.get(new, old) for new, old in zip(kept, variables))
     return marginals[0] if len(marginals) == 1 else marginals
 
@@ -88,12 +93,6 @@ def as_variables(given: Any, what: str) -> list[TensorVariable]:
         if not isinstance(variable, TensorVariable):
             raise ModelError(f"{what} must be random variables of the model, not {variable!r}.")
     return variables
-
-
-def summed_out_of(marginal: Variable) -> list[Variable]:
-    """The random variables in the forward draw of what `marginalize` returned."""
-    draw, *given = marginal.owner.inputs
-    return [x for node in toposort([draw], set(given)) if is_random(node) for x in node.outputs]
 
 
 def _latent_nodes(over: Sequence[Variable], opened: Changes, kept: list[Variable]) -> set[Apply]:
@@ -109,7 +108,7 @@ def _latent_nodes(over: Sequence[Variable], opened: Changes, kept: list[Variable
 
 
 def _siblings(
-    region: Region, children: list[Variable], method: Method | None, seed: int, request: Any
+    region: Region, children: list[Variable], *settings: Any
 ) -> tuple[Siblings, list[Variable]]:
     """The model of `children` on placeholders, and the parents that those stand for."""
     inner: Changes = {}
@@ -123,14 +122,15 @@ def _siblings(
         for node in nodes:
             copy_node(node, inner)
         counts.append(len(parents))
-    return Siblings([inner[x] for x in children], slots, counts, method, seed, request), parents
+    return Siblings([inner[x] for x in children], slots, counts, *settings), parents
 
 
 def sum_out(
     region: Region,
     method: Method | None,
     seed: Any,
-    request: Any,
+    variables: Sequence[Variable],
+    over: Sequence[Variable],
     originals: Changes,
     bind: Callable[[Variable, Variable], Variable] | None = None,
 ) -> Changes:
@@ -138,6 +138,8 @@ def sum_out(
 
     Parameters
     ----------
+    variables, over
+        As the caller named them.
     originals
         The user's variable for each one that is a copy.
     bind
@@ -148,8 +150,8 @@ def sum_out(
     fixed = int(np.random.default_rng(seed).integers(2**63)) if stated is None else stated
     places = {}
     for number, group in enumerate(region.groups()):
-        identity = (request, number, method, seed if seed is None else fixed)
-        siblings, parents = _siblings(region, group, method, fixed, identity)
+        request = tuple(variables), frozenset(over), number, method, None if seed is None else fixed
+        siblings, parents = _siblings(region, group, method, fixed, [*variables, *over], request)
         for position, child in enumerate(group):
             given = [*group[:position], *parents[: siblings.parent_counts[position]]]
             places[child] = marginal_op(child.owner.op, siblings, position), given

@@ -8,8 +8,10 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.query import Query, as_mapping
 from aeppl_sigma.inference.recovery import draw_given
+from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.model.reader import Source
+from aeppl_sigma.model.reader.walks import forgetting
 
 import numpy as np
 from aesara.graph.basic import Variable
@@ -64,9 +66,8 @@ def recover(
     rows = {v: x.reshape(math.prod(leading), *x.shape[len(leading) :]) for v, x in given.items()}
     results = draw_given(wanted, realized, rows, seed, potentials, method, inputs)
     arrays = [np.array(result).reshape(leading + result.shape[1:]) for result in results]
-    recovered = _Array(arrays[0]) if len(arrays) == 1 else _Arrays(arrays)
-    recovered.keyed = dict(zip([*wanted, *map(source.name_of, wanted)], arrays + arrays))
-    return recovered
+    keyed = dict(zip([*wanted, *map(source.name_of, wanted)], arrays + arrays))
+    return _recovered(arrays[0] if len(arrays) == 1 else tuple(arrays), keyed)
 
 
 def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
@@ -82,7 +83,23 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
         as_variables([variable], "The keys of `draws`")
         if variable not in source.observed:
             found[variable] = np.asarray(value)
+    _require_of_this_model(source, list(found))
     return found
+
+
+def _require_of_this_model(source: Source, keys: Sequence[Variable]) -> None:
+    """A key that the model does not read would be ignored, and its parameter summed out."""
+    known, names = set(source.order), _names(source)
+    with forgetting(*source.tables):
+        strangers = [key for key, flat in zip(keys, source.flatten(keys)) if flat not in known]
+    for key in strangers:
+        # A parameter that only some other forecast reads does no harm.
+        spare = key.owner and is_random(key.owner) and key.name not in names
+        if not spare or len(strangers) == len(keys):
+            raise ModelError(
+                f"{key} in `draws` is not part of this model. The keys are the model's own "
+                "variables or their names, not aeppl's value variables or those of another build."
+            )
 
 
 def _names(source: Source) -> dict[str, Variable]:
@@ -112,6 +129,10 @@ class _Keyed:
             raise ModelError(f"{key} is not among the variables that were recovered.")
         return self.keyed[key]
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # A copy of a variable would find nothing, and would bring its whole graph along.
+        return _recovered, (self._plain(), {k: x for k, x in self.keyed.items() if type(k) is str})
+
     def _plain(self) -> Sequence[Any]:
         raise NotImplementedError
 
@@ -133,3 +154,9 @@ class _Array(_Keyed, np.ndarray):
 
     def _plain(self) -> Any:
         return np.asarray(self)
+
+
+def _recovered(plain: Any, keyed: dict[Any, np.ndarray]) -> _Keyed:
+    result = _Arrays(plain) if isinstance(plain, tuple) else _Array(plain)
+    result.keyed = keyed
+    return result

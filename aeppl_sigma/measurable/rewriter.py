@@ -5,6 +5,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.inference.methods import Method, as_method
+from aeppl_sigma.measurable.double_use import SingleUse
 from aeppl_sigma.measurable.marginal_op import Marginal, is_random
 from aeppl_sigma.measurable.marginals import sum_out
 from aeppl_sigma.measurable.rewiring import Closures, rewire
@@ -17,6 +18,7 @@ from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.rewriting.basic import GraphRewriter
+from aesara.tensor.random.basic import VonMisesRV
 from aesara.tensor.random.op import RandomVariable
 
 
@@ -43,7 +45,7 @@ def marginal_rewriter(method: Method | None = None, seed: Any = None) -> GraphRe
     return MarginalRewriter(method, seed)
 
 
-class MarginalRewriter(GraphRewriter):
+class MarginalRewriter(SingleUse):
     """Leaves aeppl only plain scalar distributions of valued parents, and marginals."""
 
     def __init__(self, method: Method | None, seed: Any) -> None:
@@ -69,7 +71,8 @@ class MarginalRewriter(GraphRewriter):
             new = _widened(new) if isinstance(maker(new), RandomVariable) else new
             return valued_variable(new, values[old])
 
-        results = sum_out(Region(list(values), latents), self.method, self.seed, object(), {}, bind)
+        region = Region(list(values), latents)
+        results = sum_out(region, self.method, self.seed, variables, [], {}, bind)
         for position, variable in enumerate(values):
             fgraph.change_node_input("output", position, results[variable], import_missing=True)
 
@@ -77,6 +80,8 @@ class MarginalRewriter(GraphRewriter):
 def _suits_aeppl(variable: Variable) -> bool:
     """Whether aeppl has a density for it that is right, given parameters of full width."""
     op = maker(variable)
+    if isinstance(op, VonMisesRV):
+        return False  # its constant overflows at high concentrations
     known = _logprob.dispatch(type(op)) is not _logprob.dispatch(object)
     return isinstance(op, RandomVariable) and known and not (op.ndim_supp or any(op.ndims_params))
 

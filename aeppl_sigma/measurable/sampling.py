@@ -12,8 +12,8 @@ from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.evidence import evidence_graph
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.inference.query import Query, as_mapping, input_values
-from aeppl_sigma.measurable.marginal_op import Marginal
-from aeppl_sigma.measurable.marginals import as_variables, summed_out_of
+from aeppl_sigma.measurable.marginal_op import Marginal, summed_out_of
+from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.measurable.structure import own_noise
 from aeppl_sigma.model.ir import Examples, Model, Site, invalid
 from aeppl_sigma.model.laws import Support

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.measurable.marginal_op import is_random
+from aeppl_sigma.measurable.marginal_op import is_random, label
 from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.reader.walks import age, maker
 
@@ -130,7 +130,7 @@ class Region:
         for node in self.order:
             if node in self.core and node not in sources and is_random(node):
                 raise ModelError(
-                    f"{node.outputs[-1]} depends on a variable that is summed out. Pass it to "
+                    f"What is summed out has another child, {label(node)}. Pass it to "
                     "`marginalize` with the others, or add it to `over`."
                 )
 

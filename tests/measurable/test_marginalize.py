@@ -56,9 +56,12 @@ def test_a_compiled_gradient(mixture, mode):
     np.testing.assert_allclose(function(MEANS, 1.5), [ends[0], (ends[1] - ends[2]) / 2e-6], 1e-6)
 
 
-def test_a_parent_without_a_value_is_refused(mixture):
+def test_a_parent_without_a_value_is_refused(srng, mixture):
     with pytest.raises(sg.ModelError, match="needs a value for sd"):
         aeppl.joint_logprob(sg.marginalize(mixture.y, over=[mixture.z]), mixture.means)
+    y = sg.marginalize(srng.poisson(srng.gamma(1, 1) + mixture.z), over=mixture.z)
+    with pytest.raises(sg.ModelError, match="unnamed poisson needs a value for an unnamed gamma"):
+        aeppl.joint_logprob(y)
 
 
 @pytest.mark.parametrize("form", ["stack", "switch", "noise"])
@@ -214,7 +217,7 @@ def test_a_discrete_markov_chain(srng):
 def test_misuse_names_the_variable(srng, mixture):
     with pytest.raises(sg.ModelError, match="stranger"):
         sg.marginalize(mixture.y, over=[srng.normal(name="stranger")])
-    with pytest.raises(sg.ModelError, match="y depends on"):
+    with pytest.raises(sg.ModelError, match="another child, y"):
         sg.marginalize(srng.normal(mixture.y), over=[mixture.z])
     with pytest.raises(sg.ModelError, match="both kept"):
         sg.marginalize(mixture.y, mixture.z, over=[mixture.z])

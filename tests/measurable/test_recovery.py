@@ -1,3 +1,5 @@
+import pickle
+
 import aeppl_sigma as sg
 
 import aesara.tensor as at
@@ -64,3 +66,29 @@ def test_misuse(mixture):
     ]:
         with pytest.raises(sg.ModelError, match=message):
             sg.recover(mixture.z, realized={mixture.y: DATA}, draws=draws)
+
+
+def test_draws_of_another_model_are_not_ignored(srng, mixture):
+    def recover(draws):
+        return sg.recover(mixture.z, realized={mixture.y: DATA}, draws=draws, seed=0)
+
+    means = {mixture.means: MEANS}
+    for draws, key in [(means, mixture.sd.clone()), (means, srng.normal(name="sd"))]:
+        with pytest.raises(sg.ModelError, match="not part of this model"):
+            recover({**draws, key: [1, 1]})
+    with pytest.raises(sg.ModelError, match="not part of this model"):
+        recover({srng.normal(): [1, 1]})
+    draws = {**means, mixture.sd: [1, 1]}
+    assert np.array_equal(recover({**draws, srng.normal(): [0, 0]}), recover(draws))
+
+
+def test_draws_on_a_boundary_and_pickled_results(srng):
+    weight = srng.beta(2, 2, name="weight")
+    z = srng.bernoulli(weight, size=4, name="z")
+    realized = {srng.normal(z): DATA}
+    for variables in ([z], [z, weight]):
+        found = sg.recover(*variables, realized=realized, draws={weight: [0, 1]})
+        assert pickle.loads(pickle.dumps(found))["z"].tolist() == [[0] * 4, [1] * 4]
+    for draws, message in [([], "no parameter draws"), ([0.5, 1.5], "between 0 and 1")]:
+        with pytest.raises(sg.ModelError, match=message):
+            sg.recover(z, realized=realized, draws={weight: draws})

@@ -75,3 +75,10 @@ def test_a_scan_can_be_a_parent_with_a_value(srng):
     y = srng.normal(xs + at.as_tensor(MEANS)[srng.categorical(WEIGHTS, size=4)])
     expected = mixture_log_likelihood(DATA - 1, MEANS) + stats.norm.logpdf([1, 0, 0, 0]).sum()
     assert score({y: DATA, xs: np.ones(4)}) == pytest.approx(expected)
+
+
+def test_a_concentrated_angle_keeps_its_density_and_its_circular_transform(srng):
+    angle, expected = srng.vonmises(0, 900), stats.vonmises(900).logpdf(0.01)
+    rewrite = transforms.TransformValuesRewrite({angle: transforms.DEFAULT_TRANSFORM})
+    assert score({angle: 0.01}) == pytest.approx(expected)
+    assert score({angle: 0.01 + 2 * np.pi}, extra_rewrites=rewrite) == pytest.approx(expected)

@@ -136,19 +136,25 @@ def test_faithful_in_two_dimensions_reaches_the_published_maximum(srng, table):
 def run_nuts(target, start, warmup, count):
     blackjax = pytest.importorskip("blackjax")
     import jax
+    from blackjax.adaptation.window_adaptation import base, build_schedule
 
-    function = target.jax()
-    keys = jax.random.split(jax.random.key(0))
-    (state, tuned), _ = blackjax.window_adaptation(blackjax.nuts, function).run(
-        keys[0], start, warmup
-    )
-    step = blackjax.nuts(function, **tuned).step
+    function, kernel = target.jax(), blackjax.nuts.build_kernel()
+    begin, adapt, finish = base(is_mass_matrix_diagonal=True)
 
-    def advance(state, key):
-        state, _ = step(key, state)
-        return state, state.position
+    def advance(carry, step):  # the warm-up and the draws in one loop, which is compiled once
+        (state, tuning), (key, stage, warming) = carry, step
+        size = jax.lax.select(warming, tuning.step_size, finish(tuning)[0])
+        state, info = kernel(key, state, function, size, tuning.inverse_mass_matrix)
+        tuned = adapt(tuning, stage, state.position, info.acceptance_rate)
+        return (state, jax.lax.cond(warming, lambda: tuned, lambda: tuning)), state.position
 
-    return jax.lax.scan(advance, state, jax.random.split(keys[1], count))[1]
+    @jax.jit
+    def sample(stages):
+        first = blackjax.nuts.init(start, function), begin(start, 1.0)
+        keys = jax.random.split(jax.random.key(0), len(stages))
+        return jax.lax.scan(advance, first, (keys, stages, np.arange(len(stages)) < warmup))[1]
+
+    return np.asarray(sample(np.pad(build_schedule(warmup), [(0, count), (0, 0)])))[warmup:]
 
 
 def test_nuts_samples_a_mixture_and_the_assignments_come_back(srng):
