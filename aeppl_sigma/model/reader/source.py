@@ -1,5 +1,6 @@
 """What can be known about a model before any shape is: its inputs, variables and names."""
 
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -171,7 +172,8 @@ class Source:
             if not (draws or state or variable in asked):
                 continue
             if variable not in self.names:
-                stem = per_step(variable).owner.op.name if draws else "state" if state else "value"
+                stem = getattr(maker(per_step(variable)), "name", None) or "value"
+                stem = "state" if state and not draws else stem
                 self.names[variable] = names.generate(stem)
                 self.variables[self.names[variable]] = originals.get(variable, variable)
                 self.unnamed.add(variable)
@@ -205,9 +207,15 @@ def _tensors(variables: Iterable[Any]) -> list[Variable]:
     variables = list(variables)
     for variable in variables:
         if not _is_tensor(variable):
+            hints = {
+                str: "Names stand for variables only in a FactorGraph.",
+                dict: "Pass data as `realized=`.",
+                tuple: "Pass each variable on its own; a scan returns (outputs, updates).",
+            }
+            hint = next((text for kind, text in hints.items() if isinstance(variable, kind)), "")
             raise ModelError(
-                f"Expected one of the model's random variables, but got {variable!r}. Names can "
-                "stand for variables only in a FactorGraph; a scan returns (outputs, updates)."
+                "Expected one of the model's random variables, but got "
+                f"{reprlib.repr(variable)}. {hint}".rstrip()
             )
     return variables
 

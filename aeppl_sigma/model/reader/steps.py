@@ -72,7 +72,7 @@ def _merged_clips(draws: Draws, steps: Sequence[Step]) -> list[Step]:
                 bounds.insert(lower, as_float(np.inf if lower else -np.inf))
             if merged and isinstance(merged[-1].op, aes.Clip):
                 bounds = [draws.builder.elemwise(at.clip, b, *bounds) for b in merged.pop().others]
-            step = Step(aes.clip, 0, bounds)
+            step = Step(aes.Clip(aes.upcast_out, name=str(step.op)), 0, bounds)  # errors name it
         merged.append(step)
     return merged
 

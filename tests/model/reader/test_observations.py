@@ -239,7 +239,7 @@ def test_functions_of_finite_latents(srng):
         (lambda s: at.switch(s.bernoulli(0.5, size=3), (x := s.normal(size=3)), x[::-1]), "same"),
         (lambda s: at.switch((x := s.normal(size=3)) > 0, x, s.normal(size=3)), "index"),
         (lambda s: s.poisson(2, size=3) + s.normal(), "one draw"),
-        (lambda s: at.maximum(s.normal(size=3), s.normal(size=3)), "clip"),
+        (lambda s: at.maximum(s.normal(size=3), s.normal(size=3)), "`maximum`"),
         (lambda s: (x := s.normal(size=3)) + at.exp(x), "twice"),
         (lambda s: at.stack([(x := s.normal()), x, s.normal()]), "same draw"),
     ],

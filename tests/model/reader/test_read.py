@@ -230,6 +230,12 @@ def test_names(srng):
         source.find("totl")
 
 
+def test_what_is_no_variable_is_described_briefly(srng):
+    with pytest.raises(ModelError, match=r"^.{,200}Pass data as `realized=`"):
+        Source([{srng.normal(size=999): np.zeros(999)}])
+    assert Source(observed=[at.minimum(srng.normal(), 1)]).random == ["normal_0", "minimum_0"]
+
+
 def test_translation_of_new_expressions(srng):
     x = srng.normal(size=3, name="x")
     model = read({srng.normal(x): np.zeros(3)})
