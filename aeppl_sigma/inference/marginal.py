@@ -1,5 +1,6 @@
 """The posterior of one variable."""
 
+import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,6 +13,17 @@ import numpy as np
 
 if TYPE_CHECKING:
     from aeppl_sigma.views.summary import Summary
+
+
+def state_values(states: Sequence[Any] | np.ndarray) -> np.ndarray:
+    """The number that stands for each state: its label if all are numbers, and else its index."""
+    if isinstance(states, range):
+        return np.arange(states.start, states.stop, states.step)
+    if isinstance(states, np.ndarray):
+        numeric = states.dtype.kind in "biuf"
+    else:
+        numeric = all(isinstance(label, numbers.Real | np.bool_) for label in states)
+    return np.asarray(states) if numeric else np.arange(len(states))
 
 
 class Marginal(ABC):
@@ -75,7 +87,7 @@ class Marginal(ABC):
         """A table with each entry's mean, sd, central interval of probability `prob`, and mcse."""
         from aeppl_sigma.views.summary import Summary
 
-        return Summary({self.name: self}, prob)
+        return Summary([self], prob)
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the fitting picture on matplotlib Axes, and return them.
@@ -108,8 +120,7 @@ class FiniteMarginal(Marginal):
 
     @cached_property
     def _values(self) -> np.ndarray:
-        values = np.asarray(self.states)
-        return values if values.dtype.kind in "biuf" else np.arange(len(values))
+        return state_values(self.states)
 
     @cached_property
     def mean(self) -> Any:  # type: ignore[override]

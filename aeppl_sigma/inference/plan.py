@@ -6,7 +6,7 @@ from dataclasses import dataclass
 def format_bytes(size: float) -> str:
     """A number of bytes in a readable unit."""
     for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
+        if size < 999.5:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:.3g} TB"

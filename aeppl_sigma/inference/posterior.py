@@ -124,10 +124,8 @@ class Posterior(ABC):
         """
         from aeppl_sigma.views.summary import Summary
 
-        if variables is None:
-            return Summary({name: self[name] for name in self.names}, prob)
-        marginals = [self[key] for key in _as_keys(variables)]
-        return Summary({marginal.name: marginal for marginal in marginals}, prob)
+        keys = self.names if variables is None else _as_keys(variables)
+        return Summary([self[key] for key in keys], prob, self)
 
     def plot(self, variables: Any = None) -> Any:
         """A matplotlib Figure with `Marginal.plot` of each of `variables`.

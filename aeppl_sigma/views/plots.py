@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.errors import MessageError
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, state_values
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.tensors import run
 from aeppl_sigma.views.extras import require
@@ -77,14 +77,13 @@ def _density(ax: Any, values: np.ndarray, weights: np.ndarray, **style: Any) -> 
 
 
 def _bars(ax: Any, states: Any, probs: np.ndarray, **style: Any) -> None:
-    values = np.asarray(states)
     if len(states) <= _MOST_TICKS:
         labels = [_text(state, 16) for state in states]
         ax.bar(range(len(states)), probs, **style)
         tilt = {"rotation": 40, "ha": "right"} if max(map(len, labels)) * len(labels) > 44 else {}
         ax.set_xticks(range(len(states)), labels, **tilt)
     else:
-        values = values if values.dtype.kind in "iuf" else np.arange(len(states))
+        values = state_values(states)
         visible = probs > 1e-4 * probs.max()
         width = min(200 / max(visible.sum(), 1), 8)
         ax.vlines(values[visible], 0, probs[visible], linewidth=max(width, 0.8), **style)

@@ -3,7 +3,7 @@
 import math
 import numbers
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from aeppl_sigma.views.extras import require
 from aeppl_sigma.views.text import entry_label, html_table, number, plain, untypeset
 
 import numpy as np
+from aesara.graph.basic import Variable
 
 _MOST_ROWS = 60
 _ENTRY = re.compile(r"(.*)\[(\d+(?:, ?\d+)*)\]", re.DOTALL)
@@ -44,10 +45,13 @@ class Summary:
         The label of each row.
     """
 
-    def __init__(self, marginals: Mapping[str, Marginal], prob: float = 0.95) -> None:
+    def __init__(
+        self, marginals: Iterable[Marginal], prob: float = 0.95, posterior: Any = None
+    ) -> None:
         if not (isinstance(prob, numbers.Real) and 0 < prob < 1):
             raise ModelError(f"The interval's probability must lie in (0, 1), not {prob!r}.")
-        self._marginals: Mapping[str, Marginal] = marginals
+        self._marginals: dict[str, Marginal] = _labelled(marginals)
+        self._posterior: Any = posterior
         self._levels: tuple[float, float] = ((1 - prob) / 2, (1 + prob) / 2)
         bounds = (f"{100 * level:g}%" for level in self._levels)
         self.columns: tuple[str, ...] = ("mean", "sd", *bounds, "mcse")
@@ -108,8 +112,19 @@ class Summary:
     def __array__(self, dtype: Any = None) -> np.ndarray:
         return np.asarray(self.values, dtype)
 
+    def _label_of(self, key: Any) -> Any:
+        """A variable's own name may be missing, or also be another's, so the posterior decides."""
+        posterior = self._posterior
+        if not isinstance(key, Variable) or posterior is None:
+            return getattr(key, "name", key)
+        if key not in posterior:
+            return None
+        wanted = posterior[key]
+        labels = (label for label, marginal in self._marginals.items() if marginal is wanted)
+        return next(labels, wanted.name if wanted.name in posterior.names else None)
+
     def _locate(self, key: Any) -> tuple[str, tuple[int, ...]] | None:
-        label = getattr(key, "name", key)
+        label = self._label_of(key)
         if not isinstance(label, str):
             return None
         if label in self._marginals:
@@ -171,6 +186,17 @@ class Summary:
     def _repr_html_(self) -> str:
         header, rows, note = self._shown()
         return untypeset(html_table(rows, header) + (note and f"<small>{note}</small>"))
+
+
+def _labelled(marginals: Iterable[Marginal]) -> dict[str, Marginal]:
+    """Each marginal under its name, with a suffix where another has taken that."""
+    labelled: dict[str, Marginal] = {}
+    for marginal in marginals:
+        label, repeats = marginal.name, 0
+        while labelled.setdefault(label, marginal) is not marginal:
+            repeats += 1
+            label = f"{marginal.name}_{repeats}"
+    return labelled
 
 
 def _to_precision(values: Sequence[float], sd: float) -> list[str]:

@@ -1,4 +1,5 @@
 import gc
+import io
 import itertools
 import weakref
 
@@ -104,7 +105,8 @@ def test_any_sequence_of_patterns_gives_the_right_answers():
         ("alarm", aesara.shared(1), 1),
         ("call", 10, 0),
         ("call", 0, 1),
-        *[("call", x, None) for x in [None, np.nan, np.ma.masked, pd.NA]],
+        ("call", "10", 0),
+        *[("call", x, None) for x in [None, np.nan, np.ma.masked, pd.NA, "", " "]],
     ],
 )
 def test_ways_to_name_a_state(name, value, state):
@@ -117,6 +119,7 @@ def test_ways_to_name_a_state(name, value, state):
     [
         ["FALSE", None, "TRUE"],
         [False, np.nan, True],
+        ["FALSE", "", "TRUE"],
         (1, np.nan, "TRUE"),
         np.array([1, np.nan, 0], np.float32),
         np.ma.array([1, 99, 0], mask=[0, 1, 0]),
@@ -132,6 +135,59 @@ def test_ways_to_write_a_column(column):
     for realized in [as_dict, *([pd.DataFrame(as_dict)] if isinstance(column, pd.Series) else [])]:
         post = sg.infer(house(), realized=realized)
         assert_allclose(np.exp(post.log_evidence), [p[1], p.sum(), p[0]])
+
+
+def states_seen(labels, realized):
+    """The state that each row observes, or -1."""
+    g = sg.FactorGraph()
+    g.add_variable("x", labels.split())
+    probs = sg.infer(g, realized=realized)["x"].probs
+    return np.where(probs.max(-1) == 1, probs.argmax(-1), -1).tolist()
+
+
+def csv(cells, **options):
+    lines = io.StringIO("\n".join(["x", *cells.split(",")]) + "\n")
+    return pd.read_csv(lines, skip_blank_lines=False, **options)
+
+
+@pytest.mark.parametrize(
+    "labels, realized, expected",
+    [
+        ("1 2 3", csv("1,3,,2"), [0, 2, -1, 1]),
+        ("1 2 3", csv("3,1").astype("category"), [2, 0]),
+        ("1 2 3", csv("3,1").iloc[0], 2),
+        ("1 2 3", csv("0,2,1"), [0, 2, 1]),
+        ("1 2 3", csv("1,2", dtype=str), [0, 1]),
+        ("1 2 3", {"x": np.array([1, 2])}, [1, 2]),
+        ("1 2 3", {"x": 1}, 1),
+        ("0 1 2+", csv("1,0"), [1, 0]),
+        ("0.5 01 1e3", csv("1e3,0.5,01"), [2, 0, 1]),
+        ("1 0", csv("True,,False"), [0, -1, 1]),
+        ("None Mild", csv("None,,Mild", keep_default_na=False, na_values=[""]), [0, -1, 1]),
+    ],
+)
+def test_labels_that_pandas_converts(labels, realized, expected):
+    assert states_seen(labels, realized) == expected
+
+
+@pytest.mark.parametrize(
+    "labels, realized",
+    [
+        ("1 2 3", csv("1,2,,2")),
+        ("1 2 3", csv("1,3").iloc[0]),
+        ("1 0", csv("0,1")),
+        ("1 0", {"x": csv("0,1")["x"]}),
+        ("1.1 1.10", csv("1.10")),
+    ],
+)
+def test_a_column_that_may_hold_labels_or_indices_is_refused(labels, realized):
+    with pytest.raises(sg.ModelError, match="'x'.*a label or an index.*dtype=str"):
+        states_seen(labels, realized)
+
+
+def test_a_label_that_pandas_may_have_lost_is_pointed_out():
+    with pytest.warns(UserWarning, match="'NA'.*keep_default_na"):
+        assert states_seen("NA EU", csv("NA,EU")) == [-1, 1]
 
 
 @pytest.mark.parametrize("rows", [0, 1, 100])

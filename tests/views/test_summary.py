@@ -1,9 +1,11 @@
 import subprocess
 import sys
 
+from aeppl_sigma import infer
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.marginal import FiniteMarginal
 
+import aesara.tensor as at
 import numpy as np
 import pytest
 
@@ -78,3 +80,19 @@ for view in (posterior.plot, posterior.summary().to_dataframe, posterior.to_arvi
     output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
     assert "tau" in output
     assert output.count('pip install ".[plot]"') == 2 and 'pip install ".[arviz]"' in output
+
+
+def test_rows_of_variables_with_one_name_or_none():
+    srng = at.random.RandomStream(0)
+    x, y, z = srng.bernoulli(0.2, name="x"), srng.bernoulli(0.7, name="x"), srng.bernoulli(0.4)
+    post = infer(x, y, z)
+    assert [post.summary()[v, "mean"] for v in (x, y, z)] == pytest.approx([0.2, 0.7, 0.4])
+    sums = [x + y, x + z]
+    summary = post.summary(sums)
+    assert [summary[total, "mean"] for total in sums] == pytest.approx([0.9, 0.6])
+    assert len(summary) == 2 and y + z not in summary and x not in summary
+
+
+def test_labels_that_are_tuples_count_by_position():
+    marginal = FiniteMarginal("cell", [(5, 7), (8, 9), (1,)], np.array([0.2, 0.3, 0.5]))
+    assert marginal.summary()["cell", "mean"] == pytest.approx(1.3)

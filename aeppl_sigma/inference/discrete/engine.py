@@ -32,7 +32,9 @@ class _States(dict):
         name, kind, value = key
         if not issubclass(kind, _SCALARS) or self.variables[name].batch_shape:
             raise KeyError(key)
-        self[key] = state = state_of(self.variables[name], value)
+        if (state := state_of(self.variables[name], value)) == GAP:
+            raise KeyError(key)
+        self[key] = state
         return state
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 import sys
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from aesara.graph.basic import Variable
 
 GAP = -1
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False, "1": True, "0": False}
+_READ_AS_GAPS = frozenset({"None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan"})
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,23 @@ def _is_gap(value: Any) -> bool:
     return isinstance(value, (float, np.floating)) and value != value
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and value == value
+
+
+def _number_in(text: Any) -> float | None:
+    """The number that a string spells, if it does."""
+    try:
+        return float(text) if isinstance(text, str) else None
+    except ValueError:
+        return None
+
+
+def _has_numeric_labels(variable: GraphVariable) -> bool:
+    states = variable.states
+    return isinstance(states, range) or any(isinstance(s, numbers.Real) for s in states)
+
+
 def _state_of_flag(variable: GraphVariable, flag: bool) -> int | None:
     """pandas reads the labels TRUE and FALSE as booleans, and files list either of them first."""
     states = variable.states
@@ -52,9 +71,22 @@ def _state_of_flag(variable: GraphVariable, flag: bool) -> int | None:
 
 def _state_of_number(variable: GraphVariable, number: Any) -> int | None:
     states = variable.states
-    if not isinstance(states, range) and any(isinstance(s, numbers.Real) for s in states):
+    if not isinstance(states, range) and _has_numeric_labels(variable):
         return states.index(number) if number in states else None
     return int(number) if 0 <= number < len(states) and number == int(number) else None
+
+
+def _state_of_text(variable: GraphVariable, text: str) -> int | None:
+    """Text that is no label may be a blank cell, or spell a label that is a number."""
+    states = variable.states
+    if not isinstance(states, range) and text in states:
+        return states.index(text)
+    if not text.strip():
+        return GAP
+    number = _number_in(text)
+    if number is None or not _has_numeric_labels(variable):
+        return None
+    return _state_of_number(variable, number)
 
 
 def state_of(variable: GraphVariable, value: Any, place: str = "") -> int:
@@ -63,8 +95,8 @@ def state_of(variable: GraphVariable, value: Any, place: str = "") -> int:
     A string is a label. So is a number if the labels are numbers, and otherwise it is an index.
     """
     states = variable.states
-    if isinstance(value, str) and isinstance(states, range):
-        state = _state_of_number(variable, float(value)) if value.isdecimal() else None
+    if isinstance(value, str):
+        state = _state_of_text(variable, value)
     elif isinstance(value, (bool, np.bool_)):
         state = _state_of_flag(variable, bool(value))
     elif _is_gap(value):
@@ -101,7 +133,44 @@ def _coded(value: Any) -> tuple[np.ndarray, list[Any]]:
     return np.where(value.mask, -1, codes) if np.ma.isMaskedArray(value) else codes, distinct
 
 
-def _states_of(variable: GraphVariable, value: Any) -> np.ndarray:
+def _restored(variable: GraphVariable, cells: list[Any]) -> list[Any]:
+    """The distinct cells of a pandas column, with the labels that pandas turned into numbers.
+
+    Numbers are taken as labels or as indices only if the other reading fails or agrees.
+    """
+    given = list(filter(_is_number, cells))
+    if not given or _has_numeric_labels(variable):
+        return cells
+    labels: dict[Any, list[str]] = {}
+    for label in variable.states:
+        labels.setdefault(_number_in(label), []).append(label)
+    if not all(number in labels for number in given):
+        return cells
+    indices: list[Any] = [_state_of_number(variable, number) for number in given]
+    for number, index in zip(given, indices):
+        meanings = {*labels[number], *([] if None in indices else [variable.states[index]])}
+        if len(meanings) > 1:
+            raise ModelError(
+                f"In the column {variable.name!r}, the number {number} may be a label or an index: "
+                f"the state {' or '.join(sorted(map(repr, meanings)))}. Give labels as text, as "
+                "`pd.read_csv(path, dtype=str)` does, and indices as a list or a NumPy array."
+            )
+    return [labels[cell][0] if _is_number(cell) else cell for cell in cells]
+
+
+def _warn_of_lost_labels(variable: GraphVariable, cells: list[Any]) -> None:
+    """A column has gaps, and they may be a label that pandas took for one."""
+    if not isinstance(variable.states, range):
+        for label in _READ_AS_GAPS.intersection(variable.states).difference(cells):
+            warnings.warn(
+                f"The column {variable.name!r} has NaN and never the state {label!r}, which pandas "
+                "reads as NaN. They count as not observed. To keep the state, read the file with "
+                "`keep_default_na=False`.",
+                stacklevel=2,
+            )
+
+
+def _states_of(variable: GraphVariable, value: Any, from_pandas: bool) -> np.ndarray:
     if value is None:
         return np.full(variable.batch_shape, GAP)
     if isinstance(value, tuple) and not variable.batch_shape and value in variable.states:
@@ -112,6 +181,10 @@ def _states_of(variable: GraphVariable, value: Any) -> np.ndarray:
         raise ModelError(
             f"The value of {variable.name!r} must be a state or a rectangular array of states."
         ) from error
+    if from_pandas:
+        distinct = _restored(variable, distinct)
+        if (codes < 0).any():
+            _warn_of_lost_labels(variable, distinct)
     states = np.full(len(distinct) + 1, GAP, np.int64)
     for code in np.flatnonzero(np.bincount(codes.ravel() + 1)[1:]):
         try:
@@ -164,7 +237,8 @@ def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = No
             raise ModelError(f"`realized` has two columns named {name!r}. Drop one.")
         if isinstance(value, Variable):
             (value,) = values_at([value], inputs)
-        found = _states_of(variable, value)
+        from_pandas = any(hasattr(source, "factorize") for source in (value, realized))
+        found = _states_of(variable, value, from_pandas)
         rows = len(found) if has_rows(variable, found.shape) else None
         if rows is not None:
             lengths.setdefault(rows, repr(name))

@@ -1,9 +1,7 @@
 """From the probabilities and indices of a graph variable's states to what users are given."""
 
-import numbers
-
 from aeppl_sigma.graph import GraphVariable
-from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
+from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal, state_values
 
 import numpy as np
 
@@ -50,7 +48,6 @@ def values_of(variable: GraphVariable, states: np.ndarray) -> np.ndarray:
         shared = variable.particles.ndim == 1 + len(variable.event_shape)
         entries = () if shared else np.indices(variable.batch_shape, sparse=True)
         return variable.particles[(*entries, states)]
-    labels = variable.states
-    if not isinstance(labels, range) and all(isinstance(x, numbers.Real) for x in labels):
-        return np.asarray(labels)[states]
-    return states[()]
+    if isinstance(variable.states, range):
+        return states[()]
+    return state_values(variable.states)[states]

@@ -9,6 +9,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import GraphVariable
 from aeppl_sigma.inference.discrete.evidence import GAP, has_rows
+from aeppl_sigma.inference.marginal import state_values
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
@@ -44,8 +45,7 @@ class _JoinStates(KernelOp):
     def _join(self, xp: Any, known: Any, *values: Any) -> list[Any]:
         parts = [known]
         for variable, value in zip(self.variables, values):
-            labels = np.asarray(variable.states)
-            labels = labels if labels.dtype.kind in "biuf" else np.arange(variable.size)
+            labels = state_values(variable.states)
             order = np.argsort(labels)
             rows = len(value) if has_rows(variable, value.shape) else 1
             value = value.reshape(rows, variable.block.count)

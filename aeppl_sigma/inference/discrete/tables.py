@@ -6,7 +6,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.graph import Factor, FactorGraph
+from aeppl_sigma.graph import Factor
 from aeppl_sigma.graph.validation import check_log_values
 
 import numpy as np
@@ -51,8 +51,3 @@ def factor_values(factors: Sequence[Factor], inputs: Mapping | None) -> list[Any
         # A copy, so that a later change to a shared variable leaves old posteriors alone.
         values[i] = np.array(np.broadcast_to(array, (len(array), *sizes)), float, order="C")
     return values
-
-
-def concrete_values(graph: FactorGraph, inputs: Mapping | None) -> list[Any]:
-    """`factor_values` of all the factors of a graph."""
-    return factor_values(graph.factors, inputs)
