@@ -125,7 +125,8 @@ class _Reader:
             raise self.error(block.offset, expected)
         return name
 
-    def _read_head(self, block: _Block) -> _Rows:
+    def read_head(self, block: _Block) -> _Rows:
+        """The child and its parents, counted against the limits."""
         head = block.head.strip()
         # JavaBayes parts the names by spaces alone, so names with spaces need the bar.
         before, bar, after = head[1:-1].partition("|")
@@ -215,9 +216,8 @@ class _Reader:
             problem = f"{rows.child!r} has the negative probability {table[row].min():g}."
         raise self.error(offsets[row], problem)
 
-    def read_probability(self, block: _Block) -> tuple[str, list[str], np.ndarray]:
-        """The child, its parents, and the log table with the child's axis last."""
-        rows = self._read_head(block)
+    def read_probability(self, block: _Block, rows: _Rows) -> np.ndarray:
+        """The log table, with the child's axis last."""
         for offset, statement in block.statements():
             self._read_statement(offset, statement, rows)
         sizes = [len(self.states[parent]) for parent in rows.parents]
@@ -231,7 +231,7 @@ class _Reader:
         if rows.default is not None:
             table[:] = self._log_rows(rows.default[1], [rows.default[0]], rows)
         table[list(rows.offsets)] = self._log_rows(rows.values, list(rows.offsets.values()), rows)
-        return rows.child, rows.parents, table.reshape(*sizes, rows.size)
+        return table.reshape(*sizes, rows.size)
 
 
 def read(source: Source) -> FactorGraph:
@@ -248,9 +248,13 @@ def read(source: Source) -> FactorGraph:
     if not offsets:
         raise source.error(len(source.text), "The file declares no variable. Is it cut short?")
     parents_of: dict[str, list[str]] = {}
-    for block in tables:
+    # All heads come first, so that a file past the limits is refused before any table is made.
+    pending = [(block, reader.read_head(block)) for block in tables][::-1]
+    while pending:
+        block, rows = pending.pop()
+        child, parents = rows.child, rows.parents
         with np.errstate(all="ignore"):
-            child, parents, table = reader.read_probability(block)
+            table = reader.read_probability(block, rows)
         if child in parents_of:
             raise source.error(block.offset, f"{child!r} has a second probability block.")
         parents_of[child], offsets[child] = parents, block.offset

@@ -15,6 +15,10 @@ MAX_CELLS = 100_000_000
 MAX_ARITY = 30
 
 
+class MissingFileError(FormatError, FileNotFoundError):
+    """There is no file at a path."""
+
+
 def quoted(text: str) -> str:
     """The start of `text`, for a message."""
     text = text.strip()
@@ -27,7 +31,11 @@ class Source:
     def __init__(self, path: str | os.PathLike) -> None:
         self.name = os.fspath(path)
         self._cells = 0
-        data = self._bytes()
+        try:
+            data = self._bytes()
+        except OSError as error:
+            kind = MissingFileError if isinstance(error, FileNotFoundError) else FormatError
+            raise kind(f"{self.name}: {error.strerror}. Check the path.") from error
         try:
             self.text = data.decode("utf-8-sig")
         except UnicodeDecodeError as error:

@@ -140,6 +140,20 @@ def test_a_huge_declared_table_is_refused(read, count):
         read(text + f"probability (v0 | {', '.join(names[1:])}) {{ default 0.5 0.5; }}")
 
 
+def test_the_limit_on_all_tables_comes_before_any_is_read(read, monkeypatch):
+    monkeypatch.setattr(source, "MAX_CELLS", 10)
+    with pytest.raises(sg.FormatError, match="limit"):
+        read(GARDEN.replace("0.333, 0.333, 0.333", "unreadable"))
+
+
+def test_a_path_that_is_no_file_is_named(tmp_path):
+    with pytest.raises(sg.FormatError, match=r"absent\.bif") as caught:
+        sg.read_network(tmp_path / "absent.bif")
+    assert isinstance(caught.value, FileNotFoundError)
+    with pytest.raises(sg.FormatError, match="directory"):
+        sg.read_evidence(tmp_path)
+
+
 def test_text_that_unpacks_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(source, "MAX_BYTES", 10**6)
     with pytest.raises(sg.FormatError, match="limit"):
