@@ -184,14 +184,16 @@ class Arithmetic(Contents):
         distance = at.switch(zero, as_float(0), at.sqrt(at.switch(zero, as_float(1), square)))
         return fold(average(distance))
 
-    def _log_weight_pair(self, other: "Self") -> tuple[TensorVariable, TensorVariable]:
-        """Both normalised log weights, where an identity is uniform over the other's particles."""
-        if not self._weights:
-            return at.zeros_like(other.log_weight) - log_count(other._sample), other.log_weight
+    def _weight_pair(self, other: "Self", log: bool) -> tuple[TensorVariable, TensorVariable]:
+        """Both normalised weights, where an identity is uniform over the other's particles."""
         if not other._weights:
-            return other._log_weight_pair(self)[::-1]
-        theirs, _ = conform(other.log_weight, self._batch + self._sample, "the other weights")
-        return self.log_weight, theirs
+            return other._weight_pair(self, log)[::-1]
+        theirs = other.log_weight if log else other.weight
+        if not self._weights:
+            uniform = -log_count(other._sample)
+            return at.zeros_like(theirs) + (uniform if log else at.exp(uniform)), theirs
+        theirs, _ = conform(theirs, self._batch + self._sample, "the other weights")
+        return self.log_weight if log else self.weight, theirs
 
     def diff_weight(self, other: "Self") -> Any:
         """The mean absolute difference of the weights; 0 for two identities."""
@@ -201,8 +203,8 @@ class Arithmetic(Contents):
         checks = guards(self.same_particles_as(other), _OTHER_PARTICLES)
         if not (self._weights or other._weights):
             return 0
-        mine, theirs = self._log_weight_pair(other)
-        return fold(sum(checks, average(at.abs(at.exp(mine) - at.exp(theirs)))))
+        mine, theirs = self._weight_pair(other, log=False)
+        return fold(sum(checks, average(at.abs(mine - theirs))))
 
 
 def average(tensor: TensorVariable) -> TensorVariable:

@@ -29,7 +29,8 @@ def differs(old: Message, new: Message, epsilon: float, worst_case: bool) -> Tru
         changes.append(at.abs(old._parameter_change(new)) if worst_case else old.diff_param(new))
     # By default the parameters decide, where there are any.
     if (old._weights or new._weights) and (worst_case or not changes):
-        pair, n_batch = old._log_weight_pair(new), len((new if new._weights else old).b_shape)
+        pair = old._weight_pair(new, log=worst_case)
+        n_batch = len((new if new._weights else old).b_shape)
         changes.append(at.abs(difference(*pair)) if worst_case else _cosine(*pair, n_batch))
     # Written so that NaN counts as a change.
     within = (decide(at.all(change <= as_float(epsilon))) for change in changes)
@@ -44,9 +45,9 @@ def _comparable(old: Message, new: Message) -> bool:
 
 
 def _cosine(first: TensorVariable, second: TensorVariable, n_batch: int) -> TensorVariable:
-    """The batch average of 1 minus the cosine similarity, from log weights."""
+    """The batch average of 1 minus the cosine similarity of two weights."""
     axes = list(range(n_batch, first.ndim))
-    units = [w / at.sqrt((w * w).sum(axes, keepdims=True)) for w in map(at.exp, (first, second))]
+    units = [w / at.sqrt((w * w).sum(axes, keepdims=True)) for w in (first, second)]
     # Half the squared distance of unit vectors is the same, and is exactly 0 for equal ones.
     return average(at.square(units[0] - units[1]).sum(axes)) / 2
 

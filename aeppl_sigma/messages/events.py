@@ -102,6 +102,7 @@ class EventOperations(Contents):
         n_batch = len(self._batch)
         density = LogWeights((self._on_lattice(self._densities[j], j),))
         summed = self._sum_out(self._weights + density, n_batch + j)
+        summed = summed.folded() if self._foldable else summed
         return summed.shifted(self._weights.log_sum(n_batch) - summed.log_sum(n_batch))
 
     def event_concatenate(

@@ -40,6 +40,8 @@ def as_tensor(value: Any, what: str, keep_integers: bool = False) -> TensorVaria
 
 
 def _as_array(value: Any, what: str) -> np.ndarray:
+    if np.ma.is_masked(value):
+        raise MessageError(f"Expected a number in every entry of {what}, got masked ones.")
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -86,16 +88,13 @@ def computed(
 ) -> list[TensorVariable]:
     """As `run`, giving constants. Their values also stay on `device`, for the next call there."""
     given = {variable: _input_value(variable, value) for variable, value in (inputs or {}).items()}
-    missing = [
-        str(leaf)
-        for leaf in leaves(outputs, given)
-        if leaf not in given and not isinstance(leaf, Constant | SharedVariable)
-    ]
-    if missing:
+    free = [x for x in leaves(outputs, given) if x not in given and not isinstance(x, Constant)]
+    if missing := [str(leaf) for leaf in free if not isinstance(leaf, SharedVariable)]:
         raise MessageError(f"Expected `inputs` to give a value for {', '.join(missing)}.")
     if device == "cpu":
         function = compile_graph(list(given), list(outputs), wait=False)
-        return [constant(array) for array in function(*given.values())]
+        # A result may be a view of a shared variable's value, which updates change in place.
+        return [constant(np.array(x, copy=bool(free))) for x in function(*given.values())]
     # As inputs, the data is neither folded on the host nor compiled into the program.
     data = {leaf: leaf.type() for leaf in leaves(outputs, given) if _is_data(leaf)}
     given |= {stand_in: _on_device(leaf, device) for leaf, stand_in in data.items()}

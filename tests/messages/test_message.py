@@ -142,3 +142,15 @@ def test_eval_on_jax_agrees_and_raises_the_same_errors():
     other = weighted([[1.0, 1.0]], feed, particles=[[5.0], [6.0]])
     with pytest.raises(MessageError, match="same particles"):
         (weighted([[1.0, 1.0]], feed).to_device("jax") + other).eval(feed.inputs)
+
+
+def test_an_evaluated_message_does_not_follow_its_shared_variable():
+    shared = aesara.shared(np.ones((2, 2)))
+    evaluated = Message(MessageType.Parameter, (2,), (2,), parameter=shared).eval()
+    shared.get_value(borrow=True)[...] = 5
+    assert (evaluated.parameter.data == 1).all()
+
+
+def test_masked_entries_are_refused():
+    with pytest.raises(MessageError, match="masked"):
+        Message(MessageType.Parameter, (1,), (2,), parameter=np.ma.masked_equal([[1, 9]], 9))
