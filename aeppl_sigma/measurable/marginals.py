@@ -1,8 +1,10 @@
 """Sum latents out of a model, and keep it a model."""
 
 import numbers
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
@@ -23,6 +25,8 @@ import numpy as np
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.var import TensorVariable
+
+_tokens: WeakKeyDictionary[Variable, uuid.UUID] = WeakKeyDictionary()
 
 
 def marginalize(
@@ -107,6 +111,11 @@ def _latent_nodes(over: Sequence[Variable], opened: Changes, kept: list[Variable
     return latents
 
 
+def _token(variable: Variable) -> uuid.UUID:
+    """What stands for `variable` in an Op's identity, which then survives a pickle."""
+    return _tokens.setdefault(variable, uuid.uuid4())
+
+
 def _siblings(
     region: Region, children: list[Variable], *settings: Any
 ) -> tuple[Siblings, list[Variable]]:
@@ -148,9 +157,10 @@ def sum_out(
     """
     stated = int(seed) if isinstance(seed, numbers.Integral) else None
     fixed = int(np.random.default_rng(seed).integers(2**63)) if stated is None else stated
+    asked = tuple(map(_token, variables)), frozenset(map(_token, over))
     places = {}
     for number, group in enumerate(region.groups()):
-        request = tuple(variables), frozenset(over), number, method, None if seed is None else fixed
+        request = asked, number, method, None if seed is None else fixed
         siblings, parents = _siblings(region, group, method, fixed, [*variables, *over], request)
         for position, child in enumerate(group):
             given = [*group[:position], *parents[: siblings.parent_counts[position]]]

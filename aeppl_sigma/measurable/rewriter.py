@@ -18,8 +18,11 @@ from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.rewriting.basic import GraphRewriter
-from aesara.tensor.random.basic import VonMisesRV
+from aesara.tensor.random.basic import LogisticRV, NegBinomialRV, VonMisesRV, WeibullRV
 from aesara.tensor.random.op import RandomVariable
+
+# aeppl's densities of these overflow in a tail, or fail at an edge of their domain.
+_FRAGILE = (LogisticRV, NegBinomialRV, VonMisesRV, WeibullRV)
 
 
 def marginal_rewriter(method: Method | None = None, seed: Any = None) -> GraphRewriter:
@@ -80,8 +83,8 @@ class MarginalRewriter(SingleUse):
 def _suits_aeppl(variable: Variable) -> bool:
     """Whether aeppl has a density for it that is right, given parameters of full width."""
     op = maker(variable)
-    if isinstance(op, VonMisesRV):
-        return False  # its constant overflows at high concentrations
+    if isinstance(op, _FRAGILE):
+        return False
     known = _logprob.dispatch(type(op)) is not _logprob.dispatch(object)
     return isinstance(op, RandomVariable) and known and not (op.ndim_supp or any(op.ndims_params))
 

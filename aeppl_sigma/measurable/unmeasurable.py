@@ -56,4 +56,7 @@ def unmeasurable(op: RandomVariable) -> RandomVariable:
 
 
 def _through_factory(op: RandomVariable, protocol: Any) -> tuple[Any, ...]:
-    return unmeasurable, (type(op).id_obj[0],)
+    # Aesara's rewrites make further instances of the class, such as one that works in place.
+    plain = object.__new__(type(type(op).id_obj[0]))
+    vars(plain).update((name, x) for name, x in vars(op).items() if name != "copy_of")
+    return unmeasurable, (plain,)

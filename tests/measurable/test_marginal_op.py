@@ -8,6 +8,7 @@ import aeppl_sigma as sg
 from aeppl_sigma.backend.evaluator import toposort
 
 import aeppl
+import aesara
 import aesara.tensor as at
 import cloudpickle
 import numpy as np
@@ -29,7 +30,7 @@ def test_classes_for_one_op_are_equal_but_distinct(srng, mixture):
     assert isinstance(a, MeasurableVariable) and isinstance(type(a), UnmeasurableMeta)
     assert type(a) == type(b) and hash(type(a)) == hash(type(b))  # noqa: E721
     assert type(a) is not type(b) and a == b and hash(a) == hash(b)
-    assert isinstance(type(a)(), type(a))
+    assert isinstance(type(a)(), type(a)) and pickle.loads(pickle.dumps(a)) == a
     counts = sg.marginalize(srng.poisson(1 + mixture.z), over=[mixture.z]).owner.op
     assert type(counts) != type(a)  # noqa: E721
     assert a != sg.marginalize(mixture.y, over=[mixture.z, mixture.means]).owner.op
@@ -64,6 +65,13 @@ def test_what_is_summed_out_is_unmeasurable_also_after_pickling(mixture):
         assert type(z.op).__name__ == "UnmeasurableCategoricalRV"
         assert not get_measurable_outputs(z.op, z)
     assert get_measurable_outputs(mixture.z.owner.op, mixture.z.owner) == [mixture.z]
+
+
+def test_a_compiled_forward_sampler_can_be_pickled(mixture):
+    y = sg.marginalize(mixture.y, over=[mixture.z])
+    draw = aesara.function([], y, mode=aesara.Mode("py", "fast_run"))
+    copy = pickle.loads(pickle.dumps(draw))
+    np.testing.assert_array_equal([copy(), copy()], [draw(), draw()])
 
 
 CHILD = """

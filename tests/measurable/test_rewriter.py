@@ -43,6 +43,8 @@ def test_a_latent_between_valued_variables(srng):
 
 def test_it_gives_none_of_the_numbers_that_aeppl_gets_wrong(srng):
     assert score({srng.beta(100, 100): 0.5}) == pytest.approx(stats.beta(100, 100).logpdf(0.5))
+    assert score({srng.logistic(0, 1): -900.0}) == pytest.approx(-900)
+    assert score({srng.weibull(1): 0.0, srng.nbinom(2, 1): 0}) == 0
     z = srng.bernoulli(0.3)
     y = at.switch(z, srng.normal(5), srng.normal(0))
     assert score({y: 5.0, z: 1}) == pytest.approx(np.log(0.3) + stats.norm.logpdf(0))

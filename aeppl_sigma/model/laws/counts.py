@@ -75,7 +75,10 @@ class Binomial(Family):
             return super().log_density(value)
         n, p = self._guarded[1]
         inside, k = self._enclose(value, n, p)
-        log_density = k * odds - n * at.softplus(odds) + log_choose(n, k)
+        # In terms of the less likely outcome, so that infinite odds meet no 0 * inf.
+        rare, against = at.switch(odds < 0, k, n - k), at.switch(odds < 0, odds, -odds)
+        counted = at.switch(rare > 0, rare * against, 0)
+        log_density = counted - n * at.softplus(against) + log_choose(n, k)
         return or_impossible(log_density, inside, COUNT.test(self.params[0]))
 
     def _log_density(self, k: Tensor, n: Tensor, p: Tensor) -> Tensor:

@@ -196,6 +196,16 @@ def test_links_keep_their_far_tails():
     assert at_values(far.log_density, [0, 1]) == pytest.approx([0, -900])
 
 
+@pytest.mark.parametrize("odds", [-np.inf, -1.5, 0.0, 1.5, np.inf])
+def test_a_binomial_of_any_log_odds(odds):
+    t, k, p = at.dvector(), np.arange(4), special.expit(odds)
+    score = Binomial(3, at.sigmoid(t)).log_density(constant(k))
+    found, slopes = Evaluator([t], [score, aesara.grad(score.sum(), t)])(np.full(4, odds))
+    np.testing.assert_allclose(found, stats.binom.logpmf(k, 3, p))
+    possible = found > -np.inf
+    np.testing.assert_allclose(slopes[possible], (k - 3 * p)[possible], atol=1e-12)
+
+
 @pytest.mark.parametrize("p, count, slope", [(0.0, 0, -3), (1.0, 3, 3)])
 def test_certain_outcomes_have_their_true_gradient(p, count, slope):
     x = at.dscalar()
