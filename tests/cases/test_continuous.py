@@ -203,3 +203,10 @@ def test_unbounded_counts_beneath_unknown_parameters():
     density = (likely @ stats.poisson.pmf(n, 5)).prod(0) * stats.beta.pdf(grid, 4, 4)
     assert_evidence(post, np.log(density.mean()))
     assert_mean(post[p], density @ grid / density.sum())
+
+
+def test_a_datum_outside_its_support_is_pointed_out():
+    srng = at.random.RandomStream(0)
+    answer = srng.bernoulli(at.sigmoid(srng.normal(size=3)), name="answer")
+    with pytest.raises(sg.ImpossibleEvidence, match=r"'answer'.*value 2 at \[1\] is above"):
+        sg.infer(realized={answer: [1, 2, 1]})

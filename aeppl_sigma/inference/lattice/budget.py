@@ -25,9 +25,9 @@ class Budget:
         self._spent += sum(old.work for old in self._targets[:-1])
         self._targets = [*self._targets[-1:], target]
 
-    def rows(self, target: Target) -> float:
-        """The number of the target's rows that it pays for, refits of local particles included."""
+    def rows(self, target: Target, overhead: float = 0) -> float:
+        """The number of the target's rows that it pays for, if each also takes `overhead` cells."""
         cells = target.layout.cells * (4 if target.layout.locals else 1)
         spent = self._spent + sum(each.work for each in self._targets)
         total = self._effort * max(CELLS, _LEAST_ROWS * cells)
-        return min((total - spent) / cells, self._effort * _MOST_ROWS)
+        return min((total - spent) / (cells + overhead), self._effort * _MOST_ROWS)

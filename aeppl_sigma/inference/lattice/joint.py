@@ -11,7 +11,7 @@ from aeppl_sigma.inference.lattice.target import Target
 
 import numpy as np
 
-_MAX_STARTS = 2048
+_MAX_STARTS = 4096
 _CHEAP_CELLS = 5000
 _MAX_MODES = 128
 _SD_ERROR = 0.02
@@ -46,16 +46,25 @@ class JointParticles:
     spread: np.ndarray
     budget: Budget
     rng: np.random.Generator
+    _overhead: float = 0
 
     @property
     def _affordable(self) -> float:
-        return self.budget.rows(self.target)
+        return self.budget.rows(self.target, self._overhead)
+
+    def _draw(self, proposal: Proposal, count: int, copies: int) -> tuple[np.ndarray, np.ndarray]:
+        self._overhead = proposal.cost
+        self.target.work += count * copies * proposal.cost
+        return proposal.draw(count, copies, self.rng)
 
     def _starts(self, count: int) -> np.ndarray:
         return scatter(np, self.centre, self.spread, count, self.rng)
 
-    def find_modes(self, hints: list[Mode]) -> tuple[list[Mode], bool]:
-        """Climb until every mode that matters was reached twice, and say whether that happened."""
+    def find_modes(self, hints: list[Mode]) -> tuple[list[Mode], float]:
+        """Climb until every mode that matters was reached twice.
+
+        Also gives the share of the mass that is probably in modes which were not found.
+        """
         dimension = len(self.centre)
         steps = 40 + 5 * dimension
         # Wide components of the proposal search a line or a plane, and little of a space.
@@ -72,7 +81,7 @@ class JointParticles:
             total += len(starts)
             if not modes:
                 if total > 2 * count or not len(starts := self._possible_points()[:count]):
-                    return [], False
+                    return [], 1
                 continue
             masses = normalised(np, np.array([mode.log_mass for mode in modes]))
             lonely = np.array([mode.visits == 1 for mode in modes])
@@ -81,10 +90,10 @@ class JointParticles:
             unsure = masses[lonely].sum()
             crowded, modes = masses[_MAX_MODES:].sum() > 1e-3, modes[:_MAX_MODES]
             if unsure < 0.005 and not crowded:
-                return modes, True
+                return modes, 0
             if crowded or 2 * total > _MAX_STARTS or total * steps > self._affordable / 2:
                 # In a plane, the proposal's wide components find what the climbs have missed.
-                return modes, dimension <= 2
+                return modes, 0 if dimension <= 2 else unsure + masses[_MAX_MODES:].sum()
             starts = self._starts(total)
 
     def _possible_points(self) -> np.ndarray:
@@ -114,18 +123,22 @@ class JointParticles:
         most_components, adapted = 24 + len(proposal.shares), False
         while True:
             count = max(total // replicates, 4 * len(proposal.shares))
-            rows = Rows.of(*proposal.draw(count, replicates, self.rng), replicates, self.rng)
+            rows = Rows.of(*self._draw(proposal, count, replicates), replicates, self.rng)
             solution = weigh(self.target, rows, proposal)
             if not solution.estimates or (adapted and fixed_rows):
                 return solution
             lack = shortfall(solution, tolerance)
             # An sd depends on farther tails than a mean, and may not even exist: so try a while.
-            patient = not fixed_rows and 4 * total <= min(_SD_ROWS, _SD_CELLS / layout.cells)
+            patient = not fixed_rows and 4 * total <= min(
+                _SD_ROWS, _SD_CELLS / (layout.cells + proposal.cost)
+            )
             if patient and lack <= 1:
                 lack = (solution.sd_error() / _SD_ERROR) ** 2
             if lack <= 1:
                 return solution
-            if effective_size(np, solution.log_weights) < 0.4 * len(rows.points):
+            # Many components take many points to fit, and start out fitting well.
+            enough = 0.4 if len(proposal.shares) < 48 else 0.15
+            if effective_size(np, solution.log_weights) < enough * len(rows.points):
                 proposal = self._adapt(solution, 3 if adapted else 40, most_components)
             if not fixed_rows and (adapted or proposal is solution.proposal):
                 room = self._affordable
@@ -148,11 +161,12 @@ class JointParticles:
         for _ in range(rounds):
             roomy = effective_size(np, log_weights) > few and len(proposal.shares) < most_components
             proposal = proposal.refitted(points, log_weights, grow=2 if roomy and stale else 0)
+            self.target.work += 2 * len(points) * proposal.cost
             wanted = max(len(points), 512, 24 * dimension * len(proposal.shares), 6 * dimension**2)
             count = _power_of_two(min(wanted, self._affordable / 6))
             if count < 4 * few:
                 break
-            points, log_proposal = proposal.draw(count, 1, self.rng)
+            points, log_proposal = self._draw(proposal, count, 1)
             log_weights = defined(self.target.log_density(points) - log_proposal)
             if log_weights.max() == -np.inf:
                 break

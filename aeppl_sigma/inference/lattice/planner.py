@@ -109,7 +109,7 @@ class Design:
         return states
 
     def open_ends(self, site: Site, states: range, probs: Any) -> tuple[Any, Any]:
-        """As `Span.open_ends`. Beside particles, whose error is far larger, more mass may be cut."""
+        """As `Span.open_ends`. Beside particles, whose error is far larger, more may be cut."""
         share = 1e-7 if self.core.continuous else 1
         return self.spans([site])[site].open_ends(states, probs * share)
 

@@ -96,6 +96,12 @@ class Proposal:
         parts = zip(self.centres, *self._inverses)
         return np.stack([law.log_density((points - c) @ m.T).sum(1) - d for c, m, d in parts], 1)
 
+    @property
+    def cost(self) -> float:
+        """About how many lattice cells take as long as drawing one point, or fitting to it."""
+        components, dimension = self.centres.shape
+        return 40 * components * dimension
+
     def exposure(self, modes: Sequence[Mode]) -> np.ndarray:
         """For the `modes` it was built around: each one's log weight without its own component.
 

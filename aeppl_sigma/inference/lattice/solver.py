@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from aeppl_sigma.errors import ImpossibleEvidence, NotConverged, TooLarge
+from aeppl_sigma.errors import NotConverged, TooLarge
 from aeppl_sigma.inference.lattice.averages import Rows
 from aeppl_sigma.inference.lattice.backends import Host
 from aeppl_sigma.inference.lattice.budget import CELLS, DEFAULT_TOLERANCE, Budget
+from aeppl_sigma.inference.lattice.impossible import impossible
 from aeppl_sigma.inference.lattice.joint import JointParticles, shortfall
 from aeppl_sigma.inference.lattice.modes import Mode
 from aeppl_sigma.inference.lattice.planner import Design
@@ -138,12 +139,7 @@ class Solver:
         elif target.layout.locals and self.particles < 1024 and self._can_refine(target):
             self.particles *= 2
         else:
-            tried = " at every particle that was tried" if self.design.core.continuous else ""
-            names = [repr(site.name) for site in self.design.core.model.sites if site.observed]
-            raise ImpossibleEvidence(
-                f"The values of {', '.join(names[:8]) or 'the potentials'} have probability zero"
-                f"{where}{tried}. Check that they lie in their variables' supports, and agree."
-            )
+            raise impossible(self.design.core, self.values, where)
 
     def _bias(self, target: Target, solution: Solution) -> tuple[float, float]:
         """How much twice the local particles change, in a few typical rows."""
@@ -180,7 +176,7 @@ class Solver:
         guess = self.design.prior_guess(self.design.shared, self.values)
         centre, spread = (np.concatenate(guess[i::2], 1)[0].astype(float) for i in (0, 1))
         joint = JointParticles(target, centre, spread, self._budget, self.rng)
-        self._modes, complete = joint.find_modes(self._modes)
+        self._modes, missed = joint.find_modes(self._modes)
         if not self._modes:
             self._look_further(target)
             return None
@@ -194,9 +190,13 @@ class Solver:
                 return None
         rows = None if self.refines else 16 * self.particles * min(len(centre), 8)
         solution = self._checked(target, joint.sample(proposal, self.tolerance, rows))
-        if solution is None or complete:
+        if solution is None or not missed:
             return solution
-        return replace(solution, failure="the posterior has more modes than could be found")
+        failure = "the posterior has more modes than could be found"
+        bias = solution.bias[0] + missed, solution.bias[1] + missed
+        return replace(
+            solution, bias=bias, failure=failure if missed > self.tolerance / 2 else None
+        )
 
     def _judged(self, solution: Solution) -> Solution:
         """With the floor under its errors, and the reason if they are too large."""
@@ -208,6 +208,8 @@ class Solver:
         )
         (error, subject), failure = solution.worst(), solution.failure
         size = effective_size(np, solution.log_weights) if solution.layout.dimension else np.inf
+        if failure:
+            return solution
         if self.refines and error > self.tolerance:
             failure = f"the error of {subject} is {error:.3g}, and the tolerance {self.tolerance}"
         elif size < 20 or (
