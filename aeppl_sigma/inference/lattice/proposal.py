@@ -100,7 +100,7 @@ class Proposal:
     def cost(self) -> float:
         """About how many lattice cells take as long as drawing one point, or fitting to it."""
         components, dimension = self.centres.shape
-        return 40 * components * dimension
+        return components * dimension * (30 + 2 * dimension)
 
     def exposure(self, modes: Sequence[Mode]) -> np.ndarray:
         """For the `modes` it was built around: each one's log weight without its own component.
