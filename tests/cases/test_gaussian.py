@@ -210,3 +210,16 @@ def test_the_symbolic_evidence_of_a_chain_has_its_gradient(srng):
 def test_invalid_coefficients_of_a_closed_form_are_named(child, srng):
     with pytest.raises(sg.ModelError, match="'y'"):
         sg.infer(realized={child(srng): [1, 0]})
+
+
+def test_closed_forms_in_single_precision():
+    with aesara.config.change_flags(floatX="float32"):
+        srng, data = at.random.RandomStream(0), np.array([1, 2, 4], "float32")
+        walk = sg.markov_chain(lambda x: srng.normal(x, 1), srng.normal(0, 1), 3)
+        effects = srng.normal(srng.normal(0, 1), 1, size=3)
+        post = sg.infer(realized={srng.normal(walk, 1): data, srng.normal(effects, 1): data})
+        priors = 2 + np.minimum.outer(np.arange(3), np.arange(3)), 1 + np.eye(3)
+        truths = [conditioned(prior, np.eye(3), np.eye(3), data) for prior in priors]
+        assert_allclose(post.log_evidence, truths[0][0] + truths[1][0], rtol=1e-5)
+        for variable, (_, mean, sd) in zip((walk, effects), truths):
+            assert_allclose([post[variable].mean, post[variable].sd], [mean, sd], rtol=1e-5)

@@ -99,7 +99,8 @@ class Timeline:
         """Each element of `x` belongs to the step of the latest state that it reads."""
         for axis in np.argsort(x.shape, kind="stable")[::-1].tolist():
             others = tuple(other for other in range(x.ndim + 1) if other != axis)
-            latest = reduce(np.maximum, (self.times[p.columns].max(others) for p in x.pieces), -1)
+            each = [self.times[piece.columns].max(others) for piece in x.pieces]
+            latest = reduce(np.maximum, each, np.array([STATIC]))
             if np.ptp(latest) == 0:
                 continue
             first = int(latest.min())

@@ -26,6 +26,7 @@ struct StateSpace {
 };
 
 // What one step does to the covariances. Once they have settled, many steps share one record.
+// Its matrices have no padding, as a series with many gaps needs a record for most steps.
 struct Record {
   Matrix whiten, gain, root;  // of innovations; from white ones to the state; the state's
   Matrix from_innovation, from_next, rest;  // the last step's u, from these and from fresh noise
@@ -50,11 +51,11 @@ class Kalman {
         spread_(d, d),
         seen_(d, k),
         upper_(k, k),
+        inverse_(k, k),
         left_(d, d),
         data_left_(k, k),
         vectors_(4, d > k ? d : k) {
-    record_size_ = vector_length + k * data_noise_.stride() +
-                   (smooths ? 2 * k + 3 * d : k + d) * noise_.stride();
+    record_size_ = 1 + k * k + (smooths ? 2 * k + 3 * d : k + d) * d;
   }
   ~Kalman() { free(records_); }
 
@@ -193,8 +194,8 @@ class Kalman {
   Buffer<int64_t> which_;
   Buffer<double> means_, innovations_;
   Triangularizer joint_;
-  Scratch transition_, design_, noise_, data_noise_, spread_, seen_, upper_, left_, data_left_,
-      vectors_;
+  Scratch transition_, design_, noise_, data_noise_, spread_, seen_, upper_, inverse_, left_,
+      data_left_, vectors_;
 
   void pace(int64_t t) const {
     if ((t & (d_ + k_ > 64 ? 0 : 1023)) == 0) check_interrupt();
@@ -206,9 +207,9 @@ class Kalman {
   }
 
   SIGMA_INLINE Record record(int64_t t) const {
-    double *first = records_ + which_[t] * record_size_, *next = first + vector_length;
+    double *first = records_ + which_[t] * record_size_, *next = first + 1;
     auto take = [&](int64_t rows, int64_t columns) {
-      Matrix matrix{next, rows, columns};
+      Matrix matrix{next, rows, columns, columns};
       next += matrix.size();
       return matrix;
     };
@@ -219,12 +220,12 @@ class Kalman {
   void add_record(int64_t t) {
     if (n_records_ == capacity_) {
       capacity_ = 2 * capacity_ + 16 < steps_ ? 2 * capacity_ + 16 : steps_;
-      void* larger = realloc(records_, capacity_ * record_size_ * sizeof(double));
+      void* larger = realloc(records_, (capacity_ * record_size_ + vector_length) * sizeof(double));
       if (!larger) throw OutOfMemory{};
       records_ = (double*)larger;
     }
     which_[t] = n_records_++;
-    Matrix{record(t).log_scale, 1, record_size_}.clear();
+    __builtin_memset(record(t).log_scale, 0, (record_size_ + vector_length) * sizeof(double));
   }
 
   // The transposed matrices that lead to step t and to its data.
@@ -290,11 +291,13 @@ class Kalman {
       put(now.gain[j], row + k, d);
       if (smooths_) put(now.from_innovation[j], row + k + d, d);
     }
+    inverse_.clear();
     for (int64_t j = k - 1; j >= 0; j--) {
       if (!mask[j]) continue;
-      now.whiten[j][j] = 1 / upper_[j][j];
-      Matrix later{now.whiten[j + 1], k - j - 1, k};
-      times(now.whiten[j], now.whiten[j], upper_[j] + j + 1, later, -1 / upper_[j][j]);
+      inverse_[j][j] = 1 / upper_[j][j];
+      Matrix later{inverse_[j + 1], k - j - 1, k};
+      times(inverse_[j], inverse_[j], upper_[j] + j + 1, later, -1 / upper_[j][j]);
+      put(now.whiten[j], inverse_[j], k);
     }
     for (int64_t j = 0; j < d; j++) {
       const double* row = joint_.eliminate(k + j);

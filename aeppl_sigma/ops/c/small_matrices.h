@@ -1,4 +1,5 @@
-// Small dense matrices whose rows are padded with zeros to whole vectors.
+// Small dense matrices whose rows are read and written as whole vectors. What lies in the lanes
+// past a row's end means nothing, and never reaches the other lanes.
 #pragma once
 
 #include "buffer.h"
@@ -11,10 +12,10 @@ constexpr int64_t vector_length = lanes<double>;
 struct Matrix {
   double* data;
   int64_t rows, columns;
+  int64_t stride = round_up_to_lanes<double>(columns);  // a smaller one is only for reading vectors
 
-  int64_t stride() const { return round_up_to_lanes<double>(columns); }
-  int64_t size() const { return rows * stride(); }
-  double* operator[](int64_t i) const { return data + i * stride(); }
+  int64_t size() const { return rows * stride; }
+  double* operator[](int64_t i) const { return data + i * stride; }
 
   void clear() const {
     for (int64_t i = 0, n = size(); i < n; i += vector_length) store(data + i, VecD{});
@@ -28,7 +29,7 @@ struct Matrix {
     for (int64_t i = 0; i < rows; i++)
       for (int64_t j = 0; j < columns; j++) (*this)[i][j] = values[i * down + j * across];
   }
-  void transpose(const Matrix& other) const { read(other.data, 1, other.stride()); }
+  void transpose(const Matrix& other) const { read(other.data, 1, other.stride); }
   void add_identity() const {
     for (int64_t i = 0; i < rows; i++) (*this)[i][i] += 1;
   }
@@ -48,7 +49,7 @@ class Scratch : Buffer<double>, public Matrix {
 // read from `start` and written to `out`.
 SIGMA_INLINE void times(double* out, const double* start, const double* x, const Matrix& b,
                         double sign = 1, int64_t step = 1) {
-  for (int64_t j = 0, stride = b.stride(); j < stride; j += vector_length) {
+  for (int64_t j = 0, stride = b.stride; j < b.columns; j += vector_length) {
     VecD even{}, odd{};
     const double* column = b.data + j;
     int64_t i = 0;
@@ -66,7 +67,7 @@ enum Product { plain = 0, transposed = 1, added = 2, negated = 4 };
 // out = a b. The flags transpose a, negate the product, and add it to out.
 __attribute__((noinline)) inline void multiply(const Matrix& out, const Matrix& a, const Matrix& b,
                                                int flags = plain) {
-  int64_t step = flags & transposed ? a.stride() : 1, next = flags & transposed ? 1 : a.stride();
+  int64_t step = flags & transposed ? a.stride : 1, next = flags & transposed ? 1 : a.stride;
   for (int64_t i = 0; i < out.rows; i++)
     times(out[i], flags & added ? out[i] : nullptr, a.data + i * next, b, flags & negated ? -1 : 1,
           step);
@@ -134,7 +135,7 @@ class Triangularizer {
   // Clears column j but for one row, with an entry that is not negative, and takes that row out.
   // Only its entries from j on mean anything.
   const double* eliminate(int64_t j) {
-    int64_t best = 0, count = 0, first = j / vector_length * vector_length, last = matrix.stride();
+    int64_t best = 0, count = 0, first = j / vector_length * vector_length, last = matrix.stride;
     double largest = 0;
     for (int64_t i = 0; i < n_free_; i++) {
       double size = __builtin_fabs(free_[i][j]);
