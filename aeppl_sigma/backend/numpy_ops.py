@@ -1,7 +1,7 @@
 """A plain Python callable for each Aesara node, with no compiler and little overhead."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce, singledispatch
 from typing import Any
 
@@ -20,6 +20,11 @@ from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
 from aesara.tensor.subtensor import IncSubtensor, Subtensor
 
 NodeFunction = Callable[..., Any]
+
+
+def for_node(function: Callable[..., Sequence[Any]], node: Apply) -> NodeFunction:
+    """A function that gives a list, as the function of a node: a single output comes bare."""
+    return function if node.nout > 1 else lambda *values: function(*values)[0]
 
 
 @singledispatch
@@ -53,10 +58,9 @@ def _through_thunk(op: Op, node: Apply) -> NodeFunction:
         for variable in node.outputs:
             storage[variable][0] = None
         thunk()
-        results = [storage[variable][0] for variable in node.outputs]
-        return results[0] if len(results) == 1 else results
+        return [storage[variable][0] for variable in node.outputs]
 
-    return call
+    return for_node(call, node)
 
 
 _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
@@ -233,8 +237,7 @@ def _if_else(op: IfElse, node: Apply) -> NodeFunction:
 def _inner_graph(op: OpFromGraph, node: Apply) -> NodeFunction:
     from aeppl_sigma.backend.evaluator import Evaluator
 
-    inner = Evaluator(op.inner_inputs, op.inner_outputs)
-    return inner if len(node.outputs) > 1 else lambda *values: inner(*values)[0]
+    return for_node(Evaluator(op.inner_inputs, op.inner_outputs), node)
 
 
 @numpy_function.register(ViewOp)

@@ -406,7 +406,7 @@ def test_particles_estimate_integrals():
     assert (post["b"].mean, post["b"].sd) == pytest.approx((1, np.sqrt(2)), abs=1e-4)
 
 
-def test_tables_with_rows_and_a_warm_start():
+def test_tables_with_rows():
     (unary, pairs), block, scale = random_grid(), Block("pixel", (9,), 2), placeholder((None,))
     tables = [
         Table((Slot(block, np.arange(9)),), 9, at.constant(unary[None])),
@@ -417,19 +417,18 @@ def test_tables_with_rows_and_a_warm_start():
         ),
     ]
     sweeps, values = TablePropagation([block], tables, [scale], sg.Loopy()), [np.array([0.5, 1.0])]
-    cold = sweeps(values)
+    beliefs = sweeps(values)
     for row, factor in enumerate(values[0]):
         expected = loopy(grid(3, 3, unary, factor * pairs))
-        np.testing.assert_allclose(cold.belief(block)[row], expected["pixel"].probs)
-        assert cold.log_partition[row] == pytest.approx(expected.log_evidence)
+        np.testing.assert_allclose(beliefs.belief(block)[row], expected["pixel"].probs)
+        assert beliefs.log_partition[row] == pytest.approx(expected.log_evidence)
         np.testing.assert_array_equal(sweeps.mode(values)[block][row], expected.mode()["pixel"])
-    assert cold.converged.all() and not cold.exact
-    assert [len(run.residuals) for run in sweeps(values, start=cold).runs] == [1, 1]
+    assert beliefs.converged.all() and not beliefs.exact
 
     estimate = bethe_log_partition([block], tables, sg.Loopy(epsilon=1e-12))
     function = compile_graph([scale], [estimate, aesara.grad(estimate.sum(), scale)])
     value, gradient = function(*values)
-    np.testing.assert_allclose(value, cold.log_partition)
+    np.testing.assert_allclose(value, beliefs.log_partition)
     slope = (function(values[0] + 1e-5)[0] - function(values[0] - 1e-5)[0]) / 2e-5
     np.testing.assert_allclose(gradient, slope, rtol=1e-6)
 

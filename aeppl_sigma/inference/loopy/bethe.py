@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.graph.tables import Block, Table
@@ -99,13 +99,13 @@ class BetheEstimate(KernelOp):
             beliefs = self.problem.solve(*values)
             beliefs.require_converged(self.problem.method)
             if not self.gradient:
-                return beliefs.log_partition
+                return [beliefs.log_partition]
             results = [beliefs.table_belief(number) for number in self.problem.symbolic]
             for result in results:
                 result[beliefs.log_partition == -np.inf] = 0
-            return results if len(results) > 1 else results[0]
+            return results
 
-        return run
+        return for_node(run, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.inference.loopy.traced import traced_estimate
@@ -121,9 +121,9 @@ class BetheEstimate(KernelOp):
             pace = problem.propagation.pace(problem.method, known)
             given = dict(zip(problem.symbolic, tables))
             estimate, beliefs = traced_estimate(layout, pace, fixed, observed, given)
-            return estimate if not self.gradient else beliefs if len(beliefs) > 1 else beliefs[0]
+            return beliefs if self.gradient else [estimate]
 
-        return run
+        return for_node(run, node)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[i > 0] * node.nout for i in range(node.nin)]

@@ -108,10 +108,9 @@ class Propagation:
         method: Loopy,
         *,
         maximise: bool = False,
-        start: Sequence[np.ndarray] | None = None,
         advance: Advance = _silently,
     ) -> Run:
-        """Propagate, from uniform messages or from the memories `start` of an earlier run.
+        """Propagate, from uniform messages.
 
         `observed` holds a state, or -1, for each variable. Nothing is raised for a run that does
         not converge or shows the evidence to be impossible: the result says so.
@@ -119,7 +118,7 @@ class Propagation:
         rounding, epsilon = self._tolerances(method)
         depth = self.tree_depth(observed)
         prior, shift = self.layout.centred(self.layout.conditioned(weights.prior, observed))
-        run = Run(prior, weights.tables, self._first_memories(start), prior)
+        run = Run(prior, weights.tables, self._first_memories(), prior)
         pace, best = self.pace(method, observed), np.inf
         while not self._sweep(run, maximise, pace, advance) and pace.to_rest:
             before, best = best, min(run.residuals[-pace.sweeps :])
@@ -158,11 +157,8 @@ class Propagation:
             depths = self._depths = {key: self.layout.tree_depth(observed)}
         return depths[key]
 
-    def _first_memories(self, start: Sequence[np.ndarray] | None) -> list[np.ndarray]:
-        if start is None:
-            return [np.zeros(self.layout.schedule.n_memories, self.layout.dtype)]
-        # A zero never leaves a link again, and these may have come from other tables.
-        return [np.where(memory > -np.inf, memory, 0) for memory in start]
+    def _first_memories(self) -> list[np.ndarray]:
+        return [np.zeros(self.layout.schedule.n_memories, self.layout.dtype)]
 
     def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
         """One more round of sweeps. Returns whether there is no need for any others."""

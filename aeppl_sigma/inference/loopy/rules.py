@@ -61,9 +61,9 @@ class RulePropagation(Propagation):
         """None, since a rule need not settle even on a tree."""
         return None
 
-    def _first_memories(self, start: Sequence[np.ndarray] | None) -> list[np.ndarray]:
+    def _first_memories(self) -> list[np.ndarray]:
         shapes = [(rule.count, slot.block.size) for rule, slot in self.links]
-        return [*super()._first_memories(None), *(np.zeros(s, self.layout.dtype) for s in shapes)]
+        return [*super()._first_memories(), *(np.zeros(s, self.layout.dtype) for s in shapes)]
 
     def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
         if not run.residuals:

@@ -61,16 +61,11 @@ class TablePropagation:
         outputs = [table.log_values for table in tables]
         self._evaluate: Callable[..., Sequence[Any]] = compile_graph(inputs, outputs, device)
 
-    def __call__(
-        self, values: Sequence[Any], start: Beliefs | None = None, progress: bool = False
-    ) -> Beliefs:
-        """Propagate in each row, from uniform messages or from those of `start`."""
-        runs = []
+    def __call__(self, values: Sequence[Any], progress: bool = False) -> Beliefs:
+        """Propagate in each row."""
         with progress_bar("sweeps", enabled=progress) as advance:
-            for row, weights in enumerate(self._weights(values)):
-                warm = None if start is None else start.runs[row % len(start.runs)].memories
-                run = self._propagation.run(weights, None, self.method, start=warm, advance=advance)
-                runs.append(run)
+            rows = self._weights(values)
+            runs = [self._propagation.run(row, None, self.method, advance=advance) for row in rows]
         return Beliefs(self.layout, runs)
 
     def mode(self, values: Sequence[Any], progress: bool = False) -> dict[Block, np.ndarray]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
 from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
@@ -28,7 +28,7 @@ class ProgramOp(KernelOp):
         raise NotImplementedError
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return _unpacked(ArrayRunner(self.program(node)))
+        return for_node(ArrayRunner(self.program(node)), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         program, run = self.program(node), kernel.run
@@ -50,7 +50,7 @@ class ProgramOp(KernelOp):
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.contract import JaxRunner
 
-        return _unpacked(JaxRunner(self.program(node)))
+        return for_node(JaxRunner(self.program(node)), node)
 
 
 _READABLE = {np.dtype(name) for name in ELEMENTS}
@@ -59,10 +59,6 @@ _READABLE = {np.dtype(name) for name in ELEMENTS}
 def _readable(value: Any, dtype: str) -> np.ndarray:
     array = np.asarray(value)
     return array if array.dtype in _READABLE and array.flags.aligned else array.astype(dtype)
-
-
-def _unpacked(runner: ArrayRunner) -> NodeFunction:
-    return runner if len(runner.program.outputs) > 1 else lambda *values: runner(*values)[0]
 
 
 class Fused(ProgramOp):

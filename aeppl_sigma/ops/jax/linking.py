@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import leaves
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.jax.tracing import pure_function
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -31,14 +31,10 @@ class TracedGraph(KernelOp):
         return Apply(self, inputs, [output.type() for output in self.graph[1]])
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return _unpacked(compile_graph(*self.graph), node)
+        return for_node(compile_graph(*self.graph), node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        return _unpacked(pure_function(*self.graph), node)
-
-
-def _unpacked(function: NodeFunction, node: Apply) -> NodeFunction:
-    return function if node.nout > 1 else lambda *values: function(*values)[0]
+        return for_node(pure_function(*self.graph), node)
 
 
 def _has_kernel_op(fgraph: FunctionGraph) -> bool:
