@@ -1,6 +1,7 @@
 """One joint draw of summed-out variables for each of many draws of the parameters."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from aeppl_sigma.inference.lattice.backends import Host
 from aeppl_sigma.inference.lattice.core import Dependence
 from aeppl_sigma.inference.lattice.draws import complete, draw_lattice
 from aeppl_sigma.inference.lattice.lookups import Guarded
+from aeppl_sigma.inference.lattice.planner import Design
 from aeppl_sigma.inference.lattice.posterior import ModelPosterior
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
 from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
@@ -66,14 +68,22 @@ def draw_given(
         return results
     found = []
     with progress("draws", total=count) as advance:
-        for own in map(values_at, range(count)):
-            posterior = ModelPosterior(
-                source, query.specialised(own), own, method, rng, "cpu", False
-            )
+        for draw, own in enumerate(map(values_at, range(count))):
+            with _in_draw(draw):
+                specialised = query.specialised(own)
+                posterior = ModelPosterior(source, specialised, own, method, rng, "cpu", False)
             draws = posterior.sample(1, rng)
             found.append([draws[variable] for variable in variables])
             advance(1)
     return [np.concatenate(parts) for parts in zip(*found)]
+
+
+@contextmanager
+def _in_draw(draw: int) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, ImpossibleEvidence) as error:
+        raise type(error)(f"{error} This is in draw {draw}, counting through all chains.") from None
 
 
 def _has_latent_parents(variable: Any, given: Collection[Any]) -> bool:
@@ -94,8 +104,14 @@ def _all_at_once(
     model, rng = specialised.model, np.random.default_rng([seed, 1])
     varying = [model.inputs[position] for position in rows]
     outputs = [model.translate(variable) for variable in variables]
+
+    def design_at(draw: int) -> Design:
+        with _in_draw(draw):
+            resolution = first_resolution(method)
+            return specialised.checked_design(values_at(draw), method, resolution, varying)
+
     try:
-        design = specialised.checked_design(values, method, first_resolution(method), varying)
+        design = design_at(0)
     except TooLarge:
         return None
     if design.shared or not varying:
@@ -111,7 +127,7 @@ def _all_at_once(
     except ImpossibleEvidence:
         # Invalid parameters look like impossible data, and have the more useful message.
         for draw in range(count):
-            specialised.checked_design(values_at(draw), method, first_resolution(method), varying)
+            design_at(draw)
         raise
     draws = draw_lattice(target, points, np.arange(count), rng)
     draws = complete(design.core, specialised.forward, values, draws, count, rng)

@@ -103,6 +103,23 @@ def padded(x: Any, left: int, right: int = 0, after: int = 0) -> Any:
     return x.dimshuffle([*range(after), *["x"] * left, *range(after, x.ndim), *["x"] * right])
 
 
+def rearranged(array: np.ndarray, order: Sequence[int | str]) -> np.ndarray:
+    """``dimshuffle`` for NumPy."""
+    kept = [axis for axis in order if not isinstance(axis, str)]
+    moved = array.transpose(kept + [axis for axis in range(array.ndim) if axis not in kept])
+    return moved.reshape([1 if isinstance(axis, str) else array.shape[axis] for axis in order])
+
+
+def compact(array: np.ndarray) -> np.ndarray:
+    """`array` with length 1 along every axis on which it is constant."""
+    for axis, size in enumerate(array.shape):
+        if size > 1 and array.size:
+            first, second = (array[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
+            if (first == second).all() and (array == first).all():
+                array = first
+    return array
+
+
 def positions_along(x: TensorVariable, axis: int, ndim: int) -> Index:
     """The index that keeps `axis` of `x` where it is, among the `ndim` axes of a result."""
     size = x.type.shape[axis]

@@ -99,10 +99,12 @@ def _looped(node: Apply, inputs: Tensors, batched: Flags) -> list[TensorVariable
     return op.make_node(*(inputs[i] for i in free)).outputs
 
 
-def _register(*ops: type) -> Any:
+def register(dispatcher: Any, *ops: type) -> Any:
+    """A decorator that makes a function the rule of a single dispatch for each of `ops`."""
+
     def decorate(rule: Any) -> Any:
         for op in ops:
-            batch_rule.register(op)(rule)
+            dispatcher.register(op)(rule)
         return rule
 
     return decorate
@@ -144,47 +146,47 @@ def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
     return typed(Reshape(len(static)), [x, constant(static, "int64")], sizes, x.dtype)
 
 
-@_register(Elemwise)
+@register(batch_rule, Elemwise)
 def _elemwise(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     return op.make_node(*_with_rows(inputs, batched)).outputs
 
 
-@_register(DimShuffle)
+@register(batch_rule, DimShuffle)
 def _dimshuffle(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     x = pinned(inputs[0], (None, *node.inputs[0].type.shape))
     return [x.dimshuffle([0, *(axis if axis == "x" else axis + 1 for axis in op.new_order)])]
 
 
-@_register(*IDENTITIES)
+@register(batch_rule, *IDENTITIES)
 def _identity(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     x = _with_rows(inputs[:1], batched)[0]
     return [op(x) if isinstance(op, ViewOp) else x]
 
 
-@_register(CheckAndRaise)
+@register(batch_rule, CheckAndRaise)
 def _check(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     return [op(_with_rows(inputs[:1], batched)[0], *(at.all(x) for x in inputs[1:]))]
 
 
-@_register(Shape, Shape_i)
+@register(batch_rule, Shape, Shape_i)
 def _shape(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     shape = np.array(shape_of(node.inputs[0]), "int64")
     return [constant([shape[op.i] if isinstance(op, Shape_i) else shape])]
 
 
-@_register(Reshape)
+@register(batch_rule, Reshape)
 def _reshape(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     return [reshaped(_with_rows(inputs[:1], batched)[0], (None, *shape_of(node.outputs[0])))]
 
 
-@_register(Alloc, BroadcastTo)
+@register(batch_rule, Alloc, BroadcastTo)
 def _alloc(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     shape = shape_of(node.outputs[0])
     x = pinned(_with_rows(inputs[:1], batched)[0], (None, *shape_of(node.inputs[0])))
     return [broadcast(padded(x, len(shape) + 1 - x.ndim, after=1), (1, *shape))]
 
 
-@_register(Join, MakeVector)
+@register(batch_rule, Join, MakeVector)
 def _join(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     if isinstance(op, MakeVector):
         axis, parts = 0, [padded(x, 0, 1) for x in _with_rows(inputs, batched)]
@@ -221,7 +223,7 @@ def along(node: Apply, x: TensorVariable, axes: Sequence[int]) -> list[TensorVar
     return [type(op)(axes[0])(x)]
 
 
-@_register(*ALONG_AXES)
+@register(batch_rule, *ALONG_AXES)
 def _along(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     axes = axes_of(node)
     if axes is not None:
@@ -230,7 +232,7 @@ def _along(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: Shap
     return [reshaped(along(node, flat, [1])[0], (None, *shape_of(node.outputs[0])))]
 
 
-@_register(tm.Dot)
+@register(batch_rule, tm.Dot)
 def _dot(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     a, b = inputs
     matrices = [x.ndim == 2 for x in node.inputs]
@@ -267,7 +269,7 @@ def _index_with_rows(
     return tuple(result)
 
 
-@_register(*indexing.READS)
+@register(batch_rule, *indexing.READS)
 def _read(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     x = _with_rows(inputs[:1], batched)[0]
     try:
@@ -277,7 +279,7 @@ def _read(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: Shape
     return [x[index] if isinstance(index[0], slice) else indexing.index_with(x, index)]
 
 
-@_register(*indexing.WRITES)
+@register(batch_rule, *indexing.WRITES)
 def _write(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     x, y = _with_rows(inputs[:2], batched)
     rows = common_size([row for row, flag in zip(inputs, batched) if flag])

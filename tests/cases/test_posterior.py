@@ -302,6 +302,34 @@ def test_a_graph_with_guessed_sizes_is_not_used_as_it_stands(srng):
         sg.infer(graph, inputs={n: 6})
 
 
+def test_unnamed_components_of_an_observed_mixture_are_not_listed(srng):
+    z, low, high = srng.bernoulli(0.5), srng.normal(0, 1), srng.normal(3, 1, name="high")
+    post = sg.infer(realized={at.stack([low, high])[z]: 1.5})
+    assert sorted(post) == ["bernoulli_0", "high"]
+    assert_allclose(post[low].mean, 0.75)
+
+
+@pytest.mark.parametrize("unknown_mean", [False, True])
+def test_recover_names_the_draw_with_an_invalid_parameter(srng, unknown_mean):
+    scale, z = srng.halfnormal(), srng.bernoulli(0.5)
+    y = srng.normal(z + srng.laplace() if unknown_mean else z, scale, name="y")
+    with pytest.raises(sg.ModelError, match="'y'.*draw 2"):
+        sg.recover(z, realized={y: 0}, draws={scale: [1, 2, -1]}, seed=0)
+
+
+def test_warm_lookups_build_no_graph(srng, monkeypatch):
+    xs, zs = sg.markov_chain(lambda x: srng.normal(x), srng.normal(), 3), chain(srng, 3)
+    realized = {srng.normal(xs): [1, 2, 0], srng.normal(zs): [1, 0, 0]}
+
+    def ask():
+        post = sg.infer(realized=realized)
+        return [post[xs].mean, post.filtered(xs).sd, post.filtered(zs).mean, post.joint(zs)[:, 0]]
+
+    first = ask()
+    monkeypatch.delattr(aesara.graph.basic.Apply, "__init__")
+    assert_array_equal(ask(), first)
+
+
 def test_only_variables_and_names_are_keys(srng):
     post = sg.infer(srng.bernoulli(0.5))
     assert 3 not in post and None not in post.sample(1)

@@ -175,12 +175,9 @@ class Answers:
 
     def affords(self, layout: Layout, expressions: Sequence[TensorVariable]) -> bool:
         """Whether the joint beliefs of the entries that `expressions` read are cheap enough."""
-        try:
-            lifted = [layout.lifter(expression) for expression in expressions]
-        except TooLarge:
-            return False
         room = max(_JOINT_CELLS / len(self.solution.log_weights), 8 * layout.cells)
-        return all(len(x.axes) < 2 or math.prod(x.shape) * x.points <= room for x in lifted)
+        key = ("joint cells", *expressions)
+        return layout.cached(key, partial(_joint_cells, layout, expressions)) <= room
 
     def _with_bias(self, estimate: Estimate) -> Estimate:
         return replace(estimate, error=self.solution.error_of(estimate))
@@ -236,6 +233,14 @@ class Answers:
         draws, count, share = self._kept_draws
         (values,) = self.evaluate(draws, [expression])
         return np.broadcast_to(values, (count, *values.shape[1:])), share
+
+
+def _joint_cells(layout: Layout, expressions: Sequence[TensorVariable]) -> float:
+    try:
+        lifted = [layout.lifter(expression) for expression in expressions]
+    except TooLarge:
+        return math.inf
+    return max((math.prod(x.shape) * x.points for x in lifted if len(x.axes) > 1), default=0)
 
 
 def _states_of(layout: Layout, sites: Sequence[Site]) -> list[LatentStates]:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError, SigmaError
 from aeppl_sigma.inference.lattice.core import Core
 from aeppl_sigma.inference.lattice.draws import Draws
@@ -63,14 +64,24 @@ class SourcePosterior(Posterior):
 
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
-        """The random and the reported variables, except those that are fully observed."""
+        """The random and the reported variables.
+
+        Fully observed ones are left out, and so are the unnamed parts of an observed variable,
+        such as a mixture's components.
+        """
         source = self.guarded.source
         observed = {source.name_of(variable) for variable in source.observed}
-        return [
-            name
-            for name in source.random
-            if name not in observed or self.core.reads(self._translate(name))
-        ]
+        exposed = source.unnamed and source.unnamed & source.exposed(surely=False)
+        parts = {source.names[variable] for variable in exposed}
+        parts -= {source.name_of(variable) for variable in source.reported}
+        data = set(self.core.model.inputs[len(source.free) :])
+
+        def is_listed(name: str) -> bool:
+            if name in observed:
+                return bool(self.core.reads(self._translate(name)))
+            return name not in parts or data.isdisjoint(leaves([self._translate(name)]))
+
+        return list(filter(is_listed, source.random))
 
     def _translate(self, key: Any) -> TensorVariable:
         if not isinstance(key, (str, TensorVariable)):

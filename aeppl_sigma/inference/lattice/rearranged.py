@@ -33,7 +33,7 @@ def rearranged(solution: Solution, expression: TensorVariable) -> Estimate | Non
         entries = ids - numbering.starts[numbering.blocks.index(block)]
         inside = (entries >= 0) & (entries < block.count)
         sources = [np.ravel(x) for x in (own.mean, own.sd, own.error)]
-        sources.append(np.reshape(own.probs, (block.count, len(states))))
+        sources.append(np.asarray(own.probs).reshape(block.count, len(states)))
         for result, source in zip(results, sources):
             result[inside] = source[entries[inside]]
         results = results or [source.take(entries, 0, mode="clip") for source in sources]

@@ -12,6 +12,7 @@ from functools import reduce
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.tensors import Shape, Tensor
+from aeppl_sigma.model.indexing import compact, rearranged
 
 import aesara.tensor as at
 import numpy as np
@@ -77,7 +78,7 @@ class Affine:
         return Affine(
             tuple(1 if isinstance(axis, str) else self.shape[axis] for axis in order),
             tuple(
-                Piece(tn.rearranged(p.columns, longer), tn.shuffled(p.weights, longer))
+                Piece(rearranged(p.columns, longer), tn.shuffled(p.weights, longer))
                 for p in self.pieces
             ),
             tn.shuffled(self.offset, order),
@@ -127,7 +128,7 @@ class Affine:
         for piece in self.pieces:
             index = self._index(piece.columns.shape[:-1], positions)
             columns = piece.columns.reshape(-1, piece.terms)[index]
-            columns = np.where(tn.compact(present)[..., None], columns, ABSENT)
+            columns = np.where(compact(present)[..., None], columns, ABSENT)
             columns = _without_unused_terms(columns, piece.terms)
             *outer, terms = tn.shape_of(piece.weights)
             index = self._index(outer, positions)[..., None] * terms + np.arange(terms)
@@ -274,7 +275,7 @@ def _without_unused_terms(columns: np.ndarray, terms: int) -> np.ndarray | None:
     """`columns`, compact on all but the last axis. None if they are all absent."""
     if columns.max(initial=ABSENT) == ABSENT:
         return None
-    columns = tn.compact(columns)
+    columns = compact(columns)
     return np.broadcast_to(columns, (*columns.shape[:-1], terms))
 
 

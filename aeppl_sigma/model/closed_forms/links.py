@@ -9,6 +9,7 @@ from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of
 from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.indexing import compact
 from aeppl_sigma.model.ir import Site
 
 import aesara.tensor as at
@@ -26,7 +27,7 @@ class Link:
     @cached_property
     def _axes(self) -> list[int] | None:
         """The child's axes along which the latent is broadcast, if that is all that happens."""
-        stored = tn.compact(self.entries)
+        stored = compact(self.entries)
         long = [[size for size in shape if size != 1] for shape in (stored.shape, self.shape)]
         if long[0] != long[1] or not np.array_equal(stored.ravel(), np.arange(stored.size)):
             return None
@@ -56,7 +57,7 @@ class Link:
     def spread(self, x: Tensor) -> Tensor:
         """`x`, which broadcasts to the latent's shape, as the child reads it."""
         x = tn.stretched(tn.with_ndim(x, len(self.shape)), self.shape)
-        return tn.at_positions(x, tn.compact(self.entries))
+        return tn.at_positions(x, compact(self.entries))
 
 
 def scattered(values: Tensor, positions: Tensor, shape: tn.Shape) -> Tensor:

@@ -7,6 +7,7 @@ from aeppl_sigma.backend.graphs import as_float, replace
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.structure import MOVES, Structure
 from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.indexing import rearranged
 from aeppl_sigma.model.vectorize import IDENTITIES
 
 import aesara.scalar as aes
@@ -63,7 +64,7 @@ def _rule(structure: Structure, node: Apply, powers: list[Power | None]) -> Powe
     if first is None or any(powers[1:]):
         return None
     if isinstance(op, DimShuffle):
-        entries = tn.rearranged(first.entries, op.new_order)
+        entries = rearranged(first.entries, op.new_order)
     elif isinstance(op, (*IDENTITIES, Alloc, BroadcastTo)):
         entries = np.broadcast_to(first.entries, structure.shape(node.outputs[0]))
     elif isinstance(op, MOVES) and not structure.reads(*node.inputs[1:]):

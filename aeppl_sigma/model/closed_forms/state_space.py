@@ -9,6 +9,7 @@ from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.chain_form import ChainForm, Timed
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain, places
+from aeppl_sigma.model.indexing import compact
 
 import aesara.tensor as at
 import numpy as np
@@ -152,7 +153,7 @@ def _data(form: ChainForm) -> list[Tensor]:
         noise.add_noise(timed, rows, first)
         for reading in timed.readings:
             design.add(reading.weights, rows[:, None], layout.slots_of(reading), first)
-    mask = tn.compact(mask.reshape(steps, count, k).swapaxes(0, 1))
+    mask = compact(mask.reshape(steps, count, k).swapaxes(0, 1))
     return [
         design.tensor(),
         tn.stretched(tn.shuffled(data.tensor(), [0, 1, 2]), (count, steps, k)),

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, float_dtype
+from aeppl_sigma.model.indexing import rearranged
 
 import aesara.tensor as at
 import numpy as np
@@ -81,13 +82,6 @@ def plus(*terms: Tensor) -> Tensor:
     return reduce(lambda a, b: entrywise(at.add, a, b), kept)
 
 
-def rearranged(array: np.ndarray, order: Sequence[int | str]) -> np.ndarray:
-    """``dimshuffle`` for NumPy."""
-    kept = [axis for axis in order if not isinstance(axis, str)]
-    moved = array.transpose(kept + [axis for axis in range(array.ndim) if axis not in kept])
-    return moved.reshape([1 if isinstance(axis, str) else array.shape[axis] for axis in order])
-
-
 def shuffled(x: Tensor, order: Sequence[int | str]) -> Tensor:
     """``x.dimshuffle(order)``."""
     if list(order) == list(range(x.ndim)):
@@ -152,16 +146,6 @@ def concatenated(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     shape = list(shape_of(parts[0]))
     shape[axis] = sum(shape_of(x)[axis] for x in parts)
     return sized(at.join(axis % len(shape), *parts), shape)
-
-
-def compact(array: np.ndarray) -> np.ndarray:
-    """`array` with length 1 along every axis on which it is constant."""
-    for axis, size in enumerate(array.shape):
-        if size > 1 and array.size:
-            first, second = (array[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
-            if (first == second).all() and (array == first).all():
-                array = first
-    return array
 
 
 def numbers(shape: Sequence[int]) -> np.ndarray:

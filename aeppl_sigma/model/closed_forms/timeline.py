@@ -9,6 +9,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
 from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.indexing import compact, rearranged
 
 import numpy as np
 from scipy import sparse
@@ -48,7 +49,7 @@ class Alignment:
 
     def array(self, x: np.ndarray, filler: int) -> np.ndarray:
         """`x` laid out, with `filler` where nothing lies."""
-        x = tn.rearranged(x, self._order(x.ndim))
+        x = rearranged(x, self._order(x.ndim))
         if self.sources is None:
             return x
         return np.concatenate([x, np.full_like(x[:1], filler)])[self.sources]
@@ -131,7 +132,7 @@ class Timeline:
         if not fits.all() or (len(columns) < shape[0] and moving.any()):
             raise NotAChain
         claims = np.broadcast_arrays(series, lags - now - 1, columns)
-        weights = tn.times(piece.weights, as_float(tn.compact(present | (series == ABSENT))))
+        weights = tn.times(piece.weights, as_float(compact(present | (series == ABSENT))))
         each = (*shape[1:], piece.terms)
         weights = tn.stretched(weights, (tn.shape_of(weights)[0], *each))
         return Reading(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.model.indexing import compact, rearranged
 from aeppl_sigma.model.vectorize import broadcast
 
 import aesara.tensor as at
@@ -93,7 +94,7 @@ class Lifted:
         return Lifted(
             shuffle(self.value, [*range(lead), *own]),
             tuple(1 if isinstance(axis, str) else self.shape[axis] for axis in order),
-            tuple(Axis(axis.size, _shuffle_array(axis.ids, order)) for axis in self.axes),
+            tuple(Axis(axis.size, rearranged(axis.ids, order)) for axis in self.axes),
         )
 
     def with_ndim(self, ndim: int) -> "Lifted":
@@ -112,29 +113,13 @@ class Lifted:
         return replace(self, axes=tuple(axes))
 
 
-def _shuffle_array(array: np.ndarray, order: Sequence[int | str]) -> np.ndarray:
-    kept = [axis for axis in order if not isinstance(axis, str)]
-    moved = array.transpose(kept + [axis for axis in range(array.ndim) if axis not in kept])
-    return moved.reshape([1 if isinstance(axis, str) else array.shape[axis] for axis in order])
-
-
 def shuffle(value: TensorVariable, order: Sequence[int | str]) -> TensorVariable:
     """``dimshuffle``, without a node for a constant or for no change."""
     if list(order) == list(range(value.ndim)):
         return value
     if isinstance(value, Constant):
-        return constant(_shuffle_array(value.data, order))
+        return constant(rearranged(value.data, order))
     return value.dimshuffle(list(order))
-
-
-def compact(ids: np.ndarray) -> np.ndarray:
-    """`ids` with length 1 along every axis where it is constant."""
-    for axis, size in enumerate(ids.shape):
-        if size > 1 and ids.size:
-            first = ids.take([0], axis)
-            if (ids.take([1], axis) == first).all() and (ids == first).all():
-                ids = first
-    return ids
 
 
 def _merged(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:

@@ -22,6 +22,7 @@ from aeppl_sigma.model.lifting.lifted import (
     shuffle,
     unify,
 )
+from aeppl_sigma.model.vectorize import register
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -36,15 +37,6 @@ from aesara.tensor.shape import Reshape, Shape, Shape_i
 
 _FOLDED_CELLS = 1 << 16
 _PINNED_STATES = 1 << 12
-
-
-def _register(dispatcher: Any, ops: Sequence[type]) -> Any:
-    def decorate(rule: Any) -> Any:
-        for op in ops:
-            dispatcher.register(op)(rule)
-        return rule
-
-    return decorate
 
 
 class Lifter:
@@ -177,16 +169,16 @@ class Lifter:
     def _dimshuffle(self, op: DimShuffle, node: Apply) -> list[Lifted]:
         return [self._get(node.inputs[0]).shuffled(op.new_order)]
 
-    @_register(_rule, vectorize.IDENTITIES)
+    @register(_rule, *vectorize.IDENTITIES)
     def _identity(self, op: Op, node: Apply) -> list[Lifted]:
         x = self._get(node.inputs[0])
         return [replace(x, value=op(x.value)) if isinstance(op, vectorize.ViewOp) else x]
 
-    @_register(_rule, (Shape, Shape_i))
+    @register(_rule, Shape, Shape_i)
     def _shape_of(self, op: Op, node: Apply) -> list[Lifted]:
         return [self._get(constant(self.model.examples.value(node.outputs[0])))]
 
-    @_register(_rule, (Alloc, BroadcastTo))
+    @register(_rule, Alloc, BroadcastTo)
     def _alloc(self, op: Op, node: Apply) -> list[Lifted]:
         shape = self._shape(node.outputs[0])
         return [replace(self._get(node.inputs[0]).with_ndim(len(shape)), shape=shape)]
@@ -196,7 +188,7 @@ class Lifter:
         x = moves.reshape(self._get(node.inputs[0]), self._shape(node.outputs[0]))
         return [self.limits.stored(x)]
 
-    @_register(_rule, (Join, MakeVector))
+    @register(_rule, Join, MakeVector)
     def _join(self, op: Op, node: Apply) -> list[Lifted]:
         output = node.outputs[0]
         if isinstance(op, MakeVector):
@@ -212,7 +204,7 @@ class Lifter:
         axis = int(at.get_scalar_constant_value(node.inputs[0])) % output.ndim
         return [self.limits.stored(moves.join(parts, axis, output.dtype))]
 
-    @_register(_rule, indexing.READS)
+    @register(_rule, *indexing.READS)
     def _read(self, op: Op, node: Apply) -> list[Lifted]:
         x = self._get(node.inputs[0])
         try:
@@ -233,7 +225,7 @@ class Lifter:
                 indices.append(padded(index, left, right))
         return [moves.gather(x, indices, self._shape(node.outputs[0]), self.limits)]
 
-    @_register(_rule, indexing.WRITES)
+    @register(_rule, *indexing.WRITES)
     def _write(self, op: Any, node: Apply) -> list[Lifted]:
         x, y = self._get(node.inputs[0]), self._get(node.inputs[1])
         if any(variable in self._lifted for variable in node.inputs[2:]):
@@ -251,7 +243,7 @@ class Lifter:
         (result,) = self._elementwise(at.switch, [self._get(constant(hits > 0)), placed, x])
         return [replace(result, value=result.value.astype(node.outputs[0].dtype))]
 
-    @_register(_rule, vectorize.ALONG_AXES)
+    @register(_rule, *vectorize.ALONG_AXES)
     def _along(self, op: Op, node: Apply) -> list[Lifted]:
         along = vectorize.axes_of(node)
         if along is None:

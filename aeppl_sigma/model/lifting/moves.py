@@ -8,13 +8,13 @@ from typing import Any
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.model import indexing
+from aeppl_sigma.model.indexing import compact
 from aeppl_sigma.model.lifting.lifted import (
     FREE,
     Axis,
     Lifted,
     Limits,
     aligned,
-    compact,
     separate,
     shuffle,
     unify,

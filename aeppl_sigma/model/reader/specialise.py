@@ -11,6 +11,7 @@ from aeppl_sigma.model.laws import Check
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
 from aeppl_sigma.model.reader.lookups import Lookups
 from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
+from aeppl_sigma.model.vectorize import register
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -46,15 +47,6 @@ _SHAPING_INPUTS: dict[type, slice] = {
     TopKOp: _AFTER_FIRST,
 }
 """The inputs whose values decide the shapes of the outputs, for Ops without a rule."""
-
-
-def _register(dispatcher: Any, *ops: type) -> Any:
-    def decorate(rule: Any) -> Any:
-        for op in ops:
-            dispatcher.register(op)(rule)
-        return rule
-
-    return decorate
 
 
 class Specialiser:
@@ -138,7 +130,7 @@ class Specialiser:
             op = basic.ARange(wide(op.dtype))
         return self.builder.apply(op, inputs)
 
-    @_register(_rule, Elemwise, aes.ScalarOp)
+    @register(_rule, Elemwise, aes.ScalarOp)
     def _elemwise(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         builder, op = self.builder, getattr(op, "scalar_op", op)
         if isinstance(op, aes.Identity):
@@ -157,7 +149,7 @@ class Specialiser:
     def _dimshuffle(self, op: DimShuffle, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         return [self.builder.shuffle(inputs[0], op.new_order)]
 
-    @_register(
+    @register(
         _rule, basic.ScalarFromTensor, basic.TensorFromScalar, DeepCopyOp, DiracDelta, Unbroadcast
     )
     def _identity(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
@@ -178,7 +170,7 @@ class Specialiser:
                 raise ValueError("the shape is not the specified one")
         return [x]
 
-    @_register(_rule, Shape, Shape_i)
+    @register(_rule, Shape, Shape_i)
     def _shape(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         shape = np.array(self.builder.shape(inputs[0]), "int64")
         return [constant(shape[op.i] if isinstance(op, Shape_i) else shape)]
@@ -189,7 +181,7 @@ class Specialiser:
         stand_in = np.empty(self.builder.shape(x), np.dtype([]))  # of no bytes
         return [self.builder.reshape(x, stand_in.reshape(self._fixed(sizes, "A shape")).shape)]
 
-    @_register(_rule, basic.Alloc, basic.AllocEmpty, extra_ops.BroadcastTo)
+    @register(_rule, basic.Alloc, basic.AllocEmpty, extra_ops.BroadcastTo)
     def _alloc(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         if isinstance(op, basic.AllocEmpty):
             inputs = [constant(0, wide(op.dtype)), *inputs]
@@ -204,7 +196,7 @@ class Specialiser:
     def _vector(self, op: basic.MakeVector, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         return [self.builder.vector(inputs, wide(op.dtype))]
 
-    @_register(_rule, basic.AllocDiag, basic.ExtractDiag, extra_ops.Repeat)
+    @register(_rule, basic.AllocDiag, basic.ExtractDiag, extra_ops.Repeat)
     def _gather(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         """Ops that only copy entries, or fill in zeros, as gathers, which keep plates apart."""
         builder, (x, *others) = self.builder, inputs
@@ -225,7 +217,7 @@ class Specialiser:
         index = self.lookups.index_of(index)
         return [self.lookups.read(choices, [index, *(other[0] for other in others)])]
 
-    @_register(_rule, at.math.MatMul, BatchedDot)
+    @register(_rule, at.math.MatMul, BatchedDot)
     def _matmul(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         builder, (a, b) = self.builder, inputs
         batch = int(isinstance(op, BatchedDot))
@@ -260,11 +252,11 @@ class Specialiser:
     def _make_slice(self, op: MakeSlice, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         return Apply(op, inputs, [node.outputs[0].type.make_variable()]).outputs
 
-    @_register(_rule, *READS)
+    @register(_rule, *READS)
     def _read(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         return [self.lookups.read(inputs[0], self.lookups.indices(node, inputs))]
 
-    @_register(_rule, *WRITES)
+    @register(_rule, *WRITES)
     def _write(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         indices, add = self.lookups.indices(node, inputs), not op.set_instead_of_inc
         if add and getattr(op, "ignore_duplicates", False):
