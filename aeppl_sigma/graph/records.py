@@ -35,6 +35,8 @@ class GraphVariable:
         *event_shape)`` values, which `states` then number. Otherwise None.
     log_densities
         The log sampling densities of the particles, ``(size,)`` or ``(*batch_shape, size)``.
+    origin
+        In the graph of an Aesara model, the random variable that it stands for.
     """
 
     states: Sequence[Any]
@@ -42,6 +44,7 @@ class GraphVariable:
     particles: np.ndarray | None = None
     log_densities: np.ndarray | None = None
     event_shape: tuple[int, ...] = ()
+    origin: TensorVariable | None = None
 
     @property
     def block(self) -> Block:
@@ -65,10 +68,14 @@ class GraphVariable:
 
 
 def find_variable(variables: Mapping[str, GraphVariable], key: Any) -> GraphVariable:
-    """The variable for a name or a node, or a `ModelError` that offers the nearest name."""
+    """The variable for a name, a node or an origin, or a `ModelError` with the nearest name."""
     name = getattr(key, "name", key)
-    if isinstance(name, str) and name in variables:
-        return variables[name]
+    found = variables.get(name) if isinstance(name, str) else None
+    if isinstance(key, TensorVariable) and (found is None or found.origin not in (None, key)):
+        # A model's variables may have no name, or the same one.
+        found = next((each for each in variables.values() if each.origin is key), None)
+    if found is not None:
+        return found
     raise ModelError(f"The graph has no variable {key!r}. {suggestion(name, variables)}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from aeppl_sigma.backend import graphs
@@ -70,6 +71,8 @@ def factor_graph(
     guessed = [x for x, symbol in zip(model.inputs, query.source.free) if symbol in unknown]
     graph.adaptive = adaptive or bool(Dependence(guessed)(*(guard for guard, _ in model.guards)))
     _fill(graph, layout, arguments, symbols)
+    for name, variable in graph.variables.items():
+        graph.variables[name] = replace(variable, origin=query.source.variables.get(name))
     graph.read_version = graph.version
     return graph
 

@@ -293,6 +293,19 @@ def test_a_graph_has_the_current_states_and_its_own_data(srng):
     assert_allclose(sg.infer(graph, potentials=at.constant(1.0)).log_evidence, before + 1)
 
 
+@pytest.mark.parametrize("name", ["x", None])
+@pytest.mark.parametrize("method", [None, sg.Loopy()])
+def test_a_graph_tells_variables_of_one_name_apart(srng, name, method):
+    x, y, z = (srng.bernoulli(p, name=name) for p in (0.2, 0.7, 0.4))
+    graph = sg.factor_graph(x, y, z)
+    post = sg.infer(graph, realized={z: [0, 1]}, method=method)
+    assert_allclose([post[v].mean for v in (x, y, z)], [[0.2, 0.2], [0.7, 0.7], [0, 1]])
+    graph.add_factor([y], np.log([7, 3]))
+    post = sg.infer(graph, realized={z: 1}, method=method)
+    assert_allclose([post[v].mean for v in (x, y, z)], [0.2, 0.5, 1])
+    assert y in post and post.mode()[z] == 1
+
+
 def test_a_graph_with_guessed_sizes_is_not_used_as_it_stands(srng):
     n = at.lscalar("n")
     graph = sg.factor_graph(srng.binomial(n, 0.5, name="k"))

@@ -64,8 +64,9 @@ class GraphPosterior(Posterior):
         return marginal_of(variable, probs.reshape(shape))
 
     def __contains__(self, key: object) -> bool:
-        name = getattr(key, "name", key)
-        return isinstance(name, str) and name in self._engine.layout.variables
+        if isinstance(key, str):
+            return key in self._engine.layout.variables
+        return super().__contains__(key)
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
