@@ -138,7 +138,7 @@ class _Summed(transforms.RVTransform):
 
 
 def _blank(name: str, kind: str) -> Marginal:
-    from aeppl_sigma.measurable.double_use import guard_aeppl  # it imports this module
+    from aeppl_sigma.measurable.safeguard import guard_aeppl  # it imports this module
 
     guard_aeppl()  # here, since a process may come by its marginals through a pickle
     # The identity is text: `UnmeasurableMeta` compares hashes, and those of -1 and -2 are equal.

@@ -5,10 +5,10 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.inference.methods import Method, as_method
-from aeppl_sigma.measurable.double_use import SingleUse
 from aeppl_sigma.measurable.marginal_op import Marginal, is_random
 from aeppl_sigma.measurable.marginals import sum_out
 from aeppl_sigma.measurable.rewiring import Closures, rewire
+from aeppl_sigma.measurable.safeguard import Safeguard, require_own_values
 from aeppl_sigma.measurable.structure import Region
 from aeppl_sigma.model.reader.walks import maker, twin
 
@@ -48,13 +48,14 @@ def marginal_rewriter(method: Method | None = None, seed: Any = None) -> GraphRe
     return MarginalRewriter(method, seed)
 
 
-class MarginalRewriter(SingleUse):
+class MarginalRewriter(Safeguard):
     """Leaves aeppl only plain scalar distributions of valued parents, and marginals."""
 
     def __init__(self, method: Method | None, seed: Any) -> None:
         self.method, self.seed = method, seed
 
     def apply(self, fgraph: FunctionGraph) -> None:
+        require_own_values(fgraph)
         # aeppl binds a variable once as an output and once more for its readers.
         bound = {output.owner.inputs[1]: output.owner.inputs[0] for output in fgraph.outputs}
 

@@ -1,12 +1,12 @@
-"""A draw that a marginal has taken in cannot also stand outside it."""
-
 import aeppl_sigma as sg
+from aeppl_sigma.backend.evaluator import toposort
 
 import aeppl
 import aesara
 import aesara.tensor as at
 import numpy as np
 import pytest
+from aeppl.transforms import DEFAULT_TRANSFORM, TransformValuesRewrite
 from scipy import stats
 
 from tests.measurable.helpers import DATA, WEIGHTS, mixture_log_likelihood, run
@@ -65,3 +65,41 @@ def test_a_shape_is_no_use_of_a_draw(srng):
     logp, values = aeppl.joint_logprob(*pair)
     expected = mixture_log_likelihood(DATA, [0, 1]) + stats.norm.logpdf(DATA).sum()
     assert run(logp, [*values, n], [DATA, DATA, 4]) == pytest.approx(expected)
+
+
+def test_scoring_siblings_under_a_hierarchy_changes_no_graph(srng, z):
+    k, top = srng.categorical(WEIGHTS), srng.exponential(1)
+    sd = srng.gamma(2, top)
+    mean = srng.normal(0, sd)
+    originals = srng.lognormal(z + mean + k, 2 * sd), srng.normal(z * mean, sd)
+    a, b = sg.marginalize(*originals, over=z)
+    before = [(node, node.op, list(node.inputs)) for node in toposort([*originals, a, b])]
+
+    x, states = DATA[:, None], np.arange(2)
+    joint = stats.norm(states + 1.5, 6).pdf(x) * stats.norm(states * 0.5, 3).pdf(x)
+    expected = np.log(joint @ WEIGHTS).sum() + np.log(0.7) + stats.norm(0, 3).logpdf(0.5)
+    expected += stats.expon.logpdf(2) + stats.gamma(2, scale=0.5).logpdf(3) + np.log(2 * 3)
+    values = {a: DATA, b: DATA, k: 1, top: np.log(2), sd: np.log(3), mean: 0.5}
+    for order in (list(values), list(values)[::-1]):
+        rewrite = TransformValuesRewrite(dict.fromkeys([a, top, sd], DEFAULT_TRANSFORM))
+        logp, variables = aeppl.joint_logprob(*order, extra_rewrites=rewrite)
+        assert run(logp, variables, [values[x] for x in order]) == pytest.approx(expected)
+    assert before == [(node, node.op, node.inputs) for node in toposort([*originals, a, b])]
+
+
+def test_one_constant_cannot_be_the_value_of_two_variables(srng, z):
+    pair, data = (srng.normal(z), srng.normal(z)), at.as_tensor(DATA)
+    for keys, rewriter in [(sg.marginalize(*pair, over=z), None), (pair, sg.marginal_rewriter())]:
+        with pytest.raises(sg.ModelError, match="same constant"):
+            aeppl.joint_logprob(realized=dict.fromkeys(keys, data), ir_rewriter=rewriter)
+
+
+def test_scans_with_values_above_and_below_a_marginal(srng, z):
+    drift = srng.normal()
+    xs, _ = aesara.scan(lambda x, d: srng.normal(x + d), None, [np.float64(0)], [drift], n_steps=4)
+    y = sg.marginalize(srng.normal(z + xs[np.array([0, 0, 1, 3])]), over=z)
+    ws, _ = aesara.scan(srng.normal, sequences=[y])
+    expected = mixture_log_likelihood(DATA - [1, 1, 2, 4], [0, 1]) + stats.norm.logpdf(1)
+    expected += 8 * stats.norm.logpdf(0)
+    found = run(*aeppl.joint_logprob(ws, y, xs, drift), [DATA, DATA, [1, 2, 3, 4], 1])
+    assert found == pytest.approx(expected)
