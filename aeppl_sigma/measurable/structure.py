@@ -10,7 +10,6 @@ from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.reader.walks import age, maker
 
 import aesara.scalar as aes
-import networkx as nx
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.ifelse import IfElse
 from aesara.tensor.basic import AllocEmpty, Join, MakeVector
@@ -156,6 +155,8 @@ class Region:
 
     def groups(self) -> list[list[Variable]]:
         """The children, split into sets that are independent given their parents."""
+        import networkx as nx  # slow to import
+
         links = nx.Graph()
         for child in self.children:
             links.add_node(child)

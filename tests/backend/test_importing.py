@@ -10,7 +10,7 @@ flags = os.environ.get("AESARA_FLAGS")
 import aeppl_sigma, aesara
 assert gc.isenabled() and not gc.get_freeze_count()
 assert os.environ.get("AESARA_FLAGS") == flags
-assert not {"jax", "tqdm", "matplotlib", "pandas"} & set(sys.modules)
+assert not {"jax", "tqdm", "matplotlib", "pandas", "networkx"} & set(sys.modules)
 print(aesara.config.blas__ldflags)
 """
 

@@ -53,16 +53,3 @@ def log_odds(p: TensorVariable) -> TensorVariable | None:
             if is_scalar(one, 1) and (negated := log_argument(odds)) is not None:
                 return -negated
     return None
-
-
-def log0_argument(x: TensorVariable) -> TensorVariable | None:
-    """p, if `x` is ``special.log0(p)``. The probability tables of laws have p >= 0."""
-    if not isinstance(_maker(x), aes.Switch):
-        return None
-    positive, logged, otherwise = x.owner.inputs
-    if not isinstance(_maker(logged), aes.Log) or not is_scalar(otherwise, -np.inf):
-        return None
-    guarded = logged.owner.inputs[0]
-    if isinstance(_maker(guarded), aes.Switch) and guarded.owner.inputs[0] is positive:
-        return guarded.owner.inputs[1]
-    return None
