@@ -42,7 +42,7 @@ def log_evidence(
 
     Examples
     --------
-    >>> import aesara, aesara.tensor as at
+    >>> import aesara, aesara.tensor as at, numpy as np
     >>> srng, p = at.random.RandomStream(0), at.dscalar("p")
     >>> y = srng.bernoulli(at.switch(srng.bernoulli(p), 0.75, 0.25))
     >>> logp = log_evidence(realized={y: 1})

@@ -210,3 +210,15 @@ def test_a_datum_outside_its_support_is_pointed_out():
     answer = srng.bernoulli(at.sigmoid(srng.normal(size=3)), name="answer")
     with pytest.raises(sg.ImpossibleEvidence, match=r"'answer'.*value 2 at \[1\] is above"):
         sg.infer(realized={answer: [1, 2, 1]})
+
+
+def test_a_common_mean_does_not_tie_named_groups_together():
+    srng = at.random.RandomStream(0)
+    mu, tau = srng.normal(0, 2, name="mu"), srng.halfnormal(0, 1, name="tau")
+    counts = np.random.default_rng(0).poisson(3, 12)
+    named = sg.infer(
+        realized={srng.poisson(at.exp(srng.normal(mu, tau))): n for n in counts}, seed=0
+    )
+    plate = sg.infer(realized={srng.poisson(at.exp(srng.normal(mu, tau, size=12))): counts}, seed=0)
+    assert "mu, tau: approximate" in repr(named.plan)
+    assert named.log_evidence == pytest.approx(plate.log_evidence, abs=0.05)

@@ -137,3 +137,12 @@ def test_far_counts_are_found_behind_another_explanation():
     expected = special.logsumexp((k + 1) * np.log(0.5) + stats.norm.logpdf(300, k))
     assert sg.infer(realized={y: 300.0}).log_evidence == pytest.approx(expected)
     assert compile_graph([], [sg.log_evidence(realized={y: 300.0})])()[0] == pytest.approx(expected)
+
+
+def test_a_window_covers_every_joint_state_of_the_parents():
+    srng = at.random.RandomStream(0)
+    a, b = srng.bernoulli(0.5), srng.bernoulli(0.5)
+    y = srng.normal(srng.poisson(at.switch(a > b, 900.0, 2.0)), 1000)
+    n = np.arange(2000)
+    far, near = stats.poisson.pmf(n, [[900], [2]]) @ stats.norm.pdf(450, n, 1000)
+    assert sg.infer(realized={y: 450.0})[a].mean == pytest.approx((far + near) / (far + 3 * near))

@@ -6,8 +6,9 @@ from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
+from aeppl_sigma.inference.lattice.states import bind_states, spans_of
 from aeppl_sigma.model.ir import Site
-from aeppl_sigma.model.lifting import Lifted, Lifter, moves
+from aeppl_sigma.model.lifting import Entangled, Lifted, Lifter, moves
 from aeppl_sigma.model.lifting.lifted import Axis
 from aeppl_sigma.model.vectorize import broadcast
 
@@ -17,7 +18,9 @@ from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
 _SCENARIOS = 8
-"""Finite parents run through their states together, so that a guess covers all of a mixture."""
+"""Where finite parents have too many joint states, they run through their own in step."""
+
+_LATTICE_CELLS = 1e7
 
 Guess = tuple[TensorVariable, TensorVariable]
 
@@ -25,9 +28,26 @@ Guess = tuple[TensorVariable, TensorVariable]
 def guesses(core: Core, sites: Sequence[Site], known: Mapping[Variable, Lifted]) -> list[Guess]:
     """A centre and a spread for the coordinates or counts of `sites`, each ``(rows, entries)``.
 
-    Parents sit at their own centres, unless `known` gives their coordinates for each row.
+    It covers all states of finite parents. The others sit at their own centres, unless `known`
+    gives their coordinates for each row.
     """
-    lifter, scenario = Lifter(core.model, np.inf), placeholder(())
+    parents = core.ancestors(*(param for site in sites for param in site.law.params))
+    finite = [site for site in parents if is_discrete(site)]
+    states = {site: span.whole for site, span in spans_of(core, finite).items() if span.whole}
+    try:
+        return _guesses(core, sites, known, states, _LATTICE_CELLS)
+    except Entangled:
+        return _guesses(core, sites, known, {}, np.inf)
+
+
+def _guesses(
+    core: Core,
+    sites: Sequence[Site],
+    known: Mapping[Variable, Lifted],
+    states: Mapping[Site, range],
+    max_cells: float,
+) -> list[Guess]:
+    lifter, scenario = Lifter(core.model, max_cells), placeholder(())
     core.model.examples.values[scenario] = as_float(0.5).data
     levels = as_float([(np.arange(_SCENARIOS) + 0.5) / _SCENARIOS])
     axis = Axis(_SCENARIOS, lifter.numbering.add(Block("scenario", (), _SCENARIOS)))
@@ -47,6 +67,10 @@ def guesses(core: Core, sites: Sequence[Site], known: Mapping[Variable, Lifted])
     found: dict[Site, tuple[Lifted, ...]] = {}
     for site in core.ancestors(*(site.latent for site in sites)):
         shape = shape_of(site)
+        if site in states:
+            bind_states(lifter, site, states[site])
+            placed.add(site.latent)
+            continue
         if is_discrete(site):
             centre, spread, value = _count_guess(site, scenario)
             found[site] = lift(centre, shape), lift(spread, shape)
@@ -76,12 +100,12 @@ def _count_guess(site: Site, scenario: TensorVariable) -> tuple[TensorVariable, 
 
 
 def _envelope(centre: Lifted, spread: Lifted) -> Guess:
-    """One centre and spread that cover all scenarios."""
+    """One centre and spread that cover the whole lattice."""
     count = int(np.prod(centre.shape))
     middle, width = (moves.reshape(x, (count,)).value for x in (centre, spread))
     if spread.axes:
-        width = width.max(1)
-    if centre.axes:
-        high, low = middle.max(1), middle.min(1)
+        width = width.max(list(range(1, spread.lead)))
+    if lattice := list(range(1, centre.lead)):
+        high, low = middle.max(lattice), middle.min(lattice)
         middle, width = (high + low) / 2, width + (high - low) / 2
     return broadcast(as_float(middle), (1, count)), broadcast(as_float(width), (1, count))

@@ -167,6 +167,11 @@ def design_for(
         return Design(Core(model, closed_forms=False, whole=True), [], memory)
     core = Core(model, closed_forms=not isinstance(method, Lattice))
     shared = _obviously_global(core)
+    if core.conditionals and _dimension(core, shared) > _ALL_GLOBAL:
+        # Summing out a common mean ties together latents that were independent given it.
+        other = _without_last_closed_form(core)
+        if _dimension(other, fewer := _obviously_global(other)) < _dimension(core, shared):
+            core, shared = other, fewer
     while True:
         if isinstance(method, Exact) and core.continuous:
             raise ModelError(
@@ -190,12 +195,15 @@ def design_for(
                     _check_reach(core, [*shared, *culprits])
                     raise
                 # A closed form can tie together the plate of latents that it depends on.
-                skip = core.skip | {site.latent for site in core.conditionals[-1].sites}
-                core = Core(model, True, skip)
+                core = _without_last_closed_form(core)
                 shared = _obviously_global(core)
                 continue
         chosen = {*shared, _smallest(core, culprits)}
         shared = [site for site in core.continuous if site in chosen]
+
+
+def _without_last_closed_form(core: Core) -> Core:
+    return Core(core.model, True, core.skip | {s.latent for s in core.conditionals[-1].sites})
 
 
 def _dimension(core: Core, sites: Iterable[Site]) -> int:
