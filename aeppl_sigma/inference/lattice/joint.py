@@ -13,6 +13,7 @@ import numpy as np
 
 _MAX_STARTS = 4096
 _CHEAP_CELLS = 5000
+_CHEAP_WORK = 1.2e7
 _CHEAP_ROWS = 1 << 14
 _MAX_MODES = 128
 _SD_ERROR = 0.02
@@ -120,9 +121,10 @@ class JointParticles:
         layout = self.target.layout
         replicates = 8 if layout.locals else 16
         usual: float = _FIRST_ROWS[min(layout.dimension, len(_FIRST_ROWS)) - 1]
-        if layout.dimension > 2:
+        if layout.dimension > 1:
             # Where rows are cheap, many of them notice thin tails that few would miss.
-            usual = max(usual, min(_CHEAP_ROWS, _SD_CELLS / 30 / (layout.cells + proposal.cost)))
+            cheap = _CHEAP_WORK * min(layout.dimension - 1, 3) / (layout.cells + proposal.cost)
+            usual = max(usual, min(_CHEAP_ROWS, cheap))
         total = fixed_rows or _power_of_two(np.clip(self._affordable / 16, 256, usual))
         most_components, adapted = 24 + len(proposal.shares), False
         while True:

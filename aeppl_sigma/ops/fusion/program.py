@@ -107,7 +107,7 @@ class Layout:
             if any(like == 1 and frame != 1 and extra != 1 for frame, like, extra in spans):
                 raise ValueError(
                     "A gradient is broadcast along an axis that has length 1 only at run time. "
-                    "Declare that length, for example with at.specify_broadcastable."
+                    "Declare that length, for example with at.specify_shape."
                 )
             cells = self._span(output.like + output.extra)
         return tuple(n if axis in output.labels else 1 for axis, n in enumerate(cells))
