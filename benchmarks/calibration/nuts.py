@@ -105,7 +105,11 @@ def bridge(points: np.ndarray, log_density, rng: np.random.Generator) -> tuple[f
     """
     fitting, kept = np.array_split(points, 2, axis=1)
     fitting = np.concatenate(fitting)
-    normal = stats.multivariate_normal(fitting.mean(0), np.cov(fitting.T))
+    # A full covariance from too few draws overlaps the posterior nowhere, and biases the result.
+    full = len(fitting) > 20 * fitting.shape[1]
+    normal = stats.multivariate_normal(
+        fitting.mean(0), np.cov(fitting.T) if full else fitting.var(0)
+    )
     proposed = normal.rvs(kept.shape[:2], rng).reshape(kept.shape)
     own, other = (log_density(x) - normal.logpdf(x) for x in (kept, proposed))
     other = np.where(np.isnan(other), -np.inf, other)
