@@ -65,8 +65,13 @@ class Evaluator:
         self._function = self._generate()
 
     def __call__(self, *values: Any) -> list[Any]:
-        with np.errstate(all="ignore"):
+        # This is `np.errstate(all="ignore")`, which takes as long as a small graph does.
+        old = np.geterrobj()
+        np.seterrobj([old[0], 0, old[2]])
+        try:
             return self._function(*values)
+        finally:
+            np.seterrobj(old)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.inputs, self.outputs)

@@ -132,6 +132,7 @@ def as_input(variable: Any, value: Any) -> np.ndarray:
         converted = array.astype(variable.dtype)
         if converted.dtype.kind != "f" and not np.array_equal(array, converted):
             raise TypeError(f"it does not fit the dtype {variable.dtype}")
-        return variable.type.filter(converted)
+        unconstrained = variable.type.shape == (None,) * converted.ndim
+        return converted if unconstrained else variable.type.filter(converted)
     except (TypeError, ValueError) as error:
         raise ModelError(f"Invalid value for the input {variable}: {error}.") from error

@@ -1,5 +1,6 @@
 """Weighted averages over the rows, with their errors from independent replicates."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -33,14 +34,19 @@ class Rows:
         log_proposal = np.broadcast_to(log_proposal, len(points))
         return cls(points, log_proposal, rng.integers(1 << 62, size=replicates))
 
+    def grids(self, target: Target, replicate: int) -> Grids:
+        """The local grids of one replicate."""
+        layout = target.layout
+        return (
+            layout.new_grids(np.random.default_rng(self.seeds[replicate])) if layout.locals else []
+        )
+
     def batches(self, target: Target) -> Iterator[tuple[slice, Grids]]:
         """Ranges of rows that can run together, and their grids."""
         shares = len(self.seeds) if target.layout.locals else 1
         length = len(self.points) // shares
-        for share, seed in zip(range(shares), self.seeds):
-            grids = (
-                target.layout.new_grids(np.random.default_rng(seed)) if target.layout.locals else []
-            )
+        for share in range(shares):
+            grids = self.grids(target, share)
             for chunk in target.chunks(length):
                 start = share * length
                 yield slice(start + chunk.start, start + min(chunk.stop, length)), grids
@@ -155,7 +161,19 @@ def average(
         (*weigh, *readouts), lambda: [*weigh, *(x for each in readouts for x in each.outputs)]
     )
     ends = list(accumulate([len(weigh), *(len(readout.outputs) for readout in readouts)]))
+
+    def read(results: Sequence[np.ndarray]) -> Iterator[Reading]:
+        return (r.read(results[a:b]) for r, a, b in zip(readouts, ends, ends[1:]))
+
     replicates, count = len(rows.seeds), len(rows.points)
+    if count == 1:
+        results = target.call(program, target.with_proposals(rows.points), rows.grids(target, 0))
+        found = results[0] - rows.log_proposal if log_weights is None else log_weights
+        if not readouts or not math.isfinite(found[0]):
+            return found, []
+        with np.errstate(all="ignore"):
+            return found, list(map(exactly, read(results)))
+
     found = np.empty(count) if log_weights is None else log_weights
     sums: list[_Sums] = []
     totals, top = np.zeros(replicates), -np.inf
@@ -168,9 +186,6 @@ def average(
             own = np.where(found[chunk] < np.inf, found[chunk], -np.inf)
             if not readouts or not own.max() > max(top - 200, -np.inf):
                 continue
-            readings = (r.read(results[a:b]) for r, a, b in zip(readouts, ends, ends[1:]))
-            if count == 1:
-                return found, [exactly(reading) for reading in readings]
             if own.max() > top:
                 factor, top = np.exp(top - own.max()), own.max()
                 totals *= factor
@@ -182,7 +197,7 @@ def average(
             shares = slice(labels[0], labels[-1] + 1)
             weights = np.exp(own[used] - top) * (labels == np.arange(replicates)[shares, None])
             totals[shares] += weights.sum(1)
-            for position, reading in enumerate(readings):
+            for position, reading in enumerate(read(results)):
                 if position == len(sums):
                     sums.append(_Sums(replicates, reading, own))
                 sums[position].add(reading, used if len(used) < len(own) else ..., weights, shares)

@@ -69,7 +69,7 @@ class Validity:
     def check_states(self, values: Sequence[Any]) -> None:
         """Raise `ModelError` for the first exhaustive check that fails."""
         for (name, check, _), holds in zip(self.exhaustive, self._evaluate(*values)):
-            if not holds.all():
+            if np.count_nonzero(holds) < holds.size:
                 # The model's own message can say where an input is at fault.
                 replace(self._core.model, checks=[(name, check)]).validate(values)
                 raise ModelError(f"Invalid value for {name!r}: {check.demand}, in every state.")

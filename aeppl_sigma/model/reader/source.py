@@ -105,8 +105,9 @@ class Source:
 
     def name_of(self, variable: Variable) -> str:
         """The name under which `variables` lists this variable, or else a description."""
-        with forgetting(*self.tables):
-            (flat,) = self.flatten([variable])
+        if (flat := self.flatten.flat.get(variable)) is None:
+            with forgetting(*self.tables):
+                (flat,) = self.flatten([variable])
         return self.names.get(flat) or variable.name or str(variable)
 
     def find(self, name: str) -> Variable:

@@ -48,9 +48,8 @@ class Translator:
         if variable not in self._recent:
             with forgetting(*source.tables):
                 (flat,) = source.flatten([variable])
-                if flat in self._new:
-                    return self._known([flat])[0]
-                self._recent[variable] = self._rebuild(flat)
+                known = flat in self._new
+                self._recent[variable] = self._known([flat])[0] if known else self._rebuild(flat)
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)
         return self._recent[variable]
