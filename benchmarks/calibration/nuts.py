@@ -106,10 +106,9 @@ def bridge(points: np.ndarray, log_density, rng: np.random.Generator) -> tuple[f
     fitting, kept = np.array_split(points, 2, axis=1)
     fitting = np.concatenate(fitting)
     # A full covariance from too few draws overlaps the posterior nowhere, and biases the result.
-    full = len(fitting) > 20 * fitting.shape[1]
-    normal = stats.multivariate_normal(
-        fitting.mean(0), np.cov(fitting.T) if full else fitting.var(0)
-    )
+    covariances = [np.cov(fitting.T), fitting.var(0)][: 1 + (len(fitting) < 20 * fitting.shape[1])]
+    normals = [stats.multivariate_normal(fitting.mean(0), each) for each in covariances]
+    normal = max(normals, key=lambda each: each.logpdf(kept).mean())
     proposed = normal.rvs(kept.shape[:2], rng).reshape(kept.shape)
     own, other = (log_density(x) - normal.logpdf(x) for x in (kept, proposed))
     other = np.where(np.isnan(other), -np.inf, other)

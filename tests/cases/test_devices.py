@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import aeppl_sigma as sg
+from aeppl_sigma.ops.jax import jax_function
 
 import aesara
 import aesara.tensor as at
 import cloudpickle
+import jax.export
 import numpy as np
 import pytest
 
@@ -72,9 +74,11 @@ def test_the_evidence_and_its_gradient_under_the_jax_linker():
     z = srng.categorical([0.3, 0.7], size=data.shape[0])
     logp = sg.log_evidence(realized={srng.normal(means[z], 1): data})
     outputs = [logp, aesara.grad(logp, means)]
-    c, jax = (aesara.function([means, data], outputs, mode=mode) for mode in (None, "JAX"))
+    c, traced = (aesara.function([means, data], outputs, mode=mode) for mode in (None, "JAX"))
     for values in ([0.3, 2.0], [0.1, -1.0, 4.0]):
-        for ours, theirs in zip(c([0.0, 2.0], values), jax(np.array([0.0, 2.0]), np.array(values))):
+        for ours, theirs in zip(
+            c([0.0, 2.0], values), traced(np.array([0.0, 2.0]), np.array(values))
+        ):
             np.testing.assert_allclose(theirs, ours)
 
 
@@ -89,3 +93,17 @@ def test_a_posterior_answers_new_questions_in_another_process():
     output = subprocess.check_output([sys.executable, "-c", program], input=payload)
     expected = post[theta].mean[0], post.sample(2, seed=0)["tau"][1]
     np.testing.assert_allclose(np.array(output.split(), float), expected)
+
+
+@pytest.mark.parametrize("kind", ["sparse Gaussian", "Kalman", "local particles"])
+def test_an_evidence_and_its_gradient_lower_for_cuda(kind):
+    srng, scale = at.random.RandomStream(0), at.dscalar()
+    latent = {
+        "sparse Gaussian": lambda: srng.normal(srng.normal(0, 5), scale, size=8),
+        "Kalman": lambda: sg.markov_chain(lambda x: srng.normal(x, scale), srng.normal(0, 5), 8),
+        "local particles": lambda: srng.t(3, 0, scale, size=8),
+    }[kind]()
+    logp = sg.log_evidence(realized={srng.normal(latent, 10): EFFECTS}, seed=0)
+    function = jax.jit(jax_function([scale], [logp, aesara.grad(logp, scale)]))
+    lowered = jax.export.export(function, platforms=["cuda"])(np.array(2.0))
+    assert lowered.platforms == ("cuda",) and "callback" not in lowered.mlir_module()

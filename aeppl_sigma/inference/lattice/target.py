@@ -14,6 +14,7 @@ from aesara.tensor.var import TensorVariable
 
 _CHUNK_BYTES = 32e6
 _CHUNK_CELLS = 2e8
+_LEAST_ROWS = 16
 _MAX_ROWS = 8192
 _LONG_WORK = 5e8
 """No progress is reported before this many cells: a first call's compiler run is no long work."""
@@ -124,7 +125,13 @@ class Target:
     def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
         """Ranges of rows that fit the cache, when each row is taken `copies` times."""
         layout = self.layout
-        room = min(_CHUNK_BYTES / layout.bytes_per_row, _CHUNK_CELLS / layout.cells, _MAX_ROWS)
+        # Kernels spread rows over vector lanes and threads, so even large ones come in groups.
+        grouped = min(_LEAST_ROWS * layout.bytes_per_row, layout.memory / 16)
+        room = min(
+            max(_CHUNK_BYTES, grouped) / layout.bytes_per_row,
+            _CHUNK_CELLS / layout.cells,
+            _MAX_ROWS,
+        )
         room = 1 << max(int(room).bit_length() - 1, 0)
         size = count if self.backend.traced else max(room // copies, 1)
         return (slice(start, start + size) for start in range(0, count, size))
