@@ -44,6 +44,9 @@ def import_aesara() -> None:
     """Import Aesara and aeppl quietly, and leave the environment as it was."""
     for name in ("aesara.tensor.blas", "aesara.configdefaults"):
         logging.getLogger(name).addFilter(_drop_speed_notices)
+    if sys.version_info >= (3, 12):
+        # Scan's C loop does not compile here. When it cannot be imported, Scan uses its Python one.
+        sys.modules.setdefault("aesara.scan.scan_perform_ext", None)  # type: ignore[arg-type]
     flags = os.environ.get("AESARA_FLAGS")
     if "aesara" not in sys.modules and not _blas_is_configured():
         # Later flags win, so a user's own BLAS setting still applies.

@@ -6,9 +6,9 @@ import sys
 
 SCRIPT = """
 import gc, os, sys
-flags = os.environ.get("AESARA_FLAGS")
+flags, frozen = os.environ.get("AESARA_FLAGS"), gc.get_freeze_count()
 import aeppl_sigma, aesara
-assert gc.isenabled() and not gc.get_freeze_count()
+assert gc.isenabled() and gc.get_freeze_count() == frozen
 assert os.environ.get("AESARA_FLAGS") == flags
 assert not {"jax", "tqdm", "matplotlib", "pandas", "networkx"} & set(sys.modules)
 print(aesara.config.blas__ldflags)
