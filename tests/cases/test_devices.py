@@ -24,6 +24,15 @@ def faithful(table):
     return {srng.normal(at.constant([54.6, 80.1])[z], 5.9): table("faithful")["waiting"]}
 
 
+def faithful_2d(table):
+    data, srng = table("faithful"), at.random.RandomStream(0)
+    means = at.constant([[2.036, 54.48], [4.29, 79.97]])
+    covariances = at.constant([[[0.0692, 0.435], [0.435, 33.7]], [[0.17, 0.94], [0.94, 36.05]]])
+    z = srng.categorical([0.356, 0.644], size=272, name="z")
+    y = srng.multivariate_normal(means[z], covariances[z])
+    return {y: np.c_[data["eruptions"], data["waiting"]]}
+
+
 def volatility(table):
     returns = 100 * np.diff(np.log(table("gbp_usd")["gbp_per_usd"]))
     srng = at.random.RandomStream(0)
@@ -42,6 +51,7 @@ MODELS = {
     "schools": lambda table: {schools(True)[0]: EFFECTS},
     "radon": lambda table: {radon(table("radon_mn")): table("radon_mn")["log_radon"]},
     "faithful": faithful,
+    "faithful-2d": faithful_2d,
     "volatility": volatility,
     "surgical": surgical,
 }
