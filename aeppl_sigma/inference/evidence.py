@@ -77,11 +77,10 @@ def evidence_graph(
 
     Nothing is checked: invalid parameters give ``-inf``, and a lattice that fails gives NaN.
     """
-    integrand = Integrand(Specialised(model), as_method(method), fixed_seed(seed))
+    specialised, method, seed = Specialised(model), as_method(method), fixed_seed(seed)
     positions = tuple(model.inputs.index(variable) for variable in wrt)
-    values = [model.examples.value(variable) for variable in model.inputs]
-    assert isinstance(integrand.model, Specialised)
-    integral = Integral(integrand.model, values, integrand.method, integrand.seed, positions)
+    integral = Integral(specialised, specialised.example_inputs, method, seed, positions)
     if integral.direct:
         return integral.graph()
+    integrand = Integrand(specialised, method, seed)
     return Evidence(integrand, positions).make_node(*model.inputs).outputs

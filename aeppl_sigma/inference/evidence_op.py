@@ -112,7 +112,7 @@ class _Runner:
         specialised = model.specialised(values) if isinstance(model, Query) else model
         if validate:
             specialised.check_inputs(values)
-        example = values if self.checked else _examples_of(specialised)
+        example = values if self.checked else specialised.example_inputs
         return Integral(specialised, example, self.integrand.method, self.integrand.seed, self.wrt)
 
     def _prepare(self, shapes: tuple, values: Sequence[Any]) -> Callable[..., list[Any]]:
@@ -190,10 +190,6 @@ class _Runner:
                 "know when it traces. Make it a constant or a shared variable."
             )
         return integral
-
-
-def _examples_of(specialised: Specialised) -> list[Any]:
-    return [specialised.model.examples.value(variable) for variable in specialised.model.inputs]
 
 
 @node_rewriter([Evidence])

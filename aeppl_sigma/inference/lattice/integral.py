@@ -8,7 +8,7 @@ from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.core import Dependence
-from aeppl_sigma.inference.lattice.layout import Layout
+from aeppl_sigma.inference.lattice.layout import Grids, Layout
 from aeppl_sigma.inference.lattice.modes import climb, scatter
 from aeppl_sigma.inference.lattice.proposal import (
     bump,
@@ -173,10 +173,12 @@ class _Attempt:
         effort: int,
     ) -> None:
         self.integral, self.layout, self.xp = integral, layout, backend.xp
-        rng = np.random.default_rng(integral.seed)
-        self.grids = layout.cached(
-            ("grids", integral.seed), lambda: [layout.new_grids(rng) for _ in "ab"]
-        )
+
+        def two_grids() -> list[Grids]:
+            rng = np.random.default_rng(integral.seed)
+            return [layout.new_grids(rng), layout.new_grids(rng)]
+
+        self.grids = layout.cached(("grids", integral.seed), two_grids)
         self.target = Target(layout, values, backend, self.grids[0], settled=1e-2)
         self.sparse: Any = False
         self.points, log_proposal = np.empty((1, 0)), 0.0
@@ -237,8 +239,7 @@ class _Attempt:
         self.noise = noise = quasi_random(count, dimension, 1, rng)[0]
         log_noise = bump(dimension).log_density(noise).sum(1)
 
-        guess = integral.design.prior_guess(integral.design.shared, target.values, target.backend)
-        centre, spread = (xp.concatenate(guess[i::2], 1)[0].astype(float) for i in (0, 1))
+        centre, spread = integral.design.shared_prior(target.values, target.backend)
         starts = scatter(xp, centre, spread, min(8 + 8 * dimension, 64), rng)
         peaks, heights, inverses = climb(target, starts, spread)
         with np.errstate(all="ignore"):

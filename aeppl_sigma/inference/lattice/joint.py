@@ -7,7 +7,7 @@ from aeppl_sigma.inference.lattice.budget import DEFAULT_TOLERANCE, Budget
 from aeppl_sigma.inference.lattice.modes import Mode, climb, merge_modes, scatter, shoulders
 from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
 from aeppl_sigma.inference.lattice.solution import Solution, defined, weigh
-from aeppl_sigma.inference.lattice.target import Target
+from aeppl_sigma.inference.lattice.target import Target, power_of_two
 
 import numpy as np
 
@@ -33,10 +33,6 @@ def shortfall(solution: Solution, tolerance: float) -> float:
     room = 0.85 if solution.layout.locals else 0.99
     errors = (solution.worst()[0] / (room * tolerance)) ** 2
     return max(errors, needed * (weights @ weights), weights.max() * np.sqrt(needed) * 3)
-
-
-def _power_of_two(at_most: float) -> int:
-    return 1 << max(int(max(at_most, 1)).bit_length() - 1, 0)
 
 
 @dataclass(eq=False)
@@ -100,7 +96,7 @@ class JointParticles:
 
     def _possible_points(self) -> np.ndarray:
         """Search widely for points of positive density."""
-        count = _power_of_two(np.clip(self._affordable / 200, 16, 1 << 16))
+        count = power_of_two(np.clip(self._affordable / 200, 16, 1 << 16))
         points = self._starts(count)
         stretch = 10 ** self.rng.uniform(0, 3, (count // 2, 1))
         points[1::2] = self.centre + (points[1::2] - self.centre) * stretch
@@ -125,7 +121,7 @@ class JointParticles:
             # Where rows are cheap, many of them notice thin tails that few would miss.
             cheap = _CHEAP_WORK * min(layout.dimension - 1, 3) / (layout.cells + proposal.cost)
             usual = max(usual, min(_CHEAP_ROWS, cheap))
-        total = fixed_rows or _power_of_two(np.clip(self._affordable / 16, 256, usual))
+        total = fixed_rows or power_of_two(np.clip(self._affordable / 16, 256, usual))
         most_components, adapted = 24 + len(proposal.shares), False
         while True:
             count = max(total // replicates, 4 * len(proposal.shares))
@@ -150,7 +146,7 @@ class JointParticles:
                 room = self._affordable
                 if room < 2 * total or (lack * total > 30 * room and total > room / 16):
                     return solution
-                total = _power_of_two(min(total * np.clip(2 * lack, 2, 8), room))
+                total = power_of_two(min(total * np.clip(2 * lack, 2, 8), room))
             adapted = True
 
     def _adapt(self, solution: Solution, rounds: int, most_components: int) -> Proposal:
@@ -169,7 +165,7 @@ class JointParticles:
             proposal = proposal.refitted(points, log_weights, grow=2 if roomy and stale else 0)
             self.target.work += 2 * len(points) * proposal.cost
             wanted = max(len(points), 512, 24 * dimension * len(proposal.shares), 6 * dimension**2)
-            count = _power_of_two(min(wanted, self._affordable / 6))
+            count = power_of_two(min(wanted, self._affordable / 6))
             if count < 4 * few:
                 break
             points, log_proposal = self._draw(proposal, count, 1)

@@ -92,6 +92,12 @@ class Design:
             self._guesses[key] = backend.compile(self.core.model.inputs, outputs)
         return self._guesses[key](*values)
 
+    def shared_prior(self, values: Sequence[Any], backend: Backend = _HOST) -> tuple[Any, Any]:
+        """The centre and the spread of the global coordinates, as vectors."""
+        guess = self.prior_guess(self.shared, values, backend)
+        centre, spread = (backend.xp.concatenate(guess[i::2], 1)[0].astype(float) for i in (0, 1))
+        return centre, spread
+
     def first_states(self, sites: Sequence[Site], values: Sequence[Any]) -> dict[Site, range]:
         """All the states of each site, or a window around its prior."""
         spans = self.spans(sites)

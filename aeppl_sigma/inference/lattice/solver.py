@@ -173,8 +173,7 @@ class Solver:
         return float(np.sqrt(np.mean(fine.log_weights**2))), max(shifts)
 
     def _with_global_latents(self, target: Target) -> Solution | None:
-        guess = self.design.prior_guess(self.design.shared, self.values)
-        centre, spread = (np.concatenate(guess[i::2], 1)[0].astype(float) for i in (0, 1))
+        centre, spread = self.design.shared_prior(self.values)
         joint = JointParticles(target, centre, spread, self._budget, self.rng)
         self._modes, missed = joint.find_modes(self._modes)
         if not self._modes:

@@ -31,6 +31,11 @@ class Specialised:
     def forward(self) -> Forward:
         return Forward(self.model)
 
+    @property
+    def example_inputs(self) -> list[Any]:
+        """The values that the model was read with."""
+        return [self.model.examples.value(variable) for variable in self.model.inputs]
+
     def plan(
         self,
         values: Sequence[Any],

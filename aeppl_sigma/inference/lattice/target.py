@@ -26,6 +26,11 @@ _DIFFERENCES_UP_TO = 3
 """In so few dimensions, differences cost less than building the gradient's graph."""
 
 
+def power_of_two(at_most: float) -> int:
+    """The largest such number of rows, and at least 1. They run without padding."""
+    return 1 << (int(max(at_most, 1)).bit_length() - 1)
+
+
 class Target:
     """Runs the graphs of `layout` on the input `values`, with local proposals fitted to each row.
 
@@ -50,13 +55,8 @@ class Target:
         grids: Grids,
         settled: float = 0.7,
     ) -> None:
-        self.layout, self.values, self.backend, self.settled = (
-            layout,
-            backend.resident(values),
-            backend,
-            settled,
-        )
-        self.grids = grids
+        self.layout, self.backend, self.grids, self.settled = layout, backend, grids, settled
+        self.values = backend.resident(values)
         self.work = 0.0
         self.advance: Callable[[int], Any] | None = None
         self._warm: dict[int, Any] = {}
@@ -132,8 +132,7 @@ class Target:
             _CHUNK_CELLS / layout.cells,
             _MAX_ROWS,
         )
-        room = 1 << max(int(room).bit_length() - 1, 0)
-        size = count if self.backend.traced else max(room // copies, 1)
+        size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
         return (slice(start, start + size) for start in range(0, count, size))
 
     @property
@@ -141,13 +140,13 @@ class Target:
         """The program of the log density alone."""
         return self.program("value", lambda: [self.layout.elimination.log_partition])
 
-    def log_density(self, points: Any, grids: Grids | None = None) -> Any:
+    def log_density(self, points: Any) -> Any:
         """One value for each row of `points`."""
         parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
-        return self.backend.xp.concatenate([self._values(x, grids or self.grids) for x in parts])
+        return self.backend.xp.concatenate([self._values(x) for x in parts])
 
-    def _values(self, rows: Arrays, grids: Grids) -> Any:
-        (values,) = self.call(self.value_program, rows, grids)
+    def _values(self, rows: Arrays) -> Any:
+        (values,) = self.call(self.value_program, rows, self.grids)
         return self.backend.xp.broadcast_to(values, len(rows[0]))
 
     def value_and_slope(self, points: Any, scales: Any) -> tuple[Any, Any]:
@@ -184,9 +183,7 @@ class Target:
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
         parts = [[x[chunk] for x in copies] for chunk in self.chunks(len(points))]
-        values = xp.concatenate([self._values(part, self.grids) for part in parts]).reshape(
-            count, -1
-        )
+        values = xp.concatenate([self._values(part) for part in parts]).reshape(count, -1)
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps
         )
