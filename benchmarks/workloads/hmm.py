@@ -8,7 +8,7 @@ VARIANTS = 4
 SIZES = [
     *((2, steps) for steps in (100, 10_000, 1_000_000)),
     *((8, steps) for steps in (100, 10_000, 1_000_000)),
-    *((64, steps) for steps in (100, 10_000, 100_000)),
+    *((64, steps) for steps in (100, 10_000, 100_000, 1_000_000)),
 ]
 
 
