@@ -1,5 +1,6 @@
 """Gives the data of an observed expression to the draws that it is made of."""
 
+from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Term
 from aeppl_sigma.model.laws.categorical import coincide
@@ -80,10 +81,13 @@ def observe(
         elif path.draw is not None:
             _give(draws, path, data, origin, own)
             continue
-        elif origin is None or ("float" in path.end.dtype and builder.kind(path.end) >= Kind.DATA):
+        elif builder.kind(x) <= Kind.INPUT:
+            raise ModelError(f"{name!r} is not random, so it cannot be a key of `realized`.")
+        elif _repeats_a_density(draws, path.end):
             raise ModelError(
                 f"Two keys of `realized`, or two entries of {name!r}, give values to the same "
-                "draw, or it is not random. Keep one of them, or mark the others as missing."
+                "draw, which is continuous, so they have no joint density. Keep one of them, or "
+                "mark the others as missing."
             )
         source = (x, origin) if isinstance(path, NoDensity) else (path.end, path.positions)
         entries = draws.lookups.take(source[0], builder.shape(source[0]), source[1])
@@ -106,16 +110,28 @@ def _give(
     draws.observe(path.draw, draws.builder.broadcast(data, path.draw.shape), known)
 
 
-def _is_discrete(draws: Draws, x: Tensor) -> bool:
-    """Whether `x` has countably many values."""
+def _real_ancestors(draws: Draws, x: Tensor) -> list[Variable]:
+    """What `x` is computed from, as far back as no step makes its values countable."""
 
     def parents(v: Variable) -> list[Variable]:
         if "float" not in getattr(v, "dtype", "") or isinstance(maker(v), _ROUNDING):
             return []
         return draws.bindings.parents(v)
 
-    reached = (draws.by_variable.get(v) for v in postorder([x], parents))
+    return postorder([x], parents)
+
+
+def _is_discrete(draws: Draws, x: Tensor) -> bool:
+    """Whether `x` has countably many values, given the data so far."""
+    reached = map(draws.by_variable.get, _real_ancestors(draws, x))
     return not any(draw and draw.bit & draws.continuous & draws.open for draw in reached)
+
+
+def _repeats_a_density(draws: Draws, x: Tensor) -> bool:
+    """Whether `x` varies continuously with the data of a continuous draw."""
+    data = (draw.data for draw in draws.members(draws.continuous) if draw.data is not None)
+    measured = {leaf for leaf in leaves(data) if draws.builder.kind(leaf) == Kind.DATA}
+    return not measured.isdisjoint(_real_ancestors(draws, x))
 
 
 def _indicator(draws: Draws, name: str, x: Tensor, data: Tensor, known: np.ndarray | None) -> Term:

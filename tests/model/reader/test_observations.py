@@ -1,6 +1,7 @@
 """Observed transforms, clips, mixtures and rearrangements, against SciPy."""
 
 from aeppl_sigma import ModelError
+from aeppl_sigma.backend.evaluator import Evaluator
 
 import aesara.tensor as at
 import numpy as np
@@ -225,6 +226,31 @@ def test_functions_of_finite_latents(srng):
     assert_allclose(np.exp(log_joint(read({at.stack([a + b, a * b]): [None, 1]}))), 0.03)
     count = a + srng.poisson(2)
     assert_allclose(np.exp(log_joint(read({count: 2}))), stats.poisson.pmf([2, 1], 2) @ [0.9, 0.1])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_functions_beside_their_observed_arguments(srng, seed):
+    rng = np.random.default_rng(seed)
+    a, b = srng.bernoulli([0.1, 0.6]), srng.binomial(2, [0.3, 0.8])
+    keys = [a, b, a | b, a + b, a < b, 0.5 * b, a[::-1], at.stack([a[0], b[1] / 4]), b.cumsum()]
+    keys += [at.switch(a, b, 1), 1 - a, a * b]
+    keys = [keys[i] for i in rng.permutation(len(keys))[:4]]
+    states = np.reshape(list(np.ndindex(2, 2, 3, 3)), (-1, 2, 2))
+    weights = stats.binom.pmf(states, [[1], [2]], [[0.1, 0.6], [0.3, 0.8]]).prod((1, 2))
+    outcomes = np.array([*map(Evaluator([a, b], keys), *states.swapaxes(0, 1))], float)
+    data = outcomes[rng.integers(len(states))].copy()
+    data[0, 0] += seed % 4 == 0  # which usually contradicts the others
+    data[rng.random(data.shape) < 0.25 * (seed % 2)] = np.nan
+    matches = ((outcomes == data) | np.isnan(data)).all((1, 2))
+    assert_allclose(np.exp(log_joint(read(dict(zip(keys, data))))), matches @ weights)
+
+
+def test_a_continuous_draw_beside_its_discrete_functions(srng):
+    x = srng.normal(size=3)
+    assert_allclose(log_joint(read({x > 0.5: Y > 0.5, x: Y, at.floor(x): Y // 1})), N(Y).sum())
+    assert log_joint(read({x > 0.5: Y < 0.5, x: Y})) == -np.inf
+    with pytest.raises(ModelError, match="no joint density"):
+        read({x: Y, 2 * x: 2 * Y})
 
 
 @pytest.mark.parametrize(
