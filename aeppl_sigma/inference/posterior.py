@@ -5,14 +5,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aeppl_sigma.errors import ModelError
+from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.inference.marginal import Marginal
-from aeppl_sigma.inference.plan import Plan
+from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.plan import Plan, format_bytes
 
 import numpy as np
 
 if TYPE_CHECKING:
     from aeppl_sigma.views.summary import Summary
+
+
+def require_room_for_draws(count: int, entries: int) -> None:
+    """Raise `TooLarge` unless `count` draws of so many numbers each can be made."""
+    # Drawing holds noise and a working copy beside the result, and a few indices for each draw.
+    size = 8 * count * (3 * entries + 4)
+    if size > 1 << 24 and size > (limit := Method().memory_limit):
+        raise TooLarge(
+            f"{count} draws need about {format_bytes(min(size, 1e300))}, and the limit is "
+            f"{format_bytes(limit)}. Ask for fewer at a time."
+        )
 
 
 class Values(Mapping[str, np.ndarray]):
@@ -142,7 +154,8 @@ class Posterior(ABC):
         For an Aesara model it also has the observed data, posterior predictive draws and the
         pointwise log-likelihood. The last two are conditional on a draw of every latent, those
         that were summed out included, so ``az.loo`` leaves out one observation and not its
-        group. Missing observations are left out of all three.
+        group. Only the noise of an observed sum of discrete variables is summed out. Missing
+        observations are left out, and a partly missing vector scores its observed entries.
         """
         from aeppl_sigma.views.inference_data import to_arviz
 
@@ -157,6 +170,11 @@ class Posterior(ABC):
         log-likelihood lacks the event axes.
         """
         return {}
+
+    @property
+    def _observed_names(self) -> set[str]:
+        """Those of the variables that have data, and of their parts."""
+        return set()
 
     def _repr_html_(self) -> str:
         from aeppl_sigma.views.notebook import posterior_html

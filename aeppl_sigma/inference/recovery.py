@@ -1,5 +1,6 @@
 """One joint draw of summed-out variables for each of many draws of the parameters."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -16,6 +17,7 @@ from aeppl_sigma.inference.lattice.planner import Design
 from aeppl_sigma.inference.lattice.posterior import ModelPosterior
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
 from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
+from aeppl_sigma.inference.posterior import require_room_for_draws
 from aeppl_sigma.inference.query import Query, as_input, as_mapping, input_values
 from aeppl_sigma.model.reader import Source
 
@@ -49,6 +51,10 @@ def draw_given(
     first = {key: rows[0] for key, rows in given.items()}
     fixed = {**as_mapping(inputs, "inputs"), **{k: v for k, v in first.items() if k not in random}}
     values = input_values(source, [*realized.values(), *(first[key] for key in random)], fixed)
+    sites = query.specialised(values).model.sites
+    latents = [site.latent for site in sites if site.latent is not None]
+    entries = sum(math.prod(latent.type.shape) for latent in latents)
+    require_room_for_draws(count, entries + sum(np.size(row) for row in first.values()))
     keys = [*source.free, *source.observed]
     rows = {
         keys.index(key): np.stack(
@@ -131,5 +137,6 @@ def _all_at_once(
         raise
     draws = draw_lattice(target, points, np.arange(count), rng)
     draws = complete(design.core, specialised.forward, values, draws, count, rng)
+    require_room_for_draws(count, sum(math.prod(model.examples.shape(x)) for x in outputs))
     results = specialised.forward.evaluate(values, draws, outputs)
     return [np.broadcast_to(x, (count, *x.shape[1:])).copy() for x in results]

@@ -60,6 +60,8 @@ class Site:
         For a chain, the axis of `value` along which it runs.
     gaps
         For data that have a latent: the index for which ``value[gaps]`` is that latent.
+    data
+        The data as they were given, rearranged to the shape of `value`.
     """
 
     name: str
@@ -70,6 +72,7 @@ class Site:
     mask: np.ndarray | None = None
     time_axis: int | None = None
     gaps: tuple[np.ndarray, ...] | None = None
+    data: TensorVariable | None = None
 
 
 @dataclass(frozen=True, eq=False)

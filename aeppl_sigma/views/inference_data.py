@@ -4,10 +4,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference.methods import Method
-from aeppl_sigma.inference.plan import format_bytes
-from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.posterior import Posterior, require_room_for_draws
 from aeppl_sigma.views.extras import require
 
 import numpy as np
@@ -22,7 +20,9 @@ def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any) -> Any:
     if not all(isinstance(n, numbers.Integral) and n > 0 for n in (draws, chains)):
         raise ModelError(f"`draws` and `chains` must be positive, not {draws!r} and {chains!r}.")
     rng = np.random.default_rng(seed)
-    _check_size(_groups(posterior, 1, rng), draws * chains)
+    one = _groups(posterior, 1, rng)
+    entries = sum(x.size for group in _DRAWN_GROUPS for x in one[group].values())
+    require_room_for_draws(int(draws) * int(chains), entries)
     groups = _groups(posterior, draws * chains, rng)
     for group in _DRAWN_GROUPS:
         groups[group] = {
@@ -44,7 +44,8 @@ def _groups(posterior: Posterior, count: int, rng: np.random.Generator) -> _Grou
         name: _without_gaps(*map(np.asarray, parts))
         for name, parts in posterior._predictive(sample, rng).items()
     }
-    groups = {"posterior": {name: sample[name] for name in sample if name not in observed}}
+    hidden = {*observed, *posterior._observed_names}
+    groups = {"posterior": {name: sample[name] for name in sample if name not in hidden}}
     for position, group in enumerate(("observed_data", "posterior_predictive", "log_likelihood")):
         groups[group] = {name: parts[position] for name, parts in observed.items()}
     return groups
@@ -59,12 +60,6 @@ def _without_gaps(
     if present.all() and n_batch:
         return data, predicted, log_likelihood
     return data[present], predicted[:, present], log_likelihood[:, present]
-
-
-def _check_size(one_draw: _Groups, count: int) -> None:
-    size = count * sum(x.nbytes for group in _DRAWN_GROUPS for x in one_draw[group].values())
-    if size > Method().memory_limit:
-        raise TooLarge(f"{count} draws need {format_bytes(size)}. Ask for fewer with `draws=`.")
 
 
 def _renamed(group: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

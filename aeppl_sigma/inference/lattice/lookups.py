@@ -1,5 +1,6 @@
 """How the posterior of an Aesara model finds its variables, in a reading that holds for it."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from aeppl_sigma.errors import ModelError, SigmaError
 from aeppl_sigma.inference.lattice.core import Core
 from aeppl_sigma.inference.lattice.draws import Draws
 from aeppl_sigma.inference.lattice.specialised import Specialised
-from aeppl_sigma.inference.posterior import Posterior, Values
+from aeppl_sigma.inference.posterior import Posterior, Values, require_room_for_draws
 from aeppl_sigma.model.reader import Source, read_model
 
 import numpy as np
@@ -112,31 +113,29 @@ class JointValues(Values):
             reads = posterior.core.reads
             names = [name for name in names if reads(posterior._translate(name)) <= draws.keys()]
         super().__init__(names, self._evaluate)
-        self._posterior, self._count = posterior, count
+        self._posterior, self.count = posterior, count
         # By position, which another reading of the same inputs keeps.
         self._by_site = [draws.get(site.latent) for site in posterior.core.model.sites]
 
     @property
-    def _draws(self) -> Draws:
+    def latents(self) -> Draws:
+        """The draws, for the current reading."""
         sites = self._posterior.guarded.specialised.model.sites
         return {site.latent: x for site, x in zip(sites, self._by_site) if x is not None}
 
     def _evaluate(self, key: Any) -> np.ndarray:
         posterior = self._posterior
         expression = posterior.guarded.run(lambda: posterior._translate(key))
-        if self._count is not None:
-            return self.of([expression])[0]
-        if absent := posterior.core.reads(expression) - self._draws.keys():
+        guarded, draws = posterior.guarded, self.latents
+        if absent := posterior.core.reads(expression) - draws.keys():
             name = posterior.core.site_of[next(iter(absent))].name
             raise ModelError(f"{name!r} is continuous, so it has no value in a joint mode.")
-        return self.of([expression])[0][0]
-
-    def of(self, expressions: Sequence[TensorVariable]) -> list[np.ndarray]:
-        """Expressions of the model, each with a leading axis of draws."""
-        guarded, draws = self._posterior.guarded, self._draws
-        if all(expression in draws for expression in expressions):
-            found = [draws[expression] for expression in expressions]
+        count, shape = self.count or 1, posterior.core.model.examples.shape(expression)
+        if expression in draws:
+            found = draws[expression]
         else:
-            found = guarded.specialised.forward.evaluate(guarded.values, draws, expressions)
-        count = 1 if self._count is None else self._count
-        return [np.broadcast_to(x, (count, *x.shape[1:])).copy() for x in found]
+            require_room_for_draws(count, math.prod(shape))
+            (found,) = guarded.specialised.forward.evaluate(guarded.values, draws, [expression])
+        if self.count is None:
+            return found.copy()[0]
+        return np.broadcast_to(found, (self.count, *shape)).copy()

@@ -14,14 +14,14 @@ from aeppl_sigma.inference.lattice.filtering import filtered_marginal
 from aeppl_sigma.inference.lattice.joint_mode import joint_mode
 from aeppl_sigma.inference.lattice.lookups import Guarded, JointValues, SourcePosterior
 from aeppl_sigma.inference.lattice.marginals import joint_table, marginal_of
+from aeppl_sigma.inference.lattice.predictive import Predictive
 from aeppl_sigma.inference.lattice.report import plan_of
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
 from aeppl_sigma.inference.methods import Method, fixed_seed
 from aeppl_sigma.inference.plan import Plan
-from aeppl_sigma.inference.posterior import Values
-from aeppl_sigma.model.indexing import padded
+from aeppl_sigma.inference.posterior import Values, require_room_for_draws
 from aeppl_sigma.model.reader import Source
 
 import numpy as np
@@ -103,6 +103,7 @@ class ModelPosterior(SourcePosterior):
         return self.guarded.run(ask)
 
     def _sample(self, n: int, rng: np.random.Generator) -> Values:
+        require_room_for_draws(n, self._answers.entries)
         draws, _ = self._answers.draw(max(n, 1), rng)
         return JointValues(self, {latent: x[:n] for latent, x in draws.items()}, n)
 
@@ -140,20 +141,29 @@ class ModelPosterior(SourcePosterior):
         )
 
     def _predictive(self, draws: Any, rng: np.random.Generator) -> dict[str, Any]:
-        results = {}
-        for site in self.core.model.sites:
-            if not site.observed:
-                continue
-            law = site.law
-            value, density, *params = draws.of([site.value, self.core.density(site), *law.params])
-            aligned = [
-                padded(param, value.ndim - law.event_ndim + own - param.ndim, after=1)
-                for param, own in zip(params, law.param_ndims)
-            ]
-            data = value[0, ...].astype(float)
-            if site.mask is not None:
-                data[~site.mask] = np.nan
-            elif site.gaps is not None:
-                data[site.gaps] = np.nan
-            results[site.name] = data, law.draw(rng, aligned, value.shape), density
-        return results
+        source = self.guarded.source
+
+        def ask() -> dict[str, Any]:
+            unnamed = {source.names[variable] for variable in source.unnamed}
+            predictive = Predictive(self._answers, unnamed, draws.latents, draws.count, rng)
+            results = {}
+            for key, data in self._observed.items():
+                name, sites = source.name_of(key), predictive.sites_of(data)
+                if name in unnamed and len(sites) == 1 and sites[0].name not in results:
+                    name = sites[0].name  # as for ``y[:3]``
+                results[name] = predictive.of(self._translate(key), data)
+            return results
+
+        return self.guarded.run(ask)
+
+    @property
+    def _observed(self) -> dict[TensorVariable, TensorVariable]:
+        """For each key of `realized` that is not wholly missing, the input that holds its data."""
+        source = self.guarded.source
+        given = list(zip(self.core.model.inputs, self.guarded.values))[len(source.free) :]
+        return {k: v for k, (v, x) in zip(source.observed, given) if not np.isnan(x).all()}
+
+    @property
+    def _observed_names(self) -> set[str]:
+        sites = {site.name for site in self.core.model.sites if site.observed}
+        return sites | set(map(self._name, self._observed))

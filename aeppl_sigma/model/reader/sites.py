@@ -91,12 +91,15 @@ def _observed_site(draws: Draws, draw: Draw) -> Site:
     """The site of a draw with data. From here on, its placeholder holds latents in their gaps."""
     builder, lookups, known = draws.builder, draws.lookups, draw.known
     assert draw.data is not None
+    site = Site(
+        draw.name, draw.law, draw.data, None, True, time_axis=draw.time_axis, data=draw.data
+    )
     if known is None:
-        return Site(draw.name, draw.law, draw.data, None, True, time_axis=draw.time_axis)
+        return site
     example = builder.examples.value(draw.variable)
     filler = builder.core(builder.constant(example))
     data = draw.data = builder.switch(known, draw.data, builder.cast(filler, draw.data.dtype))
-    site = Site(draw.name, draw.law, data, None, True, time_axis=draw.time_axis)
+    site = replace(site, value=data)
     events = tuple(range(known.ndim - draw.law.event_ndim, known.ndim))
     absent = ~known.any(events)
     if not draw.group and np.array_equal(absent, ~known.all(events)):
