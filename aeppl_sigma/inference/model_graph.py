@@ -148,7 +148,7 @@ def _as_factor(value: Any, count: int, has_slots: bool) -> Any:
 
 def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, Any, Any]:
     """The graph or the variables that a call is about, with its data and its potentials."""
-    graph = model[0] if model else None
+    graph, potentials = model[0] if model else None, as_list(potentials)
     if not isinstance(graph, FactorGraph):
         return model, as_mapping(realized, "realized"), potentials
     if len(model) > 1:
@@ -170,4 +170,4 @@ def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, A
     }
     if not graph.adaptive and any(np.ndim(v) > k.ndim for k, v in more.items()):
         return graph, {source.name_of(k): v for k, v in more.items()}, potentials
-    return source.reported, {**graph.realized, **more}, source.potentials + as_list(potentials)
+    return source.reported, {**graph.realized, **more}, source.potentials + potentials

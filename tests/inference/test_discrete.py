@@ -124,7 +124,6 @@ def test_ways_to_name_a_state(name, value, state):
         np.array([1, np.nan, 0], np.float32),
         np.ma.array([1, 99, 0], mask=[0, 1, 0]),
         pd.Series([False, None, True], dtype="boolean", index=[7, 3, 5]),
-        pd.Series([1, None, 0], dtype="Int64"),
         pd.Series(["FALSE", None, "TRUE"], dtype="category"),
         pd.Series(["FALSE", None, "TRUE"], dtype="string"),
     ],
@@ -163,6 +162,14 @@ def csv(cells, **options):
         ("0 1 2+", csv("1,0"), [1, 0]),
         ("0.5 01 1e3", csv("1e3,0.5,01"), [2, 0, 1]),
         ("1 0", csv("True,,False"), [0, -1, 1]),
+        ("no yes", csv("1,,0", dtype="Int64"), [1, -1, 0]),
+        ("yes no maybe", csv("0,2,1"), [0, 2, 1]),
+        ("yes no", {"x": csv("1,0")["x"].to_numpy()}, [1, 0]),
+        ("yes no", csv("1,0").astype(bool), [0, 1]),
+        ("T C A G", csv("1,0"), [1, 0]),
+        ("NA EU", csv("NA,EU").fillna("NA"), [0, 1]),
+        ("NA EU", csv("NA,EU").fillna(""), [-1, 1]),
+        ("NA EU", csv("0,,1"), [0, -1, 1]),
         ("None Mild", csv("None,,Mild", keep_default_na=False, na_values=[""]), [0, -1, 1]),
     ],
 )
@@ -185,9 +192,57 @@ def test_a_column_that_may_hold_labels_or_indices_is_refused(labels, realized):
         states_seen(labels, realized)
 
 
-def test_a_label_that_pandas_may_have_lost_is_pointed_out():
-    with pytest.warns(UserWarning, match="'NA'.*keep_default_na"):
-        assert states_seen("NA EU", csv("NA,EU")) == [-1, 1]
+@pytest.mark.parametrize("labels", ["True False", "YES NO", "yes no maybe", "Y N", "on off"])
+def test_ones_and_zeros_are_refused_where_the_first_state_is_true(labels):
+    frame = csv("1,0,1")
+    for realized in [frame, frame.iloc[1], {"x": frame["x"]}, csv("1,,1"), frame.astype("Int8")]:
+        with pytest.raises(sg.ModelError, match="'x', 1 may stand for"):
+            states_seen(labels, realized)
+
+
+@pytest.mark.parametrize(
+    "labels, realized",
+    [
+        ("NA EU", csv("NA,EU")),
+        ("NA EU", csv("NA,EU").iloc[0]),
+        ("NA EU", csv("NA,NA")),
+        ("null some", csv("null,some", dtype="string")),
+        ("N/A 1 2", csv("N/A,1,2", dtype="category")),
+        ("N/A 1 2", csv("N/A,1,2")),
+    ],
+)
+def test_a_label_that_pandas_may_have_lost_is_refused(labels, realized):
+    with pytest.raises(sg.ModelError, match=f"never the state '{labels.split()[0]}'.*fillna"):
+        states_seen(labels, realized)
+
+
+@pytest.mark.parametrize("call", [sg.infer, sg.log_evidence])
+@pytest.mark.parametrize("method", [None, sg.Loopy()])
+@pytest.mark.parametrize("index", ["qp", "pr"])
+def test_series_with_different_indexes_are_not_paired(call, method, index):
+    columns = {"alarm": pd.Series([True, False], [*"pq"]), "call": pd.Series([10, 0], [*index])}
+    with pytest.raises(sg.ModelError, match="'alarm' and 'call' have different pandas indexes"):
+        call(house(), realized=columns, method=method)
+
+
+def test_pandas_values_of_plates():
+    g = sg.FactorGraph()
+    for name in "ab":
+        g.add_variable(name, ["yes", "no"], batch_shape=(2,))
+    a = pd.Series(["yes", "no"], ["p", "q"])
+    post = sg.infer(g, realized={"a": a, "b": pd.Series(["no", "yes"], ["u", "v"])})
+    assert_allclose(post["b"].probs[:, 0], [0, 1])
+    for b, words in [(a[::-1], "different pandas indexes"), (pd.DataFrame([[0, 1]]), "stand for")]:
+        with pytest.raises(sg.ModelError, match=words):
+            sg.infer(g, realized={"a": a, "b": b})
+
+
+@pytest.mark.parametrize("method", [None, sg.Loopy()])
+@pytest.mark.parametrize("potentials", [at.constant(-1.5), np.array([-1.0, -0.5]), -1.5])
+def test_one_potential_needs_no_list(method, potentials):
+    options = {"potentials": potentials, "method": method}
+    assert sg.infer(house(), **options).log_evidence == pytest.approx(-1.5)
+    assert value_of(sg.log_evidence(house(), **options)) == pytest.approx(-1.5)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 100])
@@ -212,7 +267,7 @@ def test_every_result_has_the_rows(rows):
         ({"weather": [0, 1], "alarm": [0]}, "equally long"),
         ({"weather": [[0, 1]]}, "shape"),
         ({"weather": [[0, 1], [0]]}, "rectangular"),
-        (pd.DataFrame([[0, 1]], columns=["alarm", "alarm"]), "two columns"),
+        (pd.DataFrame([[True, False]], columns=["alarm", "alarm"]), "two columns"),
         (["weather"], "maps names"),
     ],
 )

@@ -1,8 +1,8 @@
 """From the `realized` of a factor graph, as people have it, to the indices of states."""
 
 import numbers
+import re
 import sys
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +17,10 @@ from aesara.graph.basic import Variable
 
 GAP = -1
 _TRUTH = {"true": True, "yes": True, "false": False, "no": False, "1": True, "0": False}
-_READ_AS_GAPS = frozenset({"None", "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan"})
+_YES_THEN_NO = re.compile(
+    r"(true|yes)/.*|t/f|y/n|on/off|present/absent|positive/negative|pos/neg", re.IGNORECASE
+)
+_READ_AS_GAPS = frozenset("None NA N/A n/a #NA #N/A <NA> NULL null NaN nan -NaN -nan".split())
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,13 @@ def _restored(variable: GraphVariable, cells: list[Any]) -> list[Any]:
     given = list(filter(_is_number, cells))
     if not given or _has_numeric_labels(variable):
         return cells
+    first = variable.states[:2]
+    if {*given} <= {0, 1} and len(first) == 2 and _YES_THEN_NO.fullmatch("{}/{}".format(*first)):
+        raise ModelError(
+            f"In the column {variable.name!r}, 1 may stand for {first[0]!r}, or be the index of "
+            f"{first[1]!r}. Give labels, as `.map({{1: {first[0]!r}, 0: {first[1]!r}}})` does, "
+            "or indices as a list or a NumPy array."
+        )
     labels: dict[Any, list[str]] = {}
     for label in variable.states:
         labels.setdefault(_number_in(label), []).append(label)
@@ -158,16 +168,40 @@ def _restored(variable: GraphVariable, cells: list[Any]) -> list[Any]:
     return [labels[cell][0] if _is_number(cell) else cell for cell in cells]
 
 
-def _warn_of_lost_labels(variable: GraphVariable, cells: list[Any]) -> None:
-    """A column has gaps, and they may be a label that pandas took for one."""
-    if not isinstance(variable.states, range):
-        for label in _READ_AS_GAPS.intersection(variable.states).difference(cells):
-            warnings.warn(
-                f"The column {variable.name!r} has NaN and never the state {label!r}, which pandas "
-                "reads as NaN. They count as not observed. To keep the state, read the file with "
-                "`keep_default_na=False`.",
-                stacklevel=2,
-            )
+def _require_no_lost_label(variable: GraphVariable, cells: list[Any]) -> None:
+    """Refuse the gaps in a pandas column if they may be a label that pandas took for one."""
+    holds_indices = any(map(_is_number, cells)) and not _has_numeric_labels(variable)
+    if isinstance(variable.states, range) or holds_indices:
+        return
+    for label in sorted(_READ_AS_GAPS.intersection(variable.states).difference(cells)):
+        raise ModelError(
+            f"The column {variable.name!r} has NaN and never the state {label!r}, which pandas "
+            f"reads as NaN. Say which is meant: `.fillna({label!r})` for the state, or "
+            "`.fillna('')` for not observed. `pd.read_csv(path, keep_default_na=False)` keeps "
+            "the two apart."
+        )
+
+
+def _require_aligned(indexes: dict[str, tuple[Any, bool]]) -> None:
+    """Entries are paired by position, so the pandas index of each value must not say otherwise.
+
+    Each index comes with whether it runs over rows. Plates may have unrelated indexes.
+    """
+    distinct: dict[str, tuple[Any, bool]] = {}
+    for name, (index, rows) in indexes.items():
+        for other, (seen, seen_rows) in distinct.items():
+            if rows != seen_rows:
+                continue
+            if index.equals(seen):
+                break
+            if rows or set(index) == set(seen):
+                raise ModelError(
+                    f"The values of {other!r} and {name!r} have different pandas indexes. Align "
+                    "them, as `pd.DataFrame(realized)` does, or pair them by position with "
+                    "`.reset_index(drop=True)`."
+                )
+        else:
+            distinct[name] = index, rows
 
 
 def _states_of(variable: GraphVariable, value: Any, from_pandas: bool) -> np.ndarray:
@@ -183,8 +217,8 @@ def _states_of(variable: GraphVariable, value: Any, from_pandas: bool) -> np.nda
         ) from error
     if from_pandas:
         distinct = _restored(variable, distinct)
-        if (codes < 0).any():
-            _warn_of_lost_labels(variable, distinct)
+        if (codes < 0).any() or any(map(_is_gap, distinct)):
+            _require_no_lost_label(variable, distinct)
     states = np.full(len(distinct) + 1, GAP, np.int64)
     for code in np.flatnonzero(np.bincount(codes.ravel() + 1)[1:]):
         try:
@@ -230,6 +264,7 @@ def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = No
     array([ 1, -1,  0])
     """
     states: dict[str, np.ndarray] = {}
+    indexes = {}
     lengths = {len(realized): "the table"} if hasattr(realized, "columns") else {}
     for name, value in entries_of(realized):
         variable = graph.variable(name)
@@ -237,15 +272,19 @@ def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = No
             raise ModelError(f"`realized` has two columns named {name!r}. Drop one.")
         if isinstance(value, Variable):
             (value,) = values_at([value], inputs)
-        from_pandas = any(hasattr(source, "factorize") for source in (value, realized))
+        indexed = hasattr(value, "iloc")
+        from_pandas = indexed or any(hasattr(x, "factorize") for x in (value, realized))
         found = _states_of(variable, value, from_pandas)
         rows = len(found) if has_rows(variable, found.shape) else None
         if rows is not None:
             lengths.setdefault(rows, repr(name))
+        if indexed:
+            indexes[name] = value.index, rows is not None
         states[variable.name] = found.reshape(1 if rows is None else rows, variable.block.count)
     if len(lengths) > 1:
         counts = " and ".join(f"{name} has {rows}" for rows, name in lengths.items())
         raise ModelError(f"The columns of `realized` must be equally long, but {counts} rows.")
+    _require_aligned(indexes)
     for rows in lengths:
         filled = {name: np.broadcast_to(x, (rows, x.shape[1])) for name, x in states.items()}
         return Evidence(filled, rows)
