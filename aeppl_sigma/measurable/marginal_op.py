@@ -42,8 +42,6 @@ class Siblings:
         Placeholders for everything that comes from outside, in the order of first use.
     parent_counts
         For each child, how many of `parents` it and the earlier ones use.
-    named
-        The user's variables that the call named, as opposed to the noise that it took in.
     request
         What was asked for. Equal requests give equal Ops.
     """
@@ -53,7 +51,6 @@ class Siblings:
     parent_counts: list[int]
     method: Method | None
     seed: int
-    named: list[Variable]
     request: Hashable
     _evidence: dict[int, tuple[Variable, list[Variable]]] = field(default_factory=dict)
 

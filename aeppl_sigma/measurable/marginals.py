@@ -161,7 +161,7 @@ def sum_out(
     places = {}
     for number, group in enumerate(region.groups()):
         request = asked, number, method, None if seed is None else fixed
-        siblings, parents = _siblings(region, group, method, fixed, [*variables, *over], request)
+        siblings, parents = _siblings(region, group, method, fixed, request)
         for position, child in enumerate(group):
             given = [*group[:position], *parents[: siblings.parent_counts[position]]]
             places[child] = marginal_op(child.owner.op, siblings, position), given

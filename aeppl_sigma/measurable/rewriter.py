@@ -51,6 +51,8 @@ def marginal_rewriter(method: Method | None = None, seed: Any = None) -> GraphRe
 class MarginalRewriter(Safeguard):
     """Leaves aeppl only plain scalar distributions of valued parents, and marginals."""
 
+    joins_marginals = True
+
     def __init__(self, method: Method | None, seed: Any) -> None:
         self.method, self.seed = method, seed
 

@@ -1,29 +1,31 @@
 """What aeppl does first with a graph that holds a marginal. Other graphs are left as they are."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cache
 
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.measurable.marginal_op import Marginal, label, summed_out_of
-from aeppl_sigma.measurable.structure import data_inputs
-from aeppl_sigma.model.reader.walks import is_rng, maker, postorder
+from aeppl_sigma.measurable.structure import data_inputs, generators
+from aeppl_sigma.model.reader.walks import maker, postorder
 
 from aeppl.abstract import ValuedVariable
 from aeppl.rewriting import logprob_rewrites_db
-from aesara.graph.basic import Apply, Variable
+from aesara.graph.basic import Apply
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.rewriting.basic import GraphRewriter
-from aesara.tensor.random.op import RandomVariable
 
 
 class Safeguard(GraphRewriter):
     """Refuses a draw that is both inside a marginal and outside, and shields the user's graph."""
 
+    joins_marginals = False
+
     def add_requirements(self, fgraph: FunctionGraph) -> None:
         # An error in `apply` would only be logged.
         if _has_marginal(fgraph):
             require_own_values(fgraph)
-            _require_single_use({x.owner.inputs[0].owner: None for x in fgraph.outputs})
+            scored = [x.owner.inputs[0].owner for x in fgraph.outputs]
+            _require_single_use(scored, self.joins_marginals)
 
     def apply(self, fgraph: FunctionGraph) -> None:
         if not _has_marginal(fgraph):
@@ -49,19 +51,19 @@ def require_own_values(fgraph: FunctionGraph) -> None:
         )
 
 
-def _require_single_use(scored: Collection[Apply]) -> None:
+def _require_single_use(scored: Collection[Apply], joins_marginals: bool) -> None:
     """A marginal holds copies of its draws, which aeppl would take for independent ones."""
     outside = postorder(scored, _parents)
-    users = {rng: node for node in outside for rng in filter(is_rng, node.inputs)}
+    users = {rng: node for node in outside for rng in generators(node)}
+    holders = {}
     for marginal in (node for node in outside if isinstance(node.op, Marginal)):
-        named = _generators(marginal.op.siblings.named)
-        for rng in _generators(summed_out_of(marginal.outputs[0])):
-            node = users.get(rng)
-            # What the caller named is replaced knowingly, and may be scored on its own.
-            if node and not (
-                rng in named and node in scored and isinstance(node.op, RandomVariable)
-            ):
-                raise _used_twice(marginal, node)
+        for draw in summed_out_of(marginal.outputs[0]):
+            for rng in generators(draw.owner):
+                if rng in users:
+                    raise _used_outside(marginal, users[rng])
+                other = holders.setdefault(rng, marginal)
+                if other.op.siblings is not marginal.op.siblings and not joins_marginals:
+                    raise _held_twice(other, marginal, draw.owner)
 
 
 def _parents(node: Apply) -> list[Apply]:
@@ -69,16 +71,19 @@ def _parents(node: Apply) -> list[Apply]:
     return [x.owner for x in inputs if x.owner and not isinstance(maker(x), ValuedVariable)]
 
 
-def _generators(variables: Iterable[Variable]) -> list[Variable]:
-    """aeppl clones the variables, but not these."""
-    return [rng for x in variables if x.owner for rng in filter(is_rng, x.owner.inputs)]
-
-
-def _used_twice(marginal: Apply, node: Apply) -> ModelError:
+def _used_outside(marginal: Apply, node: Apply) -> ModelError:
     return ModelError(
         f"The marginal of {label(marginal)} holds {label(node)}, which this graph also uses "
         "outside it. Pass what depends on that to the same `marginalize`, and score the results. "
-        "If it is to have a value of its own, pass it too."
+        "If it is to have a value of its own, pass it too, and leave it out of `over`."
+    )
+
+
+def _held_twice(first: Apply, second: Apply, node: Apply) -> ModelError:
+    return ModelError(
+        f"The marginals of {label(first)} and {label(second)} come from separate calls that both "
+        f"hold {label(node)}, so they are not independent. Pass the two to one `marginalize`, "
+        "and score its results."
     )
 
 

@@ -7,7 +7,7 @@ from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.measurable.marginal_op import is_random, label
 from aeppl_sigma.model.indexing import READS
-from aeppl_sigma.model.reader.walks import age, maker
+from aeppl_sigma.model.reader.walks import age, is_rng, maker
 
 import aesara.scalar as aes
 from aesara.graph.basic import Apply, Constant, Variable
@@ -23,6 +23,11 @@ from aesara.tensor.type import TensorType
 def data_inputs(node: Apply) -> list[Variable]:
     """The inputs whose values, and not just shapes, the outputs depend on."""
     return [] if isinstance(node.op, (Shape, Shape_i)) else node.inputs
+
+
+def generators(node: Apply) -> list[Variable]:
+    """What identifies a draw among its copies, which aeppl and `marginalize` make."""
+    return list(filter(is_rng, node.inputs))
 
 
 def downstream(order: Sequence[Apply], sources: Collection[Apply], stop: Collection) -> set[Apply]:
@@ -160,7 +165,9 @@ class Region:
         links = nx.Graph()
         for child in self.children:
             links.add_node(child)
-            links.add_edges_from((child, n) for n in self.nodes_of(child) if is_random(n))
+            links.add_edges_from(
+                (child, rng) for node in self.nodes_of(child) for rng in generators(node)
+            )
         label = {x: i for i, part in enumerate(nx.connected_components(links)) for x in part}
         groups: dict[int, list[Variable]] = {}
         for child in self.children:

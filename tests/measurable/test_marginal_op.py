@@ -38,9 +38,9 @@ def test_classes_for_one_op_are_equal_but_distinct(srng, mixture):
 
 
 def test_like_marginals_in_one_graph_do_not_merge(srng):
-    z = srng.categorical([0.3, 0.7], size=4)
+    zs = [srng.categorical([0.3, 0.7], size=4) for _ in range(2)]
     means = np.array([[0.0, 1.0], [0.0, -1.0]])
-    pair = [sg.marginalize(srng.normal(at.as_tensor(m)[z]), over=[z]) for m in means]
+    pair = [sg.marginalize(srng.normal(at.as_tensor(m)[z]), over=[z]) for m, z in zip(means, zs)]
     logp, values = aeppl.joint_logprob(*pair)
     expected = sum(mixture_log_likelihood(DATA, m) for m in means)
     assert run(logp, values, [DATA, DATA]) == pytest.approx(expected)

@@ -103,3 +103,53 @@ def test_scans_with_values_above_and_below_a_marginal(srng, z):
     expected += 8 * stats.norm.logpdf(0)
     found = run(*aeppl.joint_logprob(ws, y, xs, drift), [DATA, DATA, [1, 2, 3, 4], 1])
     assert found == pytest.approx(expected)
+
+
+def test_a_summed_out_latent_cannot_have_a_value(srng, score, z):
+    y = srng.normal(z, name="y")
+    for others in [(z,), (z, y), (z, srng.normal(z))]:
+        with pytest.raises(sg.ModelError, match="holds [yz],"):
+            score(sg.marginalize(y, over=z), *others)
+
+
+def separate_calls(srng, form):
+    """Two marginals that share a draw, a latent of theirs, and their joint log density at 0, 10."""
+    top = srng.bernoulli(0.5, name="top")
+    z, w = srng.bernoulli(1.0 * top, name="z"), srng.bernoulli(1.0 * top, name="w")
+    a, b = srng.normal(10.0 * z, name="a"), srng.normal(10.0 * z, name="b")
+    expected = stats.norm.logpdf([0, 10]).sum()
+    if form == "same latents":
+        pair = sg.marginalize(a, over=[z, top]), sg.marginalize(b, over=[z, top])
+    elif form == "shared ancestor":
+        b = srng.normal(10.0 * w, name="b")
+        pair = sg.marginalize(a, over=[z, top]), sg.marginalize(b, over=[w, top])
+    elif form == "nested":
+        pair = [sg.marginalize(sg.marginalize(x, over=z), over=top) for x in (a, b)]
+    elif form == "scan":
+        zs, _ = aesara.scan(lambda x: srng.bernoulli(1.0 * x), outputs_info=[top], n_steps=2)
+        pair = [sg.marginalize(srng.normal(10.0 * zs[i]), over=[zs, top]) for i in range(2)]
+    elif form == "shared noise":
+        noise = srng.normal(0, 4, name="noise")
+        first, second = srng.normal(noise, 3), srng.normal(noise + 0 * top, 3)
+        pair = sg.marginalize(first, over=noise), sg.marginalize(second, over=[noise, top])
+        expected = stats.multivariate_normal(cov=[[25, 16], [16, 25]]).logpdf([0, 10])
+    return pair, top, expected
+
+
+@pytest.mark.parametrize(
+    "form", ["same latents", "shared ancestor", "nested", "scan", "shared noise"]
+)
+def test_separate_calls_that_share_a_draw_are_scored_jointly_or_refused(srng, form):
+    pair, top, expected = separate_calls(srng, form)
+    for stock in (aeppl.joint_logprob, aeppl.conditional_logprob):
+        with pytest.raises(sg.ModelError, match="separate calls that both hold"):
+            stock(*pair)
+    realized = dict(zip(pair, [0.0, 10.0]))
+    found = [
+        run(*aeppl.joint_logprob(*pair, ir_rewriter=sg.marginal_rewriter()), [0, 10]),
+        run(*aeppl.joint_logprob(*sg.marginalize(*pair, over=[])), [0, 10]),
+        run(sg.log_evidence(realized=realized)),
+        sg.infer(realized=realized).log_evidence,
+    ]
+    assert found == pytest.approx([expected] * 4)
+    assert sg.infer(realized=realized)[top].mean == pytest.approx(0.5)
