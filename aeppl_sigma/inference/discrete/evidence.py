@@ -20,7 +20,23 @@ _TRUTH = {"true": True, "yes": True, "false": False, "no": False, "1": True, "0"
 _YES_THEN_NO = re.compile(
     r"(true|yes)/.*|t/f|y/n|on/off|present/absent|positive/negative|pos/neg", re.IGNORECASE
 )
-_READ_AS_GAPS = frozenset("None NA N/A n/a #NA #N/A <NA> NULL null NaN nan -NaN -nan".split())
+_READ_AS_GAPS = frozenset(
+    [
+        "None",
+        "NA",
+        "N/A",
+        "n/a",
+        "#NA",
+        "#N/A",
+        "<NA>",
+        "NULL",
+        "null",
+        "NaN",
+        "nan",
+        "-NaN",
+        "-nan",
+    ]
+)
 
 
 @dataclass(frozen=True)
