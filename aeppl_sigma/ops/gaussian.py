@@ -41,6 +41,10 @@ class System:
     def _compression(self) -> Compression | None:
         return compression(self.rows)
 
+    @cached_property
+    def _uncompressed(self) -> Plan:
+        return Plan(self.rows)
+
     def plan(self, probes: Rows | None = None) -> tuple[Plan, Placed]:
         """A plan, and the place in it of `probes`, or by default of its own rows."""
         if probes not in self._plans:
@@ -80,7 +84,8 @@ class System:
     ) -> Any:
         """`goal` for each row of the matrix `varying`, through any form of the kernel."""
         if goal == Goal.FIXED_GRADIENT and self._compression:
-            probes, probe_fixed = self.rows, fixed
+            plan = self._uncompressed
+            return solve(goal, plan, fixed, plan.rows, fixed, varying, given)
         fixed, (plan, placed) = self._compressed(solve, xp, fixed), self.plan(probes)
         probe_fixed = fixed if probes is None else probe_fixed
         given = varying[:, :1] if given is None else given
@@ -197,7 +202,8 @@ class RowMoments(GaussianOp):
     """The means and variances of other rows, `probes`, under the normalised system.
 
     ``(entries,), (..., factors), (probes' entries,) -> (..., 2, probes)``. The probes take their
-    factors from the same `varying`. A system whose integral is ``-inf`` gives zeros.
+    factors from the same `varying`. A system whose integral is ``-inf`` gives zeros, and
+    a variance that underflows is the least normal number.
     """
 
     __props__ = ("system", "probes")

@@ -48,16 +48,17 @@ class Arrays:
         return state
 
 
-def triangularize(arrays: Arrays, block: Any, height: int) -> Any:
+def triangularize(arrays: Arrays, block: Any, height: int) -> tuple[Any, Any]:
     """The first `height` rows of R, for each matrix of `block`: (count, rows, width, batch).
 
     Each Householder reflection is onto the row with the largest entry, which spares lighter rows.
+    The second result holds the normals of the reflections, for `_reflect_back`.
     """
     xp = arrays.xp
     count, load, width, batch = block.shape
 
     def reflect(j: Any, state: Any) -> Any:
-        block, free, result = state
+        block, free, result, normals = state
         column = block[:, :, j]
         best = xp.argmax(xp.where(free, abs(column), -1), 1)
         top = xp.arange(load)[:, None] == best[:, None]
@@ -69,10 +70,30 @@ def triangularize(arrays: Arrays, block: Any, height: int) -> Any:
         block = block - normal * overlap
         row = xp.where(top[:, :, None], block, 0).sum(1)
         block = xp.where(top[:, :, None] | (xp.arange(width) == j)[:, None], 0, block)
-        return block, free & ~top, arrays.put(result, (slice(None), j), row)
+        own = slice(None), j
+        result, normals = arrays.put(result, own, row), arrays.put(normals, own, normal[:, :, 0])
+        return block, free & ~top, result, normals
 
-    state = block, xp.ones((count, load, batch), bool), xp.zeros((count, height, width, batch))
-    return arrays.loop(height, reflect, state)[2]
+    results = (xp.zeros((count, height, size, batch)) for size in (width, load))
+    return arrays.loop(height, reflect, (block, xp.ones((count, load, batch), bool), *results))[2:]
+
+
+def _reflect_back(arrays: Arrays, normals: Any, rows: Any) -> Any:
+    """``Q @ rows``, where `triangularize` wrote a block as ``Q @ R``."""
+    xp, (count, height, load, batch) = arrays.xp, normals.shape
+
+    def reflect(i: Any, block: Any) -> Any:
+        normal = normals[:, height - 1 - i][:, :, None]
+        peak = normal.max(1, keepdims=True)
+        block = xp.where(normal == peak, rows[:, height - 1 - i][:, None], block)
+        return block - normal * (normal * block).sum(1, keepdims=True) / (peak * (peak - 1))
+
+    return arrays.loop(height, reflect, xp.zeros((count, load, rows.shape[2], batch)))
+
+
+def variance_of(xp: Any, squares: Any, sizes: Any) -> Any:
+    """From the sums of the squares and of the sizes of loadings. It never underflows to zero."""
+    return xp.maximum(squares, xp.where(sizes > 0, np.finfo(squares.dtype).tiny, 0))
 
 
 @dataclass(frozen=True)
@@ -82,8 +103,8 @@ class _Stage:
     inputs: np.ndarray  # (fronts, rows, width), in the store of untouched rows
     triangles: np.ndarray  # (fronts, height, width), in the store of triangles
     passed: np.ndarray  # (fronts, height - pivots, width - pivots), in the store of rows
-    covariances: np.ndarray  # (fronts, width, width), in the store of covariances
-    known: np.ndarray  # (fronts, width - pivots, width - pivots), in the same store
+    fronts: np.ndarray
+    lifts: np.ndarray  # (fronts, 1, width - pivots), among the columns of the parents
 
 
 def _blocks(starts: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -118,15 +139,14 @@ class Staged:
             columns = tree.starts[f, None] + np.arange(width)
             lifts = tree.lifts[columns[:, None, pivots:]]
             above = widths[tree.parents[f], None, None]
-            known = tree.covariance_starts[tree.parents[f], None, None] + lifts
             stage = _Stage(
                 pivots,
                 tree.columns[columns],
                 _blocks(starts[f], load, width),
                 _blocks(tree.factor_starts[f], height, width),
                 passed[f, None, None] + np.arange(height - pivots)[:, None] * above + lifts,
-                _blocks(tree.covariance_starts[f], width, width),
-                known + lifts.swapaxes(1, 2) * above,
+                f,
+                lifts,
             )
             self.stages.append(stage)
 
@@ -135,35 +155,32 @@ class Staged:
     ) -> Any:
         """As the native kernel's ``solve``, but with the batch on the last axis."""
         xp = self.xp
-        triangles, value = self._factor(fixed[:, None] * varying[self.plan.rows.factors])
+        factors = self.plan.rows.factors
+        triangles, normals, value = self._factor(fixed[:, None] * varying[factors])
         if goal == Goal.LOG_INTEGRAL:
             return value[None]
         if goal == Goal.TRIANGLES:
             return triangles
         if goal == Goal.DRAWS:
             return self._substitute(triangles, given)[:-1]
-        scales = varying[probes.factors]
-        values = probe_fixed[:, None] * scales
-        owners = np.repeat(np.arange(len(probes.fronts)), np.diff(probes.starts))
-        x, covariances = self._probe(triangles, probes, owners, values)
-        means = self.arrays.sum_at(len(probes.fronts), owners, values * x)
         if goal == Goal.MOMENTS:
-            variances = self.arrays.sum_at(len(means), owners, values * covariances)
-            return xp.where(value > -np.inf, xp.concatenate([means, xp.maximum(variances, 0)]), 0)
-        slopes = -given * (covariances + means[owners] * x)
+            values = probe_fixed[:, None] * varying[probes.factors]
+            return xp.where(value > -np.inf, self._probe(triangles, probes, values), 0)
+        gradient = -given * self._products(triangles, normals)
         if goal == Goal.FIXED_GRADIENT:
-            result = slopes * scales
+            result = gradient * varying[factors]
         else:
-            result = self.arrays.sum_at(len(varying), probes.factors, slopes * probe_fixed[:, None])
+            result = self.arrays.sum_at(len(varying), factors, gradient * fixed[:, None])
         return xp.where((value > -np.inf) & (given != 0), result, 0)
 
-    def _factor(self, values: Any) -> tuple[Any, Any]:
+    def _factor(self, values: Any) -> tuple[Any, list[Any], Any]:
         xp, put = self.xp, self.arrays.put
         rows = self.arrays.sum_at(self.size, self.entries, values)
         triangles = xp.zeros((int(self.plan.fronts.factor_starts[-1]), values.shape[1]))
-        value = 0.0
+        value, normals = 0.0, []
         for stage in self.stages:
-            r = triangularize(self.arrays, rows[stage.inputs], stage.triangles.shape[1])
+            r, own = triangularize(self.arrays, rows[stage.inputs], stage.triangles.shape[1])
+            normals.append(own)
             triangles = put(triangles, stage.triangles, r)
             if stage is self.stages[-1]:
                 value -= 0.5 * r[0, 0, 0] ** 2
@@ -171,60 +188,75 @@ class Staged:
                 diagonal = np.arange(stage.pivots)
                 value -= xp.log(abs(r[:, diagonal, diagonal])).sum((0, 1))
                 rows = put(rows, stage.passed, r[:, stage.pivots :, stage.pivots :])
-        return triangles, xp.where(xp.isfinite(value), value, -np.inf)
+        return triangles, normals, xp.where(xp.isfinite(value), value, -np.inf)
+
+    def _solve_pivots(self, stage: _Stage, triangles: Any, x: Any) -> Any:
+        """Back-substitution in `x`, (fronts, vectors, width): its pivots hold the right sides."""
+        r = triangles[stage.triangles][:, None]
+
+        def step(i: Any, x: Any) -> Any:
+            j = stage.pivots - 1 - i
+            later = (self.xp.arange(x.shape[2]) > j)[:, None]
+            rest = x[:, :, j] - self.xp.where(later, r[:, :, j] * x, 0).sum(2)
+            return self.arrays.put(x, (slice(None), slice(None), j), rest / r[:, :, j, j])
+
+        return self.arrays.loop(stage.pivots, step, x)
+
+    def _solve_block(self, stage: _Stage, triangles: Any, passed: Any) -> Any:
+        """The same for a unit vector at each pivot, and then for `passed` in the other columns."""
+        (count, height, width, batch), p = passed.shape, stage.pivots
+        x = self.xp.zeros((count, p + height, p + width, batch))
+        x = self.arrays.put(x, (slice(None), np.arange(p), np.arange(p)), 1)
+        x = self.arrays.put(x, (slice(None), slice(p, None), slice(p, None)), passed)
+        return self._solve_pivots(stage, triangles, x)
 
     def _substitute(self, triangles: Any, noise: Any) -> Any:
-        xp, put = self.xp, self.arrays.put
-        x = xp.concatenate([noise, xp.ones((1, noise.shape[1]))])
+        x = self.xp.concatenate([noise, self.xp.ones((1, noise.shape[1]))])
         for stage in self.stages[-2::-1]:
-
-            def step(
-                i: Any, own: Any, stage: _Stage = stage, r: Any = triangles[stage.triangles]
-            ) -> Any:
-                j = stage.pivots - 1 - i
-                later = (xp.arange(own.shape[1]) > j)[:, None]
-                rest = own[:, j] - xp.where(later, r[:, j] * own, 0).sum(1)
-                return put(own, (slice(None), j), rest / r[:, j, j])
-
-            own = self.arrays.loop(stage.pivots, step, x[stage.columns])
-            x = put(x, stage.columns[:, : stage.pivots], own[:, : stage.pivots])
+            own = self._solve_pivots(stage, triangles, x[stage.columns[:, None]])
+            x = self.arrays.put(x, stage.columns[:, : stage.pivots], own[:, 0, : stage.pivots])
         return x
 
-    def _invert(self, triangles: Any) -> Any:
-        xp, put, whole = self.xp, self.arrays.put, slice(None)
-        batch = triangles.shape[1]
-        store = xp.zeros((int(self.plan.fronts.covariance_starts[-1]), batch))
+    def _products(self, triangles: Any, normals: list[Any]) -> Any:
+        """For each entry, the expected product of its unknown and its row."""
+        store = self.xp.zeros((self.size, triangles.shape[1]))
+        for stage, own in zip(self.stages[::-1], normals[::-1]):
+            if stage is self.stages[-1]:
+                rows = triangles[stage.triangles]
+            else:
+                rows = self._solve_block(stage, triangles, store[stage.passed])
+            store = self.arrays.put(store, stage.inputs, _reflect_back(self.arrays, own, rows))
+        return store[self.entries]
+
+    def _roots(self, triangles: Any) -> Any:
+        """For each front, a root of its covariance: (independent noises, columns)."""
+        tree = self.plan.fronts
+        widths, starts = np.diff(tree.starts), tree.covariance_starts
+        store = self.xp.zeros((int(starts[-1]), triangles.shape[1]))
         for stage in self.stages[-2::-1]:
-
-            def step(
-                i: Any, s: Any, stage: _Stage = stage, r: Any = triangles[stage.triangles]
-            ) -> Any:
-                j = stage.pivots - 1 - i
-                slopes = -r[:, j] / r[:, j, j][:, None]
-                own = xp.einsum("fib,ficb->fcb", slopes, s)
-                own = put(own, (whole, j), r[:, j, j] ** -2 + (slopes * own).sum(1))
-                return put(put(s, (whole, j), own), (whole, whole, j), own)
-
-            rest = slice(stage.pivots, None)
-            s = xp.zeros((*stage.covariances.shape, batch))
-            s = put(s, (whole, rest, rest), store[stage.known])
-            store = put(store, stage.covariances, self.arrays.loop(stage.pivots, step, s))
+            parents, width = tree.parents[stage.fronts, None, None], stage.columns.shape[1]
+            noises = np.arange(widths[parents].max())[:, None]
+            known = starts[parents] + noises * widths[parents] + stage.lifts
+            known = store[np.where(noises < widths[parents], known, -1)]  # the last cell stays 0
+            passed = triangularize(self.arrays, known, width - stage.pivots)[0]
+            cells = _blocks(starts[stage.fronts], width, width)
+            store = self.arrays.put(store, cells, self._solve_block(stage, triangles, passed))
         return store
 
-    def _probe(self, triangles: Any, probes: Placed, owners: Any, values: Any) -> tuple[Any, Any]:
-        """For each entry, the mean of its unknown, and the covariance of that with its row."""
-        xp, tree = self.xp, self.plan.fronts
+    def _probe(self, triangles: Any, probes: Placed, values: Any) -> Any:
+        """The means of the probes, and then their variances."""
+        xp, tree, count = self.xp, self.plan.fronts, len(probes.fronts)
+        owners = np.repeat(np.arange(count), np.diff(probes.starts))
+        fronts, store = probes.fronts[owners], self._roots(triangles)
         x = self._substitute(triangles, xp.zeros((self.plan.n, triangles.shape[1])))
-        store = self._invert(triangles)
-        fronts = probes.fronts[owners]
-        lines = tree.covariance_starts[fronts] + probes.places * np.diff(tree.starts)[fronts]
-        first, last = probes.starts[owners], probes.starts[owners + 1] - 1
+        x = x[tree.columns[tree.starts[fronts] + probes.places]]
+        means = self.arrays.sum_at(count, owners, values * x)
+        first, widths = tree.covariance_starts[fronts] + probes.places, np.diff(tree.starts)[fronts]
 
-        def add(i: Any, total: Any) -> Any:
-            other = xp.minimum(first + i, last)
-            product = values[other] * store[lines + xp.asarray(probes.places)[other]]
-            return total + xp.where((first + i <= last)[:, None], product, 0)
+        def add(k: Any, sums: Any) -> Any:
+            roots = store[xp.where(k < widths, first + k * widths, -1)]
+            loadings = self.arrays.sum_at(count, owners, values * roots)
+            return sums[0] + loadings**2, sums[1] + abs(loadings)
 
-        longest = int(np.diff(probes.starts).max(initial=0))
-        covariances = self.arrays.loop(longest, add, xp.zeros(values.shape))
-        return x[tree.columns[tree.starts[fronts] + probes.places]], covariances
+        sums = self.arrays.loop(int(widths.max(initial=0)), add, (xp.zeros(means.shape),) * 2)
+        return xp.concatenate([means, variance_of(xp, *sums)])

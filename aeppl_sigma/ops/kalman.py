@@ -24,7 +24,7 @@ from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply
 
 _MODEL = len(StateSpace._fields)
-_CORE_NDIMS = (1, 2, 3, 2, 3, 3, 2, 3, 2)
+_CORE_NDIMS = (1, 2, 3, 2, 3, 3, 2, 3, 2, 3, 2)
 
 Run = Callable[..., Sequence[Any]]
 
@@ -90,6 +90,7 @@ def _check_shapes(goal: Goal, shapes: tuple[tuple[int, ...], ...]) -> None:
     (d,), (n, k) = shapes[0][depth:], shapes[6][depth:]
     timed = [(n - 1, d, d), (n - 1, d), (n - 1, d, d), (n, k, d), (n, k), (n, k, k), (n, k)]
     allowed: list[list[tuple]] = [[(d,)], [(d, d)], *([shape, (1, *shape[1:])] for shape in timed)]
+    allowed[-1:-1] = [[(d, d)], [shapes[4][depth:]]]
     if goal in (Goal.FILTERED, Goal.SMOOTHED):
         allowed.append([(length, shapes[-1][-2], d) for length in (n, 1)])
     elif goal == Goal.DRAWS:

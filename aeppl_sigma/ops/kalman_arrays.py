@@ -10,7 +10,7 @@ neither singular noise nor a vague start is a special case.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from aeppl_sigma.ops.gaussian_arrays import Arrays, triangularize
+from aeppl_sigma.ops.gaussian_arrays import Arrays, triangularize, variance_of
 
 import numpy as np
 
@@ -31,6 +31,9 @@ class StateSpace(NamedTuple):
     ``x[0] ~ N(start_mean, start_covariance)``, ``x[t + 1] ~ N(transition[t] @ x[t] + drift[t],
     noise[t])`` and ``data[t] ~ N(design[t] @ x[t], data_noise[t])``. Covariances may be singular.
     Every time axis but that of `data` may have length 1.
+
+    The noises of the start and of the moves are multiplied by their loadings, whose shapes they
+    share. Within one covariance, a small noise would be lost in its sum with a large one.
     """
 
     start_mean: Any  # (d,)
@@ -41,6 +44,11 @@ class StateSpace(NamedTuple):
     design: Any  # (T, k, d)
     data: Any  # (T, k), finite also where the mask is false
     data_noise: Any  # (T, k, k)
+    start_loading: Any  # (d, d)
+    loading: Any  # (T - 1, d, d)
+
+
+_UNTIMED = [i for i, name in enumerate(StateSpace._fields) if name.startswith("start")]
 
 
 class _Step(NamedTuple):
@@ -77,6 +85,7 @@ class Filter:
         start, noise, data_noise = map(
             self._root, (model.start_covariance, model.noise, model.data_noise)
         )
+        start, noise = start @ _flipped(model.start_loading), noise @ _flipped(model.loading)
         zeros, identity = xp.zeros((count, k, 2 * d)), xp.broadcast_to(xp.eye(d), (count, d, d))
 
         def advance(t: Any, state: Any) -> Any:
@@ -101,7 +110,7 @@ class Filter:
                 ],
             ]
             joint = xp.concatenate([xp.concatenate(row, 2) for row in rows], 1)
-            r = triangularize(arrays, joint[..., None], k + 2 * d)[..., 0]
+            r = triangularize(arrays, joint[..., None], k + 2 * d)[0][..., 0]
             scales = abs(xp.diagonal(r[:, :k, :k], 0, 1, 2))
             usable = ((scales > 0).all(1) & xp.isfinite(r).all((1, 2)))[:, None, None]
             whiten = xp.linalg.inv(xp.where(usable, r[:, :k, :k], xp.eye(k))) * seen[:, :, None]
@@ -162,20 +171,19 @@ class Filter:
     def moments(self, probes: Any, smoothed: bool) -> list[Any]:
         """The means and variances of ``probes[t] @ x[t]``."""
         xp, steps = self.xp, self.steps
-        loadings = steps.root @ _flipped(probes)
-        if not smoothed:
-            return [(probes @ steps.mean[..., None])[..., 0], (loadings**2).sum(-2)]
+        loadings, means, d = steps.root @ _flipped(probes), steps.mean, steps.root.shape[-1]
 
-        def back(i: Any, spreads: Any) -> Any:
+        def back(i: Any, roots: Any) -> Any:
             t = self.length - 1 - i
-            onward, rest = steps.from_next[t], steps.rest[t]
-            spread = _flipped(onward) @ spreads[t] @ onward + _flipped(rest) @ rest
-            return self.arrays.put(spreads, t - 1, spread)
+            sources = xp.concatenate([roots[t] @ steps.from_next[t], steps.rest[t]], 1)
+            root = triangularize(self.arrays, sources[..., None], d)[0][..., 0]
+            return self.arrays.put(roots, t - 1, root)
 
-        identities = xp.zeros(steps.root.shape) + xp.eye(steps.root.shape[-1])
-        spreads = self.arrays.loop(self.length - 1, back, identities)
-        means = probes @ self.draw(xp.zeros(steps.mean.shape))[..., None]
-        return [means[..., 0], xp.maximum((loadings * (spreads @ loadings)).sum(-2), 0)]
+        if smoothed:  # with a root of the covariance of each step's u
+            roots = self.arrays.loop(self.length - 1, back, xp.zeros(steps.root.shape) + xp.eye(d))
+            loadings, means = roots @ loadings, self.draw(xp.zeros(means.shape))
+        variances = variance_of(xp, (loadings**2).sum(-2), abs(loadings).sum(-2))
+        return [(probes @ means[..., None])[..., 0], variances]
 
     def gradient(self) -> StateSpace:
         """Of the log likelihood, through its slope and curvature in each state, last to first."""
@@ -214,11 +222,17 @@ class Filter:
             ]
             return slope, _flipped(transition) @ curvature @ transition, totals, (pull, of_noise)
 
-        zeros = [xp.zeros(x.shape) for x in model]
+        zeros = [xp.zeros(x.shape) for x in model[:-2]]
         *_, totals, start = self.arrays.loop(
             self.length, back, (*zeros[:2], zeros[2:], (*zeros[:2],))
         )
-        return StateSpace(*start, *totals)
+        # So far, the gradients are in the covariances after loading.
+        of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
+        loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
+        return StateSpace(*start, *totals, *loadings)._replace(
+            start_covariance=_flipped(model.start_loading) @ of_start,
+            noise=_flipped(model.loading) @ of_noise,
+        )
 
 
 def run(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
@@ -232,14 +246,16 @@ def run(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
         x = x if x.dtype == bool else x.astype(float)
         return x.swapaxes(0, 1) if timed else x
 
-    *model, mask, given = (inward(x, i > 1 and x.ndim > depth) for i, x in enumerate(values))
+    *model, mask, given = (
+        inward(x, i not in _UNTIMED and x.ndim > depth) for i, x in enumerate(values)
+    )
     done = Filter(arrays, StateSpace(*model), mask)
     if goal == Goal.LIKELIHOOD:
         return [done.log_likelihood.reshape(batch)]
     factor = xp.ones(count)
     if goal == Goal.GRADIENT:
-        factor, (start_mean, start_covariance, *others) = given, done.gradient()
-        results = [start_mean, start_covariance, *(x.swapaxes(0, 1) for x in others)]
+        factor = given
+        results = [x if i in _UNTIMED else x.swapaxes(0, 1) for i, x in enumerate(done.gradient())]
     else:
         found = (
             [done.draw(given)] if goal == Goal.DRAWS else done.moments(given, goal == Goal.SMOOTHED)

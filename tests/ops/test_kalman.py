@@ -26,6 +26,8 @@ def random_chain(rng, steps, d, k, varying, rank=None):
         rng.normal(size=(looks, k, d)),
         rng.normal(size=(steps, k)),
         covariance(looks, k),
+        np.eye(d) + np.tril(rng.normal(size=(d, d)), -1) / d,
+        np.eye(d) + np.tril(rng.normal(size=(moves, d, d)), -1) / d,
     )
 
 
@@ -40,7 +42,8 @@ def dense_posterior(chain, mask):
     shift[d:, :-d] = block_diag(*spelled(chain.transition, steps - 1))
     spread = np.linalg.inv(np.eye(steps * d) - shift)
     mean = spread @ np.concatenate([chain.start_mean, chain.drift.ravel()])
-    prior = spread @ block_diag(chain.start_covariance, *spelled(chain.noise, steps - 1)) @ spread.T
+    loaded = spread @ block_diag(chain.start_loading, *spelled(chain.loading, steps - 1))
+    prior = loaded @ block_diag(chain.start_covariance, *spelled(chain.noise, steps - 1)) @ loaded.T
     seen = np.broadcast_to(mask, chain.data.shape).ravel()
     design = block_diag(*spelled(chain.design, steps))[seen]
     total = design @ prior @ design.T + block_diag(*spelled(chain.data_noise, steps))[seen][:, seen]
@@ -130,6 +133,8 @@ def test_a_vague_start_with_precise_data(form):
         np.array([[[1.0, 0]]]),
         data[:, None],
         np.full((1, 1, 1), data_noise),
+        np.eye(2),
+        np.eye(2)[None],
     )
     mask = np.ones((1, 1), bool)
     deviance, mean, variance = exact_trend(start, noise, data_noise, data)

@@ -91,19 +91,22 @@ class _Update:
         self.noise.add_noise(timed, rows)
 
     def solved(self) -> list[Tensor]:
-        """The transition, the drift and the noise's covariance, with x on one side."""
+        """With x on one side: the transition, the drift, the noise's covariance and its loading."""
         earlier, offset, noise = (x.tensor() for x in (self.earlier, self.offset, self.noise))
+        loading = as_float(np.eye(len(self.noise.pattern))[None, None])
         if self.same_time.pattern.any():
-            inverse = _resolvent(self.same_time.tensor(), self.same_time.pattern)
-            earlier, offset, noise = (_product(inverse, x) for x in (earlier, offset, noise))
-            noise = _product(noise, tn.shuffled(inverse, [0, 1, 3, 2]))
-        return [earlier, tn.shuffled(offset, [0, 1, 2]), noise]
+            loading = _resolvent(self.same_time.tensor(), self.same_time.pattern)
+            earlier, offset = (_product(loading, x) for x in (earlier, offset))
+        shape = np.broadcast_shapes(tn.shape_of(noise), tn.shape_of(loading))
+        noise, loading = (tn.stretched(x, shape) for x in (noise, loading))
+        return [earlier, tn.shuffled(offset, [0, 1, 2]), noise, loading]
 
 
 def kalman_inputs(form: ChainForm) -> list[Tensor]:
     """The arrays of a `StateSpace` and the mask, each with a leading axis of sequences."""
     start = [tn.shuffled(x, [0, *range(2, x.ndim)]) for x in _start(form).solved()[1:]]
-    return [*start, *_move(form).solved(), *_data(form)]
+    (*move, loading), (*data, mask) = _move(form).solved(), _data(form)
+    return [*start[:2], *move, *data, start[2], loading, mask]
 
 
 def _start(form: ChainForm) -> _Update:

@@ -24,12 +24,36 @@ struct Rows {
   const double* fixed;
 };
 
+// A bound on the number of rotations that triangularise the rows.
+inline int64_t count_rotations(const Fronts& t, const Rows& rows) {
+  int64_t total = 0;
+  for (int64_t i = 0; i < rows.count; i++) total += t.width(rows.fronts[i]);
+  for (int64_t f = 0; f < t.count; f++)
+    total += (t.heights[f] - t.pivots[f]) * t.width(t.parents[f]);
+  return total;
+}
+
 SIGMA_INLINE double root_of(double x) { return __builtin_sqrt(x); }
 SIGMA_INLINE VecD root_of(VecD x) { return vsqrt(x); }
 SIGMA_INLINE double log_abs(double x) { return __builtin_log(__builtin_fabs(x)); }
 SIGMA_INLINE VecD log_abs(VecD x) { return vlog(vabs(x)); }
-SIGMA_INLINE bool nonzero(double x) { return x != 0; }
-SIGMA_INLINE bool nonzero(VecD x) { return any_lane(x != 0); }
+SIGMA_INLINE double size_of(double x) { return __builtin_fabs(x); }
+SIGMA_INLINE VecD size_of(VecD x) { return vabs(x); }
+SIGMA_INLINE bool anywhere(bool holds) { return holds; }
+template <class Mask> SIGMA_INLINE bool anywhere(Mask holds) { return any_lane(holds); }
+
+// The rotation that takes (a, b) to (length, 0). Gives that length.
+template <class V> SIGMA_INLINE V find_rotation(V a, V b, V& c, V& s) {
+  V square = a * a + b * b, unit = V{} + 1;
+  if (anywhere(square < 1e-290 || square > 1e290)) {  // the squares may have left the range
+    unit = size_of(a) > size_of(b) ? size_of(a) : size_of(b);
+    a = unit == 0 ? V{} + 1 : a / unit, b = unit == 0 ? b : b / unit;
+    square = a * a + b * b;
+  }
+  V length = root_of(square), inverse = 1 / length;
+  c = a * inverse, s = b * inverse;
+  return length * unit;
+}
 
 template <class V> SIGMA_INLINE void rotate(V* upper, V* lower, int64_t n, V c, V s) {
   int64_t i = 0;
@@ -56,21 +80,27 @@ template <class V> SIGMA_INLINE void add_multiple(V* to, const V* from, int64_t 
 
 template <class V> class Solver {
  public:
-  Solver(const Fronts& fronts, int64_t n_varying, bool with_covariances)
+  // `differentiate` needs room for all `rotations`, and `probe` needs the roots.
+  Solver(const Fronts& fronts, int64_t n_varying, int64_t rotations, bool with_roots)
       : varying(n_varying),
         triangles(fronts.factor_starts[fronts.count]),
         x(fronts.n + 1),
         fronts_(fronts),
-        filled_(fronts.count),
-        row_(widest(fronts)),
-        covariances_(with_covariances ? fronts.covariance_starts[fronts.count] : 0) {}
+        loads_(fronts.count),
+        row_(widest(fronts, false)),
+        roots_(with_roots ? fronts.covariance_starts[fronts.count] : 0),
+        passed_(with_roots ? widest(fronts, true) * widest(fronts, true) : 0),
+        rotations_(2 * rotations),
+        products_(rotations ? fronts.factor_starts[fronts.count] : 0),
+        records_(rotations) {}
 
   Buffer<V> varying, triangles, x;
 
   // Triangularises the rows. Gives -log |det R| - |residual|^2 / 2, or -inf if that is not finite.
   V factor(const Rows& rows) {
     const Fronts& t = fronts_;
-    for (int64_t f = 0; f < t.count; f++) filled_[f] = 0;
+    for (int64_t f = 0; f < t.count; f++) loads_[f] = 0;
+    next_ = rotations_.data();
     for (int64_t i = 0; i < rows.count; i++) {
       expand(rows, i);
       insert(rows.fronts[i]);
@@ -79,7 +109,7 @@ template <class V> class Solver {
     for (int64_t f = 0;; f++) {
       int64_t w = t.width(f), parent = t.parents[f];
       V* r = triangle(f);
-      for (int64_t i = filled_[f] * w; i < t.heights[f] * w; i++) r[i] = V{};
+      for (int64_t i = loads_[f] * w; i < t.heights[f] * w; i++) r[i] = V{};
       if (f == t.count - 1) {
         total -= 0.5 * r[0] * r[0];
         return total - total == 0 ? total : V{} - infinity<double>;
@@ -110,59 +140,79 @@ template <class V> class Solver {
     }
   }
 
-  // The mean, and the covariances within each front.
-  void invert() {
+  // The mean, and for each front a root of its covariance: a row for each of its columns, with
+  // that unknown's loadings on independent noises. A variance is then a sum of squares.
+  void find_roots() {
     const Fronts& t = fronts_;
     for (int64_t i = 0; i < t.n; i++) x[i] = V{};
     substitute();
-    *covariance(t.count - 1) = V{};
+    *root(t.count - 1) = V{};
     for (int64_t f = t.count - 2; f >= 0; f--) {
-      int64_t w = t.width(f), p = t.pivots[f], above = t.width(t.parents[f]);
-      const int64_t* lifts = t.lifts + t.starts[f];
-      V *s = covariance(f), *known = covariance(t.parents[f]);
-      for (int64_t i = p; i < w; i++)
-        for (int64_t c = p; c < w; c++) s[i * w + c] = known[lifts[i] * above + lifts[c]];
+      int64_t w = t.width(f), p = t.pivots[f], m = w - p - 1, above = t.width(t.parents[f]);
+      const int64_t* lifts = t.lifts + t.starts[f] + p;
+      V *z = root(f), *known = root(t.parents[f]);
+      // The m unknowns that the parent shares need only m of its noises, once those are rotated.
+      for (int64_t k = 0; m && k < above - 1; k++) {
+        for (int64_t c = 0; c < m; c++) row_[c] = known[lifts[c] * above + k];
+        absorb(passed_.data(), m, k);
+      }
+      for (int64_t i = 0; i < w * w; i++) z[i] = V{};
+      for (int64_t c = 0; c < m; c++)
+        for (int64_t k = 0; k <= c; k++) z[(p + c) * w + p + k] = passed_[k * m + c];
       for (int64_t j = p - 1; j >= 0; j--) {
         spend((w - j) * (w - j));
         const V* r = triangle(f) + j * w;
-        V *own = s + j * w, inverse = 1 / r[j], diagonal = inverse * inverse;
-        for (int64_t c = j + 1; c < w; c++) own[c] = V{};
-        for (int64_t i = j + 1; i < w - 1; i++)
-          add_multiple(own + j + 1, s + i * w + j + 1, w - j - 1, -r[i] * inverse);
-        for (int64_t c = j + 1; c < w; c++) {
-          diagonal -= r[c] * inverse * own[c];
-          s[c * w + j] = own[c];
+        z[j * w + j] = 1 / r[j];
+        for (int64_t c = j + 1; c < w - 1; c++) {
+          int64_t first = c < p ? c : p;
+          add_multiple(z + j * w + first, z + c * w + first, w - 1 - first, -r[c] / r[j]);
         }
-        own[j] = diagonal;
       }
     }
   }
 
-  // Calls visit(entry, covariance of row i with the entry's unknown, that unknown's mean, the
-  // row's mean) for each entry of row i, and gives the row's mean.
-  template <class Visit> V probe(const Rows& rows, int64_t i, const Visit& visit) {
+  // The mean and the variance of row i. One that underflows is still positive.
+  void probe(const Rows& rows, int64_t i, V& mean, V& variance) {
     int64_t f = rows.fronts[i], w = fronts_.width(f);
-    int64_t first = rows.starts[i], last = rows.starts[i + 1];
     const int64_t* columns = fronts_.columns + fronts_.starts[f];
-    const V* s = covariance(f);
-    V mean{};
-    for (int64_t e = first; e < last; e++) mean += value(rows, e) * x[columns[rows.places[e]]];
-    if (2 * (last - first) > w) {
-      clear_row(f);
-      for (int64_t e = first; e < last; e++)
-        add_multiple(row_.data(), s + rows.places[e] * w, w, value(rows, e));
-    } else {
-      for (int64_t e = first; e < last; e++) {
-        V sum{};
-        for (int64_t g = first; g < last; g++)
-          sum += value(rows, g) * s[rows.places[e] * w + rows.places[g]];
-        row_[rows.places[e]] = sum;
+    mean = variance = V{};
+    clear_row(f);
+    for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++) {
+      mean += value(rows, e) * x[columns[rows.places[e]]];
+      add_multiple(row_.data(), root(f) + rows.places[e] * w, w - 1, value(rows, e));
+      spend(w);
+    }
+    V size{};
+    for (int64_t k = 0; k < w - 1; k++) variance += row_[k] * row_[k], size += size_of(row_[k]);
+    variance = size > 0 && variance < __DBL_MIN__ ? V{} + __DBL_MIN__ : variance;
+  }
+
+  // Calls visit(entry, the expected product of the entry's unknown and its row) for each entry,
+  // which is minus the gradient of `factor`. Those products are simple for the triangles' rows,
+  // and undoing the rotations gives them for the original ones without any covariance.
+  template <class Visit> void differentiate(const Rows& rows, const Visit& visit) {
+    const Fronts& t = fronts_;
+    *products(t.count - 1) = *triangle(t.count - 1);
+    for (int64_t f = t.count - 2; f >= 0; f--) {
+      int64_t w = t.width(f), p = t.pivots[f];
+      const int64_t* lifts = t.lifts + t.starts[f];
+      for (int64_t i = t.heights[f] - 1; i >= 0; i--) {
+        V* g = products(f) + i * w;
+        if (i >= p) remove(t.parents[f]);
+        for (int64_t c = 0; c < w; c++) g[c] = i >= p && c >= p ? row_[lifts[c]] : V{};
+        for (int64_t j = i < p ? i : p - 1, end = i < p ? i + 1 : w; j >= 0; j--) {
+          const V* r = triangle(f) + j * w;
+          V rest = V{} + double(i == j);
+          for (int64_t c = j + 1; c < end; c++) rest -= r[c] * g[c];
+          g[j] = rest / r[j];
+        }
+        spend(p * w);
       }
     }
-    for (int64_t e = first; e < last; e++)
-      visit(e, row_[rows.places[e]], x[columns[rows.places[e]]], mean);
-    spend((last - first) * w);
-    return mean;
+    for (int64_t i = rows.count - 1; i >= 0; i--) {
+      remove(rows.fronts[i]);
+      for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++) visit(e, row_[rows.places[e]]);
+    }
   }
 
   SIGMA_INLINE V value(const Rows& rows, int64_t e) const {
@@ -171,19 +221,24 @@ template <class V> class Solver {
 
  private:
   const Fronts& fronts_;
-  Buffer<int64_t> filled_;
-  Buffer<V> row_, covariances_;
+  Buffer<int64_t> loads_;
+  Buffer<V> row_, roots_, passed_, rotations_, products_;
+  bool records_;
+  V* next_ = nullptr;  // in `rotations_`
   int64_t spent_ = 0;
 
-  static int64_t widest(const Fronts& fronts) {
+  static int64_t widest(const Fronts& fronts, bool without_pivots) {
     int64_t most = 0;
-    for (int64_t f = 0; f < fronts.count; f++)
-      most = fronts.width(f) > most ? fronts.width(f) : most;
+    for (int64_t f = 0; f < fronts.count; f++) {
+      int64_t width = fronts.width(f) - without_pivots * fronts.pivots[f];
+      most = width > most ? width : most;
+    }
     return most;
   }
 
   V* triangle(int64_t f) const { return triangles.data() + fronts_.factor_starts[f]; }
-  V* covariance(int64_t f) const { return covariances_.data() + fronts_.covariance_starts[f]; }
+  V* products(int64_t f) const { return products_.data() + fronts_.factor_starts[f]; }
+  V* root(int64_t f) const { return roots_.data() + fronts_.covariance_starts[f]; }
 
   SIGMA_INLINE void spend(int64_t work) {
     if ((spent_ += work) > 1 << 22) spent_ = 0, check_interrupt();
@@ -199,24 +254,31 @@ template <class V> class Solver {
       row_[rows.places[e]] += value(rows, e);
   }
 
-  // Rotates the scratch row into front f.
-  void insert(int64_t f) {
-    int64_t w = fronts_.width(f), filled = filled_[f];
-    V *r = triangle(f), *row = row_.data();
-    for (int64_t j = 0; j < filled; j++, r += w) {
-      if (!nonzero(row[j])) continue;
-      V a = r[j], b = row[j], square = a * a + b * b, length = root_of(square),
-        inverse = 1 / length;
-      // Near underflow the rotation would not be orthogonal, and the entry counts for nothing.
-      auto vanishes = square < 1e-290;
-      r[j] = vanishes ? a : length;
-      row[j] = V{};
-      V c = vanishes ? V{} + 1 : a * inverse, s = vanishes ? V{} : b * inverse;
-      rotate(r + j + 1, row + j + 1, w - j - 1, c, s);
+  void insert(int64_t f) { absorb(triangle(f), fronts_.width(f), loads_[f]++); }
+
+  // Rotates the scratch row into the triangle r of width w, which has taken `load` rows so far.
+  void absorb(V* r, int64_t w, int64_t load) {
+    V* row = row_.data();
+    for (int64_t j = 0; j < load && j < w; j++, r += w) {
+      V c = V{} + 1, s{};
+      if (anywhere(row[j] != 0)) {
+        r[j] = find_rotation(r[j], row[j], c, s);
+        row[j] = V{};
+        rotate(r + j + 1, row + j + 1, w - j - 1, c, s);
+      }
+      if (records_) *next_++ = c, *next_++ = s;
     }
-    if (filled < w) {
-      for (int64_t c = 0; c < w; c++) r[c] = row[c];
-      filled_[f]++;
+    for (int64_t c = 0; load < w && c < w; c++) r[c] = row[c];
+    spend(w * (w + 16));
+  }
+
+  // Undoes the last `insert` on the products, and leaves those of its row in the scratch row.
+  void remove(int64_t f) {
+    int64_t w = fronts_.width(f), load = --loads_[f];
+    for (int64_t c = 0; c < w; c++) row_[c] = load < w ? products(f)[load * w + c] : V{};
+    for (int64_t j = (load < w ? load : w) - 1; j >= 0; j--) {
+      V s = *--next_, c = *--next_;
+      if (anywhere(s != 0 || c != 1)) rotate(products(f) + j * w, row_.data(), w, c, -s);
     }
     spend(w * (w + 16));
   }

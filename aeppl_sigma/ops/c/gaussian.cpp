@@ -60,15 +60,15 @@ struct Batch {
   Fronts fronts;
   Rows rows, probes;
   Lanes varying, given, result;
-  int64_t n_varying;
+  int64_t n_varying, rotations;
 
   template <class V> void run(int64_t task, int64_t begin, int64_t end) const {
     bool gradient = goal == fixed_gradient || goal == varying_gradient;
-    Solver<V> solver(fronts, n_varying, gradient || goal == moments);
+    Solver<V> solver(fronts, n_varying, rotations, goal == moments);
     Buffer<V> sums(goal == varying_gradient ? n_varying : 0);
     V value{};
     for (int64_t first = begin; first < end; first += sizeof(V) / sizeof(double)) {
-      if (first == begin || varying.count > 1) {
+      if (first == begin || varying.count > 1 || gradient) {
         for (int64_t i = 0; i < n_varying; i++) varying.get(first, i, solver.varying[i]);
         value = solver.factor(rows);
       }
@@ -89,36 +89,32 @@ struct Batch {
   }
 
   template <class V> void measure(Solver<V>& solver, int64_t first, V value) const {
-    solver.invert();
+    solver.find_roots();
     auto possible = value > -infinity<double>;
     for (int64_t i = 0; i < probes.count; i++) {
-      V variance{};
-      V mean = solver.probe(probes, i, [&](int64_t e, V covariance, V, V) {
-        variance += solver.value(probes, e) * covariance;
-      });
+      V mean, variance;
+      solver.probe(probes, i, mean, variance);
       result.set(first, i, possible ? mean : V{});
-      result.set(first, probes.count + i, possible && variance > 0 ? variance : V{});
+      result.set(first, probes.count + i, possible ? variance : V{});
     }
   }
 
   template <class V>
   void differentiate(Solver<V>& solver, int64_t first, V value, Buffer<V>& sums,
                      int64_t task) const {
-    solver.invert();
     V weight;
     given.get(first, 0, weight);
     drop_spare_lanes(weight, given.count - first);
     auto counts = value > -infinity<double> && weight != 0;
     bool by_factor = goal == varying_gradient;
     for (int64_t i = 0; by_factor && i < n_varying; i++) sums[i] = V{};
-    for (int64_t i = 0; i < probes.count; i++)
-      solver.probe(probes, i, [&](int64_t e, V covariance, V x, V mean) {
-        V slope = -weight * (covariance + mean * x);
-        if (by_factor) sums[probes.factors[e]] += slope * probes.fixed[e];
-        else
-          result.data[task * result.stride + e] +=
-              total_of(counts ? slope * solver.varying[probes.factors[e]] : V{});
-      });
+    solver.differentiate(rows, [&](int64_t e, V product) {
+      V gradient = -weight * product;
+      if (by_factor) sums[rows.factors[e]] += gradient * rows.fixed[e];
+      else
+        result.data[task * result.stride + e] +=
+            total_of(counts ? gradient * solver.varying[rows.factors[e]] : V{});
+    });
     for (int64_t i = 0; by_factor && i < n_varying; i++)
       result.set(first, i, counts ? sums[i] : V{});
   }
@@ -135,15 +131,18 @@ PyObject* solve(Arguments args) {
   int64_t count = given.shape(0), n_varying = varying.shape(1);
   require(varying.shape(0) == count || varying.shape(0) == 1, "The batches differ in length.");
 
+  bool gradient = goal == fixed_gradient || goal == varying_gradient;
+  int64_t rotations = gradient ? count_rotations(fronts, rows) : 0;
   // Lanes multiply the memory, and gain nothing where one system already fills the vectors.
-  bool small = fronts.covariance_starts[fronts.count] < 1 << 22;
+  bool small = fronts.covariance_starts[fronts.count] + rotations < 1 << 22;
   int64_t step = count > 2 && small ? lanes<double> : 1, groups = (count + step - 1) / step;
   int64_t n_tasks = groups < max_workers() ? groups : max_workers();
   int64_t widths[] = {
       1,       fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(), n_varying,
       fronts.n};
   Array result = zeros<double>({goal == fixed_gradient ? n_tasks : count, widths[goal]});
-  Batch batch{goal, fronts, rows, probes, Lanes(varying), Lanes(given), Lanes(result), n_varying};
+  Batch batch{goal,         fronts,        rows,      probes,   Lanes(varying),
+              Lanes(given), Lanes(result), n_varying, rotations};
   double total_ns = args.real(1) * groups / 2;
   without_gil([&] {
     parallel_for(n_tasks, total_ns, [&](int64_t task, int) {

@@ -10,7 +10,7 @@ namespace {
 enum Goal { likelihood, filtered, smoothed, gradient, draws };
 
 // The model's arrays, the mask, and what the goal needs.
-constexpr int n_model = 8, n_inputs = n_model + 2, data_position = 6;
+constexpr int n_model = 10, n_inputs = n_model + 2, data_position = 6;
 
 // An array whose first `depth` axes broadcast to those of the batch. The next is that of time.
 template <class T>
@@ -23,7 +23,7 @@ Series<T> item(const Array& array, int depth, const int64_t* batch, int64_t inde
 
 StateSpace model_item(const Array* arrays, int depth, const int64_t* batch, int64_t index) {
   auto at = [&](int i) { return item<double>(arrays[i], depth, batch, index); };
-  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+  return {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7), at(8), at(9)};
 }
 
 // Zeros of the batch's shape, followed by `count` more axes.
@@ -82,7 +82,7 @@ PyObject* run(Arguments args) {
   };
   without_gil([&] { parallel_for(n_tasks, total_ns, work); });
   if (goal == gradient)
-    return tuple_of(out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7]);
+    return tuple_of(out[0], out[1], out[2], out[3], out[4], out[5], out[6], out[7], out[8], out[9]);
   return measures ? tuple_of(out[0], out[1]) : tuple_of(out[0]);
 }
 

@@ -22,7 +22,8 @@ template <class T> struct Series {
 
 // The transition's entry t leads from step t to step t + 1. A gradient has the same layout.
 struct StateSpace {
-  Series<double> start_mean, start_covariance, transition, drift, noise, design, data, data_noise;
+  Series<double> start_mean, start_covariance, transition, drift, noise, design, data, data_noise,
+      start_loading, loading;
 };
 
 // What one step does to the covariances. Once they have settled, many steps share one record.
@@ -66,6 +67,8 @@ class Kalman {
                  model.start_covariance.equals(model_.start_covariance, 1, d_ * d_) &&
                  model.transition.equals(model_.transition, steps_ - 1, d_ * d_) &&
                  model.noise.equals(model_.noise, steps_ - 1, d_ * d_) &&
+                 model.start_loading.equals(model_.start_loading, 1, d_ * d_) &&
+                 model.loading.equals(model_.loading, steps_ - 1, d_ * d_) &&
                  model.design.equals(model_.design, steps_, k_ * d_) &&
                  model.data_noise.equals(model_.data_noise, steps_, k_ * k_);
     model_ = model, mask_ = mask;
@@ -78,8 +81,9 @@ class Kalman {
   void moments(Series<double> probes, int64_t p, double* means, double* variances) {
     Scratch weights(d_, p), loadings(d_, p), mixed(d_, p), spread(d_, d_), before(d_, d_),
         out(1, p);
+    Triangularizer sources(2 * d_, d_);
     double *u = clear_vector(0), *state = vectors_[2];
-    spread.add_identity();
+    spread.add_identity();  // a root of the covariance of u
     bool settled = !smooths_;
     for (int64_t t = steps_ - 1; t >= 0; t--) {
       Record now = record(t);
@@ -94,9 +98,10 @@ class Kalman {
         multiply(loadings, now.root, weights);
         multiply(mixed, spread, loadings);
         for (int64_t j = 0; j < p; j++) {
-          double variance = 0;
-          for (int64_t i = 0; i < d_; i++) variance += loadings[i][j] * mixed[i][j];
-          variances[t * p + j] = variance > 0 ? variance : 0;
+          double variance = 0, size = 0;
+          for (int64_t i = 0; i < d_; i++)
+            variance += mixed[i][j] * mixed[i][j], size += __builtin_fabs(mixed[i][j]);
+          variances[t * p + j] = size > 0 && variance < __DBL_MIN__ ? __DBL_MIN__ : variance;
         }
       }
       pace(t);
@@ -104,10 +109,11 @@ class Kalman {
       step_back(u, t, now);
       if (repeats && settled) continue;
       before.copy(spread);
-      multiply(left_, spread, now.from_next);
-      multiply(spread, now.from_next, left_, transposed);
-      multiply(spread, now.rest, now.rest, transposed | added);
-      settled = has_settled(spread, before, false);
+      multiply(Matrix{sources.matrix.data, d_, d_}, spread, now.from_next);
+      for (int64_t i = 0; i < d_; i++) put(sources.matrix[d_ + i], now.rest[i], d_);
+      sources.restart();
+      for (int64_t j = 0; j < d_; j++) put(spread[j] + j, sources.eliminate(j) + j, d_ - j);
+      settled = has_settled(spread, before, true);
     }
   }
 
@@ -126,7 +132,7 @@ class Kalman {
     }
   }
 
-  // Adds `weight` times the gradient of the log likelihood to `out`.
+  // Writes `weight` times the gradient of the log likelihood over the zeros in `out`.
   void differentiate(double weight, const StateSpace& out) {
     int64_t d = d_, k = k_;
     // The curvatures are those of the later data's log density, in the filtered and predicted
@@ -183,6 +189,20 @@ class Kalman {
       add_outer(out.transition[t - 1], weight, pull, earlier, of_a);
       pace(t);
     }
+    // So far, the gradients are in the covariances after loading.
+    auto unload = [&](double* of_noise, double* of_loading, double* noise, double* loading) {
+      after.read(of_noise, d, 1), a.read(loading, d, 1), covariance.read(noise, d, 1);
+      multiply(keep, after, a);
+      multiply(after, a, keep, transposed);
+      multiply(of_a, keep, covariance);
+      for (int64_t i = 0; i < d; i++)
+        for (int64_t j = 0; j < d; j++)
+          of_noise[i * d + j] = after[i][j], of_loading[i * d + j] = 2 * of_a[i][j];
+    };
+    unload(out.start_covariance[0], out.start_loading[0], model_.start_covariance[0],
+           model_.start_loading[0]);
+    for (int64_t t = 0; t < (model_.noise.stride ? steps_ - 1 : 1); t++)
+      unload(out.noise[t], out.loading[t], model_.noise[t], model_.loading[t]);
   }
 
  private:
@@ -251,7 +271,11 @@ class Kalman {
       add_record(t);
       read_matrices(t);
       const double* noise = t ? m.noise[t - 1] : m.start_covariance[0];
-      if ((t < 2 || m.noise.stride) && !find_root(noise_, noise, left_)) return false;
+      if (t < 2 || m.noise.stride) {
+        if (!find_root(spread_, noise, left_)) return false;
+        left_.read(t ? m.loading[t - 1] : m.start_loading[0], 1, d_);
+        multiply(noise_, spread_, left_);
+      }
       if ((!t || m.data_noise.stride) && !find_root(data_noise_, m.data_noise[t], data_left_))
         return false;
       fill_joint(t);

@@ -78,11 +78,11 @@ __attribute__((noinline)) inline void multiply(const Matrix& out, const Matrix& 
 inline bool has_settled(const Matrix& a, const Matrix& b, bool is_root) {
   constexpr double tolerance = 4e-15;
   for (int64_t j = 0; j < a.columns; j++) {
-    double variance = 0;
-    for (int64_t i = 0; is_root && i <= j; i++) variance += a[i][j] * a[i][j];
+    double sd = is_root ? 0 : __builtin_sqrt(a[j][j]);
+    for (int64_t i = 0; is_root && i <= j; i++) sd = __builtin_fmax(sd, __builtin_fabs(a[i][j]));
     for (int64_t i = 0; i <= j; i++) {
-      double change = a[i][j] - b[i][j], scale = is_root ? variance : a[i][i] * a[j][j];
-      if (!(change * change <= tolerance * tolerance * scale)) return false;
+      double scale = is_root ? sd : sd * __builtin_sqrt(a[i][i]);
+      if (!(__builtin_fabs(a[i][j] - b[i][j]) <= tolerance * scale)) return false;
     }
   }
   return true;

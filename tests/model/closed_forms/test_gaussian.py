@@ -162,10 +162,10 @@ def test_rows_of_extreme_scales(srng):
     (values,) = evaluate([values], {**found.values, rows: scales})
     expected = [
         stats.multivariate_normal(np.zeros(4), 25 + np.diag(sigma**2 + scale**2)).logpdf(data)
-        for scale in scales[:6]
+        for scale in scales[:7]
     ]
-    assert_allclose(values[:6], expected, rtol=1e-12)
-    assert np.all(values[6:] == -np.inf)
+    assert_allclose(values[:7], expected, rtol=1e-12)
+    assert np.all(values[7:] == -np.inf)
 
 
 def test_a_vague_prior_with_precise_data_far_from_zero(srng):
