@@ -2,18 +2,29 @@
 
 import os
 
+from aeppl_sigma.errors import FormatError
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.io import bif, uai
 from aeppl_sigma.io.source import Source
+from aeppl_sigma.io.uai_layouts import LAYOUTS
 
 __all__ = ["read_evidence", "read_network"]
 
 
-def read_network(path: str | os.PathLike) -> FactorGraph:
+def read_network(path: str | os.PathLike, layout: str | None = None) -> FactorGraph:
     """The network in a BIF or UAI file, gzipped or not. The content decides, not the name.
 
     UAI variables are named ``"0"``, ``"1"``, ..., and their tables are taken as they are. A BIF row
     that sums to within 0.01 of 1 is renormalised.
+
+    Parameters
+    ----------
+    path : str or path
+        The file.
+    layout : {"uai", "pyagrum", "pgmpy"}, optional
+        The order of the entries in UAI tables: the format's own, or that of the library which wrote
+        the file. By default it is the format's, and a file is refused if it bears the marks of a
+        library whose order would give other tables. BIF has one order, and needs no layout.
 
     Raises
     ------
@@ -30,9 +41,11 @@ def read_network(path: str | os.PathLike) -> FactorGraph:
     ...     read_network(path)
     FactorGraph(2 variables, 1 factors)
     """
+    if layout is not None and layout not in LAYOUTS:
+        raise FormatError(f"`layout` must be one of {LAYOUTS} or None, not {layout!r}.")
     source = Source(path)
     header = uai.HEADER.match(source.text)
-    return uai.read_model(source, header) if header else bif.read(source)
+    return uai.read_model(source, header, layout) if header else bif.read(source)
 
 
 def read_evidence(path: str | os.PathLike) -> dict:

@@ -19,6 +19,9 @@ _QUOTE_OR_COMMENT = re.compile(r'"[^"]*"|/(?<!:/)/[^\n]*|/\*.*?(?:\*/|\Z)', re.D
 _HEAD = re.compile(r"\s*(network|variable|probability)\b([^{};]*)\{", re.IGNORECASE)
 _TYPE = re.compile(r"\s*type\s+discrete\s*\[\s*(\d{1,18})\s*\]\s*\{([^{}]*)\}\s*$", re.IGNORECASE)
 _KEYWORD = re.compile(r"\s*(table|default|property)\b", re.IGNORECASE)
+_INTERVAL = r"(?:[(\[]|(?<![^\s,])\])[^()\[\],]*,[^()\[\],]*[)\]\[]"
+# Names that may hold intervals such as (5,10]: without other spaces, and with them.
+_LOOSE_NAMES = [re.compile(rf"(?:{_INTERVAL}|[^{parting}])+") for parting in (r",\s", ",")]
 _REST = re.compile(r"[\s;]*")
 
 
@@ -67,17 +70,21 @@ class _Reader:
         self._quotes.append(text[1:-1])
         return f" \0{len(self._quotes) - 1} " + "\n" * text.count("\n")
 
+    def _unquoted(self, text: str) -> str:
+        return re.sub(" ?\0(\\d+) ?", lambda m: self._quotes[int(m[1])], text)
+
     def _shown(self, text: str) -> str:
-        return quoted(re.sub(" ?\0(\\d+) ?", lambda m: self._quotes[int(m[1])], text.strip()[:200]))
+        return quoted(self._unquoted(text.strip()[:200]))
 
     def names(self, text: str, count: int | None = None) -> list[str]:
-        """Names parted by commas or spaces. If they are not `count`, spaces may be within them."""
+        """Names parted by commas or spaces. If they are not `count`, those may be within them."""
         names = text.replace(",", " ").split()
-        if "\0" in text:
-            return [self._quotes[int(name[1:])] if name[0] == "\0" else name for name in names]
-        if count is not None and len(names) != count == text.count(",") + 1:
-            return [" ".join(part.split()) for part in text.split(",")]
-        return names
+        if count is not None and len(names) != count:
+            splits = (pattern.findall(text) for pattern in _LOOSE_NAMES)
+            names = [
+                " ".join(x.split()) for x in next((s for s in splits if len(s) == count), names)
+            ]
+        return list(map(self._unquoted, names)) if "\0" in text else names
 
     def blocks(self) -> Iterator[tuple[str, _Block]]:
         text, offset = self.source.text, 0

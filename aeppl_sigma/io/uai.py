@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from aeppl_sigma.errors import FormatError
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.io.source import MAX_ARITY, MAX_CELLS, MAX_ITEMS, Source, quoted, require_acyclic
+from aeppl_sigma.io.uai_layouts import Tables
 
 import numpy as np
 
-HEADER = re.compile(r"\s*(?:#.*\n\s*)*(MARKOV|BAYES)\b", re.IGNORECASE)
+HEADER = re.compile(r"\s*(?:(?:#|c\b).*\n\s*)*(MARKOV|BAYES)\b", re.IGNORECASE)
+_COMMENT_LINE = re.compile(r"^[ \t]*c\b.*", re.MULTILINE)
 _WORD = re.compile(r"\S+")
 _CHUNK = re.compile(r".{1,500000}\S*", re.DOTALL)
 
@@ -28,7 +30,8 @@ class _Numbers:
     """The numbers of a file, taken in turn."""
 
     def __init__(self, source: Source, start: int = 0) -> None:
-        source.text = source.text[:start] + re.sub("#.*", "", source.text[start:])
+        text = re.sub("#.*", "", source.text[start:])
+        source.text = source.text[:start] + (_COMMENT_LINE.sub("", text) if "c" in text else text)
         self.source, self._start, self.taken = source, start, 0
         self.values = np.concatenate([[], *map(self._converted, self._chunks())])
 
@@ -113,8 +116,9 @@ def _read_table(numbers: _Numbers, number: int, shape: list[int]) -> np.ndarray:
     return values.reshape(shape)
 
 
-def read_model(source: Source, header: re.Match) -> FactorGraph:
-    """A MARKOV or BAYES model. In a table, the last variable varies fastest."""
+def read_model(source: Source, header: re.Match, layout: str | None) -> FactorGraph:
+    """A MARKOV or BAYES model, whose tables are in one of `LAYOUTS`."""
+    text, bayes = source.text, header[1].upper() == "BAYES"
     numbers = _Numbers(source, header.end())
     (n_variables,) = numbers.whole(1, "the number of variables", 0, MAX_ITEMS)
     sizes = numbers.whole(n_variables, "a variable's number of states", 1, MAX_CELLS)
@@ -122,13 +126,14 @@ def read_model(source: Source, header: re.Match) -> FactorGraph:
         raise numbers.error(1, f"The variables are past the limit of {MAX_CELLS:,} states in all.")
     (n_tables,) = numbers.whole(1, "the number of tables", 0, MAX_ITEMS)
     scopes = dict(_read_scope(numbers, sizes) for _ in range(n_tables))
-    if header[1].upper() == "BAYES":
+    if bayes:
         starts = {scope[-1]: start for start, scope in scopes.items() if scope}
         parents = {child: scopes[start][:-1] for child, start in starts.items()}
         require_acyclic(parents, lambda child, problem: numbers.error(starts[child], problem))
     shapes = [[sizes[v] for v in scope] for scope in scopes.values()]
     tables = [_read_table(numbers, number, shape) for number, shape in enumerate(shapes)]
     numbers.finish("its last table")
+    tables = Tables(source.name, text, bayes, sizes, list(scopes.values()), tables).read(layout)
     graph = FactorGraph()
     for v, size in enumerate(sizes):
         graph.add_variable(str(v), size)
@@ -149,17 +154,47 @@ def _read_sample(numbers: _Numbers) -> dict[str, int]:
     return sample
 
 
+def _counts_samples(numbers: _Numbers) -> bool:
+    """Whether the first number counts samples, and not the observed variables of one.
+
+    The numbers may fit both: ``2 0 1 3 1`` is two observations, or an empty sample and another.
+    Line breaks then decide, since they part samples and never a variable from its state.
+    """
+    values, total = numbers.values.tolist(), numbers.left
+    if not total or total != 1 + 2 * values[0]:
+        return bool(total)
+    starts, states, end = [], set(), 1
+    while end < total and 0 <= values[end] < total:
+        starts.append(end)
+        end += 1 + 2 * int(values[end])
+        states.update(range(starts[-1] + 2, end, 2))
+    if end != total or len(starts) != values[0]:
+        return False
+    lines = numbers.source.text.split("\n")
+    breaks = set(itertools.accumulate(len(line.split()) for line in lines)) - {0}
+    if all(index % 2 for index in breaks):
+        return False
+    if breaks.issuperset(starts[1:]) and breaks.isdisjoint(states):
+        return True
+    raise numbers.error(
+        0,
+        f"This may be {len(starts)} samples, or one sample of {len(starts)} observed variables. "
+        "Put each sample on a line of its own.",
+    )
+
+
 def read_evidence(source: Source) -> dict:
     """One sample, ``n variable state ...``, or a count of samples and then that many."""
     numbers = _Numbers(source)
     count = 1
-    if numbers.left and numbers.left != 1 + 2 * numbers.values[0]:
+    if _counts_samples(numbers):
         (count,) = numbers.whole(1, "the number of samples or of observed variables", 0, MAX_ITEMS)
     samples = [_read_sample(numbers) for _ in range(count)]
     numbers.finish("its last observed variable")
     if count == 1:
         return samples[0]
-    names = dict.fromkeys(itertools.chain.from_iterable(samples))
+    # Empty samples are rows too, and every network has the variable "0" to hold them.
+    names = list(dict.fromkeys(itertools.chain.from_iterable(samples))) or ["0"] * bool(samples)
     if problem := source.refusal_of(0, count * len(names)):
         raise numbers.error(0, problem)
     return {name: [sample.get(name) for sample in samples] for name in names}

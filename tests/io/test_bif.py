@@ -48,6 +48,7 @@ variable "lawn" { type discrete[2] { "dry" "wet" } }
 probability("season"){default 0.33 0.33 0.33;}
 probability("table"){table 0.25 0.75}
 """
+INTERVALS = ["(5,10]", "[5,10)", "(5,10)", "(-inf, 1e-3]", "]0,5[", "age (5, 10]"]
 
 
 @pytest.fixture
@@ -83,11 +84,24 @@ def test_dialects_give_the_same_network(read, content):
     assert_allclose(tables["season", "table", "lawn"], np.stack([DRY, 1 - DRY], -1))
 
 
-@pytest.mark.parametrize("label", ["très sec", "(0.5_1.2]", '"a, b; {c}"', "property"])
+@pytest.mark.parametrize("label", ["très sec", "(0.5_1.2]", '"a, b; {c}"', "property", *INTERVALS])
 def test_unusual_labels(read, label):
     graph = read(GARDEN.replace("12+", label))
     assert graph.variables["season"].states[1] == label.strip('"')
     assert_allclose(np.exp(graph.factors[2].log_values[0, ..., 0]), DRY)
+
+
+@pytest.mark.parametrize("parting", [", ", ",", " "])
+def test_every_label_an_interval(read, parting):
+    labels = ["[0,5]", "(5,10)", "[10, 20)"]
+    text = "".join(
+        f"variable {name} {{ type discrete [ 3 ] {{ {parting.join(labels)} }}; }}" for name in "abc"
+    )
+    text += "probability (a) { table 1 0 0; } probability (b) { table 1 0 0; }"
+    text += f"probability (c | a, b) {{ ({labels[2]}{parting}{labels[1]}) 0 1 0; default 1 0 0; }}"
+    graph = read(text)
+    assert graph.variables["c"].states == tuple(labels)
+    assert np.argwhere(graph.factors[2].log_values[0, ..., 1] == 0).tolist() == [[2, 1]]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 
 import aeppl_sigma as sg
 
@@ -23,16 +24,6 @@ MODEL = """MARKOV
 """
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content):
-        path = tmp_path / "model.uai"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
 @pytest.mark.parametrize(
     "content",
     [
@@ -40,9 +31,10 @@ def write(tmp_path):
         MODEL.replace("MARKOV", "BAYES"),
         " ".join(MODEL.split()),
         "\ufeff# made by hand\n" + MODEL.replace("\n", " # 1 2\r\n"),
+        "c made by hand\nc\n" + MODEL.replace("\n\n", "\n c 2 tables\n"),
         gzip.compress(MODEL.encode()),
     ],
-    ids=["MARKOV", "BAYES", "one line", "comments", "gzip"],
+    ids=["MARKOV", "BAYES", "one line", "comments", "c lines", "gzip"],
 )
 def test_tables_are_taken_as_they_are(write, content):
     graph = sg.read_network(write(content))
@@ -85,10 +77,26 @@ def test_faults_name_the_file_and_line(write, old, new, line, words):
         ("2\n0 1\n4 2\n", {"0": 1, "4": 2}),
         ("1\r\n2 0 1 4 2", {"0": 1, "4": 2}),
         ("2\n1 0 1\n2 0 0 4 2", {"0": [1, 0], "4": [None, 2]}),
+        ("c one sample\n2 0 1 3 1", {"0": 1, "3": 1}),
+        ("2\n0\n1 3 1\n", {"3": [None, 1]}),
+        ("2\n1\n3 1\n0\n", {"3": [1, None]}),
+        ("2\n0\n0\n", {"0": [None, None]}),
     ],
 )
 def test_forms_of_evidence(write, text, expected):
     assert sg.read_evidence(write(text)) == expected
+
+
+def test_samples_of_any_lengths(write):
+    for counts in itertools.product(range(3), repeat=4):
+        lines = [" ".join([str(n), *(f"{v} 1" for v in range(n))]) for n in counts]
+        found = sg.read_evidence(write("\n".join(["4", *lines])))
+        assert found["0"] == [1 if n else None for n in counts]
+
+
+def test_evidence_with_two_readings_is_refused(write):
+    with pytest.raises(sg.FormatError, match="2 samples, or one sample of 2"):
+        sg.read_evidence(write("2\n0\n1\n3\n1\n"))
 
 
 @pytest.mark.parametrize("text", ["", "3 0 1 4", "1 0 -1", "1 0 yes", "2 0 1 0 0", "1 1 0 1 5"])
