@@ -67,7 +67,7 @@ def infer(
         run: Any = infer_loopy if isinstance(method, Loopy) else infer_graph
         return run(subject, realized, method, inputs, device, progress, potentials)
     check_device(device)
-    query = Query.of(subject, realized, potentials)
+    query = Query.of(subject, realized, potentials, inputs=inputs)
     values = input_values(query.source, realized.values(), inputs)
     solve: Any = loopy_posterior if isinstance(method, Loopy) else ModelPosterior
     return solve(query.source, query.specialised(values), values, method, seed, device, progress)

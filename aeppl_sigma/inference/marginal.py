@@ -15,6 +15,22 @@ if TYPE_CHECKING:
     from aeppl_sigma.views.summary import Summary
 
 
+def read_only(value: Any) -> Any:
+    """`value`, which can no longer be written to if it is an array."""
+    if isinstance(value, np.ndarray):
+        value.setflags(False)
+    return value
+
+
+class ReadOnlyArrays:
+    """A result whose public arrays are read-only, also in a copy or after a pickle."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for value in state.values():
+            read_only(value)
+
+
 def state_values(states: Sequence[Any] | np.ndarray) -> np.ndarray:
     """The number that stands for each state: its label if all are numbers, and else its index."""
     if isinstance(states, range):
@@ -26,8 +42,8 @@ def state_values(states: Sequence[Any] | np.ndarray) -> np.ndarray:
     return np.asarray(states) if numeric else np.arange(len(states))
 
 
-class Marginal(ABC):
-    """The posterior of one variable, entry by entry.
+class Marginal(ReadOnlyArrays, ABC):
+    """The posterior of one variable, entry by entry. Its arrays are read-only.
 
     Attributes
     ----------
@@ -116,24 +132,25 @@ class FiniteMarginal(Marginal):
     def __init__(
         self, name: str, states: Sequence[Any] | np.ndarray, probs: np.ndarray, mcse: Any = None
     ) -> None:
-        self.name, self.states, self.probs, self._mcse = name, states, probs, mcse
+        self.name, self._mcse = name, mcse
+        self.states, self.probs = read_only(states), read_only(probs)
 
     @cached_property
     def _values(self) -> np.ndarray:
-        return state_values(self.states)
+        return read_only(state_values(self.states))
 
     @cached_property
     def mean(self) -> Any:  # type: ignore[override]
-        return self.probs @ self._values.astype(self.probs.dtype)
+        return read_only(self.probs @ self._values.astype(self.probs.dtype))
 
     @cached_property
     def sd(self) -> Any:  # type: ignore[override]
         deviations = self._values - np.asarray(self.mean)[..., None]
-        return np.sqrt((self.probs * deviations**2).sum(-1))
+        return read_only(np.sqrt((self.probs * deviations**2).sum(-1)))
 
     @cached_property
     def mcse(self) -> Any:  # type: ignore[override]
-        return np.zeros(self.probs.shape[:-1])[()] if self._mcse is None else self._mcse
+        return read_only(np.zeros(self.probs.shape[:-1])[()] if self._mcse is None else self._mcse)
 
     def particles(self) -> tuple[np.ndarray, np.ndarray]:
         return self._values, self.probs

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, ReadOnlyArrays
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.plan import Plan, format_bytes
 
@@ -60,7 +60,7 @@ class Values(Mapping[str, np.ndarray]):
         return dict, (dict(self),)
 
 
-class Posterior(ABC):
+class Posterior(ReadOnlyArrays, ABC):
     """The answer to a query. ``post[variable]`` or ``post["name"]`` is a `Marginal`.
 
     Attributes

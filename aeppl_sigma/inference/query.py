@@ -7,15 +7,20 @@ from typing import Any
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import leaf_value, value_of
+from aeppl_sigma.backend.gaps import has_gaps, require_no_gaps
 from aeppl_sigma.backend.graphs import float_dtype, leaves
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.model.reader import Source, as_data, read_model
+from aeppl_sigma.model.reader.data import as_floats, require_same_order
+from aeppl_sigma.model.reader.snapshot import Snapshot
+from aeppl_sigma.model.reader.walks import maker
 
 import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
+from aesara.scalar import IsNan
 
 _KEPT_MODELS = 8
 _KEPT_SHAPES = 4
@@ -24,7 +29,7 @@ _KEPT_SHAPES = 4
 class Query:
     """A model with the keys of its data, and its readings for the last few shapes."""
 
-    _recent: "OrderedDict[Any, Query]" = OrderedDict()
+    _recent: "OrderedDict[Any, tuple[Query, Snapshot]]" = OrderedDict()
     _lock = threading.RLock()
 
     def __init__(self, source: Source) -> None:
@@ -41,8 +46,16 @@ class Query:
         observed: Iterable[Any],
         potentials: Any,
         given: Iterable[Any] = (),
+        inputs: Any = None,
     ) -> "Query":
-        """The same object for the same variables, for as long as they are among the last few."""
+        """The same object for the same variables, while they are unchanged and among the last few.
+
+        `observed` may map its variables to their data, which are checked along with `inputs`.
+        """
+        values = [*as_mapping(inputs, "inputs").items(), *getattr(observed, "items", list)()]
+        values = [(k, x) for k, x in values if type(x) is not np.ndarray or x.itemsize < 8]
+        if len(values) > 1:
+            require_same_order(values)
         groups = (
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
             list(observed),
@@ -57,13 +70,14 @@ class Query:
             return cls(Source(*groups))
         key = (*map(tuple, groups), float_dtype())
         with cls._lock:
-            if key not in cls._recent:
+            if key not in cls._recent or cls._recent[key][1].is_stale:
                 with building():
-                    cls._recent[key] = cls(Source(*groups))
+                    query = cls(Source(*groups))
+                cls._recent[key] = query, Snapshot(v for group in groups for v in group)
                 if len(cls._recent) > _KEPT_MODELS:
                     cls._recent.popitem(last=False)
             cls._recent.move_to_end(key)
-            return cls._recent[key]
+            return cls._recent[key][0]
 
     def specialised(self, values: Sequence[Any]) -> Specialised:
         """The reading that holds for these values of the source's inputs."""
@@ -98,7 +112,7 @@ def input_values(source: Source, data: Iterable[Any], inputs: Any) -> list[np.nd
     data = [as_data(variable, value) for variable, value in zip(source.observed, data)]
     symbolic = [value for value in data if isinstance(value, Variable)]
     free = [*source.free, *(v for v in leaves(symbolic) if not isinstance(v, Constant))]
-    known = _by_variable(as_mapping(inputs, "inputs"), free)
+    known = _by_variable(as_mapping(inputs, "inputs"), free, source)
     for variable in free:
         if variable not in known:
             if not isinstance(variable, SharedVariable):
@@ -108,7 +122,9 @@ def input_values(source: Source, data: Iterable[Any], inputs: Any) -> list[np.nd
     return [*(known[variable] for variable in source.free), *map(np.array, found)]
 
 
-def _by_variable(inputs: Mapping[Any, Any], free: Sequence[Variable]) -> dict[Variable, np.ndarray]:
+def _by_variable(
+    inputs: Mapping[Any, Any], free: Sequence[Variable], source: Source
+) -> dict[Variable, np.ndarray]:
     known = {}
     for key, value in inputs.items():
         if isinstance(key, str):
@@ -121,6 +137,12 @@ def _by_variable(inputs: Mapping[Any, Any], free: Sequence[Variable]) -> dict[Va
             raise ModelError(
                 f"{key} is not a symbolic input. Give the values of random variables in `realized`."
             )
+        if has_gaps(value) and key in free:
+            # They become NaN, which means a gap in data, and in a model that asks `isnan`.
+            asks = any(isinstance(maker(v), IsNan) for v in source.order)
+            if "float" not in key.dtype or (key in source.free and not asks):
+                require_no_gaps(key, value)
+            value = as_floats(value, "float64")
         known[key] = as_input(key, value)
     return known
 

@@ -12,6 +12,7 @@ from aeppl_sigma.inference.evidence import log_evidence
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.measurable.unmeasurable import Forwarding
 from aeppl_sigma.model.laws import law_of
+from aeppl_sigma.model.reader.snapshot import Snapshot
 from aeppl_sigma.model.reader.walks import is_rng
 
 import aesara.tensor as at
@@ -52,7 +53,7 @@ class Siblings:
     method: Method | None
     seed: int
     request: Hashable
-    _evidence: dict[int, tuple[Variable, list[Variable]]] = field(default_factory=dict)
+    _evidence: dict[int, tuple[Variable, list[Variable], Snapshot]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_evidence": {}}
@@ -61,12 +62,12 @@ class Siblings:
         """log p(the first children have `values` | `parents`)."""
         count = len(values)
         # One Op for each count: the terms of the chain rule then merge, and cancel exactly.
-        if count not in self._evidence:
+        if count not in self._evidence or self._evidence[count][2].is_stale:
             slots = [child.type() for child in self.children[:count]]
             realized = dict(zip(self.children, slots))
             graph = log_evidence(realized=realized, method=self.method, seed=self.seed)
-            self._evidence[count] = graph, slots
-        graph, slots = self._evidence[count]
+            self._evidence[count] = graph, slots, Snapshot(self.children)
+        graph, slots, _ = self._evidence[count]
         return replace([graph], dict(zip([*slots, *self.parents], [*values, *parents])))[0]
 
 

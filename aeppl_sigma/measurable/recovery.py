@@ -1,9 +1,11 @@
 """Bring back what was summed out, for a sampler's draws of the rest."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.query import Query, as_mapping
@@ -11,6 +13,7 @@ from aeppl_sigma.inference.recovery import draw_given
 from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.model.reader import Source
+from aeppl_sigma.model.reader.data import require_same_order
 from aeppl_sigma.model.reader.walks import forgetting
 
 import numpy as np
@@ -38,6 +41,7 @@ def recover(
     draws : mapping or InferenceData
         For each parameter, by variable or by name, an array with the same leading axes, such as
         ``(chain, draw)``. `LogDensity.constrain` gives one. Latents that it lacks are summed out.
+        In xarray's objects, the dimensions of the draws are found by name, wherever they stand.
     seed : int, optional
     method, potentials, inputs
         As for `infer`.
@@ -60,7 +64,7 @@ def recover(
     wanted, realized = as_variables(variables, "The variables"), as_mapping(realized, "realized")
     if not wanted:
         raise ModelError("`recover` needs the variables to draw, as arguments.")
-    source = Query.of(wanted, realized, potentials).source
+    source = Query.of(wanted, realized, potentials, inputs=inputs).source
     given = _by_variable(source, draws)
     leading = _leading_shape(source, given)
     rows = {v: x.reshape(math.prod(leading), *x.shape[len(leading) :]) for v, x in given.items()}
@@ -74,7 +78,10 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
     draws = getattr(draws, "posterior", draws)
     if hasattr(draws, "data_vars"):
         # A sampler's dataset also holds quantities that this model does not know.
-        draws = {name: draws[name] for name in draws.data_vars if name in _names(source)}
+        names = {"chain_": "chain", "draw_": "draw"} | {name: name for name in _names(source)}
+        draws = {names[k]: draws[k] for k in draws.data_vars if names.get(k) in _names(source)}
+    elif hasattr(draws, "dims"):
+        draws = {str(draws.name): draws}
     if not isinstance(draws, Mapping) or not draws:
         raise ModelError("`draws` must map some of the model's variables or their names to arrays.")
     found = {}
@@ -82,9 +89,48 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
         variable = (_names(source).get(key) or source.find(key)) if isinstance(key, str) else key
         as_variables([variable], "The keys of `draws`")
         if variable not in source.observed:
-            found[variable] = np.asarray(value)
+            found[variable] = value
+    found |= _draws_first({v: x for v, x in found.items() if hasattr(x, "dims")})
+    require_same_order(found.items())
+    for variable, value in found.items():
+        require_no_gaps(variable, value)
     _require_of_this_model(source, list(found))
-    return found
+    return {variable: np.asarray(value) for variable, value in found.items()}
+
+
+def _draws_first(arrays: Mapping[Variable, Any]) -> dict[Variable, Any]:
+    """DataArrays with the dimensions of the draws in front, and then those of their variable."""
+
+    def number(dim: Any) -> int:
+        """The axis of a variable for which ArviZ made up this name, or else -1."""
+        match = re.fullmatch(r".*_dim_(\d+)", str(dim))
+        return int(match[1]) if match else -1
+
+    def rank(dim: Any) -> tuple[bool, ...]:
+        shared = all(dim in x.dims for x in arrays.values())
+        stacked = any("draw" in x.coords and dim in x["draw"].dims for x in arrays.values())
+        return (
+            dim != "chain",
+            not stacked,
+            dim not in ("draw", "sample"),
+            number(dim) >= 0,
+            not shared,
+        )
+
+    results, first = {}, None
+    for variable, x in arrays.items():
+        leading = sorted(x.dims, key=rank)[: max(x.ndim - variable.ndim, 0)]
+        first = leading if first is None else first
+        own = [dim for dim in x.dims if dim not in leading]
+        if set(leading) != set(first) or {"chain", "draw"} & set(own):
+            raise ModelError(
+                f"{variable} has {variable.ndim} axes, but the dimensions {x.dims} in `draws`. "
+                "Each array needs the same dimensions for its draws, and then its variable's."
+            )
+        numbered = sorted((dim for dim in own if number(dim) >= 0), key=number)
+        x = x.isel({dim: x[dim].values.argsort() for dim in numbered if x[dim].dtype.kind == "i"})
+        results[variable] = x.transpose(*first, *(numbered if len(numbered) == len(own) else own))
+    return results
 
 
 def _require_of_this_model(source: Source, keys: Sequence[Variable]) -> None:

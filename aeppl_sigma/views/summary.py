@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, ReadOnlyArrays, read_only
 from aeppl_sigma.views.extras import require
 from aeppl_sigma.views.text import entry_label, html_table, number, plain, untypeset
 
@@ -25,7 +25,7 @@ class UnknownLabel(ModelError, KeyError):
     __str__ = Exception.__str__
 
 
-class Summary:
+class Summary(ReadOnlyArrays):
     """A row for each entry of each variable: mean, sd, a central interval and the mean's error.
 
     It prints without pandas, shortened where it is long.
@@ -63,7 +63,7 @@ class Summary:
             marginal = self._marginals[name]
             parts = (marginal.mean, marginal.sd, *marginal.quantile(self._levels), marginal.mcse)
             self._blocks[name] = np.stack(np.broadcast_arrays(*parts), -1).astype(float)
-        return self._blocks[name]
+        return read_only(self._blocks[name])
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
@@ -81,7 +81,7 @@ class Summary:
     def values(self) -> np.ndarray:
         """Every cell, with shape ``(rows, columns)``."""
         blocks = [self._block(name).reshape(-1, len(self.columns)) for name in self._marginals]
-        return np.concatenate([np.empty((0, len(self.columns))), *blocks])
+        return read_only(np.concatenate([np.empty((0, len(self.columns))), *blocks]))
 
     @property
     def shape(self) -> tuple[int, int]:

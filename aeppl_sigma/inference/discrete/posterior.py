@@ -12,7 +12,7 @@ from aeppl_sigma.graph.records import find_variable
 from aeppl_sigma.inference.discrete.engine import Engine
 from aeppl_sigma.inference.discrete.layout import Pattern
 from aeppl_sigma.inference.discrete.results import marginal_of, values_of
-from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
+from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal, read_only
 from aeppl_sigma.inference.plan import Plan, Step
 from aeppl_sigma.inference.posterior import Posterior, Values
 
@@ -42,7 +42,7 @@ class GraphPosterior(Posterior):
     ) -> None:
         self._engine, self._pattern = engine, pattern
         self._evaluated, self._evidence = evaluated, evidence
-        self.log_evidence, self._probs = log_evidence, probs
+        self.log_evidence, self._probs = read_only(log_evidence), read_only(probs)
         self._simple = engine.layout.simple if probs.ndim == 1 else {}
         if engine.layout.has_particles:
             self.exact, self.log_evidence_se = False, math.nan
@@ -129,4 +129,4 @@ class GraphPosterior(Posterior):
         probe = tuple((slot.block.name, slot.entries.astype(np.int64).tobytes()) for slot in slots)
         part = self._engine.joint(self._pattern, probe)
         table = part.last_belief(part.layout.values(self._evaluated), self._evidence).reshape(shape)
-        return table if self._pattern.rows else table[0]
+        return np.array(table if self._pattern.rows else table[0])

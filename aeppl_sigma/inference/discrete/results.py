@@ -1,7 +1,7 @@
 """From the probabilities and indices of a graph variable's states to what users are given."""
 
 from aeppl_sigma.graph import GraphVariable
-from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal, state_values
+from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal, read_only, state_values
 
 import numpy as np
 
@@ -14,11 +14,11 @@ class _ParticleMarginal(Marginal):
         self.name = variable.name
         values = np.moveaxis(np.asarray(variable.particles), -1 - events, -1)
         weights = probs.reshape(*probs.shape[:-1], *[1] * events, variable.size)
-        self._values, self._weights = np.broadcast_arrays(values, weights)
-        self.mean = (self._values * self._weights).sum(-1)
+        self._values, self._weights = map(read_only, np.broadcast_arrays(values, weights))
+        self.mean = read_only((self._values * self._weights).sum(-1))
         deviations = self._values - np.asarray(self.mean)[..., None]
-        self.sd = np.sqrt((self._weights * deviations**2).sum(-1))
-        self.mcse = np.full(np.shape(self.mean), np.nan)[()]
+        self.sd = read_only(np.sqrt((self._weights * deviations**2).sum(-1)))
+        self.mcse = read_only(np.full(np.shape(self.mean), np.nan)[()])
 
     def particles(self) -> tuple[np.ndarray, np.ndarray]:
         return self._values, self._weights
@@ -49,5 +49,5 @@ def values_of(variable: GraphVariable, states: np.ndarray) -> np.ndarray:
         entries = () if shared else np.indices(variable.batch_shape, sparse=True)
         return variable.particles[(*entries, states)]
     if isinstance(variable.states, range):
-        return states[()]
+        return states.copy()[()]
     return state_values(variable.states)[states]

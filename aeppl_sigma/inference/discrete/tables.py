@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import Factor
@@ -16,6 +17,7 @@ from aesara.tensor.random.type import RandomType
 
 
 def _as_value_of(variable: Variable, value: Any) -> np.ndarray:
+    require_no_gaps(variable, value)
     try:
         inexact = variable.dtype.startswith("float")
         return variable.type.filter(np.asarray(value), allow_downcast=inexact)

@@ -14,7 +14,7 @@ from aeppl_sigma.inference.lattice.quantiles import (
     normal_quantiles,
     particle_quantiles,
 )
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, read_only
 from aeppl_sigma.messages import Message
 from aeppl_sigma.model.laws import Beta, Gamma, Law, Normal, numeric
 
@@ -49,7 +49,7 @@ class ContinuousMarginal(Marginal):
     ) -> None:
         self.name = name
         self.mean, self.sd, self.mcse = (
-            x[()] for x in (estimate.mean, estimate.sd, estimate.error)
+            read_only(x[()]) for x in (estimate.mean, estimate.sd, estimate.error)
         )
         self._make_particles, self._atoms = make_particles, atoms
         self._kept: Particles | None = None

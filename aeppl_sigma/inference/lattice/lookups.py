@@ -33,6 +33,13 @@ class Guarded:
     def __init__(self, source: Source, specialised: Specialised, values: Sequence[Any]) -> None:
         self.source, self.specialised, self.values = source, specialised, values
         self._checked = len(specialised.model.guards)
+        self._translated: dict[Any, TensorVariable] = {}
+
+    def translate(self, key: Any) -> TensorVariable:
+        """As `Model.translate`, but the same each time, even if an array in `key` has changed."""
+        if key not in self._translated:
+            self._translated[key] = self.specialised.model.translate(key)
+        return self._translated[key]
 
     def run(self, ask: Callable[[], T]) -> T:
         """What `ask` gives; on a reading of these values alone, if the shared one stops holding."""
@@ -46,7 +53,7 @@ class Guarded:
                 return result
         with building():
             self.specialised = Specialised(read_model(self.source, self.values))
-        self._checked = 0
+        self._checked, self._translated = 0, {}
         return ask()
 
     def _holds(self) -> bool:
@@ -63,8 +70,12 @@ class SourcePosterior(Posterior):
     guarded: Guarded
     core: Core
 
-    @cached_property
+    @property
     def names(self) -> list[str]:  # type: ignore[override]
+        return list(self._names)
+
+    @cached_property
+    def _names(self) -> list[str]:
         """The random and the reported variables.
 
         Fully observed ones are left out, and so are the unnamed parts of an observed variable,
@@ -87,7 +98,7 @@ class SourcePosterior(Posterior):
     def _translate(self, key: Any) -> TensorVariable:
         if not isinstance(key, (str, TensorVariable)):
             raise ModelError(f"A posterior is indexed by a variable or a name, not by {key!r}.")
-        return self.guarded.specialised.model.translate(key)
+        return self.guarded.translate(key)
 
     def _name(self, key: Any) -> str:
         return key if isinstance(key, str) else self.guarded.source.name_of(key)

@@ -15,7 +15,7 @@ from aeppl_sigma.inference.loopy.beliefs import Beliefs
 from aeppl_sigma.inference.loopy.decoding import find_mode
 from aeppl_sigma.inference.loopy.links import links_of
 from aeppl_sigma.inference.loopy.prepared import Query
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, read_only
 from aeppl_sigma.inference.methods import Exact
 from aeppl_sigma.inference.plan import Plan, Step
 from aeppl_sigma.inference.posterior import Posterior, Values
@@ -42,17 +42,22 @@ class LoopyPosterior(Posterior):
     def __init__(self, query: Query, beliefs: Beliefs, log_potential: float = 0.0) -> None:
         self._query, self._beliefs, self._variables = query, beliefs, query.graph.variables
         self._finite = all(v.particles is None for v in self._variables.values())
-        self.names, self.epsilon = list(self._variables), query.method.epsilon
+        self.epsilon = query.method.epsilon
         self.converged = bool(beliefs.converged.all())
         self.exact = beliefs.exact and self._finite
         self.log_evidence_se = 0.0 if self.exact else math.nan
         # A rule says nothing about the scale of its factor.
         estimate = beliefs.log_partition + (math.nan if query.graph.rules else log_potential)
-        self.log_evidence = estimate.item() if query.evidence.rows is None else estimate
+        self.log_evidence = estimate.item() if query.evidence.rows is None else read_only(estimate)
         self.residuals = np.zeros(max((len(run.residuals) for run in beliefs.runs), default=0))
         for run in beliefs.runs:
             own = self.residuals[: len(run.residuals)]
             np.maximum(own, run.residuals, out=own)
+        read_only(self.residuals)
+
+    @property
+    def names(self) -> list[str]:  # type: ignore[override]
+        return list(self._variables)
 
     def _by_row(self, values: np.ndarray) -> np.ndarray:
         """`values` without their leading axis, unless the evidence has rows."""
@@ -64,7 +69,7 @@ class LoopyPosterior(Posterior):
         probs = self._by_row(probs.reshape(len(probs), *variable.batch_shape, variable.size))
         marginal = marginal_of(variable, probs)
         if not self.exact and variable.particles is None:
-            marginal.mcse = np.full(probs.shape[:-1], np.nan)[()]
+            marginal.mcse = read_only(np.full(probs.shape[:-1], np.nan)[()])
         return marginal
 
     @cached_property
@@ -103,7 +108,7 @@ class LoopyPosterior(Posterior):
 
         def states_of(variable: GraphVariable) -> np.ndarray:
             own = layout.entries_of(states, variable.block)
-            return self._by_row(own.reshape(len(own), *variable.batch_shape)).copy()
+            return self._by_row(own.reshape(len(own), *variable.batch_shape))
 
         return self._values(states_of)
 

@@ -1,8 +1,11 @@
 """Observed values in all the forms that people have them, as float arrays with NaN in the gaps."""
 
-import sys
+import itertools
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from aeppl_sigma.backend.gaps import is_gap, parts_of
 from aeppl_sigma.backend.graphs import as_float, float_dtype
 from aeppl_sigma.errors import ModelError
 
@@ -41,7 +44,7 @@ def as_data(variable: Variable, value: Any) -> Any:
         data = as_float(at.as_tensor_variable(value))
     else:
         try:
-            data = _floats(value)
+            data = as_floats(value)
         except (TypeError, ValueError) as error:
             raise ModelError(
                 f"The data of {_label(variable)} must be a rectangular array of numbers, with NaN "
@@ -59,21 +62,39 @@ def _label(variable: Variable) -> str:
     return repr(variable.name) if variable.name else "an unnamed variable"
 
 
-def _floats(value: Any) -> np.ndarray:
-    dtype = float_dtype()
+def as_floats(value: Any, dtype: Any = None) -> np.ndarray:
+    """`value` as an array, with NaN for None, ``pd.NA`` and masked entries."""
+    dtype = dtype or float_dtype()
     if isinstance(value, np.ma.MaskedArray):
         data, known = np.full(value.shape, np.nan, dtype), ~np.ma.getmaskarray(value)
-        data[known] = _floats(value.data[known])
+        data[known] = as_floats(value.data[known], dtype)
         return data
-    if isinstance(value, (list, tuple)) and any(map(np.ma.isMaskedArray, value)):
-        return np.array([_floats(item) for item in value])
+    if isinstance(value, (list, tuple)) and any(map(np.ma.isMaskedArray, parts_of(value))):
+        return np.array([as_floats(item, dtype) for item in value])
     array = np.asarray(value)
     if array.dtype.kind in "biuf":
         return array.astype(dtype, copy=False)
     if array.dtype != object:
         raise TypeError(f"got the dtype {array.dtype}")
-    missing = getattr(sys.modules.get("pandas"), "NA", None)
     if any(isinstance(item, (str, bytes)) for item in array.flat):
         raise TypeError("got text")
-    entries = [np.nan if item is None or item is missing else float(item) for item in array.flat]
+    entries = [np.nan if is_gap(item) else float(item) for item in array.flat]
     return np.array(entries, dtype).reshape(array.shape)
+
+
+def require_same_order(values: Iterable[tuple[Any, Any]]) -> None:
+    """Arrays are paired by position, so refuse those whose labels would pair them otherwise."""
+    seen: list[tuple[Any, Any, Any]] = []
+    for key, value in values:
+        # The axes of pandas have no names, and those of xarray do.
+        axes = [(None, labels) for labels in value.axes] if hasattr(value, "iloc") else []
+        axes += getattr(value, "indexes", {}).items()
+        for (name, labels), (other, other_name, others) in itertools.product(axes, seen):
+            alike = len(labels) == len(others) and name in (None, other_name or name)
+            if alike and not labels.equals(others) and Counter(labels) == Counter(others):
+                raise ModelError(
+                    f"The values of {other} and {key} have the same labels in different orders, "
+                    "but a model pairs entries by position. Put them in one order with `reindex`, "
+                    "or pass plain arrays if their positions are right."
+                )
+        seen += [(key, *axis) for axis in axes]

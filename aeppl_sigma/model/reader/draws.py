@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.backend.graphs import float_dtype, leaves
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor
 from aeppl_sigma.model.reader.lookups import Lookups, Positions
+from aeppl_sigma.model.reader.precision import FULL, snapped
 from aeppl_sigma.model.reader.ranges import Range
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.templates import Template, example_of, range_of, template_of
@@ -46,6 +47,8 @@ class Draw:
         The laws whose parameter checks stand for its own, if that is not `law`.
     data, known
         Its observed values, and where they count. None is everywhere.
+    given
+        `data` as they were given, before any was moved to the point that it was rounded from.
     """
 
     name: str
@@ -61,6 +64,7 @@ class Draw:
     checked: list[Law] | None = None
     data: Tensor | None = None
     known: np.ndarray | None = None
+    given: Tensor | None = None
 
     @property
     def shape(self) -> Shape:
@@ -116,6 +120,8 @@ class Draws:
         The draws that are neither bound nor wholly observed. Within a scan, only those of its step.
     continuous
         The draws that are not discrete.
+    bits
+        For each input of data: the width of the narrowest floats in it, or in its limits.
     """
 
     def __init__(self, specialiser: Specialiser) -> None:
@@ -126,6 +132,7 @@ class Draws:
         self.by_variable: dict[Variable, Draw] = {}
         self._numbered: dict[int, Draw] = {}
         self.masks: dict[Variable, int] = {}
+        self.bits: dict[Variable, int] = {}
         self.open, self.continuous, self._bound = 0, CARRIED, 0
 
     def add(
@@ -253,8 +260,22 @@ class Draws:
 
     def observe(self, draw: Draw, data: Tensor, known: np.ndarray | None) -> None:
         """Give `draw` its `data`, at the entries where `known` is true."""
+        given, data = data, self.snapped(draw.law, data)
         if known is not None and draw.known is not None:
+            given = self.builder.switch(known, given, draw.given)
             data, known = self.builder.switch(known, data, draw.data), known | draw.known
         draw.data, draw.known = data, None if known is None or known.all() else known
+        draw.given = given
         if draw.known is None:
             self.bind(draw.variable, data)
+
+    def snapped(self, law: Law, data: Tensor) -> Tensor:
+        """`data`, on the points of `law` that they were rounded from."""
+        bits = min(self.bits.get(leaf, FULL) for leaf in leaves([data]))
+        if bits >= np.finfo(data.dtype).bits:
+            return data
+
+        def usable(point: Tensor) -> bool:
+            return not self.read_by(self.specialiser.adopt(point)) & self.continuous & self.open
+
+        return self.specialiser.adopt(snapped(law, data, bits, usable))

@@ -3,7 +3,7 @@
 A scan clones whatever its step closes over, random variables included. Here each such clone is
 moved out of the loop, where it meets its original: nodes with the same Op and the same inputs,
 random generator included, are one node. The user's nodes are shared where they can be, and are
-never changed.
+never changed. Constants are copied, so the flat graph keeps the values that it was read with.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
 from aeppl_sigma.model.reader.stable import stable_form
 from aeppl_sigma.model.reader.walks import age, is_rng, maker, twin
 
@@ -111,7 +112,7 @@ class Flattener:
 
     def _flatten(self, outputs: list[Variable], flat: dict[Variable, Variable]) -> list[Variable]:
         for node in toposort(outputs, flat):
-            inputs = [flat.get(variable, variable) for variable in node.inputs]
+            inputs = [self._known(variable, flat) for variable in node.inputs]
             key = (_original(node.op), *map(_identity, inputs))
             if key not in self.nodes:
                 self.nodes[key] = self._outputs(node, inputs, flat is self.flat)
@@ -119,7 +120,16 @@ class Flattener:
                 flat.setdefault(old, new)
                 if old.name and flat is not self.flat:
                     self.labels.setdefault(new, old.name)
-        return [flat.get(variable, variable) for variable in outputs]
+        return [self._known(variable, flat) for variable in outputs]
+
+    def _known(self, variable: Variable, flat: dict[Variable, Variable]) -> Variable:
+        """The flat form of a leaf, or of a variable that `flat` has."""
+        if not holds_array(variable):
+            return flat.get(variable, variable)
+        if variable not in self.flat:
+            own = self.flat[variable] = private_copy(variable)
+            self.flat[own] = own
+        return self.flat[variable]
 
     def _outputs(self, node: Apply, inputs: list[Variable], outer: bool) -> Sequence[Variable]:
         if getattr(node.op, "forwards_first_input", False):

@@ -3,7 +3,7 @@
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Term
-from aeppl_sigma.model.laws.categorical import coincide
+from aeppl_sigma.model.laws.categorical import PointMass, coincide
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.changes import Changer, inverted
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
@@ -136,7 +136,8 @@ def _repeats_a_density(draws: Draws, x: Tensor) -> bool:
 
 def _indicator(draws: Draws, name: str, x: Tensor, data: Tensor, known: np.ndarray | None) -> Term:
     builder = draws.builder
-    matches = draws.specialiser.adopt(coincide(data, builder.cast(x, data.dtype)))
+    x = builder.cast(x, data.dtype)
+    matches = draws.specialiser.adopt(coincide(draws.snapped(PointMass(x), data), x))
     if known is not None:
         matches = builder.elemwise(at.or_, matches, ~known)
     return Term(name, builder.switch(matches, 0.0, -np.inf))

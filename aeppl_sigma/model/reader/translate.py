@@ -10,10 +10,12 @@ from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
 from aeppl_sigma.model.reader.draws import Draws
 from aeppl_sigma.model.reader.flat import Loop, is_draw
 from aeppl_sigma.model.reader.loops import Loops
+from aeppl_sigma.model.reader.snapshot import Snapshot
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
 
+import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.type import TensorType
@@ -37,7 +39,7 @@ class Translator:
         self._kinds = {leaf: draws.builder.kinds[leaf] for leaf in self._values}
         ranges = draws.lookups.ranges.known
         self._ranges = {leaf: ranges[leaf] for leaf in self._values if leaf in ranges}
-        self._recent: OrderedDict[Variable, Tensor] = OrderedDict()
+        self._recent: OrderedDict[Variable, tuple[Tensor, Snapshot]] = OrderedDict()
 
     def __call__(self, variable: Variable | str) -> Tensor:
         source = self._source
@@ -45,14 +47,16 @@ class Translator:
             variable = source.find(variable)
         if not isinstance(getattr(variable, "type", None), TensorType):
             raise ModelError(f"Expected a variable of the model or its name, but got {variable!r}.")
-        if variable not in self._recent:
-            with forgetting(*source.tables):
-                (flat,) = source.flatten([variable])
-                known = flat in self._new
-                self._recent[variable] = self._known([flat])[0] if known else self._rebuild(flat)
-            if len(self._recent) > _REMEMBERED:
-                self._recent.popitem(last=False)
-        return self._recent[variable]
+        if variable in self._recent and not self._recent[variable][1].is_stale:
+            return self._recent[variable][0]
+        snapshot = Snapshot([variable], source.flatten.flat, source.free)
+        with forgetting(*source.tables):
+            (flat,) = source.flatten([variable])
+            result = self._known([flat])[0] if flat in self._new else self._rebuild(flat)
+        self._recent[variable] = result, snapshot
+        if len(self._recent) > _REMEMBERED:
+            self._recent.popitem(last=False)
+        return result
 
     def _known(self, variables: Sequence[Variable]) -> list[Tensor]:
         return self._bindings.resolve([self._new[v] for v in variables], self._done)
@@ -68,6 +72,8 @@ class Translator:
         for variable in reached:
             if variable not in new:
                 _require_inside(variable)
+                if isinstance(variable, SharedVariable):
+                    new[variable] = builder.constant(np.array(variable.get_value()))
         specialiser.special = {Loop: Loops(Draws(specialiser), {}, {}, set(), set()).read}
         (result,) = specialiser.run([flat], new)
         unchecked = any(

@@ -240,9 +240,11 @@ def test_translation_of_new_expressions(srng):
     x = srng.normal(size=3, name="x")
     model = read({srng.normal(x): np.zeros(3)})
     weights = aesara.shared(np.array([1.0, 0, 2]))
-    expression = model.translate(at.exp(x).dot(weights) + x[::-1][0])
+    total = at.exp(x).dot(weights) + x[::-1][0]
+    expression = model.translate(total)
     weights.set_value(np.ones(3))
-    assert_allclose(value_at(model, expression, {"x": [0, 0, 1]}), 3 + np.e)
+    assert_allclose(value_at(model, expression, {"x": [0, 0, 1]}), 2 + 2 * np.e)
+    assert_allclose(value_at(model, model.translate(total), {"x": [0, 0, 1]}), 3 + np.e)
     with pytest.raises(ModelError, match="'other' is not part of the model"):
         model.translate(x + srng.normal(name="other"))
     with pytest.raises(ModelError, match="no input"):

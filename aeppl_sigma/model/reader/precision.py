@@ -1,0 +1,103 @@
+"""Data or limits that were rounded to float32 or float16 still meet the point that they stand for.
+
+The datum ``float32(0.7)`` lies just below a limit of 0.7, and would count as uncensored.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from aeppl_sigma.backend.gaps import parts_of
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.model.laws import Censored, Choice, Law, PointMass
+from aeppl_sigma.model.laws.composite import Composite
+from aeppl_sigma.model.laws.patterns import is_scalar
+from aeppl_sigma.model.laws.transformed import Transformed
+from aeppl_sigma.model.reader.flat import Loop, is_draw
+from aeppl_sigma.model.reader.walks import arguments, maker, postorder
+
+import aesara.scalar as aes
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Constant, Variable
+from aesara.tensor.var import TensorVariable as Tensor
+
+FULL = 64
+_LIMITS = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum, aes.Switch)
+
+
+def bits_of(value: Any) -> int:
+    """The width of the narrowest floats in a number, an array, a tensor or nested lists."""
+    if isinstance(value, (list, tuple)):
+        dtypes = {getattr(part, "dtype", None) for part in parts_of(value)}
+    else:
+        dtypes = {*value.dtypes} if hasattr(value, "columns") else {getattr(value, "dtype", None)}
+    names = "".join(map(str, dtypes))
+    return 16 if "loat16" in names else 32 if "loat32" in names else FULL
+
+
+def bits_for(key: Variable, given: Mapping[Variable, int]) -> int:
+    """The same for the limits and states of a flat observed variable, with `given` for inputs."""
+
+    def parents(v: Variable) -> list[Variable]:
+        step = [v.owner.op.results[v.index]] if isinstance(maker(v), Loop) else []
+        return [] if is_draw(v) else [*arguments(v), *step]
+
+    def own(v: Variable) -> int:
+        if isinstance(v, Constant) and not v.ndim and float(str(v.data)) == float(v.data):
+            return FULL  # Aesara narrows a literal such as 0.5, which loses nothing
+        leaf = v.owner is None or isinstance(maker(v), aes.Cast)
+        return given.get(v, bits_of(v)) if leaf else FULL
+
+    operands = [key, *(arguments(key) if is_draw(key) else ())]
+    for v in postorder([key], parents):
+        operands += arguments(v) if isinstance(maker(v), _LIMITS) else ()
+    widths = [FULL]
+    for operand in operands:
+        reached = postorder([operand], parents)
+        # A narrow covariate of a random operand says nothing about its limits.
+        if bits_of(operand) < FULL or not any(map(is_draw, reached)):
+            widths += [own(v) for v in reached if "float" in getattr(v, "dtype", "")]
+    return min(widths)
+
+
+def snapped(law: Law, data: Tensor, bits: int, usable: Callable[[Tensor], bool]) -> Tensor:
+    """`data`, on the point mass or the bound that each was rounded from, if that is `usable`."""
+    result, support = data, law.support()
+    for point in filter(usable, _atoms(law, data)):
+        result = at.switch(is_near(data, point, bits, law.discrete), point, result)
+    for bound, beyond in (support.lower, at.lt), (support.upper, at.gt):
+        if bound is not None and not law.discrete and not is_scalar(bound, 0) and usable(bound):
+            result = at.switch(is_near(data, bound, bits) & beyond(data, bound), bound, result)
+    return result
+
+
+def is_near(x: Tensor, point: Tensor, bits: int, discrete: bool = False) -> Tensor:
+    """Whether one of the two may be the other, rounded to so many `bits`."""
+    kind = np.finfo(f"float{bits}")
+    exponent = at.floor(at.log2(at.maximum(abs(x), as_float(kind.tiny))))
+    spacing = as_float(2) ** exponent * as_float(kind.eps)
+    reach = spacing / 2
+    if discrete and bits == 32:
+        # No other value is possible nearby, so allow for a few operations in single precision.
+        reach = at.maximum(reach, at.minimum(2 * spacing, 0.25))
+    return (abs(x - point) <= reach) & ~at.isinf(x)
+
+
+def _atoms(law: Law, x: Tensor) -> Iterator[Tensor]:
+    """Candidates for a value near `x` that has a probability of its own."""
+    if isinstance(law, PointMass):
+        yield law.params[0]
+    elif isinstance(law, Choice):
+        states, distances = law.params[0], abs(at.shape_padright(x) - law.params[0])
+        yield at.switch(distances <= distances.min(-1, keepdims=True), states, -np.inf).max(-1)
+    elif isinstance(law, Transformed):
+        operand = law.operands[0] if law.operands else None
+        before = law.mapping.inverse(x, operand)
+        whole = [at.floor(before + 0.5)] if law.base.support().kind == "integer" else []
+        for point in whole or _atoms(law.base, before):
+            yield law.mapping.forward(point, operand)
+    elif isinstance(law, Composite):
+        for part in law.parts:
+            yield from _atoms(part, x)
+        if isinstance(law, Censored):
+            yield from law.operands

@@ -1,0 +1,67 @@
+"""Tells whether a user's graph has changed in place since it was read."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import leaf_value
+from aeppl_sigma.model.reader.walks import is_rng, postorder
+
+import numpy as np
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.graph.basic import Constant, Variable
+
+
+class Snapshot:
+    """The names and the constants' values in the graphs of `outputs`, back to those in `stop`.
+
+    An Aesara constant holds the very array that it was made from, which its owner may change.
+    If the shared variables that are read at each call are given as `live`, the others count too.
+    """
+
+    def __init__(
+        self,
+        outputs: Iterable[Variable],
+        stop: Container[Variable] = (),
+        live: Container[Variable] | None = None,
+    ) -> None:
+        self._variables = variables = postorder(outputs, _parents, stop)
+        self._arrays = [_without_repeats(v.data) for v in variables if holds_array(v)]
+        shared = (v for v in variables if isinstance(v, SharedVariable) and not is_rng(v))
+        self._shared = [] if live is None else [v for v in shared if v not in live]
+        self._taken = self._state()
+
+    def _state(self) -> tuple[list[Any], ...]:
+        return (
+            [v.name for v in self._variables],
+            [x.tobytes("A") for x in self._arrays],
+            [(x.shape, x.tobytes()) for x in map(np.asarray, map(leaf_value, self._shared))],
+        )
+
+    @property
+    def is_stale(self) -> bool:
+        """True if a variable was renamed, or an array changed."""
+        return self._state() != self._taken
+
+
+def holds_array(variable: Variable) -> bool:
+    """Whether `variable` is a constant whose value can be changed in place."""
+    data = variable.data if isinstance(variable, Constant) else None
+    return isinstance(data, np.ndarray) and data.size > 0
+
+
+def private_copy(constant: Constant) -> Constant:
+    """The same constant on an array of its own."""
+    data = constant.data
+    own = _without_repeats(data).copy("K")
+    own = own if own.shape == data.shape else np.broadcast_to(own, data.shape)
+    return type(constant)(constant.type, own, constant.name)
+
+
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    """A view with length 1 along each axis that is broadcast."""
+    return array[(*(slice(None if step else 1) for step in array.strides), ...)]
+
+
+def _parents(variable: Variable) -> list[Variable]:
+    node = variable.owner
+    return [] if node is None else [*node.inputs, *getattr(node.op, "inner_outputs", ())]
