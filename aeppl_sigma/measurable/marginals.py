@@ -16,7 +16,7 @@ from aeppl_sigma.measurable.marginal_op import (
     marginal_op,
     summed_out_of,
 )
-from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire
+from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire, with_draws_merged
 from aeppl_sigma.measurable.structure import Region, own_noise
 from aeppl_sigma.measurable.unmeasurable import Veil, unmeasurable
 from aeppl_sigma.model.reader.walks import is_rng, maker, twin
@@ -80,6 +80,8 @@ def marginalize(
         variables + over,
         lambda node: node.inputs[:1] if node.outputs[0] in folded else closures(node),
     )
+    if folded:
+        opened = with_draws_merged(variables + over, opened)
     kept = [opened.get(x, x) for x in variables]
     latents = _latent_nodes(over, opened, kept)
     latents |= {opened.get(x, x).owner for y in folded for x in summed_out_of(y)}

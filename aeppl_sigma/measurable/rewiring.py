@@ -1,11 +1,13 @@
 """Copies of a user's graph in which every dependence is an edge."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.measurable.marginal_op import is_random
+from aeppl_sigma.measurable.structure import generators
 from aeppl_sigma.model.reader.flat import Flattener
 from aeppl_sigma.model.reader.walks import is_rng, postorder, twin
 
@@ -39,6 +41,23 @@ def rewire(outputs: Iterable[Variable], stand_in: StandIn) -> Changes:
         elif any(x in changes for x in node.inputs):
             copy_node(node, changes)
     return changes
+
+
+def with_draws_merged(variables: Sequence[Variable], changes: Changes) -> Changes:
+    """`changes`, followed by those that leave `variables` one node for all copies of a draw.
+
+    Marginals from separate calls each hold a copy of what they share.
+    """
+    outputs = [changes.get(x, x) for x in variables]
+    nodes = dict.fromkeys([*(x.owner for x in outputs if x.owner), *toposort(outputs)])
+    uses = Counter(rng for node in nodes for rng in generators(node))
+    flatten, first, stand_ins = Flattener(), {}, {}
+    for node in nodes:
+        if any(uses[rng] > 1 for rng in generators(node)):
+            kept = first.setdefault(tuple(flatten(node.outputs)), node)
+            stand_ins[node] = None if kept is node else kept.outputs
+    merged = rewire([node.outputs[0] for node in nodes], stand_ins.get)
+    return merged | {old: merged.get(new, new) for old, new in changes.items()}
 
 
 class Closures:

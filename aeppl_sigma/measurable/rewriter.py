@@ -7,7 +7,7 @@ from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.measurable.marginal_op import Marginal, is_random
 from aeppl_sigma.measurable.marginals import sum_out
-from aeppl_sigma.measurable.rewiring import Closures, rewire
+from aeppl_sigma.measurable.rewiring import Closures, rewire, with_draws_merged
 from aeppl_sigma.measurable.safeguard import Safeguard, require_own_values
 from aeppl_sigma.measurable.structure import Region
 from aeppl_sigma.model.reader.walks import maker, twin
@@ -68,7 +68,7 @@ class MarginalRewriter(Safeguard):
 
         plain = rewire(fgraph.outputs, unbound)
         variables = [plain[output] for output in fgraph.outputs]
-        opened = rewire(variables, Closures(variables))
+        opened = with_draws_merged(variables, rewire(variables, Closures(variables)))
         values = {opened.get(x, x): value for x, value in zip(variables, bound)}
         simple = {x.owner for x in values if _suits_aeppl(x)}
         latents = {node for node in toposort(values) if is_random(node) and node not in simple}

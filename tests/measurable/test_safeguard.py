@@ -153,3 +153,18 @@ def test_separate_calls_that_share_a_draw_are_scored_jointly_or_refused(srng, fo
     ]
     assert found == pytest.approx([expected] * 4)
     assert sg.infer(realized=realized)[top].mean == pytest.approx(0.5)
+
+
+def test_a_variable_that_one_call_keeps_and_another_sums_out(srng):
+    z = srng.bernoulli(0.5)
+    k = srng.bernoulli(0.2 + 0.6 * z)
+    u = srng.bernoulli(0.1 + 0.8 * k)
+    a, b = srng.normal(3.0 * u), srng.normal(3.0 * u)
+    three = *sg.marginalize(k, a, over=[z, u]), sg.marginalize(b, over=[z, k, u])
+    expected = np.log(0.5 * np.array([0.1, 0.9]) @ stats.norm([0, 3]).pdf([[0], [2]]).prod(0))
+    for graph in (
+        aeppl.joint_logprob(*three, ir_rewriter=sg.marginal_rewriter()),
+        aeppl.joint_logprob(*sg.marginalize(*three, over=[])),
+        aeppl.joint_logprob(*sg.marginalize(k, a, three[2], over=[])),
+    ):
+        assert run(*graph, [1, 0, 2]) == pytest.approx(expected)
