@@ -71,16 +71,21 @@ def log_evidence(
 
 @building()
 def evidence_graph(
-    model: Model, method: Method | None, seed: Any, wrt: Sequence[Variable] = ()
+    model: Model,
+    method: Method | None,
+    seed: Any,
+    wrt: Sequence[Variable] = (),
+    suspect: bool = False,
 ) -> list[TensorVariable]:
     """The log evidence of a model that has been read, and its gradients in some of its inputs.
 
-    Nothing is checked: invalid parameters give ``-inf``, and a lattice that fails gives NaN.
+    Nothing raises: invalid parameters give ``-inf``, and a lattice that fails gives NaN. Those that
+    are invalid for only some values of the latents are looked for if the model is `suspect`.
     """
     specialised, method, seed = Specialised(model), as_method(method), fixed_seed(seed)
     positions = tuple(model.inputs.index(variable) for variable in wrt)
     integral = Integral(specialised, specialised.example_inputs, method, seed, positions)
-    if integral.direct:
+    if integral.direct and not suspect:
         return integral.graph()
-    integrand = Integrand(specialised, method, seed)
+    integrand = Integrand(specialised, method, seed, suspect)
     return Evidence(integrand, positions).make_node(*model.inputs).outputs

@@ -37,11 +37,14 @@ class Integrand:
     model
         A `Query`, which is read anew for new shapes and whose inputs are checked; or one reading,
         for which invalid parameters give ``-inf``, and a lattice that fails gives NaN.
+    suspect
+        For one reading: whether a check can fail at some values of its latents.
     """
 
     model: Query | Specialised
     method: Method
     seed: int
+    suspect: bool = False
 
 
 class Evidence(KernelOp):
@@ -92,18 +95,19 @@ class _Runner:
         self.node, self.integrand, self.wrt = node, node.op.integrand, node.op.wrt
         self.checked = isinstance(self.integrand.model, Query)
         self.fixed = {i for i, x in enumerate(node.inputs) if isinstance(x, Constant)}
-        self._functions: dict[tuple, Callable[..., list[Any]]] = {}
+        self._plans: dict[tuple, tuple[Integral, Callable[..., list[Any]]]] = {}
+        self._self_checking: dict[tuple, Callable[..., list[Any]]] = {}
 
     def __call__(self, *values: Any) -> Any:
         shapes = tuple([value.shape for value in values])
         results = None
-        if (function := self._functions.get(shapes)) is not None:
+        if (function := self._self_checking.get(shapes)) is not None:
             try:  # noqa: SIM105
                 results = function(*values)
             except IndexError:
                 pass  # data that index out of range, which the checks below will name
         if results is None or not results[0]:
-            results = self._prepare(shapes, values)(*values)
+            results = self._check_and_run(shapes, values)
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
 
@@ -115,21 +119,47 @@ class _Runner:
         example = values if self.checked else specialised.example_inputs
         return Integral(specialised, example, self.integrand.method, self.integrand.seed, self.wrt)
 
-    def _prepare(self, shapes: tuple, values: Sequence[Any]) -> Callable[..., list[Any]]:
-        """Raise if the inputs are invalid, and otherwise plan for them."""
+    def _check_and_run(self, shapes: tuple, values: Sequence[Any]) -> list[Any]:
+        if shapes not in self._plans or not self._serves(self._plans[shapes][0], values):
+            self._prepare(shapes, values)
+        integral, function = self._plans[shapes]
+        try:
+            if self.checked or self.integrand.suspect:
+                integral.validity.check(values)
+        except ModelError:
+            if self.checked:
+                raise
+            return [True, *self._filled(values, -np.inf, 0)]
+        # Where the function's own flag covers every check, later calls need nothing else.
+        if integral.direct and self.checked and shapes not in self._self_checking:
+            screen = integral.validity.screen
+            if not screen.varies and not screen.suspects(values):
+                self._self_checking[shapes] = function
+        return function(*values)
+
+    def _serves(self, integral: Integral, values: Sequence[Any]) -> bool:
+        if not self.checked:
+            return True
+        return integral.specialised.model.holds_for(values) and integral.design.serves(values)
+
+    def _filled(self, values: Sequence[Any], value: float, gradient: float) -> list[Any]:
+        parts = [((), value), *((values[i].shape, gradient) for i in self.wrt)]
+        return [np.full(*part, output.dtype) for part, output in zip(parts, self.node.outputs)]
+
+    def _prepare(self, shapes: tuple, values: Sequence[Any]) -> None:
+        """Plan for these inputs."""
         for _ in range(2):
             integral = self._integral([np.array(value) for value in values], self.checked)
             function = self._compile(integral, Host())
             # Planning can fix a size at the value that an earlier call gave. Then read anew.
             if not self.checked or integral.specialised.model.holds_for(values):
                 break
-        if self.checked:
-            integral.validity.check_states(values)
-            integral.validity.check_prior(integral.specialised.forward, values)
-        if len(self._functions) == _KEPT_SHAPES:
-            del self._functions[next(iter(self._functions))]
-        self._functions[shapes] = function
-        return function
+        self._plans[shapes] = integral, function
+        self._self_checking.pop(shapes, None)
+        if len(self._plans) > _KEPT_SHAPES:
+            oldest = next(iter(self._plans))
+            del self._plans[oldest]
+            self._self_checking.pop(oldest, None)
 
     @building()
     def _compile(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]]:
@@ -144,15 +174,13 @@ class _Runner:
         )
 
     def _on_lattice(self, integral: Integral, backend: Backend, valid: Any, *values: Any) -> Any:
-        (holds,) = valid(*values)
-        if not backend.traced and not holds:
-            return [False]
+        (holds,) = valid(*values) if backend.traced else [True]
         try:
             results = integral(values, backend)
         except NotConverged:
             if self.checked:
                 raise
-            results = [np.nan, *(np.full(values[i].shape, np.nan) for i in self.wrt)]
+            results = self._filled(values, np.nan, np.nan)
         return [
             holds,
             *(backend.xp.asarray(x, v.dtype) for x, v in zip(results, self.node.outputs)),
@@ -189,6 +217,8 @@ class _Runner:
                 f"The value of {variable} sets a size or an index of the model, which JAX must "
                 "know when it traces. Make it a constant or a shared variable."
             )
+        if self.checked:
+            integral.validity.check(examples, [model.inputs[i] for i in unknown])
         return integral
 
 

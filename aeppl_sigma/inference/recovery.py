@@ -23,6 +23,9 @@ from aeppl_sigma.model.reader import Source
 
 import numpy as np
 
+_CHECKED_DRAWS = 64
+"""Where checks are dear, this many draws get them: those in which a parameter is most extreme."""
+
 
 def draw_given(
     variables: Sequence[Any],
@@ -128,6 +131,13 @@ def _all_at_once(
         return None
 
     points = np.concatenate([x.reshape(count, -1) for x in rows.values()], 1).astype(float_dtype())
+    # A parameter that is invalid in some states only would lose those states unnoticed.
+    validity = specialised.plan(values, method, first_resolution(method), varying)[1]
+    extremes = np.unique([points.argmin(0), points.argmax(0)]).tolist()
+    cheap = not validity.screen.varies and not validity.screen.suspects(values)
+    for draw in range(count) if cheap else extremes[:: 1 + len(extremes) // _CHECKED_DRAWS]:
+        with _in_draw(draw):
+            validity.check(values_at(draw))
     try:
         target = Solver(design, values, method, Host(), seed).lattice_for(points)
     except ImpossibleEvidence:

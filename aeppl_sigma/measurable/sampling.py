@@ -10,6 +10,7 @@ from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.evidence import evidence_graph
+from aeppl_sigma.inference.lattice.screening import can_fail
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.inference.query import Query, as_mapping, input_values
 from aeppl_sigma.measurable.marginal_op import Marginal, summed_out_of
@@ -175,7 +176,10 @@ class LogDensity:
         self._known = known
 
         latents = [site.latent for site in sites]
-        evidence, *slopes = evidence_graph(self._given(), method, seed, wrt=latents)
+        given = self._given()
+        summed = any(site.latent is not None for site in given.sites)
+        suspect = summed and can_fail(model, values)
+        evidence, *slopes = evidence_graph(given, method, seed, latents, suspect)
         prior, evidence, *slopes = replace([at.add(*terms), evidence, *slopes], known)
         pulled = {known[latent]: slope for latent, slope in zip(latents, slopes)}
         self._value = or_impossible(prior) + evidence

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.model.indexing import ShapeOf
+from aeppl_sigma.model.indexing import ShapeOf, padded
 from aeppl_sigma.model.ir import Batched, Chain, Examples, Model, Site
 from aeppl_sigma.model.laws import Law
+from aeppl_sigma.model.laws.lenient import where_valid
 from aeppl_sigma.model.reader.walks import arguments, postorder
 from aeppl_sigma.model.recurrence import invariants
 from aeppl_sigma.model.vectorize import apply_rule
@@ -59,13 +60,18 @@ def _compile(model: Model, expressions: Sequence[Tensor], read: Sequence[Variabl
     return Evaluator([*model.inputs, *(rows.new[leaf] for leaf in read)], rows(expressions))
 
 
-def _sample(name: Any, law: Law, params: Sequence[Any], shape: tuple[int, ...], rng: Any) -> Any:
-    """Draws of `shape`, whose leading axis is that of each parameter."""
+def _sample(
+    name: Any, law: Law, params: Sequence[Any], shape: tuple[int, ...], rng: Any, valid: Any = None
+) -> Any:
+    """Draws of `shape`, whose leading axis is that of each parameter; 0 where not `valid`."""
     aligned = []
     for param, ndim in zip(_with_rows(law.params, params), law.param_ndims):
         missing = len(shape) - law.event_ndim + ndim - param.ndim
         aligned.append(param.reshape(len(param), *[1] * missing, *param.shape[1:]))
     try:
+        if valid is not None and not valid.all():
+            missing = len(shape) - law.event_ndim - valid.ndim
+            return law.draw_where(rng, aligned, shape, padded(valid, missing, after=1))
         return law.draw(rng, aligned, shape)
     except ValueError as error:
         raise ModelError(
@@ -86,6 +92,7 @@ class Forward:
         self._rows: dict[frozenset[Variable], _Rows] = {}
         self._leaves = lru_cache(_REMEMBERED)(leaves)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, model))
+        self._where_valid = lru_cache(None)(where_valid)
         self._steppers: dict[Chain, _Stepper] = {}
         self._chains = {
             draw.path: chain
@@ -132,7 +139,9 @@ class Forward:
                 results = self._stepper(item).run(unknown, compute, n, rng)
             elif item in self._sites and item not in draws:
                 site = self._sites[item]
-                results = {item: self._draw_site(site, compute(site.law.params), n, rng)}
+                # A mixture's component may be invalid where it is not selected.
+                (valid,) = [None] if site.checked else compute([self._where_valid(site.law)])
+                results = {item: self._draw_site(site, compute(site.law.params), n, rng, valid)}
             else:
                 continue
             for latent, value in results.items():
@@ -198,8 +207,10 @@ class Forward:
                 own[site.latent][rest if t else ...] = new[rest if t else ...]
         return own
 
-    def _draw_site(self, site: Site, params: Sequence[Any], n: int, rng: Any) -> Any:
-        value = _sample(site.name, site.law, params, (n, *site.value.type.shape), rng)
+    def _draw_site(
+        self, site: Site, params: Sequence[Any], n: int, rng: Any, valid: Any = None
+    ) -> Any:
+        value = _sample(site.name, site.law, params, (n, *site.value.type.shape), rng, valid)
         return value if site.gaps is None else value[(slice(None), *site.gaps)]
 
 

@@ -60,6 +60,8 @@ class Site:
         For a chain, the axis of `value` along which it runs.
     gaps
         For data that have a latent: the index for which ``value[gaps]`` is that latent.
+    checked
+        False if it only completes a variable that another site has the density and checks of.
     data
         The data as they were given, rearranged to the shape of `value`.
     """
@@ -72,6 +74,7 @@ class Site:
     mask: np.ndarray | None = None
     time_axis: int | None = None
     gaps: tuple[np.ndarray, ...] | None = None
+    checked: bool = True
     data: TensorVariable | None = None
 
 
@@ -197,7 +200,7 @@ class Model:
         return all(np.array_equal(new, old) for new, (_, old) in zip(found, self.guards))
 
     def validate(self, values: Sequence[Any]) -> None:
-        """Raise `ModelError` if these values of `inputs` fail a check that reads no latent."""
+        """Raise `ModelError` if these values of `inputs` fail a check, whatever the latents."""
         checks, evaluator = self._input_checks
         for (name, check), holds in zip(checks, evaluator(*values)):
             if not holds.all():
@@ -215,6 +218,7 @@ class Model:
             if any(v in unknown or _is_symbolic(v, inputs) for v in node.inputs):
                 unknown.update(node.outputs)
         checks = [(name, check) for name, check in self.checks if check.holds not in unknown]
+        checks = [(name, check) for name, check in checks if not check.loose]
         return checks, Evaluator(self.inputs, [check.holds for _, check in checks])
 
 

@@ -21,8 +21,8 @@ from aeppl_sigma.inference.lattice.readouts import (
 from aeppl_sigma.inference.lattice.rearranged import rearranged
 from aeppl_sigma.inference.lattice.solution import Solution, widened
 from aeppl_sigma.inference.lattice.solver import Solver
-from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.lattice.target import Target
+from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Site
 
 import numpy as np
@@ -49,10 +49,10 @@ _DRAW_CELLS = 1e7
 class Answers:
     """Questions that are put to the `solution` which `solver` found."""
 
-    def __init__(self, solver: Solver, solution: Solution, specialised: Specialised) -> None:
+    def __init__(self, solver: Solver, solution: Solution, forward: Forward) -> None:
         self.design, self.values, self.backend = solver.design, solver.values, solver.backend
         self.core, self.seed, self.tolerance = solver.design.core, solver.seed, solver.tolerance
-        self.solution, self._specialised = solution, specialised
+        self.solution, self._forward = solution, forward
         self._extended: dict[tuple[Site, ...], Extension | None] = {}
 
     def target(self, layout: Layout) -> Target:
@@ -64,7 +64,7 @@ class Answers:
 
     def evaluate(self, draws: Draws, expressions: Sequence[TensorVariable]) -> list[np.ndarray]:
         """At each joint draw, or along an axis of length 1 where they read no latent."""
-        return self._specialised.forward.evaluate(self.values, draws, expressions)
+        return self._forward.evaluate(self.values, draws, expressions)
 
     @property
     def _best_row(self) -> np.ndarray:
@@ -210,7 +210,7 @@ class Answers:
         chosen = rng.permutation(resample(normalised(np, log_weights), count, rng))
         draws = draw_lattice(self.target(self.solution.layout), points, chosen, rng)
         size = effective_size(np, log_weights) if self.solution.layout.dimension else np.inf
-        return complete(self.core, self._specialised.forward, self.values, draws, count, rng), size
+        return complete(self.core, self._forward, self.values, draws, count, rng), size
 
     @cached_property
     def entries(self) -> int:

@@ -12,6 +12,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms import collapse
 from aeppl_sigma.model.ir import Conditional, Model, Site
 from aeppl_sigma.model.laws.free import constrain
+from aeppl_sigma.model.laws.special import or_impossible
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -169,7 +170,11 @@ class Core:
         for site in self.reduced.sites:
             own = continuous.get(site.latent)
             terms.append(self.density(site) if own is None else own.log_density)
-        return terms + [x for term in self.reduced.terms for x in summands(term.log_values)]
+        for term in self.reduced.terms:
+            # A potential is undefined only where nothing has weight, which its checks see to.
+            potential = term in self.model.terms
+            terms += [or_impossible(x) if potential else x for x in summands(term.log_values)]
+        return terms
 
     def density(self, site: Site) -> TensorVariable:
         """As `density_of`, stretched to the site's whole plate."""

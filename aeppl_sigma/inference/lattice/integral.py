@@ -86,7 +86,7 @@ class Integral:
         """Whether the inputs pass the checks and fit the plan, if those at `fixed` did before."""
         model = self.specialised.model
         reads = Dependence(v for position, v in enumerate(model.inputs) if position not in fixed)
-        conditions = [holds for *_, holds in self.validity.exhaustive]
+        conditions = [holds for _, holds in self.validity.screen.exhaustive]
         for guard, expected in model.guards:
             if reads(guard):
                 plain = guard.dtype == "bool" and not expected.any()

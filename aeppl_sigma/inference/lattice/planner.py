@@ -48,6 +48,8 @@ class Design:
     ----------
     thinning
         The share of the particles asked for that plates get, as many axes multiply their cost.
+    windows
+        The first states that it was chosen for, if others might have led to another design.
     """
 
     core: Core
@@ -55,6 +57,7 @@ class Design:
     memory: float
     varying: Sequence[Variable] = ()
     thinning: float = 1
+    windows: dict[Site, range] | None = None
     _layouts: OrderedDict = field(default_factory=OrderedDict)
     _spans: dict[Site, Span] = field(default_factory=dict)
     _guesses: dict[Any, Any] = field(default_factory=dict)
@@ -150,10 +153,11 @@ class Design:
         self._layouts.move_to_end(key)
         return self._layouts[key]
 
-    @property
-    def worn(self) -> bool:
-        """Whether it should make way for a new one, so that memory stays bounded."""
-        return any(layout.worn for layout in self._layouts.values())
+    def serves(self, values: Sequence[Any]) -> bool:
+        """Whether it is what `values` would be given, and has not grown too large to keep."""
+        if self.windows and self.windows != self.first_states(self.discrete, values):
+            return False
+        return not any(layout.worn for layout in self._layouts.values())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_layouts": OrderedDict(), "_guesses": {}}
@@ -187,11 +191,14 @@ def design_for(
         _check_reach(core, shared)
         design = Design(core, shared, memory, varying)
         try:
-            layout = design.layout(design.first_states(design.discrete, values), *resolution)
+            states = design.first_states(design.discrete, values)
+            layout = design.layout(states, *resolution)
             culprits = _awkward(layout)
             if not culprits:
                 if not isinstance(method, Lattice):
                     design.thinning = _THINNING.get(_most_local_axes(layout), 1)
+                if core.skip or _obviously_global(core) != core.continuous:
+                    design.windows = states
                 return design
         except TooLarge as error:
             names = {block.name for block in getattr(error, "blocks", ())}

@@ -63,7 +63,7 @@ class ModelPosterior(SourcePosterior):
             design = specialised.checked_design(values, method, first_resolution(method))
             with progress_bar("particles", enabled=self._progress) as advance:
                 solver = Solver(design, values, method, Host(self._device), self._seed, advance)
-                self._solved = {specialised: Answers(solver, solver.solve(), specialised)}
+                self._solved = {specialised: Answers(solver, solver.solve(), specialised.forward)}
         return self._solved[specialised]
 
     @property

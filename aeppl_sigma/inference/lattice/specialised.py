@@ -48,14 +48,14 @@ class Specialised:
             replace(method, memory=None) if not isinstance(method, (Auto, Loopy)) else type(method)
         )
         key = (kind, method.memory, resolution, *varying)
-        if key in self._designs and self._designs[key][0].worn:
+        if key in self._designs and not self._designs[key][0].serves(values):
             del self._designs[key]
         if key not in self._designs:
             design = design_for(self.model, values, method, resolution, varying)
             if len(self._designs) == _KEPT_DESIGNS:
                 del self._designs[next(iter(self._designs))]
             with building():
-                self._designs[key] = design, Validity(design)
+                self._designs[key] = design, Validity(design, method)
         return self._designs[key]
 
     def check_inputs(self, values: Sequence[Any]) -> None:
@@ -74,6 +74,5 @@ class Specialised:
         if not self._designs:
             self.check_inputs(values)
         design, validity = self.plan(values, method, resolution, varying)
-        validity.check_states(values)
-        validity.check_prior(self.forward, values)
+        validity.check(values)
         return design

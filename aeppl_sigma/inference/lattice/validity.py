@@ -1,107 +1,254 @@
-"""Parameters that depend on latents must be valid wherever the prior can put those."""
+"""Parameters must be valid, and potentials defined, wherever the rest of the model has weight.
 
-import math
-from collections.abc import Sequence
+A `Screen` finds the checks that can fail at all, and for most models that is the end. For each one
+found, the model is solved without the densities that are undefined where it fails.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.lattice.core import is_discrete, shape_of
-from aeppl_sigma.inference.lattice.planner import Design
-from aeppl_sigma.inference.lattice.states import bind_states
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
+from aeppl_sigma.inference.lattice.answers import Answers
+from aeppl_sigma.inference.lattice.backends import Host
+from aeppl_sigma.inference.lattice.core import Core, Dependence, density_of, is_discrete, summands
+from aeppl_sigma.inference.lattice.planner import Design, design_for
+from aeppl_sigma.inference.lattice.propagated import Propagated
+from aeppl_sigma.inference.lattice.screening import (
+    Named,
+    Screen,
+    all_checks,
+    failures,
+    potential_checks,
+)
+from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
+from aeppl_sigma.inference.methods import Auto, Lattice, Loopy, Method
 from aeppl_sigma.model.forward import Forward
-from aeppl_sigma.model.laws.base import Check
-from aeppl_sigma.model.lifting import Entangled, Lifter
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.model.ir import Examples, Model, Site, Term
+from aeppl_sigma.model.laws import Bernoulli, Check
+from aeppl_sigma.model.laws.lenient import Lenient, where_valid
+from aeppl_sigma.model.laws.special import all_of
 
-import aesara.scalar as aes
+import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
-_PRIOR_DRAWS = 256
-_PRIOR_CELLS = 1e6
-_UNDERFLOWING = (aes.Exp, aes.Sigmoid, aes.Softplus)
+_NEGLIGIBLE = 1e-4
+"""The weight that invalid values may have, unless they are states of finite latents."""
+
+_DRAW_CELLS = 3e6
+_ROUGH = Lattice(particles=32)
 
 
 class Validity:
-    """The checks of a model, as far as closed forms have not relaxed them.
+    """The checks of a model, as far as closed forms have not relaxed them."""
 
-    Those that read only inputs and finite latents are evaluated at every state. The others are
-    tried on draws from the prior.
-    """
-
-    def __init__(self, design: Design) -> None:
-        core = self._core = design.core
-        lifter = Lifter(core.model, 1e7)
-        self.exhaustive: list[tuple[str, Check, TensorVariable]] = []
-        self._sampled: list[tuple[str, Check]] = []
-        bound: set[Any] = set()
-        for name, check in core.reduced.checks:
-            parents = [core.site_of[latent] for latent in core.reads(check.holds)]
-            # A support that moves with other latents has states that never occur together.
-            fixed = all(is_discrete(site) and not self._moves(site) for site in parents)
-            states = {s: span.whole for s, span in design.spans(parents).items()} if fixed else {}
-            try:
-                if fixed and all(states.values()):
-                    for site in states.keys() - bound:
-                        bind_states(lifter, site, states[site])
-                    bound.update(states)
-                    self.exhaustive.append((name, check, lifter(check.holds).value))
-                    continue
-            except Entangled:
-                pass
-            if not check.singular:
-                self._sampled.append((name, check))
-
-    def _moves(self, site: Any) -> bool:
-        support = site.law.support()
-        return bool(self._core.reads(*(x for x in (support.lower, support.upper) if x is not None)))
+    def __init__(self, design: Design, method: Method) -> None:
+        self.screen = Screen(design, all_checks(design.core))
+        self._core, self._method = design.core, method
+        self._judge: _Judge | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_evaluate"}
+        return {**vars(self), "_judge": None}
 
-    @cached_property
-    def _evaluate(self) -> Any:
-        return compile_graph(self._core.model.inputs, [holds for *_, holds in self.exhaustive])
-
-    def check_states(self, values: Sequence[Any]) -> None:
-        """Raise `ModelError` for the first exhaustive check that fails."""
-        for (name, check, _), holds in zip(self.exhaustive, self._evaluate(*values)):
-            if np.count_nonzero(holds) < holds.size:
-                # The model's own message can say where an input is at fault.
-                replace(self._core.model, checks=[(name, check)]).validate(values)
-                raise ModelError(f"Invalid value for {name!r}: {check.demand}, in every state.")
-
-    def check_prior(self, forward: Forward, values: Sequence[Any]) -> None:
-        """Raise `ModelError` if a draw from the prior fails one of the other checks."""
-        if not self._sampled:
+    def check(self, values: Sequence[Any], unknown: Collection[Variable] = ()) -> None:
+        """Raise `ModelError` for a check that fails with weight, unless `unknown` inputs decide."""
+        suspects = self.screen.suspects(values)
+        if unknown:
+            reads, core = Dependence(unknown), self._core
+            suspects = [
+                (name, check)
+                for name, check in suspects
+                if not reads(check.holds, *_params(core.ancestors(check.holds)))
+            ]
+        if not suspects:
             return
-        conditions = [check.holds for _, check in self._sampled]
-        entries = sum(math.prod(shape_of(site)) for site in self._core.ancestors(*conditions))
-        count = int(np.clip(_PRIOR_CELLS / max(entries, 1), 1, _PRIOR_DRAWS))
-        draws = forward.draw(values, {}, count, np.random.default_rng(0), wanted=conditions)
-        for (name, check), holds in zip(self._sampled, forward.evaluate(values, draws, conditions)):
-            if not holds.all() and self._fails_in_earnest(forward, values, draws, check, holds):
+        # Planning fixes sizes at the values that it saw, so the judge has guards of its own.
+        with building():
+            if self._judge is None or not self._judge.model.holds_for(values):
+                self._judge = _Judge(self._core.model, values, self._method)
+            self._judge.check(values, suspects)
+
+
+def _params(sites: Sequence[Site]) -> list[TensorVariable]:
+    return [param for site in sites for param in site.law.params]
+
+
+class _Judge:
+    """Weighs the faults of suspect checks."""
+
+    def __init__(self, model: Model, values: Sequence[Any], method: Method) -> None:
+        latents = [site.latent for site in model.sites if site.latent is not None]
+        known = {v: model.examples.value(v) for v in latents} | dict(zip(model.inputs, values))
+        self.model = replace(model, examples=Examples(known), guards=[])
+        self._core, self._method = Core(self.model, closed_forms=False), method
+        self._design = Design(self._core, [], method.memory_limit)
+        self._owners: dict[Check, Site | Term] = {
+            check: site
+            for site in model.sites
+            if site.checked or site not in self._core.predicted
+            for check in site.law.checks()
+        }
+        self._owners |= {check: term for term in model.terms for check in potential_checks(term)}
+        self._screen = Screen(self._design, [(x.name, c) for c, x in self._owners.items()])
+        self._rests: dict[Any, _Rest] = {}
+
+    def check(self, values: Sequence[Any], suspects: Sequence[Named]) -> None:
+        faulty = self._screen.suspects(values)
+        # A loose check is settled by those of the densities that it stands for.
+        loose = {(check.demand, check.singular) for _, check in suspects if check.loose}
+        cases = [(name, check) for name, check in suspects if not check.loose]
+        cases += [(name, c) for name, c in faulty if (c.demand, c.singular) in loose]
+        for name, check in cases:
+            if not self._core.reads(check.holds):
+                replace(self.model, checks=[(name, check)]).validate(values)
+        solved: dict[Any, Any] = {}
+        for name, check in cases:
+            if self._has_weight(check.holds, [check for _, check in faulty], values, solved):
                 raise ModelError(
                     f"Invalid value for {name!r}: {check.demand}, but the latents that it depends "
-                    "on can break that. Give them priors that keep it, or transform them."
+                    "on can break that. Transform them, or rule such values out by their priors "
+                    "or by a potential."
                 )
 
-    def _fails_in_earnest(
-        self, forward: Forward, values: Sequence[Any], draws: Any, check: Check, holds: np.ndarray
+    def _is_finite(self, site: Site) -> bool:
+        return is_discrete(site) and bool(self._design.spans([site])[site].whole)
+
+    def _has_weight(
+        self, holds: TensorVariable, faulty: Sequence[Check], values: Any, solved: dict[Any, Any]
     ) -> bool:
-        """Whether a draw fails in which nothing overflowed or underflowed, as in vague priors."""
-        latents = self._core.reads(check.holds)
-        steps = [x for node in toposort([check.holds]) for x in node.outputs if self._core.reads(x)]
-        floats = [x for x in [*latents, *steps] if "float" in getattr(x.type, "dtype", "")]
-        failed = ~holds.reshape(len(holds), -1).all(1)
-        for variable, array in zip(floats, forward.evaluate(values, draws, floats)):
-            extreme = np.abs(array) > 1e30
-            if variable in latents:
-                extreme |= np.isnan(array) | (np.abs(array) < 1e-30)
-            elif isinstance(getattr(variable.owner.op, "scalar_op", None), _UNDERFLOWING):
-                extreme |= np.abs(array) < 1e-30
-            failed = failed & ~extreme.reshape(len(array), -1).any(1)
-        return bool(failed.any())
+        core = self._core
+        ancestors = frozenset(core.ancestors(holds))
+        finite = all(self._is_finite(core.site_of[latent]) for latent in core.reads(holds))
+        # Densities that fail together must not rule each other's faults out.
+        undefined = frozenset(
+            self._owners[check]
+            for check in faulty
+            if finite or not ancestors.isdisjoint(core.ancestors(check.holds))
+        )
+        for with_data in (True, False):
+            key = ancestors, undefined, finite, with_data
+            if key not in self._rests:
+                self._rests[key] = _Rest(self._rest(*key), self._method)
+            with suppress(TooLarge):  # then the prior has to do
+                share = self._rests[key].share(holds, values, solved)
+                return share > (0 if finite else _NEGLIGIBLE)
+        return True
+
+    def _rest(
+        self, ancestors: frozenset[Site], undefined: frozenset[Any], finite: bool, with_data: bool
+    ) -> Model:
+        """The model for a check that reads `ancestors`, without the `undefined` densities.
+
+        Where those are defined, their zeros stay. What descends from an undefined latent is
+        undefined too: it keeps its zeros if that latent's states can be listed, and else goes.
+        """
+        core, sites, terms = self._core, [], []
+        latents = [site for site in core.site_of.values() if site in undefined]
+        listed = {site for site in latents if finite and self._is_finite(site)}
+        gone = set(latents) - listed - ancestors
+
+        def descends(roots: set[Site], *expressions: TensorVariable) -> bool:
+            return bool(roots) and not roots.isdisjoint(core.ancestors(*expressions))
+
+        for site in self.model.sites:
+            own = [site.value, *site.law.params]
+            if descends(gone, *own) or not (with_data or site in ancestors):
+                continue
+            if site.latent is None and (site in undefined or descends(listed, *own)):
+                terms += [Term(site.name, x) for x in _zeros(site)]
+            elif site in undefined:
+                sites.append(replace(site, law=Lenient(site.law, flat=site in listed)))
+            else:
+                sites.append(site)
+        for term in self.model.terms if with_data else ():
+            for x in (x for x in summands(term.log_values) if not descends(gone, x)):
+                if term in undefined or descends(listed, x):
+                    x = _log_indicator(at.neq(x, -np.inf))
+                terms.append(Term(term.name, x))
+
+        observed = [site for site in sites if site.observed]
+        needed = ancestors.union(core.ancestors(*_params(observed), *(t.log_values for t in terms)))
+        kept = {site.latent for site in [*observed, *needed]}
+        sites = [site for site in sites if site.latent in kept]
+        chains = [c for c in self.model.chains if core.reads(*(d.path for d in c.draws)) <= kept]
+        return replace(self.model, sites=sites, terms=terms, checks=[], chains=chains)
+
+
+def _log_indicator(allowed: TensorVariable) -> TensorVariable:
+    return at.switch(allowed, as_float(0), as_float(-np.inf))
+
+
+def _zeros(site: Site) -> Iterator[TensorVariable]:
+    """A log weight that rules out where the data are impossible under valid parameters."""
+    law, support = site.law, site.law.support()
+    if law.discrete:
+        possible = density_of(site) > -np.inf
+    else:
+        # The density would keep closed forms from the latents that it reads.
+        ends = [(support.lower, at.ge), (support.upper, at.le)] * (not law.event_ndim)
+        possible = all_of(within(site.value, end) for end, within in ends if end is not None)
+        if possible is not None and site.mask is not None:
+            possible |= constant(~site.mask)
+    if possible is not None:
+        yield _log_indicator(possible | ~where_valid(law))
+
+
+class _Rest:
+    """What is left of a model to weigh faults by. Its seeds are fixed, and so is the verdict."""
+
+    def __init__(self, model: Model, method: Method) -> None:
+        self._model, self._method, self._forward = model, method, Forward(model)
+        self._designs: dict[Any, Design] = {}
+
+    def share(self, holds: TensorVariable, values: Sequence[Any], solved: dict[Any, Any]) -> float:
+        """The probability that `holds` fails. `solved` keeps solutions for these `values`."""
+        try:
+            if self not in solved:
+                solver = Solver(self._design(None, values), values, _ROUGH, Host(), 0)
+                solved[self] = Answers(solver, solver.solve(), self._forward)
+        except ImpossibleEvidence:
+            return 0
+        except TooLarge:
+            if not isinstance(self._method, Loopy):
+                raise
+            return self._belief(holds, values)
+        answers, core = solved[self], solved[self].core
+        if all(is_discrete(core.site_of[latent]) for latent in core.reads(holds)):
+            estimate = answers.estimate(holds)
+            if estimate is not None and estimate.probs is not None:
+                return estimate.probs[..., 0].max(initial=0)
+        size = answers.entries + np.prod(self._model.examples.shape(holds))
+        count = int(np.clip(_DRAW_CELLS / size, 16, 2 / _NEGLIGIBLE))
+        solution = answers.solution
+        rows = (solution.rows.points, solution.log_weights) if solution.proposal else None
+        with np.errstate(all="ignore"):
+            draws, _ = answers.draw(count, np.random.default_rng(0), rows)
+            (found,) = answers.evaluate(draws, [holds])
+            return failures(core, self._forward, values, draws, holds, found).mean()
+
+    def _design(self, holds: TensorVariable | None, values: Sequence[Any]) -> Design:
+        """For exact sums; or for propagation, with a last latent that says if `holds` fails."""
+        if holds not in self._designs:
+            model, method = self._model, Auto(memory=self._method.memory)
+            if holds is not None:
+                fault = placeholder(model.examples.shape(holds), "int64")
+                model.examples.values[fault] = np.zeros(fault.type.shape, "int64")
+                sites = [*model.sites, Site("fault", Bernoulli(~holds), fault, fault)]
+                model, method = replace(model, sites=sites), self._method
+            elif isinstance(self._method, Loopy):
+                method = Auto(memory=min(method.memory_limit, 1 << 26))
+            self._designs[holds] = design_for(model, values, method, first_resolution(_ROUGH))
+        return self._designs[holds]
+
+    def _belief(self, holds: TensorVariable, values: Sequence[Any]) -> float:
+        design = self._design(holds, values)
+        result = Propagated(design, values, self._method, np.random.default_rng(0))
+        if result.beliefs.log_partition[0] == -np.inf:
+            return 0
+        (block,) = result.layout.blocks_of[design.core.sites[-1]]
+        return result.beliefs.belief(block)[..., 1].max(initial=0)

@@ -127,7 +127,6 @@ class _Collapse:
             (name, check)
             for name, check in self.model.checks
             if not (check.singular and name in self._singular)
-            if not (reads := structure.reads(check.holds)) & gone or not reads & ~gone
         ]
         values = {site.latent: _valid_value(site) for site in structure.sites_in(gone)}
         values |= {old: values[new] for old, new in structure.aliases.items()}

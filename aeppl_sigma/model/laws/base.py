@@ -52,11 +52,22 @@ class Check:
     ----------
     singular
         Whether only a density needs it. A closed form that allows singular noise does not.
+    ndim
+        How many last axes of `holds` belong to one event.
+    loose
+        Whether it also covers what may never be read: all of a table, or of a mixture's components.
     """
 
     holds: TensorVariable
     demand: str
     singular: bool = False
+    ndim: int = 0
+    loose: bool = False
+
+    @property
+    def by_event(self) -> TensorVariable:
+        """Whether it holds for the whole of each event."""
+        return self.holds.all(list(range(-self.ndim, 0))) if self.ndim else self.holds
 
 
 class Law(ABC):
@@ -165,3 +176,18 @@ class Law(ABC):
     @abstractmethod
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         """An array of `shape`, event axes included, for the values `params` of the parameters."""
+
+    def draw_where(
+        self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...], wanted: Any
+    ) -> Any:
+        """As `draw` for the `wanted` events. The others are 0, and may have any parameters."""
+        batch = shape[: len(shape) - self.event_ndim]
+        wanted = np.broadcast_to(wanted, batch)
+        own = [
+            np.broadcast_to(x, batch + np.shape(x)[np.ndim(x) - ndim :])[wanted]
+            for x, ndim in zip(params, self.param_ndims)
+        ]
+        drawn = np.asarray(self.draw(rng, own, (int(wanted.sum()), *shape[len(batch) :])))
+        result = np.zeros(shape, drawn.dtype)
+        result[wanted] = drawn
+        return result

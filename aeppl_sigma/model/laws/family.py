@@ -130,8 +130,10 @@ class Family(Law):
 
     def checks(self) -> list[Check]:
         checks = [
-            Check(test, f"the {name} must be {domain.demand}")
-            for (name, domain), param in zip(self.domains.items(), self.params)
+            Check(test, f"the {name} must be {domain.demand}", ndim=ndim)
+            for (name, domain), param, ndim in zip(
+                self.domains.items(), self.params, self.param_ndims
+            )
             if (test := domain.test(param)) is not None
         ]
         return checks + self._relations(*self.params)

@@ -1,6 +1,7 @@
 """An index that selects among laws."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -92,6 +93,14 @@ class Mixture(Composite):
     def _chosen(self, of_part: Callable[[Law], Tensor], core_ndim: int = 0) -> Tensor:
         return _select(self.operands[0], [of_part(part) for part in self.parts], core_ndim)
 
+    def checks(self) -> list[Check]:
+        index, count = self.operands[0], len(self.parts)
+        return [
+            replace(check, holds=check.by_event | ~_is_chosen(index, position, count), ndim=0)
+            for position, part in enumerate(self.parts)
+            for check in part.checks()
+        ]
+
     def is_atom(self, value: Tensor) -> Tensor | None:
         atoms = [atom for part in self.parts if (atom := part.is_atom(value)) is not None]
         return reduce(at.or_, atoms) if atoms else None
@@ -139,6 +148,8 @@ class Mixture(Composite):
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         groups, (index,) = self.split(params)
-        draws = np.stack([part.draw(rng, own, shape) for part, own in zip(self.parts, groups)])
-        index = np.asarray(index, np.int64)[(..., *[None] * self.event_ndim)]
-        return np.take_along_axis(draws, np.broadcast_to(index, (1, *shape)), 0)[0]
+        chosen = np.asarray(index, np.int64) % len(self.parts)
+        return sum(
+            part.draw_where(rng, own, shape, chosen == position)
+            for position, (part, own) in enumerate(zip(self.parts, groups))
+        )

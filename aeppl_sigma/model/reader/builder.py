@@ -131,7 +131,7 @@ class Builder:
         if self.kind(check.holds) != Kind.CONSTANT:
             self.checks.setdefault(key or check.holds, (name, check))
         elif not (holds := np.asarray(self.examples.value(check.holds))).all():
-            if not check.singular:
+            if not (check.singular or check.loose):
                 raise invalid(name, check, holds)
             self.checks.setdefault(key or check.holds, (name, check))
 

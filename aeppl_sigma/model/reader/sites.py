@@ -69,12 +69,13 @@ def assemble(
             )
         for own in draw.checked or ():
             own = bindings.resolve_law(own, done)
-            require_valid(builder, draw.name, own, template_of(own))
+            require_valid(builder, draw.name, own, template_of(own), draw.law not in draw.checked)
         if draw.checked is None:
             require_valid(builder, draw.name, law, template)
         if draw.data is not None:
             require_data(builder, draw.name, law, template, draw.data)
-        result.append(replace(site, name=names.claim(site.name), law=law, value=value))
+        name, checked = names.claim(site.name), draw.checked != []
+        result.append(replace(site, name=name, law=law, value=value, checked=checked))
 
     return Model(
         inputs,

@@ -143,10 +143,12 @@ def example_of(builder: Builder, law: Law, template: Template, shape: Shape) -> 
         return np.nan_to_num(start + share * np.minimum(high - start, 1), posinf=0, neginf=0)
 
 
-def require_valid(builder: Builder, name: str, law: Law, template: Template) -> None:
-    """Add the checks of the parameters."""
+def require_valid(
+    builder: Builder, name: str, law: Law, template: Template, loose: bool = False
+) -> None:
+    """Add the checks of the parameters. They are `loose` if the law may never be selected."""
     for number, (check, pattern) in enumerate(template.checks):
-        params = list(law.params)
+        params, table_only = list(law.params), False
         if isinstance(law, Family) and len(pattern.used) == 1:
             # A parameter that latents look up is checked in its table, and so at all their states.
             (position,) = pattern.used
@@ -154,7 +156,8 @@ def require_valid(builder: Builder, name: str, law: Law, template: Template) -> 
             if table is not params[position]:
                 types = [TensorType(p.dtype, (None,) * n) for p, n in zip(params, law.param_ndims)]
                 params[position], types[position] = table, table.type
-                pattern = _template(type(law), types).checks[number][1]
+                pattern, table_only = _template(type(law), types).checks[number][1], True
+        check = replace(check, loose=True) if loose or table_only else check
         _require(builder, name, check, pattern, params)
 
 
@@ -172,9 +175,9 @@ def _require(
         holds = pattern.value(builder, variables)
         if holds.all():
             return
-        if not check.singular:
+        if not (check.singular or check.loose):
             raise invalid(name, check, holds)
-    key = (pattern, *used)
+    key = (pattern, check.loose, *used)
     if key not in builder.checks:
         builder.require(name, replace(check, holds=pattern.on(variables)), key)
 

@@ -1,0 +1,206 @@
+"""A quick search of the latents' supports for values that fail a check, whatever their weight."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.lattice.core import Core, Dependence, is_discrete, shape_of, summands
+from aeppl_sigma.inference.lattice.draws import Draws
+from aeppl_sigma.inference.lattice.planner import Design
+from aeppl_sigma.inference.lattice.states import bind_states
+from aeppl_sigma.model.forward import Forward
+from aeppl_sigma.model.ir import Model, Site, Term
+from aeppl_sigma.model.laws.base import Check
+from aeppl_sigma.model.lifting import Entangled, Lifter, tabulate
+from aeppl_sigma.ops import compile_graph
+
+import aesara.scalar as aes
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+Named = tuple[str, Check]
+
+_PAIRS = (8, 256)
+"""The fewest and the most pairs of opposite points that are tried."""
+
+_CELLS_ONCE, _CELLS_EACH_CALL = 5e5, 1e4
+_LIMITS = {aes.Exp: [0], aes.Softplus: [0], aes.Sigmoid: [0, 1], aes.Erfc: [0, 2]}
+_LIMITS |= {aes.Tanh: [1], aes.Erf: [1], aes.Expm1: [1]}
+"""The magnitudes that these functions reach by rounding alone."""
+
+
+def potential_checks(term: Term) -> list[Check]:
+    """That each part of a potential is a log weight."""
+    demand = "it must not be NaN or +inf"
+    return [Check(x < as_float(np.inf), demand) for x in summands(term.log_values)]
+
+
+def all_checks(core: Core) -> list[Named]:
+    """Those that closed forms have not relaxed, and those of the potentials."""
+    potentials = [(term.name, c) for term in core.model.terms for c in potential_checks(term)]
+    return [*core.reduced.checks, *potentials]
+
+
+def can_fail(model: Model, values: Sequence[Any]) -> bool:
+    """Whether some values of the latents fail a check that closed forms could not relax."""
+    core = Core(replace(model, guards=[]), closed_forms=False)
+    checks = [(name, c) for name, c in all_checks(core) if not c.singular or core.reads(c.holds)]
+    return bool(Screen(Design(core, [], math.inf), checks).suspects(values))
+
+
+class Screen:
+    """Finds the checks that can fail.
+
+    Those that read only inputs and finite latents are evaluated at every state. The others are
+    tried at points from the middle of the prior to far beyond it, since data may pull that far.
+    """
+
+    def __init__(self, design: Design, checks: Sequence[Named]) -> None:
+        core = self._core = design.core
+        lifter = Lifter(core.model, 1e7)
+        self.exhaustive: list[tuple[Named, TensorVariable]] = []
+        self.sampled: list[Named] = []
+        bound: set[Any] = set()
+        for name, check in checks:
+            parents = [core.site_of[latent] for latent in core.reads(check.holds)]
+            # A support that moves with other latents has states that never occur together.
+            fixed = all(is_discrete(site) and not self._moves(site) for site in parents)
+            states = {s: span.whole for s, span in design.spans(parents).items()} if fixed else {}
+            try:
+                if fixed and all(states.values()):
+                    for site in states.keys() - bound:
+                        bind_states(lifter, site, states[site])
+                    bound.update(states)
+                    lifted = lifter(check.holds)
+                    parts = [lifted.value]
+                    if len(lifted.axes) > 1:  # two axes may stand for one entry, as on a diagonal
+                        parts = [t.log_values for _, t in tabulate(lifted, lifter.numbering)]
+                    self.exhaustive += [((name, check), holds) for holds in parts]
+                    continue
+            except Entangled:
+                pass
+            # Rounding makes matrices singular in the tails of continuous latents.
+            if not check.singular or all(map(is_discrete, parents)):
+                self.sampled.append((name, check))
+        conditions = [check.holds for _, check in self.sampled]
+        self._sites = core.ancestors(*conditions)
+        params = [x for site in self._sites for x in (site.value, *site.law.params)]
+        self.varies = bool(Dependence(core.model.inputs)(*conditions, *params))
+        self._found: list[Named] | None = None
+
+    def _moves(self, site: Site) -> bool:
+        support = site.law.support()
+        return bool(self._core.reads(*(x for x in (support.lower, support.upper) if x is not None)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_evaluate", "_forward")}
+
+    @cached_property
+    def _evaluate(self) -> Any:
+        return compile_graph(self._core.model.inputs, [holds for _, holds in self.exhaustive])
+
+    @cached_property
+    def _forward(self) -> Forward:
+        return Forward(self._core.model)
+
+    def suspects(self, values: Sequence[Any]) -> list[Named]:
+        """The checks that fail somewhere, for these values of the inputs."""
+        found = [
+            named
+            for (named, _), holds in zip(self.exhaustive, self._evaluate(*values))
+            if np.count_nonzero(holds) < holds.size
+        ]
+        if self._found is None or self.varies:
+            self._found = self._search(values) if self.sampled else []
+        return [*dict.fromkeys(found), *self._found]
+
+    def _search(self, values: Sequence[Any]) -> list[Named]:
+        core, rng = self._core, np.random.default_rng(0)
+        conditions = [check.holds for _, check in self.sampled]
+        sizes = [*map(shape_of, self._sites), *map(core.model.examples.shape, conditions)]
+        cells = _CELLS_EACH_CALL if self.varies else _CELLS_ONCE
+        pairs = int(np.clip(cells / max(1, *map(math.prod, sizes)), *_PAIRS))
+        stretch = np.geomspace(0.03, 1000, pairs)
+        # A chain reads itself, for which any valid value will do.
+        draws = {s.latent: core.model.examples.value(s.latent)[None] for s in self._sites}
+        with np.errstate(all="ignore"):
+            for site in self._sites:
+                draws[site.latent] = self._scatter(site, values, draws, stretch, rng)
+            results = self._forward.evaluate(values, draws, conditions)
+            return [
+                named
+                for named, x, holds in zip(self.sampled, conditions, results)
+                if not holds.all() and failures(core, self._forward, values, draws, x, holds).any()
+            ]
+
+    def _scatter(
+        self, site: Site, values: Sequence[Any], draws: Draws, stretch: np.ndarray, rng: Any
+    ) -> np.ndarray:
+        """Values in the site's support, `stretch` times as wide as its prior to either side."""
+        forward, kind = self._forward, site.law.support().kind
+
+        def around(centre: np.ndarray, spread: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+            noise = (rng.standard_normal((len(stretch), *shape)).T * stretch).T
+            return centre + spread * np.concatenate([noise, -noise])
+
+        def at_draws(expressions: Sequence[TensorVariable], ndim: int) -> list[np.ndarray]:
+            found = forward.evaluate(values, draws, expressions)
+            return [x.reshape(len(x), *[1] * (ndim + 1 - x.ndim), *x.shape[1:]) for x in found]
+
+        if kind == "real" or (kind == "simplex" and not site.observed):
+            own = self._core.coordinates(site)
+            shape = own.free.type.shape
+            free = around(*at_draws([own.centre, own.spread], len(shape)), shape)
+            return forward.evaluate(values, {**draws, own.free: free}, [own.value])[0]
+        if kind == "integer" and not site.law.event_ndim:
+            shape = site.value.type.shape
+            centre, spread, low, high = at_draws(self._counts[site], len(shape))
+            states = np.clip(np.rint(around(centre, spread + 1, shape)), low, high).astype("int64")
+            return states if site.gaps is None else states[(slice(None), *site.gaps)]
+        others = {latent: x for latent, x in draws.items() if latent is not site.latent}
+        try:
+            return forward.draw(values, others, 2 * len(stretch), rng, [site.latent])[site.latent]
+        except ModelError:
+            return draws[site.latent]  # its own checks fail, which is found
+
+    @cached_property
+    def _counts(self) -> dict[Site, list[TensorVariable]]:
+        """The centre, the spread and the bounds of each discrete latent."""
+        found = {}
+        for site in filter(is_discrete, self._sites):
+            support = site.law.support()
+            ends = (support.lower, -1e15), (support.upper, 1e15)
+            found[site] = [*site.law.guess(), *(as_float(e) if x is None else x for x, e in ends)]
+        return found
+
+
+def failures(
+    core: Core,
+    forward: Forward,
+    values: Sequence[Any],
+    draws: Draws,
+    condition: TensorVariable,
+    holds: np.ndarray,
+) -> np.ndarray:
+    """Which `draws` fail `condition` though nothing over- or underflowed, as in vague priors."""
+    latents = core.reads(condition)
+    steps = [x for node in toposort([condition]) for x in node.outputs if core.reads(x)]
+    floats = [x for x in [*latents, *steps] if "float" in getattr(x.type, "dtype", "")]
+    floats = [x for x in floats if not all(is_discrete(core.site_of[v]) for v in core.reads(x))]
+    failed = ~holds.reshape(len(holds), -1).all(1)
+    for variable, array in zip(floats, forward.evaluate(values, draws, floats)):
+        size = np.abs(array)
+        if variable in latents:
+            extreme, limits = ~(size < 1e30), [0, 1]
+        else:
+            op = getattr(variable.owner.op, "scalar_op", None)
+            extreme, limits = size > 1e30, _LIMITS.get(type(op), [])
+        for limit in limits:
+            extreme |= abs(size - limit) < 1e-30
+        failed = failed & ~extreme.reshape(len(array), -1).any(1)
+    return failed

@@ -1,0 +1,273 @@
+"""Parameters must be valid where the rest of the model has weight, and only there."""
+
+import itertools
+
+import aeppl_sigma as sg
+
+import aesara
+import aesara.tensor as at
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import integrate, special, stats
+
+
+@pytest.fixture
+def srng():
+    return at.random.RandomStream(0)
+
+
+def only_if(condition):
+    return at.switch(condition, 0.0, -np.inf)
+
+
+def log_integral(density, low, high):
+    return np.log(integrate.quad(density, low, high)[0])
+
+
+def inferred(*reported, **model):
+    return sg.infer(*reported, **model, seed=0, progress=False).log_evidence
+
+
+def symbolic(*reported, **model):
+    return aesara.function([], sg.log_evidence(*reported, **model, seed=0))()
+
+
+both_ways = pytest.mark.parametrize("evidence", [inferred, symbolic])
+
+
+@both_ways
+def test_removal_sampling(srng, evidence):
+    total, passes = srng.poisson(12, size=2), np.array([[5, 3], [2, 4], [1, 0]])
+    realized = {}
+    for caught in passes:
+        realized[srng.binomial(total - sum(realized), 0.4)] = caught
+    rates = 12 * 0.4 * 0.6 ** np.arange(3)[:, None]
+    assert_allclose(evidence(realized=realized), stats.poisson.logpmf(passes, rates).sum())
+
+
+def test_entries_of_one_variable_rule_out_each_others_faults(srng):
+    caught = np.array([5, 2, 1])
+    y = srng.binomial(srng.poisson(12) - np.array([0, 5, 7]), 0.4)
+    expected = stats.poisson.logpmf(caught, 12 * 0.4 * 0.6 ** np.arange(3)).sum()
+    assert_allclose(inferred(realized={y: caught}), expected)
+
+
+@both_ways
+@pytest.mark.parametrize("size", [(), (3,)])
+def test_a_potential_keeps_a_probability_valid(srng, evidence, size):
+    p = srng.laplace(0.5, 0.5, size=size)
+    found = evidence(
+        realized={srng.bernoulli(p): np.ones(size)}, potentials=only_if(abs(p - 0.5) < 0.5)
+    )
+    each = log_integral(lambda p: p * stats.laplace.pdf(p, 0.5, 0.5), 0, 1)
+    assert_allclose(found, each * np.prod(size), atol=0.06)
+
+
+def test_data_keep_a_scale_valid(srng):
+    scale = srng.normal(1, 1)
+    realized = {srng.normal(scale, 0.2): 3.0, srng.normal(0, scale): 1.0}
+    expected = log_integral(
+        lambda s: stats.norm.pdf([s, 3, 1], [1, s, 0], [1, 0.2, s]).prod(), 1, 5
+    )
+    assert_allclose(inferred(realized=realized), expected, atol=0.02)
+
+
+def test_a_potential_that_is_nan_only_where_another_rules_out(srng):
+    x = srng.normal()
+    expected = log_integral(lambda x: x * stats.norm.pdf(x), 0, 9)
+    assert_allclose(inferred(potentials=[at.log(x), only_if(x > 0)]), expected, atol=0.06)
+    k = srng.integers(-2, 3)
+    assert_allclose(inferred(potentials=[at.log(k), only_if(k > 0)]), np.log(3 / 5))
+
+
+def test_a_covariance_that_is_valid_in_every_state(srng):
+    def covariance(g, eq):
+        return 0.9 * eq(g[:, None], g[None, :]) + 0.1 * np.eye(3)
+
+    data = [1.0, 0.8, 0.2]
+    y = srng.multivariate_normal(np.zeros(3), covariance(srng.bernoulli(0.5, size=3), at.eq))
+    states = map(np.array, itertools.product([0, 1], repeat=3))
+    each = [stats.multivariate_normal(cov=covariance(g, np.equal)).pdf(data) for g in states]
+    assert_allclose(inferred(realized={y: data}), np.log(np.mean(each)))
+
+
+def test_a_covariance_that_is_singular_in_a_state_without_weight(srng):
+    def model(chance):
+        rho = srng.bernoulli(chance)
+        cov = np.eye(2) + rho * (1 - np.eye(2))
+        return {srng.multivariate_normal(np.zeros(2), cov, name="y"): [0.3, 0.1]}
+
+    assert_allclose(inferred(realized=model(0.0)), stats.norm.logpdf([0.3, 0.1]).sum())
+    with pytest.raises(sg.ModelError, match="'y'"):
+        inferred(realized=model(1e-9))
+
+
+@pytest.mark.parametrize("other", ["normal", "laplace"])
+def test_an_unselected_component_may_be_invalid(srng, other):
+    k = srng.integers(0, 4) - 1.5
+    y = at.switch(k > 0, srng.normal(0, k), getattr(srng, other)(1, -k))
+    second = {"normal": stats.norm, "laplace": stats.laplace}[other]
+    each = [stats.norm.pdf(0.4, 0, [0.5, 1.5]), second.pdf(0.4, 1, [0.5, 1.5])]
+    post = sg.infer(realized={y: 0.4})
+    assert_allclose(post.log_evidence, np.log(np.mean(each)))
+    assert set(post.sample(50, seed=0)[k]) <= {-1.5, -0.5, 0.5, 1.5}
+
+
+def test_a_closed_form_beside_a_state_without_weight(srng):
+    z = srng.categorical([0.5, 0.5, 0.0])
+    sd, shift = at.as_tensor([1, 2, -1.0])[z], at.sqrt(1.0 - z)
+    y = srng.normal(srng.normal() + shift, sd, size=2)
+    each = [
+        stats.multivariate_normal([m, m], 1 + v * np.eye(2)).pdf([1, 2])
+        for m, v in [(1, 1), (0, 4)]
+    ]
+    assert_allclose(inferred(realized={y: [1, 2]}), np.log(np.mean(each)))
+
+
+def test_a_chain_never_reaches_its_invalid_states(srng):
+    def step(alive):
+        return srng.binomial(alive - 1, 0.9)
+
+    def model(floor):
+        alive = sg.markov_chain(step, 6, 3, name="alive")
+        return {"potentials": only_if(alive >= floor)}
+
+    mass = np.eye(7)[6]
+    for _ in range(3):
+        mass = mass[1:] @ stats.binom.pmf(np.arange(7), np.arange(6)[:, None], 0.9)
+    assert_allclose(inferred(**model(1)), np.log(mass[1:].sum()))
+    with pytest.raises(sg.ModelError, match="'alive'"):
+        inferred(**model(0))
+
+
+def moved_by_data(s):
+    scale = s.normal(8, 1)
+    return {s.normal(scale, 0.1): -3.0, s.normal(0, scale, name="y"): 0.1}, []
+
+
+def moved_by_a_potential(s):
+    p = s.normal(0.5, 0.01)
+    return {s.bernoulli(p, name="y"): 1}, [1e4 * p]
+
+
+def faults_that_coincide(s):
+    scale = s.normal(2, 1)
+    return {s.normal(0, scale, size=40, name="y"): np.full(40, 0.01) for _ in range(2)}, []
+
+
+def invalid_latent(s):
+    effects = s.normal(0, s.normal(40, 20), size=30, name="y")
+    return {s.normal(effects, 1): np.linspace(-80, 80, 30)}, []
+
+
+INVALID = [
+    lambda s: ({s.normal(0, at.as_tensor([1, -1])[s.bernoulli(0.5)], name="y"): 0}, []),
+    lambda s: ({s.bernoulli(s.normal(), name="y"): 1}, []),
+    lambda s: ({s.bernoulli(2 * s.uniform(size=3), name="y"): [1, 0, 1]}, []),
+    lambda s: ({s.binomial(s.poisson(9) - 4, 0.5, name="y"): 3}, []),
+    lambda s: ({s.normal(at.log(s.normal(3, 1)), 1, name="y"): 1.0}, []),
+    lambda s: ({s.normal(s.normal() + at.sqrt(s.laplace(4, 1)), 1, name="y"): 1.0}, []),
+    lambda s: ({}, [at.log(s.normal(3, 1)).copy("y")]),
+    moved_by_data,
+    moved_by_a_potential,
+    faults_that_coincide,
+    invalid_latent,
+]
+
+
+@both_ways
+@pytest.mark.parametrize("model", INVALID)
+def test_faults_with_weight_are_named(srng, evidence, model):
+    realized, potentials = model(srng)
+    with pytest.raises(sg.ModelError, match="'y"):
+        evidence(realized=realized, potentials=potentials)
+
+
+def test_predictions_are_judged_by_the_posterior(srng):
+    total = srng.poisson(6)
+    first = srng.binomial(total, 0.5)
+    second = srng.binomial(total - 4, 0.5, name="second")
+    assert_allclose(sg.infer(second, realized={first: 4})[second].mean, 1.5)
+    with pytest.raises(sg.ModelError, match="'second'"):
+        sg.infer(second, realized={first: 3})
+
+
+def test_overflow_in_a_vague_prior_is_no_fault(srng):
+    y = srng.poisson(at.exp(srng.normal(0, 1000)))
+    assert_allclose(inferred(realized={y: 3}), np.log(stats.norm.pdf(0, 0, 1000) / 3), atol=0.02)
+
+
+def test_a_grid_that_only_loopy_can_solve(srng):
+    z = srng.integers(0, 3, size=(14, 14))
+    y = srng.bernoulli(at.as_tensor([0.2, 0.7, 1.5])[z], name="y")
+    ties = [0.1 * at.eq(z[1:], z[:-1]), 0.1 * at.eq(z[:, 1:], z[:, :-1])]
+    model = {"realized": {y: np.ones((14, 14))}, "method": sg.Loopy()}
+    assert not sg.infer(**model, potentials=[*ties, only_if(z < 2)])[z].probs[..., 2].any()
+    with pytest.raises(sg.ModelError, match="'y'"):
+        sg.infer(**model, potentials=ties)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks_against_enumeration(srng, seed):
+    rng, nodes, tables, parents = np.random.default_rng(seed), [], [], []
+    for number in range(5):
+        own = rng.choice(number, min(number, 2), replace=False)
+        table = (
+            rng.choice([0, 1, 0.3, 1.4], (2,) * len(own), p=[0.3, 0.3, 0.3, 0.1]) if number else 0.6
+        )
+        chance = at.as_tensor(np.float64(table))[tuple(nodes[i] for i in own)]
+        nodes.append(srng.bernoulli(chance))
+        tables.append(np.asarray(table))
+        parents.append(own)
+    data = {i: rng.integers(2) for i in rng.choice(np.arange(1, 5), 2, replace=False)}
+    total, faulty = 0, False
+    for states in map(np.array, itertools.product([0, 1], repeat=5)):
+        if all(states[i] == value for i, value in data.items()):
+            p = np.array([table[tuple(states[own])] for table, own in zip(tables, parents)])
+            weight = np.where(states, p, 1 - p)[p <= 1].prod()
+            total, faulty = total + weight, faulty or (weight > 0 and p.max() > 1)
+    model = {"realized": {nodes[i]: value for i, value in data.items()}}
+    if faulty or not total:
+        with pytest.raises(sg.ModelError if faulty else (sg.ModelError, sg.ImpossibleEvidence)):
+            inferred(*nodes, **model)
+    else:
+        assert_allclose(inferred(*nodes, **model), np.log(total), atol=1e-12)
+
+
+def test_a_symbolic_evidence_forgets_earlier_calls(srng):
+    p, chance = at.dscalar(), at.dscalar()
+    continuous = srng.bernoulli(srng.uniform() * p, size=3, name="y")
+    finite = srng.bernoulli(at.as_tensor([0.5, 2.0])[srng.bernoulli(chance)], name="y")
+    for x, realized, good, expected in [
+        (p, {continuous: [1, 1, 1]}, 1.0, 1 / 4),
+        (chance, {finite: 1}, 0.0, 1 / 2),
+    ]:
+        f = aesara.function([x], sg.log_evidence(realized=realized, seed=0))
+        for _ in range(2):
+            assert_allclose(np.exp(f(good)), expected, rtol=0.01)
+            with pytest.raises(sg.ModelError, match="'y'"):
+                f(good + 0.5)
+
+
+def test_a_value_does_not_depend_on_earlier_windows(srng):
+    rate = at.dscalar()
+    y = srng.normal(srng.poisson(rate, size=2) + srng.laplace(size=2), 3)
+    first, second = (
+        aesara.function([rate], sg.log_evidence(realized={y.copy(): [4.0, 9.0]}, seed=0))
+        for _ in range(2)
+    )
+    second(300.0)
+    assert first(5.0) == second(5.0)
+
+
+def test_a_sampler_sees_no_density_where_a_state_is_invalid(srng):
+    sd, z = srng.normal(1, 1, size=2), srng.bernoulli(0.5, size=3)
+    realized = {srng.normal(0, sd[z], name="y"): [0.1, 0.5, -1]}
+    target = sg.log_density(realized, over=[z])
+    each = special.logsumexp(stats.norm.logpdf([[0.1], [0.5], [-1]], 0, [1, 2]), 1, 0.5)
+    assert_allclose(target([1, 2]), each.sum() + stats.norm.logpdf([1, 2], 1).sum())
+    value, gradient = target.value_and_grad([1, -2])
+    assert value == -np.inf and not gradient.any()
+    with pytest.raises(sg.ModelError, match="'y'.*draw 1"):
+        sg.recover(z, realized=realized, draws={sd: [[1, 2], [1, -2], [3, 1]]})
