@@ -163,7 +163,8 @@ def _counts_samples(numbers: _Numbers) -> bool:
     values, total = numbers.values.tolist(), numbers.left
     if not total or total != 1 + 2 * values[0]:
         return bool(total)
-    starts, states, end = [], set(), 1
+    states: set[int] = set()
+    starts, end = [], 1
     while end < total and 0 <= values[end] < total:
         starts.append(end)
         end += 1 + 2 * int(values[end])

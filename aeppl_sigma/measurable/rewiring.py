@@ -51,7 +51,8 @@ def with_draws_merged(variables: Sequence[Variable], changes: Changes) -> Change
     outputs = [changes.get(x, x) for x in variables]
     nodes = dict.fromkeys([*(x.owner for x in outputs if x.owner), *toposort(outputs)])
     uses = Counter(rng for node in nodes for rng in generators(node))
-    flatten, first, stand_ins = Flattener(), {}, {}
+    first: dict[tuple[Variable, ...], Apply] = {}
+    flatten, stand_ins = Flattener(), {}
     for node in nodes:
         if any(uses[rng] > 1 for rng in generators(node)):
             kept = first.setdefault(tuple(flatten(node.outputs)), node)

@@ -10,7 +10,7 @@ from aeppl_sigma.model.reader.walks import maker, postorder
 
 from aeppl.abstract import ValuedVariable
 from aeppl.rewriting import logprob_rewrites_db
-from aesara.graph.basic import Apply
+from aesara.graph.basic import Apply, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.rewriting.basic import GraphRewriter
 
@@ -55,7 +55,7 @@ def _require_single_use(scored: Collection[Apply], joins_marginals: bool) -> Non
     """A marginal holds copies of its draws, which aeppl would take for independent ones."""
     outside = postorder(scored, _parents)
     users = {rng: node for node in outside for rng in generators(node)}
-    holders = {}
+    holders: dict[Variable, Apply] = {}
     for marginal in (node for node in outside if isinstance(node.op, Marginal)):
         for draw in summed_out_of(marginal.outputs[0]):
             for rng in generators(draw.owner):
