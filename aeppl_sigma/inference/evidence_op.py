@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError, NotConverged
@@ -99,6 +100,8 @@ class _Runner:
         self._self_checking: dict[tuple, Callable[..., list[Any]]] = {}
 
     def __call__(self, *values: Any) -> Any:
+        if np.ma.MaskedArray in map(type, values):
+            values = self._unmasked(values)
         shapes = tuple([value.shape for value in values])
         results = None
         if (function := self._self_checking.get(shapes)) is not None:
@@ -110,6 +113,17 @@ class _Runner:
             results = self._check_and_run(shapes, values)
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
+
+    def _unmasked(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        """With NaN for the masked entries of data. Other inputs may have none."""
+        model = self.integrand.model
+        count = len(model.source.free) if isinstance(model, Query) else len(values)
+        for variable, value in zip(self.node.inputs[:count], values):
+            require_no_gaps(variable, value)
+        return (
+            *map(np.asarray, values[:count]),
+            *(np.ma.filled(x, np.nan) for x in values[count:]),
+        )
 
     def _integral(self, values: Sequence[Any], validate: bool) -> Integral:
         model = self.integrand.model

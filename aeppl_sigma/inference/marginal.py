@@ -127,13 +127,12 @@ class Marginal(ReadOnlyArrays, ABC):
 
 
 class FiniteMarginal(Marginal):
-    """A marginal given by the probability of each state."""
+    """A marginal given by the probability of each state. Pass it read-only arrays."""
 
     def __init__(
         self, name: str, states: Sequence[Any] | np.ndarray, probs: np.ndarray, mcse: Any = None
     ) -> None:
-        self.name, self._mcse = name, mcse
-        self.states, self.probs = read_only(states), read_only(probs)
+        self.name, self.states, self.probs, self._mcse = name, states, probs, mcse
 
     @cached_property
     def _values(self) -> np.ndarray:

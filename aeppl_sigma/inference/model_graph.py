@@ -18,6 +18,7 @@ from aeppl_sigma.inference.lattice.loopy import Propagated, first_arguments
 from aeppl_sigma.inference.methods import Loopy
 from aeppl_sigma.inference.query import Query, as_list, as_mapping, input_values
 from aeppl_sigma.model.reader import as_data
+from aeppl_sigma.model.reader.precision import FULL, bits_of
 
 import aesara.tensor as at
 import numpy as np
@@ -66,7 +67,7 @@ def factor_graph(
     guarded = Guarded(query.source, query.specialised(values), values)
     adaptive, layout, arguments = guarded.run(lambda: _lattice(guarded, known=not unknown))
 
-    graph = ModelGraph(query, dict(zip(realized, data)))
+    graph = ModelGraph(query, dict(zip(realized, map(_as_given, data, realized.values()))))
     model = layout.core.model
     guessed = [x for x, symbol in zip(model.inputs, query.source.free) if symbol in unknown]
     graph.adaptive = adaptive or bool(Dependence(guessed)(*(guard for guard, _ in model.guards)))
@@ -75,6 +76,11 @@ def factor_graph(
         graph.variables[name] = replace(variable, origin=query.source.variables.get(name))
     graph.read_version = graph.version
     return graph
+
+
+def _as_given(data: Any, value: Any) -> Any:
+    """`data` in the precision of the `value` that they came from, which tells of their rounding."""
+    return data.astype(f"float{bits}") if (bits := bits_of(value)) < FULL else data
 
 
 def _lattice(guarded: Guarded, known: bool) -> tuple[bool, Layout, list[Any]]:

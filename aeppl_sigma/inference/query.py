@@ -117,7 +117,8 @@ def input_values(source: Source, data: Iterable[Any], inputs: Any) -> list[np.nd
         if variable not in known:
             if not isinstance(variable, SharedVariable):
                 raise ModelError(f"The symbolic input {variable} needs a value in `inputs`.")
-            known[variable] = np.array(leaf_value(variable))
+            value = leaf_value(variable)
+            known[variable] = np.array(_with_nan(variable, value, source))
     found = [value_of(value, known) if isinstance(value, Variable) else value for value in data]
     return [*(known[variable] for variable in source.free), *map(np.array, found)]
 
@@ -137,14 +138,18 @@ def _by_variable(
             raise ModelError(
                 f"{key} is not a symbolic input. Give the values of random variables in `realized`."
             )
-        if has_gaps(value) and key in free:
-            # They become NaN, which means a gap in data, and in a model that asks `isnan`.
-            asks = any(isinstance(maker(v), IsNan) for v in source.order)
-            if "float" not in key.dtype or (key in source.free and not asks):
-                require_no_gaps(key, value)
-            value = as_floats(value, "float64")
-        known[key] = as_input(key, value)
+        known[key] = as_input(key, _with_nan(key, value, source) if key in free else value)
     return known
+
+
+def _with_nan(variable: Variable, value: Any, source: Source) -> Any:
+    """`value` with NaN in its gaps, which means missing in data or if the model asks `isnan`."""
+    if not has_gaps(value):
+        return value
+    asks = any(isinstance(maker(v), IsNan) for v in source.order)
+    if "float" not in variable.dtype or (variable in source.free and not asks):
+        require_no_gaps(variable, value)
+    return as_floats(value, variable.dtype)
 
 
 def as_input(variable: Any, value: Any) -> np.ndarray:

@@ -46,7 +46,7 @@ def draw_given(
     # A draw matters to the latents above it through its density, and otherwise only as a value.
     random = [key for key in given if key.owner and _has_latent_parents(key, given)]
     plain = [key for key in given if key.owner and key not in random]
-    query = Query.of(variables, [*realized, *random], potentials, plain)
+    query = Query.of(variables, {**realized, **dict.fromkeys(random)}, potentials, plain, inputs)
     source = query.source
     count = len(next(iter(given.values()), ()))
     if not count:

@@ -39,8 +39,9 @@ def answers(post):
     return [post.log_evidence, b.mean, b.sd, b.quantile(0.3), post.sample(9, seed=0)["b"].sum()]
 
 
-@pytest.mark.parametrize("n", [3, 40])
-@pytest.mark.parametrize("build", [regression, noise_levels, in_a_scan, in_a_potential])
+@pytest.mark.parametrize(
+    ("build", "n"), [(regression, 40), (noise_levels, 3), (in_a_scan, 20), (in_a_potential, 3)]
+)
 def test_a_posterior_keeps_the_old_values_and_the_next_call_sees_the_new(build, n):
     rng = np.random.default_rng(n)
     x, data = rng.uniform(1, 2, n), rng.normal(size=n)

@@ -66,6 +66,15 @@ def test_the_noise_of_a_sum_is_summed_out():
     assert set(predicted["y"].ravel()) == {0, 1, 2} and predicted["y"][:, 0].std() > 0
 
 
+def test_continuous_noise_behind_a_discrete_key_is_averaged_over():
+    mu = srng.normal(name="mu")
+    draws, scores, _ = groups(
+        {named((srng.normal(mu, size=2) > 0) & (srng.normal(size=2) > 0)): [1, 0]}
+    )
+    both = stats.norm.cdf(draws["mu"]) / 2
+    assert_allclose(np.exp(scores["y"]), np.transpose([both, 1 - both]), atol=0.06)
+
+
 def test_a_named_switch_is_given():
     rate, active = srng.gamma(3, 1, name="rate"), srng.bernoulli(0.6, size=3, name="active")
     draws, scores, _ = groups({named(active * srng.poisson(rate, size=3)): [0, 40, 2]})

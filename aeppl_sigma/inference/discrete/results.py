@@ -34,7 +34,7 @@ class _ParticleMarginal(Marginal):
 def marginal_of(variable: GraphVariable, probs: np.ndarray) -> Marginal:
     """The marginal with these `probs`: any leading axes, the batch shape, and the states."""
     if variable.particles is None:
-        return FiniteMarginal(variable.name, variable.states, probs)
+        return FiniteMarginal(variable.name, variable.states, read_only(probs))
     return _ParticleMarginal(variable, probs)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.evaluator import evaluate, leaf_value
 from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
@@ -14,6 +14,7 @@ import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.random.type import RandomType
+from aesara.tensor.type import TensorType
 
 
 def _as_value_of(variable: Variable, value: Any) -> np.ndarray:
@@ -40,6 +41,8 @@ def values_at(tensors: Sequence[Variable], inputs: Mapping | None) -> list[np.nd
             )
         elif not isinstance(leaf, (Constant, SharedVariable)):
             raise ModelError(f"The input {leaf} has no value. Give one in `inputs=`.")
+        elif leaf not in tensors and isinstance(leaf.type, TensorType):
+            require_no_gaps(leaf, leaf_value(leaf))
     return [np.asarray(value) for value in evaluate(tensors, known)]
 
 

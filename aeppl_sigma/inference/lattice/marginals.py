@@ -12,7 +12,7 @@ from aeppl_sigma.inference.lattice.continuous import continuous_marginal
 from aeppl_sigma.inference.lattice.core import is_discrete
 from aeppl_sigma.inference.lattice.counts import count_estimate
 from aeppl_sigma.inference.lattice.solution import largest_share
-from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
+from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal, read_only
 
 import aesara.tensor as at
 import numpy as np
@@ -49,7 +49,7 @@ def finite_marginal(name: str, estimate: Estimate, unbounded: bool) -> FiniteMar
         stop = len(states) - (flat[:, ::-1].cumsum(1) < _TAIL).sum(1).min()
         start = 0 if 0 <= states[0] <= states[start] <= 32 else start
         states, probs = states[start:stop], probs[..., start:stop]
-    return FiniteMarginal(name, states, probs, estimate.error[()])
+    return FiniteMarginal(name, read_only(states), read_only(probs), estimate.error[()])
 
 
 def joint_table(

@@ -18,6 +18,7 @@ import numpy as np
 from aesara.tensor.var import TensorVariable
 
 _CHUNK_CELLS = 1e7
+_REDRAWS = 1000
 
 
 @dataclass
@@ -107,7 +108,11 @@ class Predictive:
                 lifter.bind(site.latent, Lifted(rows[site.latent], shape))
 
         seen = self._at(x)[0].ravel()
-        result, fresh = np.empty((self.count, seen.size)), {}
+        # Noise that has no states to sum over is drawn many times. The first draw fits the data.
+        drawn = [core.site_of[v] for v in rows if self.draws[v][0].size >= seen.size]
+        drawn = [s for s in drawn if not (s.observed or self._is_read(s, core.model.sites))]
+        repeats = _REDRAWS if drawn else 1
+        total, fresh = np.zeros((self.count, seen.size)), {}
         for members, table in tabulate(lifter(x), lifter.numbering):
             sites = [site_of[slot.block] for slot in table.slots]
             weights = []
@@ -116,29 +121,30 @@ class Predictive:
                 if summed:
                     fresh[site.latent] = self._fresh(site)
             program = compile_graph([*core.model.inputs, *rows.values()], [table.log_values])
-            wanted = seen[members].reshape(-1, *[1] * len(sites))
+            wanted, given = seen[members].reshape(-1, *[1] * len(sites)), self.draws
             cells = table.count * np.prod([slot.block.size for slot in table.slots], dtype=float)
-            for part in _chunks(self.count, cells):
-                (cases,) = program(*self.answers.values, *(self.draws[v][part] for v in rows))
-                chance = np.isclose(cases, wanted, 1e-12, 0).astype(float)
-                for weight in reversed(weights):
-                    chance = np.einsum("nc...k,nck->nc...", chance, weight[part])
-                with np.errstate(divide="ignore"):
-                    result[part, members] = np.log(chance)
-        return result, self._at(x, fresh)
+            for _ in range(repeats):
+                for part in _chunks(self.count, cells):
+                    (cases,) = program(*self.answers.values, *(given[v][part] for v in rows))
+                    chance = np.isclose(cases, wanted, 1e-12, 0).astype(float)
+                    for weight in reversed(weights):
+                        chance = np.einsum("nc...k,nck->nc...", chance, weight[part])
+                    total[part, members] += chance
+                fresh |= {site.latent: self._fresh(site) for site in drawn}
+                given = given | {site.latent: fresh[site.latent] for site in drawn}
+        with np.errstate(divide="ignore"):
+            return np.log(total / repeats), self._at(x, fresh)
+
+    def _is_read(self, site: Site, others: Sequence[Site]) -> bool:
+        return any(site.latent in self.answers.core.reads(*other.law.params) for other in others)
 
     def _noise(self, slots: Sequence[Slot], sites: Sequence[Site]) -> list[bool]:
         """Which slots to sum out: preferably those that nothing else reads and that are unnamed."""
-        core = self.answers.core
-
-        def is_read(site: Site, others: Sequence[Site]) -> bool:
-            return any(site.latent in core.reads(*other.law.params) for other in others)
-
         ranks = [
             (
-                is_read(site, [*sites[:position], *sites[position + 1 :]]),
+                self._is_read(site, [*sites[:position], *sites[position + 1 :]]),
                 len(np.unique(slot.entries)) < len(slot.entries),
-                is_read(site, core.model.sites),
+                self._is_read(site, self.answers.core.model.sites),
                 site.name not in self.unnamed,
             )
             for position, (slot, site) in enumerate(zip(slots, sites))

@@ -35,7 +35,7 @@ def bits_of(value: Any) -> int:
     return 16 if "loat16" in names else 32 if "loat32" in names else FULL
 
 
-def bits_for(key: Variable, given: Mapping[Variable, int]) -> int:
+def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
     """The same for the limits and states of a flat observed variable, with `given` for inputs."""
 
     def parents(v: Variable) -> list[Variable]:
@@ -43,20 +43,21 @@ def bits_for(key: Variable, given: Mapping[Variable, int]) -> int:
         return [] if is_draw(v) else [*arguments(v), *step]
 
     def own(v: Variable) -> int:
-        if isinstance(v, Constant) and not v.ndim and float(str(v.data)) == float(v.data):
+        literal = isinstance(v, Constant) and not v.ndim and v.dtype == "float32"
+        if literal and float(str(v.data)) == float(v.data):
             return FULL  # Aesara narrows a literal such as 0.5, which loses nothing
         leaf = v.owner is None or isinstance(maker(v), aes.Cast)
-        return given.get(v, bits_of(v)) if leaf else FULL
+        return min(bits_of(v), given.get(v, given.get(v.name, FULL))) if leaf else FULL
 
     operands = [key, *(arguments(key) if is_draw(key) else ())]
     for v in postorder([key], parents):
         operands += arguments(v) if isinstance(maker(v), _LIMITS) else ()
     widths = [FULL]
     for operand in operands:
-        reached = postorder([operand], parents)
-        # A narrow covariate of a random operand says nothing about its limits.
-        if bits_of(operand) < FULL or not any(map(is_draw, reached)):
-            widths += [own(v) for v in reached if "float" in getattr(v, "dtype", "")]
+        floats = [v for v in postorder([operand], parents) if "float" in getattr(v, "dtype", "")]
+        # A narrow covariate of a continuous operand says nothing about its limits.
+        if bits_of(operand) < FULL or not any(map(is_draw, floats)):
+            widths += map(own, floats)
     return min(widths)
 
 

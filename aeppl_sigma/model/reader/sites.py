@@ -73,7 +73,7 @@ def assemble(
         if draw.checked is None:
             require_valid(builder, draw.name, law, template)
         if draw.data is not None:
-            require_data(builder, draw.name, law, template, draw.data)
+            require_data(builder, draw.name, law, template, *bindings.resolve([draw.data], done))
         name, checked = names.claim(site.name), draw.checked != []
         result.append(replace(site, name=name, law=law, value=value, checked=checked))
 
@@ -93,7 +93,7 @@ def _observed_site(draws: Draws, draw: Draw) -> Site:
     builder, lookups, known = draws.builder, draws.lookups, draw.known
     assert draw.data is not None
     site = Site(
-        draw.name, draw.law, draw.data, None, True, time_axis=draw.time_axis, data=draw.data
+        draw.name, draw.law, draw.data, None, True, time_axis=draw.time_axis, data=draw.given
     )
     if known is None:
         return site

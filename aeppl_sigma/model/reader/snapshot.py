@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value
+from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.model.reader.walks import is_rng, postorder
 
 import numpy as np
@@ -33,7 +34,7 @@ class Snapshot:
     def _state(self) -> tuple[list[Any], ...]:
         return (
             [v.name for v in self._variables],
-            [x.tobytes("A") for x in self._arrays],
+            [x.tobytes(order="A") for x in self._arrays],
             [(x.shape, x.tobytes()) for x in map(np.asarray, map(leaf_value, self._shared))],
         )
 
@@ -51,7 +52,8 @@ def holds_array(variable: Variable) -> bool:
 
 def private_copy(constant: Constant) -> Constant:
     """The same constant on an array of its own."""
-    data = constant.data
+    require_no_gaps(constant.name or "an array in the model", constant.data)
+    data = np.asarray(constant.data)
     own = _without_repeats(data).copy("K")
     own = own if own.shape == data.shape else np.broadcast_to(own, data.shape)
     return type(constant)(constant.type, own, constant.name)

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
+from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
@@ -15,7 +16,6 @@ from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
 
-import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.type import TensorType
@@ -73,7 +73,8 @@ class Translator:
             if variable not in new:
                 _require_inside(variable)
                 if isinstance(variable, SharedVariable):
-                    new[variable] = builder.constant(np.array(variable.get_value()))
+                    require_no_gaps(variable, value := variable.get_value())
+                    new[variable] = builder.constant(value)
         specialiser.special = {Loop: Loops(Draws(specialiser), {}, {}, set(), set()).read}
         (result,) = specialiser.run([flat], new)
         unchecked = any(
