@@ -3,11 +3,16 @@
 from collections.abc import Container, Mapping, Sequence
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.errors import SigmaError
 
 import aesara.tensor as at
 from aesara.gradient import DisconnectedType, NullTypeGradError
 from aesara.graph.basic import Apply, Variable
 from aesara.graph.null_type import NullType
+
+
+class NoDerivative(SigmaError, NullTypeGradError, NotImplementedError):
+    """A derivative that is not implemented. It is also what Aesara raises for one."""
 
 
 def is_real(variable: Variable) -> bool:
@@ -53,7 +58,7 @@ def gradient(
             if x not in varying or not any(a and b for a, b in zip(row, known)):
                 continue
             if isinstance(term.type, NullType):
-                raise NullTypeGradError(term.type.why_null)
+                raise NoDerivative(term.type.why_null)
             if not isinstance(term.type, DisconnectedType):
                 totals[x] = totals[x] + term if x in totals else term
     return [_as_dtype(totals[x], x) if x in totals and x in varying else _zeros(x) for x in wrt]

@@ -10,6 +10,7 @@ from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import Shape, Sizes, static, zeros
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.messages.weights import LogWeights, log_count
+from aeppl_sigma.ops.zeros import one_sided
 
 from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
@@ -78,9 +79,8 @@ class Contents:
     def _folded(self, tensor: TensorVariable) -> TensorVariable:
         """A view of the weights, as a constant if they are stored or few."""
         stored = all(isinstance(term, Constant) for term in self._weights.terms)
-        return (
-            fold(tensor) if self._foldable or (stored and len(self._weights.terms) < 2) else tensor
-        )
+        folds = self._foldable or (stored and len(self._weights.terms) < 2)
+        return one_sided(fold(tensor) if folds else tensor)
 
     def _normalized(self, log: bool) -> TensorVariable:
         return self._folded(self._weights.normalized(len(self._batch), log))

@@ -15,6 +15,7 @@ from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import conform, merge, zeros
 from aeppl_sigma.messages.tensors import as_tensor, fold, run
 from aeppl_sigma.messages.weights import LogWeights, log_count
+from aeppl_sigma.ops.zeros import one_sided
 
 import aesara.tensor as at
 import numpy as np
@@ -22,6 +23,10 @@ from aesara.tensor.var import TensorVariable
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+def _result(tensor: TensorVariable) -> TensorVariable:
+    return one_sided(fold(tensor))
 
 
 def proper(family: Family, eta: TensorVariable) -> TensorVariable:
@@ -59,11 +64,11 @@ class Distribution(EventOperations):
     def standard_parameters(self) -> dict[str, TensorVariable]:
         """The family's usual parameters by name, such as ``loc`` and ``scale``."""
         values = self.family.parameters(self._natural("standard_parameters"))
-        return dict(zip(self.family.parameter_names, map(fold, values)))
+        return dict(zip(self.family.parameter_names, map(_result, values)))
 
     def log_normalizer(self) -> TensorVariable:
         """For each batch entry, the log integral of ``exp(parameter · statistics(x))``."""
-        return fold(self.family.log_normalizer(self._natural("log_normalizer")))
+        return _result(self.family.log_normalizer(self._natural("log_normalizer")))
 
     def log_prob(self, x: Any) -> TensorVariable:
         """The family's log density, ``b_shape + (K,)``, at events ``(K, E)``.
@@ -74,7 +79,7 @@ class Distribution(EventOperations):
         batch = self._batch if x.ndim > 2 else ()
         x, _ = conform(x, (*batch, None, self._event_size("log_prob")), "the events of log_prob")
         eta = at.shape_padaxis(self._natural("log_prob"), -2)
-        return fold(self.family.log_density(eta, x))
+        return _result(self.family.log_density(eta, x))
 
     def moments(self) -> tuple[TensorVariable, TensorVariable]:
         """The mean and the variance of each coordinate of an event, both ``b_shape + (E,)``.
@@ -84,7 +89,7 @@ class Distribution(EventOperations):
         """
         if not self._particles or (self._parameter is not None and family_name(self.attr)):
             mean, variance = self.family.moments(self._natural("moments"))
-            return fold(mean), fold(variance)
+            return _result(mean), _result(variance)
         parts = [weighted_moments(*self._marginal(j)) for j in range(self.num_rvs)]
         mean, variance = (fold(at.concatenate(columns, -1)) for columns in zip(*parts))
         return mean, variance

@@ -11,6 +11,7 @@ from aeppl_sigma.messages.sizes import Sizes
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.ops import log_contract
 from aeppl_sigma.ops.normalize import INVALID_WEIGHTS, Normalize
+from aeppl_sigma.ops.probabilities import guarded
 
 import aesara.tensor as at
 import numpy as np
@@ -110,12 +111,13 @@ def pad_right(tensor: TensorVariable, ndim: int) -> TensorVariable:
 
 
 def log_of(weight: TensorVariable) -> TensorVariable:
-    """The log of non-negative numbers, with a gradient of 0 rather than NaN at a zero."""
+    """The log of non-negative numbers, which sends no NaN into a gradient at a zero."""
     if isinstance(weight, Constant):
         with np.errstate(all="ignore"):
             return as_float(np.log(weight.data))
     zero = at.eq(weight, 0)
-    return at.switch(zero, as_float(-np.inf), at.log(at.switch(zero, as_float(1), weight)))
+    safe = at.switch(zero, as_float(-np.inf), at.log(at.switch(zero, as_float(1), weight)))
+    return guarded(at.log(weight), safe)
 
 
 def power(log_weight: TensorVariable, exponent: TensorVariable) -> TensorVariable:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
+from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction, numpy_function
 
@@ -39,6 +40,15 @@ class KernelOp(Op):
     def jax_form(self, node: Apply) -> NodeFunction:
         """The form that JAX traces. It imports its module of ``ops.jax`` when called."""
         raise NotImplementedError(f"{self} has no JAX form.")
+
+    def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
+        raise NoDerivative(
+            f"{self} has no gradient. For second derivatives of a log evidence, take differences "
+            "of its gradient."
+        )
+
+    def R_op(self, inputs: Any, eval_points: Any) -> list[Any]:
+        raise NoDerivative(f"{self} has no forward-mode derivative. Use `aesara.grad`.")
 
     def fastest_form(self, node: Apply) -> NodeFunction:
         """The native form where it can be built, and otherwise the NumPy form."""

@@ -6,6 +6,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.batched import BatchedOp, leading_positions
 from aeppl_sigma.ops.kernel_op import KernelOp
 
+import aesara.tensor as at
 import numpy as np
 from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply
@@ -74,6 +75,11 @@ class PickGradient(KernelOp):
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [False], [True]]
+
+    def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
+        table, index, weights = inputs
+        picked = at.switch((index >= 0) & (index < table.shape[-1]), pick(*gradients, index), 0)
+        return [DisconnectedType()(), DisconnectedType()(), at.second(weights, picked)]
 
 
 pick = Pick()

@@ -1,7 +1,7 @@
-"""Recognise a table that is the log of probabilities, so an Op can differentiate in those.
+"""Logs of probabilities that may be zero: marking them, and recognising tables of them.
 
-The derivative of log Z in a probability is finite at zero, where the chain rule through ``log``
-divides a belief of 0 by 0.
+Chains and networks take such a table as probabilities, and differentiate in those. Sparse tables
+are common there, and this spares them the second pass of `zeros`.
 """
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
@@ -13,12 +13,13 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.compile.ops import ViewOp
-from aesara.graph.basic import Constant, Variable
+from aesara.graph.basic import Apply, Constant, Variable
 from aesara.raise_op import CheckAndRaise
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.extra_ops import BroadcastTo
 from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
+from aesara.tensor.special import Softmax
 from aesara.tensor.subtensor import AdvancedSubtensor, AdvancedSubtensor1, Subtensor
 from aesara.tensor.var import TensorVariable
 
@@ -27,6 +28,42 @@ _MOVERS = (
     *(Subtensor, AdvancedSubtensor, AdvancedSubtensor1, Alloc, BroadcastTo, Take),
 )
 _DEEPEST = 24
+
+guarded = Elemwise(aes.Second(aes.transfer_type(1), name="guarded"))
+"""``guarded(raw, safe)`` is `safe`: the formula `raw`, with guards around the log of zero.
+
+Only the derivative at zero, which the guards hide, is taken from `raw`.
+"""
+
+
+def is_guarded(node: Apply) -> bool:
+    """Whether `guarded` made it."""
+    return getattr(scalar_op_of(node.outputs[0]), "name", None) == "guarded"
+
+
+def is_positive(x: Variable) -> bool:
+    """Whether it is plain from the graph of `x` that it is never zero."""
+    x = _unmoved(x)
+    if isinstance(scalar_op_of(x), aes.Switch):
+        test, value, filler = map(_unmoved, x.owner.inputs)
+        return is_positive(filler) and _keeps_positive(test, value)
+    if isinstance(x, Constant):
+        return bool(np.all(x.data > 0))
+    kinds = (aes.Exp, aes.Sigmoid, aes.Softplus, Softmax)
+    return x.owner is not None and isinstance(scalar_op_of(x) or x.owner.op, kinds)
+
+
+def _keeps_positive(test: Variable, x: Variable) -> bool:
+    operands = [_unmoved(v) for v in test.owner.inputs] if scalar_op_of(test) else []
+    if isinstance(scalar_op_of(test), aes.AND):
+        return any(_keeps_positive(part, x) for part in operands)
+    return isinstance(scalar_op_of(test), aes.GE) and operands[0] is x and is_positive(operands[1])
+
+
+def _unmoved(x: Variable) -> Variable:
+    while x.owner and isinstance(x.owner.op, _MOVERS):
+        x = x.owner.inputs[0]
+    return x
 
 
 def probabilities_of(log_values: Variable) -> TensorVariable | None:
@@ -42,7 +79,8 @@ def probabilities_of(log_values: Variable) -> TensorVariable | None:
     return None if log_values.owner is None else _undo(log_values, _DEEPEST)
 
 
-def _scalar_op(variable: Variable) -> aes.ScalarOp | None:
+def scalar_op_of(variable: Variable) -> aes.ScalarOp | None:
+    """The scalar Op that makes it, if it is elementwise."""
     op = variable.owner and variable.owner.op
     return op.scalar_op if isinstance(op, Elemwise) else None
 
@@ -51,15 +89,17 @@ def _undo(variable: Variable, depth: int) -> TensorVariable | None:
     if isinstance(variable, Constant):
         moderate = (np.abs(variable.data) < 80) | (variable.data == -np.inf)
         return as_float(np.exp(variable.data, dtype=float)) if moderate.all() else None
-    node, scalar_op = variable.owner, _scalar_op(variable)
+    node, scalar_op = variable.owner, scalar_op_of(variable)
     if node is None or depth == 0 or not variable.dtype.startswith("float"):
         return None
     if isinstance(scalar_op, aes.Log):
         return as_float(node.inputs[0])
     if isinstance(scalar_op, aes.Cast):
         return _undo(node.inputs[0], depth - 1)
-    if isinstance(scalar_op, aes.Switch):
-        return _under_guard(*node.inputs)
+    if is_guarded(node):
+        return _undo(node.inputs[1], depth - 1)
+    if (p := under_guard(variable)) is not None:
+        return as_float(p * (p >= 0))
     if isinstance(node.op, Pick):
         table = _undo(node.inputs[0], depth - 1)
         # An index out of range picks -inf.
@@ -82,13 +122,20 @@ def _is_constant(variable: Variable, value: float) -> bool:
     return isinstance(variable, Constant) and bool(np.all(variable.data == value))
 
 
-def _under_guard(test: Variable, log: Variable, otherwise: Variable) -> TensorVariable | None:
-    """`p` from ``switch(p > 0, log(switch(p > 0, p, 1)), -inf)``, with 0 where it is negative."""
-    if not (isinstance(_scalar_op(test), aes.GT) and isinstance(_scalar_op(log), aes.Log)):
+def under_guard(x: Variable) -> TensorVariable | None:
+    """`p`, if `x` is ``switch(p > 0, log(p), -inf)`` in one of its usual spellings."""
+    if not isinstance(scalar_op_of(x), aes.Switch):
+        return None
+    test, log, otherwise = x.owner.inputs
+    if isinstance(scalar_op_of(test), (aes.EQ, aes.LE)):
+        log, otherwise = otherwise, log
+    compares = isinstance(scalar_op_of(test), (aes.GT, aes.EQ, aes.LE))
+    if not (compares and isinstance(scalar_op_of(log), aes.Log)):
         return None
     (p, zero), inner = test.owner.inputs, log.owner.inputs[0]
-    if isinstance(_scalar_op(inner), aes.Switch) and inner.owner.inputs[0] is test:
-        inner = inner.owner.inputs[1]
-    if inner is p and _is_constant(zero, 0) and _is_constant(otherwise, -np.inf):
-        return as_float(p * (p >= 0))
-    return None
+    if isinstance(scalar_op_of(inner), aes.Switch) and inner is not p:
+        again = inner.owner.inputs[0]
+        same = scalar_op_of(again) == scalar_op_of(test) and again.owner.inputs[0] is p
+        same = same and _is_constant(again.owner.inputs[1], 0)
+        inner = inner.owner.inputs[x.owner.inputs.index(log)] if same else inner
+    return p if inner is p and _is_constant(zero, 0) and _is_constant(otherwise, -np.inf) else None

@@ -10,6 +10,7 @@ from aeppl_sigma.backend.graphs import constant, placeholder
 from aeppl_sigma.ops import compile_graph, cotangent, log_contract, take
 from aeppl_sigma.ops.fusion.op import Fused
 from aeppl_sigma.ops.fusion.rewrite import fuse
+from aeppl_sigma.ops.zeros import one_sided
 
 import aeppl
 import aesara
@@ -179,7 +180,7 @@ def test_gradients_share_one_kernel():
 
 
 def value_and_gradient(cost, x, at_point):
-    return compile_graph([x], [cost, aesara.grad(cost, x)])(np.asarray(at_point, float))
+    return compile_graph([x], [cost, aesara.grad(one_sided(cost), x)])(np.asarray(at_point, float))
 
 
 def test_the_derivative_at_a_zero_probability_is_the_product_of_the_other_factors():

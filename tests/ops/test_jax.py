@@ -9,6 +9,7 @@ from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops import compile_graph, log_contract, segment_sum, take
 from aeppl_sigma.ops.map_rows import MapRows
+from aeppl_sigma.ops.zeros import one_sided
 
 import aesara
 import aesara.tensor as at
@@ -172,7 +173,7 @@ def test_gathers_from_constants_are_not_scrambled_by_folding(device):
 
 def test_jax_differentiates_through_our_gradient():
     p, a = at.vector(), np.array([0.5, -1.0, 2.0])
-    function = jax_function([p], [log_contract([at.log(p), a], [0])])
+    function = jax_function([p], [one_sided(log_contract([at.log(p), a], [0]))])
     points = np.array([[0.4, 0.0, 0.6], [0.2, 0.3, 0.5]])
     gradient = jax.jit(jax.vmap(jax.grad(lambda x: function(x)[0])))(points)
     expected = np.exp(a) / (points @ np.exp(a))[:, None]

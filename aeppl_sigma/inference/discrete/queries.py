@@ -17,6 +17,7 @@ from aeppl_sigma.inference.discrete.symbolic_evidence import joined_states
 from aeppl_sigma.inference.discrete.tables import values_at
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.ops.zeros import one_sided
 
 import aesara.tensor as at
 import numpy as np
@@ -114,4 +115,4 @@ def graph_log_evidence(
     totals = plan_sum(layout, pattern, layout.tensors(), evidence).log_partition()
     if potentials:
         totals = totals + _total_of(potentials)
-    return totals if rows else totals[0]
+    return one_sided(totals if rows else totals[0])

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
@@ -21,6 +20,7 @@ from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.loopy import bethe_log_partition
 from aeppl_sigma.inference.methods import Auto, Lattice, Loopy, Method
+from aeppl_sigma.ops.zeros import one_sided_gradient
 
 import aesara.tensor as at
 import numpy as np
@@ -80,7 +80,7 @@ class Integral:
             value = layout.elimination.log_partition
         wrt = [self.specialised.model.inputs[position] for position in self.wrt]
         value = value.dimshuffle(()) if value.broadcastable[0] else value.sum()
-        return [value, *gradient(value, wrt)]
+        return [value, *one_sided_gradient(value, wrt)]
 
     def validity_graph(self, fixed: Collection[int]) -> TensorVariable:
         """Whether the inputs pass the checks and fit the plan, if those at `fixed` did before."""

@@ -7,6 +7,7 @@ from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.layout import Grids, Layout
+from aeppl_sigma.ops.zeros import completed
 
 import numpy as np
 from aesara.gradient import NullTypeGradError
@@ -195,10 +196,10 @@ class Target:
 
         def outputs() -> list[TensorVariable]:
             value = layout.elimination.log_partition
-            known = {value: weights.sum(keepdims=True) if value.broadcastable[0] else weights}
+            seed = weights.sum(keepdims=True) if value.broadcastable[0] else weights
             proposals = [x for local in layout.locals for x in (local.centre, local.spread)]
-            gradients = gradient(known, [*wrt, *proposals])
-            direct = gradients[: len(wrt)]
+            gradients = gradient({value: seed}, [*wrt, *proposals])
+            direct = completed(gradients[: len(wrt)], value, wrt, seed)
             if not proposals:
                 return direct
             # The inputs also move the proposals, which sit at the fixed point of a refit.

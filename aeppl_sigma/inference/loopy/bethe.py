@@ -20,6 +20,7 @@ from aeppl_sigma.inference.methods import Loopy
 from aeppl_sigma.ops import cotangent
 from aeppl_sigma.ops.contract import SumLike
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.zeros import one_sided
 
 import aesara.tensor as at
 import numpy as np
@@ -130,7 +131,7 @@ class BetheEstimate(KernelOp):
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         if self.gradient:
-            raise ModelError("The Bethe estimate has no second derivative. Use an exact method.")
+            return self.grad(inputs, cotangents)
         beliefs = BetheEstimate(self.problem, True).make_node(*inputs).outputs
         gradients = [
             cotangent(SumLike()(belief * at.shape_padright(cotangents[0], belief.ndim - 1), table))
@@ -178,4 +179,4 @@ def loopy_log_evidence(
     symbolic = [at.shape_padleft(as_float(tables[number])) for number in problem.symbolic]
     totals = BetheEstimate(problem)(joined_states(known, live), *symbolic)
     totals = sum((as_float(term).sum() for term in potentials), totals)
-    return totals if by_row else totals[0]
+    return one_sided(totals if by_row else totals[0])

@@ -75,7 +75,7 @@ class Bernoulli(Family):
 
     def natural(self, *parameters: Tensor) -> Tensor:
         (p,) = parameters
-        return (log_of(p) - at.log1p(-p))[..., None]
+        return (log_of(p) - log_of(1 - p))[..., None]
 
     def parameters(self, eta: Tensor) -> tuple[Tensor]:
         return (at.sigmoid(eta[..., 0]),)

@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype
+from aeppl_sigma.ops.probabilities import guarded
 
 import aesara.tensor as at
 import numpy as np
@@ -48,21 +49,23 @@ def or_impossible(log_value: TensorVariable, *conditions: Any) -> TensorVariable
 
 
 def log0(x: TensorVariable) -> TensorVariable:
-    """``log(x)``, which is ``-inf`` with a zero gradient unless x is positive."""
+    """``log(x)``, which is ``-inf`` unless x is positive."""
     positive = x > 0
-    return at.switch(positive, at.log(at.switch(positive, x, 1)), -np.inf)
+    return guarded(at.log(x), at.switch(positive, at.log(at.switch(positive, x, 1)), -np.inf))
 
 
 def xlogy(a: TensorVariable, x: TensorVariable) -> TensorVariable:
     """``a * log(x)``; at x = 0 it is 0 if a is, and else ``-inf``."""
     positive = x > 0
-    return at.switch(positive | at.eq(a, 0), a * at.log(at.switch(positive, x, 1)), -np.inf)
+    safe = at.switch(positive | at.eq(a, 0), a * at.log(at.switch(positive, x, 1)), -np.inf)
+    return guarded(a * at.log(x), safe)
 
 
 def xlog1my(a: TensorVariable, x: TensorVariable) -> TensorVariable:
     """``xlogy(a, 1 - x)``, exact for small x."""
     below = x < 1
-    return at.switch(below | at.eq(a, 0), a * at.log1p(-at.switch(below, x, 0)), -np.inf)
+    safe = at.switch(below | at.eq(a, 0), a * at.log1p(-at.switch(below, x, 0)), -np.inf)
+    return guarded(a * at.log1p(-x), safe)
 
 
 def log_sigmoid(x: TensorVariable) -> TensorVariable:

@@ -142,7 +142,7 @@ class Lifter:
 
     def _elementwise(self, op: Any, parts: Sequence[Lifted]) -> list[Lifted]:
         shape = np.broadcast_shapes(*(part.shape for part in parts))
-        if isinstance(op.scalar_op, aes.Second):
+        if isinstance(op.scalar_op, aes.Second) and op.scalar_op.name != "guarded":
             return [replace(parts[1], shape=shape)]
         first = parts[0]
         if (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder, replace
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.chain.native import Native
 from aeppl_sigma.ops.chain.reference import Reference
@@ -100,6 +100,18 @@ class Chain:
         """
         noise = [] if uniforms is None else [uniforms]
         return ChainOp(self.form, "trace")(*self._inputs, scores, *indices, *noise)
+
+
+def streamed_table(node: Apply) -> TensorVariable:
+    """The table of transitions of a "forward" node that streams it, as an expression."""
+    transition = node.op.form.transition
+    return replace([transition.cells], dict(zip(transition.leaves, node.inputs[3:])))[0]
+
+
+def streamed_chain(node: Apply, *tables: TensorVariable) -> list[TensorVariable]:
+    """The outputs of that node for other tables, of which the last is an expression."""
+    transition, leaves = Transition.of(tables[3]) or (None, [tables[3]])
+    return ChainOp(Form(node.op.form.shape, transition=transition), "forward")(*tables[:3], *leaves)
 
 
 def _full(x: TensorVariable, cells: tuple[int, ...]) -> TensorVariable:

@@ -19,12 +19,12 @@ class Transition:
     ----------
     leaves
         Placeholders with the axes of the table.
-    table
-        Its log values.
+    cells, table
+        Its log values: as an expression, and computed in one fused loop.
     """
 
     def __init__(self, leaves: Sequence[TensorVariable], table: TensorVariable) -> None:
-        self.leaves, self._cells, self.table = list(leaves), table, log_contract([table], ())
+        self.leaves, self.cells, self.table = list(leaves), table, log_contract([table], ())
 
     @classmethod
     def of(cls, table: TensorVariable) -> "tuple[Transition, list[TensorVariable]] | None":
@@ -53,7 +53,7 @@ class Transition:
         gradients = aesara.grad(
             None,
             [self.leaves[position] for position in wanted],
-            known_grads={self._cells: cotangent(seed)},
+            known_grads={self.cells: cotangent(seed)},
             disconnected_inputs="ignore",
         )
         return [*self.leaves, seed], gradients

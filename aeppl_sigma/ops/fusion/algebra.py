@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.ops.fusion.terms import Term, apply, number
 
 import aesara.scalar as aes
@@ -326,52 +325,8 @@ def scale(t: Term, factor: Term) -> Term:
     return (factor.name in ("exp", "expit") and _spread(t, cancelled, plain)) or plain(t)
 
 
-def _without(x: Term, addend: Term, reach: int = _REACH) -> Term | None:
-    """``x - addend`` by leaving `addend` out; None if `x` is not a sum that holds it."""
-    if x is addend:
-        return ZERO
-    if not reach or not addend.labels <= x.labels or x.depth <= addend.depth:
-        return None
-    if x.name == "switch":
-        condition, *branches = x.operands
-        rest = [_without(branch, addend, reach // 2) for branch in branches]
-        if any(rest):
-            a, b = (r or apply("logadd", old, negative(addend)) for r, old in zip(rest, branches))
-            return switch(condition, a, b)
-    for i in {"add": (0, 1), "logadd": (0, 1), "subtract": (0,)}.get(x.name, ()):
-        # Going down the deeper side alone is free, which bounds the search in a shared graph.
-        deeper = x.operands[i].depth > x.operands[1 - i].depth
-        found = _without(x.operands[i], addend, reach - 1 if deeper else reach * 2 // 3)
-        if found:
-            return apply(x.name, *((found, x.operands[1]) if i == 0 else (x.operands[0], found)))
-    return None
-
-
-def _plain_shrink(t: Term, divisor: Term) -> Term:
+def shrink(t: Term, divisor: Term) -> Term:
+    """A cotangent over a divisor."""
     if divisor.value and math.isfinite(divisor.value):
         return divide(t, divisor)
     return ZERO if t is ZERO else _sign_outside("shrink", t, divisor)
-
-
-def over_probability(t: Term, p: Term) -> Term | None:
-    """``t / p``, if `t` holds the belief of cells that have ``log(p)`` among their factors.
-
-    Where p is 0 so is the belief, and the quotient is the product of the other factors.
-    """
-    if p.value is not None or p.name == "expit" or _is_sum_of_exps(p):
-        return None
-
-    # Short of overflow, or a structural zero further on would turn it into NaN.
-    cap = math.log(1e36 if float_dtype() == "float32" else 1e300)
-
-    def of_the_others(part: Term) -> Term | None:
-        others = _without(part.operands[0], log(p)) if part.name == "share" else None
-        return others and apply("share", others, part.operands[1], cap)
-
-    limit = _spread(t, of_the_others, partial(_plain_shrink, divisor=p))
-    return limit and switch(p, _plain_shrink(t, p), limit)
-
-
-def shrink(t: Term, divisor: Term) -> Term:
-    """A cotangent over a divisor."""
-    return over_probability(t, divisor) or _plain_shrink(t, divisor)

@@ -142,7 +142,7 @@ def _linear_step(kind: type, inputs: Sequence[Lazy]) -> Lazy | None:
         x, factor = sorted(inputs, key=lambda x: (not x.cotangent, not x.lattice))
         return linear(x, algebra.scale, [factor.plain()], inside=_never)
     if kind is aes.TrueDivide and first.cotangent:
-        return linear(first, algebra.shrink, [last.plain()], inside=algebra.over_probability)
+        return linear(first, algebra.shrink, [last.plain()], inside=_never)
     if kind is aes.Second and last.cotangent:
         return linear(last, lambda t, _: t, [first.pieces[0].outline()], inside=_never)
     if kind is aes.Switch and (inputs[1].cotangent or last.cotangent):

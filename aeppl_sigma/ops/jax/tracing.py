@@ -23,6 +23,7 @@ from aesara.graph.basic import Apply, Variable
 from aesara.raise_op import CheckAndRaise
 from aesara.scan.op import Scan
 from aesara.tensor.type import TensorType
+from jax.custom_derivatives import SymbolicZero
 
 Checks = list[tuple[CheckAndRaise, Any]]
 """Each check of a graph whose outcome is known only at run time, and whether it holds."""
@@ -138,8 +139,9 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
     """A pure JAX function from the values of `inputs` to a list of the values of `outputs`.
 
     It can be jitted, mapped and differentiated in reverse mode. Its gradient is Aesara's, fused,
-    so it stores no lattice and is right at zeros. It cannot raise: where a check of the graph
-    fails, its results are NaN. Shared variables are read when it is traced.
+    so it stores no lattice. So are higher ones, which raise `NoDerivative` where an Op has none.
+    Where a check of the graph fails, its results are NaN. Shared variables are read when it is
+    traced.
     """
     forward = pure_function(inputs, outputs)
     varying = [variable for variable in inputs if is_real(variable)]
@@ -150,7 +152,7 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
         # Copies keep apart outputs that are the same variable.
         ends = [output.copy() for output in outputs if is_real(output)]
         gradients = gradient(dict(zip(ends, seeds)), varying, stop=set(inputs))
-        return pure_function([*inputs, *seeds], gradients)
+        return in_any_mode(jax_function([*inputs, *seeds], gradients))
 
     def pull_back(values: tuple, cotangents: list) -> tuple:
         seeds = [seed for seed, output in zip(cotangents, outputs) if is_real(output)]
@@ -160,5 +162,28 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
         )
 
     differentiable = jax.custom_vjp(lambda *values: forward(*values))
-    differentiable.defvjp(lambda *values: (forward(*values), values), pull_back)
+    differentiable.defvjp(lambda *values: (in_any_mode(differentiable)(*values), values), pull_back)
     return lambda *values: differentiable(*_as_inputs(inputs, values))
+
+
+def in_any_mode(function: Callable[..., list]) -> Callable[..., list]:
+    """A `jax_function` that forward mode can pass too, at the cost of its whole Jacobian.
+
+    Left to itself JAX would differentiate the inside of our gradients, and miss what their guards
+    for zeros hide.
+    """
+
+    def push_forward(values: tuple, tangents: tuple) -> tuple[list, list]:
+        moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+        results = wrapped(*values)
+        real = [i for i, x in enumerate(results) if jnp.issubdtype(x.dtype, jnp.floating)]
+        rows = jax.jacrev(lambda *xs: list(map(function(*xs).__getitem__, real)), moving)(*values)
+        changes = [np.zeros(x.shape, jax.dtypes.float0) for x in results]
+        for i, row in zip(real, rows):
+            terms = (jnp.tensordot(x, tangents[j], tangents[j].ndim) for j, x in zip(moving, row))
+            changes[i] = sum(terms, jnp.zeros_like(results[i])).astype(results[i].dtype)
+        return results, changes
+
+    wrapped = jax.custom_jvp(lambda *values: function(*values))
+    wrapped.defjvp(push_forward, symbolic_zeros=True)
+    return wrapped

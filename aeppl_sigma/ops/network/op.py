@@ -7,6 +7,7 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.native import NativeSolver
 from aeppl_sigma.ops.network.reference import NumpySolver
@@ -15,7 +16,7 @@ from aeppl_sigma.ops.probabilities import probabilities_of
 
 import aesara.tensor as at
 import numpy as np
-from aesara.gradient import DisconnectedType, grad_not_implemented
+from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.var import TensorVariable
 
@@ -157,11 +158,11 @@ class NetworkOp(KernelOp):
     def L_op(self, inputs: Tensors, outputs: Tensors, output_grads: Tensors) -> list[Variable]:
         evidence, *tables = inputs
         if self.query != "log_partition":
-            grads = [grad_not_implemented(self, i, x) for i, x in enumerate(tables, 1)]
-            return [DisconnectedType()(), *grads]
+            return self.grad(inputs, output_grads)
         wanted = tuple(g for g, table in enumerate(tables) if not isinstance(table, Constant))
         op = NetworkOp(self.structure, "gradient", self.linear, wanted)
         found = dict(zip(wanted, op(*inputs, *output_grads, return_list=True)))
+        found |= {g: cotangent(found[g]) for g in wanted if g not in self.linear}
         grads = [found[g] if g in found else table.zeros_like() for g, table in enumerate(tables)]
         return [DisconnectedType()(), *grads]
 

@@ -1,0 +1,310 @@
+"""The part of a gradient that passes through the log of a probability of exactly zero.
+
+The ordinary backward pass loses it: the cell's belief is 0, and the derivative of the log is
+infinite. With an infinitesimal ε in place of the zero, the belief is ε times the derivative that
+is sought, and the log divides by ε again. So a second pass, on such a graph, gives the missing
+part. It is built and run only when it meets a zero that the parameters can move. Values, and the
+rest of the gradient, always come from the true ``-inf``.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.gradients import NoDerivative, gradient, is_real
+from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, rebuild, replace
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.chain.op import ChainOp, streamed_chain, streamed_table
+from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.contract import cotangent
+from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.probabilities import is_guarded, is_positive, scalar_op_of, under_guard
+
+import aesara.scalar as aes
+import aesara.tensor as at
+import numpy as np
+from aesara.compile.mode import optdb
+from aesara.gradient import DisconnectedType, NullTypeGradError
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.rewriting.basic import in2out, node_rewriter
+from aesara.raise_op import CheckAndRaise
+from aesara.tensor.random.type import RandomType
+from aesara.tensor.xlogx import XlogY0
+
+_LOGS = {aes.Log: math.e, aes.Log1p: math.e, XlogY0: math.e, aes.Log2: 2, aes.Log10: 10}
+"""The Ops that take a log of their last input, and its base."""
+
+_flat = CheckAndRaise(
+    NoDerivative, "There is no second derivative at a probability or rate of exactly zero."
+)
+
+
+def one_sided_gradient(value: Variable, wrt: Sequence[Variable]) -> list[Variable]:
+    """The gradient of a scalar, which is true at probabilities of zero.
+
+    Examples
+    --------
+    >>> from aeppl_sigma.ops import log_contract
+    >>> p = at.dvector()
+    >>> total = log_contract([at.log(p), np.log([3.0, 2.0])], [0])
+    >>> compile_graph([p], one_sided_gradient(total, [p]))(np.array([0.0, 1.0]))[0].round(9)
+    array([1.5, 1. ])
+    """
+    return completed(gradient(value, wrt), value, wrt, constant(1, value.dtype))
+
+
+def completed(
+    gradients: Sequence[Variable], value: Variable, wrt: Sequence[Variable], seed: Variable
+) -> list[Variable]:
+    """The ordinary `gradients` of the sum of ``seed * value``, plus what passes through zeros."""
+    limit = _Limit(value, wrt)
+    if not limit.logs:
+        return list(gradients)
+    count = at.add(*(marks.sum() for marks in limit.zeros))
+    parts = ThroughZeros(limit).make_node(count, seed, *limit.inputs[1:]).outputs
+    return [a + b for a, b in zip(gradients, parts)]
+
+
+def one_sided(value: Variable) -> Variable:
+    """`value`, whose gradient under ``aesara.grad`` is true at probabilities of zero."""
+    roots = [x for x in leaves([value]) if not isinstance(x, Constant)]
+    arguments = dict.fromkeys(node.inputs[-1] for node in _Limit(value, roots).logs)
+    return OneSided()(value, *arguments) if arguments else value
+
+
+class OneSided(KernelOp):
+    """Its first input. The others are the arguments of the logs that it was computed from."""
+
+    __props__ = ()
+
+    def make_node(self, value: Variable, *arguments: Variable) -> Apply:
+        return Apply(self, [value, *arguments], [value.type()])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return lambda value, *_: np.array(value)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return lambda value, *_: value
+
+    def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        (value, *arguments), (seed,) = inputs, cotangents
+        return [seed, *completed([x.zeros_like() for x in arguments], value, arguments, seed)]
+
+
+@node_rewriter([OneSided])
+def _drop_one_sided(fgraph: Any, node: Apply) -> list[Variable]:
+    return node.inputs[:1]
+
+
+optdb.register(
+    "aeppl_sigma_one_sided", in2out(_drop_one_sided), "fast_run", "fast_compile", position=0.003
+)
+
+
+def _probability(node: Apply, argument: Variable) -> Variable:
+    """What `node` takes the log of, if it is given `argument`."""
+    return 1 + argument if isinstance(node.op.scalar_op, aes.Log1p) else argument
+
+
+def _streams(node: Apply) -> bool:
+    return isinstance(node.op, ChainOp) and node.op.form.transition is not None
+
+
+def _guards(node: Apply) -> bool:
+    return is_guarded(node) or under_guard(node.outputs[0]) is not None
+
+
+class _Limit:
+    """The graphs that give the gradient of `value` in `wrt` through the zeros of its logs.
+
+    Attributes
+    ----------
+    logs
+        The nodes that take the log of what depends on `wrt`, and may be zero.
+    operands
+        What each node is computed from, parents first. That includes what is not among its inputs:
+        the table that a chain computes as it goes, and the plain log that a guard stands for.
+    """
+
+    def __init__(self, value: Variable, wrt: Sequence[Variable]) -> None:
+        self.value, self.wrt, self.seed = value, list(wrt), value.type()
+        self.operands: dict[Apply, list[Variable]] = {}
+        varying = set(wrt)
+        for node in toposort([value]):
+            operands = node.inputs
+            if _streams(node):
+                operands = [*node.inputs[:3], streamed_table(node)]
+                self.operands |= {x: x.inputs for x in toposort(operands, set(node.inputs))}
+            elif (p := under_guard(node.outputs[0])) is not None:
+                operands = [at.log(p), *node.inputs]
+                self.operands[operands[0].owner] = [p]
+            self.operands[node] = operands
+        for node in self.operands:
+            if not varying.isdisjoint(node.inputs):
+                varying.update(node.outputs)
+        # Behind a guard there is only the same log again, on a harmless argument.
+        live, self.logs = {value}, []
+        for node in reversed(self.operands):
+            if not live.isdisjoint(node.outputs):
+                live.update(self.operands[node][: 1 if _guards(node) else None])
+                x = node.inputs[-1] if type(scalar_op_of(node.outputs[0])) in _LOGS else None
+                if x in varying and is_real(x) and not is_positive(x):
+                    self.logs.append(node)
+
+    @cached_property
+    def zeros(self) -> list[Variable]:
+        """For each log: 1 where it is -inf, and else 0."""
+        probabilities = (_probability(node, node.inputs[-1]) for node in self.logs)
+        return [at.eq(p, 0).astype(p.dtype) for p in probabilities]
+
+    @cached_property
+    def inputs(self) -> list[Variable]:
+        """What the graphs start from. Nothing is drawn a second time."""
+        draws = [n for n in self.operands if any(isinstance(x.type, RandomType) for x in n.inputs)]
+        roots = leaves([self.value], {x for node in draws for x in node.outputs})
+        roots = [x for x in roots if not isinstance(x, Constant)]
+        return [self.seed, *dict.fromkeys([*self.wrt, *roots])]
+
+    @cached_property
+    def motion(self) -> list[Variable]:
+        """The gradient of the sum of the zeros. None can fall, so it is 0 only if none moves."""
+        seeds = {log.inputs[-1].copy(): cotangent(x) for log, x in zip(self.logs, self.zeros)}
+        return gradient(seeds, self.wrt, set(self.wrt))
+
+    def _movable(self) -> list[Variable]:
+        """For each log: which cells change as `wrt` goes in a direction with no pattern."""
+        seeds = {}
+        for start, x in enumerate(self.motion, 1):
+            angles = as_float(at.arange(x.size)) + as_float(math.sqrt(2) * start)
+            seeds[x.copy()] = at.specify_shape(at.sin(angles).reshape(x.shape), x.type.shape)
+        try:
+            return [at.neq(change, 0) for change in gradient(seeds, self.zeros)]
+        except (NullTypeGradError, NotImplementedError):
+            return [constant(True)] * len(self.logs)
+
+    def moves(self) -> tuple[list[Variable], list[Variable]]:
+        """The graph of whether `wrt` moves any zero."""
+        return self.inputs, [_any_nonzero(self.motion)]
+
+    def gradients(self) -> tuple[list[Variable], list[Variable]]:
+        """The graph of the gradients. It takes `inputs`, and then `wrt` a second time."""
+        # The zeros read copies of `wrt`, so that no other path adds to the gradient.
+        copies = [x.type() for x in self.wrt]
+        moving = replace([node.inputs[-1] for node in self.logs], dict(zip(self.wrt, copies)))
+        value = self._with_epsilon(dict(zip(self.logs, moving)))
+        seed = at.switch(self.value > -np.inf, self.seed, 0)
+        return [*self.inputs, *copies], gradient({value: seed}, copies)
+
+    def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> Variable:
+        # This leaves room below ε for the beliefs of small derivatives.
+        log_epsilon = 0.85 * math.log(np.finfo(float_dtype()).tiny)
+        new: dict[Variable, Variable] = {}
+        movable = dict(zip(self.logs, self._movable()))
+        for node, originals in self.operands.items():
+            if node not in moving and new.keys().isdisjoint(originals):
+                continue
+            old, operands = node.outputs[0], [new.get(x, x) for x in originals]
+            if _streams(node):
+                results = streamed_chain(node, *operands)
+            elif _guards(node):
+                raw, (safe,) = operands[0], rebuild(node, operands[-node.nin :])
+                # A higher power of ε has no derivative, however much the data favour it.
+                first_order = at.eq(safe, -np.inf) & (raw < 0) & (raw > 1.5 * log_epsilon)
+                results = [at.switch(first_order, raw, safe)]
+            elif isinstance(node.op, OneSided):
+                # It sees to its finite entries itself.
+                results = [at.switch(at.eq(old, -np.inf), operands[0], old)]
+            else:
+                results = rebuild(node, operands)
+            if node in moving:
+                p = _probability(node, moving[node]) * as_float(math.exp(-log_epsilon))
+                log_base = as_float(math.log(_LOGS[type(node.op.scalar_op)]))
+                tangent = at.mul((p + as_float(log_epsilon)) / log_base, *operands[:-1])
+                zero = at.eq(_probability(node, operands[-1]), 0) & movable[node]
+                results = [at.switch(zero, tangent, results[0])]
+            new.update(zip(node.outputs, results))
+        return new[self.value]
+
+
+def _any_nonzero(tensors: Sequence[Variable]) -> Variable:
+    return at.neq(at.add(*(abs(x).sum() for x in tensors)), constant(0.0))
+
+
+class ThroughZeros(KernelOp):
+    """From the number of zeros and a limit's inputs, to its gradients and whether a zero moves."""
+
+    __props__ = ("limit",)
+
+    def __init__(self, limit: _Limit) -> None:
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return "ThroughZeros"
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [*(x.type() for x in self.limit.wrt), at.scalar(dtype="bool")])
+
+    def _programs(self, compiler: Callable) -> list[Callable[[], Callable]]:
+        """The limit's two functions, each built when it is first asked for."""
+
+        def lazily(graph: Callable) -> Callable:
+            return cache(building()(lambda: compiler(*graph())))
+
+        return [lazily(self.limit.moves), lazily(self.limit.gradients)]
+
+    def fastest_form(self, node: Apply) -> NodeFunction:
+        return self.numpy_form(node)
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        moves, gradients = self._programs(compile_graph)
+        end, no, yes = 1 + len(self.limit.wrt), np.array(False), np.array(True)
+
+        def run(count: Any, *values: Any) -> list[Any]:
+            if count and moves()(*values)[0]:
+                return [*map(np.array, gradients()(*values, *values[1:end])), yes]
+            return [*[np.zeros(x.shape, x.dtype) for x in values[1:end]], no]
+
+        return run
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.tracing import pure_function
+
+        import jax
+
+        moves, gradients = self._programs(pure_function)
+
+        def run(count: Any, *values: Any) -> list[Any]:
+            wrt, (moved,) = values[1 : 1 + len(self.limit.wrt)], moves()(*values)
+            # Under `vmap` a `cond` would always run both branches, and a loop does not.
+            _, results = jax.lax.while_loop(
+                lambda state: state[0],
+                lambda state: (~state[0], gradients()(*values, *wrt)),
+                (moved, list(map(jax.numpy.zeros_like, wrt))),
+            )
+            return [*results, moved]
+
+        return run
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        rows = [False, *map(is_real, node.inputs[1:])]
+        return [[row] * (node.nout - 1) + [False] for row in rows]
+
+    def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
+        """Zeros, provided that no zero moves in the first or the second order."""
+        limit = self.limit
+        seeds = {x.copy(): x.type() for x in limit.motion}
+        given = [at.zeros_like(y) if _absent(c) else c for y, c in zip(outputs[:-1], cotangents)]
+        bends = _any_nonzero(gradient(seeds, limit.wrt, set(limit.wrt)))
+        (bends,) = replace([bends], dict(zip([*limit.inputs, *seeds.values()], inputs[1:] + given)))
+        zero = _flat(as_float(0), ~(outputs[-1] | bends))
+        return [
+            at.second(x, zero.astype(x.dtype)) if i and is_real(x) else DisconnectedType()()
+            for i, x in enumerate(inputs)
+        ]
+
+
+def _absent(cotangent: Variable) -> bool:
+    return isinstance(cotangent.type, DisconnectedType)
