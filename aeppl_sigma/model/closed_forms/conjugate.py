@@ -1,11 +1,12 @@
 """Conjugate pairs: beta, gamma and Dirichlet latents whose children only add to their parameters.
 
-The terms are ratios of normalisers, written with `log_rising` so that they stay accurate where the
-hyperparameters are huge and the two normalisers would cancel.
+Each child is scored at the best value of the latent, and the latent's own term is the ratio of the
+evidence to that best likelihood. All are then moderate, however large the counts or the shapes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.closed_forms import tensors as tn
@@ -15,13 +16,8 @@ from aeppl_sigma.model.closed_forms.structure import Structure
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.ir import Batched, Conditional, Site
 from aeppl_sigma.model.laws import Beta, Dirichlet, Gamma, InverseGamma, Law
-from aeppl_sigma.model.laws.special import (
-    LOG_ROOT_2PI,
-    log_choose,
-    log_rising,
-    or_impossible,
-    xlogy,
-)
+from aeppl_sigma.model.laws.gammas import log_negative_binomial, log_peak, log_polya
+from aeppl_sigma.model.laws.special import or_impossible, xlogy
 
 import aesara.tensor as at
 import numpy as np
@@ -32,7 +28,7 @@ Formula = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class _Likelihood:
-    """A child's density as ``exp(log_base)`` times a kernel with the two `statistics`.
+    """A child's density as a function of the latent: a kernel with the two `statistics`.
 
     The kernel is ``p**s * (1 - p)**t`` for a beta latent and ``x**s * exp(-t * x)`` for a gamma
     one. The child's parameter at `position` is a multiple of the latent to the power `exponent`.
@@ -42,7 +38,6 @@ class _Likelihood:
     position: int
     exponent: float
     statistics: tuple[Formula, Formula]
-    log_base: Formula
 
 
 def _value(y: Tensor, *_: Tensor) -> Tensor:
@@ -58,51 +53,17 @@ def _only_if(condition: Tensor, log_value: Tensor | float = 0.0) -> Tensor:
 
 
 _OF_BETA = {
-    "bernoulli": _Likelihood(
-        0, 1, (_value, lambda y, p: _value(1 - y)), lambda y, p: _only_if(at.eq(y, 0) | at.eq(y, 1))
-    ),
-    "binomial": _Likelihood(
-        1,
-        1,
-        (_value, lambda y, n, p: _value(n - y)),
-        lambda y, n, p: _only_if((y >= 0) & (y <= n), log_choose(n, y)),
-    ),
-    "geometric": _Likelihood(
-        0, 1, (_constant(1), lambda y, p: _value(y - 1)), lambda y, p: _only_if(y >= 1)
-    ),
-    "nbinom": _Likelihood(
-        1,
-        1,
-        (lambda y, n, p: n, _value),
-        lambda y, n, p: _only_if((y >= 0) & (n > 0), log_rising(n, y) - at.gammaln(y + 1)),
-    ),
+    "bernoulli": _Likelihood(0, 1, (_value, lambda y, p: _value(1 - y))),
+    "binomial": _Likelihood(1, 1, (_value, lambda y, n, p: _value(n - y))),
+    "geometric": _Likelihood(0, 1, (_constant(1), lambda y, p: _value(y - 1))),
+    "nbinom": _Likelihood(1, 1, (lambda y, n, p: n, _value)),
 }
 _OF_GAMMA = {
-    "poisson": _Likelihood(
-        0,
-        1,
-        (_value, lambda y, rate: rate),
-        lambda y, rate: _only_if((y >= 0) & (rate >= 0), xlogy(y, rate) - at.gammaln(y + 1)),
-    ),
-    "exponential": _Likelihood(
-        0,
-        -1,
-        (_constant(1), lambda y, scale: _value(y) / scale),
-        lambda y, scale: _only_if((y >= 0) & (scale > 0), -at.log(scale)),
-    ),
-    "gamma": _Likelihood(
-        1,
-        -1,
-        (lambda y, k, scale: k, lambda y, k, scale: _value(y) / scale),
-        lambda y, k, scale: _only_if(
-            (y >= 0) & (k > 0) & (scale > 0), xlogy(k - 1, y) - at.gammaln(k) - k * at.log(scale)
-        ),
-    ),
+    "poisson": _Likelihood(0, 1, (_value, lambda y, rate: rate)),
+    "exponential": _Likelihood(0, -1, (_constant(1), lambda y, scale: _value(y) / scale)),
+    "gamma": _Likelihood(1, -1, (lambda y, k, scale: k, lambda y, k, scale: _value(y) / scale)),
     "normal": _Likelihood(
-        1,
-        -0.5,
-        (_constant(0.5), lambda y, mean, sd: 0.5 * at.square((y - mean) / sd)),
-        lambda y, mean, sd: _only_if(sd > 0, -at.log(sd) - LOG_ROOT_2PI),
+        1, -0.5, (_constant(0.5), lambda y, mean, sd: 0.5 * at.square((y - mean) / sd))
     ),
 }
 
@@ -163,7 +124,7 @@ def conjugate(structure: Structure, site: Site) -> Conjugate | None:
     found = _statistics(structure, site, _OF_BETA if family == "beta" else _OF_GAMMA)
     if found is None:
         return None
-    (s, t), log_bases = found
+    (s, t), children = found
     a, b = params
     shape = structure.shape(site.latent)
 
@@ -177,18 +138,40 @@ def conjugate(structure: Structure, site: Site) -> Conjugate | None:
     else:
         posterior = (Beta if family == "beta" else InverseGamma)(first, second)
     term = entrywise(_beta_term if family == "beta" else _gamma_term, a, b, s, t)
-    return Conjugate(structure, site, posterior, [term, *log_bases])
+    best = entrywise(_best_probability if family == "beta" else _best_rate, s, t)
+    return Conjugate(structure, site, posterior, [term, *(child(best) for child in children)])
+
+
+def _best_probability(s: Tensor, t: Tensor) -> Tensor:
+    s = at.switch(s + t > 0, s, 1)
+    return s / (s + t)
+
+
+def _best_rate(s: Tensor, t: Tensor) -> Tensor:
+    return s / at.switch(t > 0, t, 1)
 
 
 def _beta_term(a: Tensor, b: Tensor, s: Tensor, t: Tensor) -> Tensor:
-    return _only_if(
-        (a > 0) & (b > 0), log_rising(a, s) + log_rising(b, t) - log_rising(a + b, s + t)
-    )
+    return _only_if((a > 0) & (b > 0), log_polya([a, b], [s, t]))
 
 
 def _gamma_term(a: Tensor, rate: Tensor, s: Tensor, t: Tensor) -> Tensor:
-    log_ratio = log_rising(a, s) - a * at.log1p(t / rate) - s * at.log(rate + t)
-    return _only_if((a > 0) & (rate > 0), log_ratio)
+    # Where t is 0 no rate is best, and `_best_rate` is s.
+    log_q = at.switch(t > 0, -at.log1p(rate / at.switch(t > 0, t, 1)), -at.log(rate + t))
+    log_mass = log_negative_binomial(s, a, -at.log1p(t / rate), log_q)
+    return _only_if((a > 0) & (rate > 0), log_mass - log_peak(s) + at.switch(t > 0, 0, s * (t - 1)))
+
+
+def _at_best(
+    kind: _Likelihood, law: Law, link: Link, arguments: Sequence[Tensor], best: Tensor
+) -> Tensor:
+    """A child's log density, from its value and its parameters with the latent set to 1."""
+    (value, *params), x = arguments, link.spread(best)
+    if kind.exponent < 0:
+        x = at.switch(x > 0, x, 1) ** as_float(kind.exponent)
+    own = params[kind.position]
+    params[kind.position] = x if tn.is_all(own, 1) else own * x
+    return link.masked(_applied(law.with_params(tuple(params)).log_density(value), value))
 
 
 def _read(structure: Structure, site: Site, child: Site, position: int) -> Power | None:
@@ -201,8 +184,8 @@ def _read(structure: Structure, site: Site, child: Site, position: int) -> Power
 
 def _statistics(
     structure: Structure, site: Site, kinds: dict[str, _Likelihood]
-) -> tuple[list[Tensor], list[Tensor]] | None:
-    """The two statistics of each entry, and each child's log base measure."""
+) -> tuple[list[Tensor], list[Formula]] | None:
+    """The two statistics of each entry, and each child's log density at a value of the latent."""
     shape, sign = structure.shape(site.latent), -1 if site.law.family == "invgamma" else 1
     links = []
     for child in structure.children(site):
@@ -216,23 +199,23 @@ def _statistics(
         links.append((child, Link(entries, shape, child.mask)))
     if not keeps_plates_apart(structure, site, links):
         return None
-    totals, log_bases = [tn.filled(0, len(shape))] * 2, []
+    totals, children = [tn.filled(0, len(shape))] * 2, []
     for child, link in links:
         kind = kinds[child.law.family]
         params = [coefficient(structure, x, site.latent) for x in child.law.params]
         arguments = structure.sized(child.value), *params
         totals = [
-            tn.plus(total, link.collect(_applied(formula, arguments)))
+            tn.plus(total, link.collect(_applied(formula(*arguments), arguments[0])))
             for total, formula in zip(totals, kind.statistics)
         ]
-        log_bases.append(link.masked(_applied(kind.log_base, arguments)))
-    return totals, log_bases
+        children.append(partial(_at_best, kind, child.law, link, arguments))
+    return totals, children
 
 
-def _applied(formula: Formula, arguments: Sequence[Tensor]) -> Tensor:
-    """An elementwise `formula`, which need not use all its arguments, with its static shape."""
-    result = as_float(formula(*arguments))
-    shape = tn.shape_of(arguments[0])[arguments[0].ndim - result.ndim :]
+def _applied(result: Tensor, value: Tensor) -> Tensor:
+    """`result`, which broadcasts to the shape of `value`, with its static shape."""
+    result = as_float(result)
+    shape = tn.shape_of(value)[value.ndim - result.ndim :]
     return tn.sized(
         result, [1 if own == 1 else size for own, size in zip(result.type.shape, shape)]
     )
@@ -240,7 +223,7 @@ def _applied(formula: Formula, arguments: Sequence[Tensor]) -> Tensor:
 
 def _dirichlet(structure: Structure, site: Site) -> Conjugate | None:
     shape = structure.shape(site.latent)
-    counts, log_bases, links = tn.filled(0, len(shape)), [], []
+    counts, links = tn.filled(0, len(shape)), []
     for child in structure.children(site):
         position = {"categorical": 0, "multinomial": 1}.get(child.law.family)
         power = None if position is None else _read(structure, site, child, position)
@@ -257,36 +240,43 @@ def _dirichlet(structure: Structure, site: Site) -> Conjugate | None:
         links.append((child, Link(np.broadcast_to(rows, batch), shape[:-1], mask)))
     if not keeps_plates_apart(structure, site, links):
         return None
-    for child, link in links:
-        own, log_base = _counts(structure, child, link, shape)
-        counts = tn.plus(counts, own)
-        log_bases.append(link.masked(tn.sized(log_base, link.entries.shape)))
+    counts = tn.plus(counts, *(_counts(structure, child, link, shape) for child, link in links))
+    counts = tn.stretched(counts, shape)
     alpha = tn.stretched(tn.with_ndim(structure.sized(site.law.params[0]), len(shape)), shape)
-    log_ratio = log_rising(alpha, counts).sum(-1) - log_rising(alpha.sum(-1), counts.sum(-1))
-    term = _only_if(at.all(alpha > 0, -1), log_ratio)
-    return Conjugate(structure, site, Dirichlet(tn.plus(alpha, counts)), [term, *log_bases])
+    total = partial(at.sum, axis=-1, keepdims=True)
+    terms = [_only_if(at.all(alpha > 0, -1), log_polya([alpha], [counts], total)[..., 0])]
+    best = tn.sized(at.switch(total(counts) > 0, counts, 1), shape)
+    best = tn.sized(best / total(best), shape)
+    categories = [(child, link) for child, link in links if not child.law.event_ndim]
+    for child, link in links:
+        y = structure.sized(child.value)
+        if child.law.event_ndim:
+            law = child.law.with_params((child.law.params[0], _by_entry(link, shape).spread(best)))
+            log_density = law.log_density(y)
+        else:
+            log_density = _only_if((y >= 0) & (y < shape[-1]))
+        terms.append(link.masked(tn.sized(log_density, link.entries.shape)))
+    if categories:
+        drawn = tn.plus(*(_counts(structure, *pair, shape) for pair in categories))
+        terms[0] = terms[0] + xlogy(drawn, best).sum(-1)
+    return Conjugate(structure, site, Dirichlet(tn.plus(alpha, counts)), terms)
 
 
-def _counts(
-    structure: Structure, child: Site, link: Link, shape: tn.Shape
-) -> tuple[Tensor, Tensor]:
-    """How often each entry of a Dirichlet latent was drawn, and the child's log base measure."""
+def _by_entry(link: Link, shape: tn.Shape) -> Link:
+    """The link to the entries of a Dirichlet latent, from that to its rows."""
+    mask = None if link.mask is None else link.mask[..., None]
+    return Link(link.entries[..., None] * shape[-1] + np.arange(shape[-1]), shape, mask)
+
+
+def _counts(structure: Structure, child: Site, link: Link, shape: tn.Shape) -> Tensor:
+    """How often each entry of a Dirichlet latent was drawn."""
     y, size = structure.sized(child.value), shape[-1]
     if child.law.event_ndim:
-        n = child.law.params[0]
-        valid = at.all(y >= 0, -1) & at.eq(y.sum(-1), n)
-        log_base = _only_if(valid, at.gammaln(n + 1) - at.gammaln(y + 1).sum(-1))
-        drawn = tn.entrywise(_value, y)
-    else:
-        log_base = _only_if((y >= 0) & (y < size))
-        if not structure.reads(y):
-            states = at.cast(at.clip(y, 0, size - 1), "int64")
-            positions = tn.sized(states + link.entries * size, link.entries.shape)
-            ones = link.masked(tn.filled(1, 0))
-            return scattered(tn.flat(ones), tn.flat(positions), shape), log_base
-        column = tn.shuffled(y, [*range(y.ndim), "x"])
-        drawn = as_float(tn.entrywise(at.eq, column, as_float(np.arange(size))))
-    mask = None if link.mask is None else link.mask[..., None]
-    return Link(link.entries[..., None] * size + np.arange(size), shape, mask).collect(
-        drawn
-    ), log_base
+        return _by_entry(link, shape).collect(tn.entrywise(_value, y))
+    if not structure.reads(y):
+        states = at.cast(at.clip(y, 0, size - 1), "int64")
+        positions = tn.sized(states + link.entries * size, link.entries.shape)
+        return scattered(tn.flat(link.masked(tn.filled(1, 0))), tn.flat(positions), shape)
+    column = tn.shuffled(y, [*range(y.ndim), "x"])
+    drawn = as_float(tn.entrywise(at.eq, column, as_float(np.arange(size))))
+    return _by_entry(link, shape).collect(drawn)

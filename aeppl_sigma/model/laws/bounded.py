@@ -7,14 +7,13 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.base import Check
 from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair, guess_within
+from aeppl_sigma.model.laws.gammas import beta_like, log_beta, log_beta_cdf
 from aeppl_sigma.model.laws.positive import log_gamma_spread
 from aeppl_sigma.model.laws.special import (
     LOG_2,
     LOG_ROOT_2PI,
     log0,
     log_bessel_i0_scaled,
-    log_beta,
-    log_beta_cdf,
     log_sigmoid,
     log_subtract,
     or_impossible,
@@ -97,11 +96,13 @@ class BetaLike(Family):
 
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         a, b = self._shapes(*params)
-        return xlogy(a - 1, x) + xlog1my(b - 1, x) - log_beta(a, b)
+        direct = xlogy(a - 1, x) + xlog1my(b - 1, x) - log_beta(a, b)
+        log_p, log_q = log0(x), xlog1my(as_float(1), x)
+        return beta_like(direct, a, b, log_p, log_q, -log_p - log_q)
 
     def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
         a, b = self._shapes(*params)
-        return log_beta_cdf(b, a, 1 - x) if upper else log_beta_cdf(a, b, x)
+        return log_beta_cdf(b, a, 1 - x, at.log1p(-x)) if upper else log_beta_cdf(a, b, x)
 
     def _moments(self, *params: Any) -> tuple[Any, Any]:
         a, b = self._shapes(*params)
@@ -114,7 +115,8 @@ class BetaLike(Family):
     def from_free(self, free: Tensor) -> Pair:
         valid, params = self._guarded
         a, b = self._shapes(*params)
-        log_density = a * log_sigmoid(free) + b * log_sigmoid(-free) - log_beta(a, b)
+        log_p, log_q = log_sigmoid(free), log_sigmoid(-free)
+        log_density = beta_like(a * log_p + b * log_q - log_beta(a, b), a, b, log_p, log_q)
         return at.sigmoid(free), or_impossible(log_density, valid)
 
 

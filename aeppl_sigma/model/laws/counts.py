@@ -15,19 +15,19 @@ from aeppl_sigma.model.laws.family import (
     WHOLE,
     Family,
 )
-from aeppl_sigma.model.laws.patterns import log_argument, log_odds
-from aeppl_sigma.model.laws.special import (
-    all_of,
-    log0,
+from aeppl_sigma.model.laws.gammas import (
     log_beta_cdf,
-    log_choose,
+    log_binomial,
     log_gamma_tail,
-    log_rising,
-    log_subtract,
-    or_impossible,
-    xlog1my,
-    xlogy,
+    log_negative_binomial,
+    log_peak,
+    log_polya,
+    poisson_like,
+    times,
 )
+from aeppl_sigma.model.laws.links import log_outcome, log_pair
+from aeppl_sigma.model.laws.patterns import log_argument
+from aeppl_sigma.model.laws.special import log0, log_subtract, or_impossible, xlogy
 
 import aesara.tensor as at
 import numpy as np
@@ -45,15 +45,10 @@ class Bernoulli(Family):
         return self._log_density(as_float(value), *self.params)
 
     def _log_density(self, x: Tensor, p: Tensor) -> Tensor:
-        inside = at.eq(x, 0) | at.eq(x, 1)
-        odds = log_odds(p)
-        if odds is not None:
-            return or_impossible(-at.softplus(at.switch(x > 0, -1, 1) * odds), inside)
-        valid = all_of([inside, PROBABILITY.test(p)])
-        return log0(at.switch(valid, at.switch(x > 0, p, 1 - p), 0))
+        return or_impossible(log_outcome(p, x > 0), at.eq(x, 0) | at.eq(x, 1))
 
     def _log_tail(self, x: Tensor, upper: bool, p: Tensor) -> Tensor:
-        return log0(p if upper else 1 - p)
+        return log_pair(self.params[0])[not upper]
 
     def _moments(self, p: Tensor) -> tuple[Any, Any]:
         return p, p * (1 - p)
@@ -62,31 +57,36 @@ class Bernoulli(Family):
         return rng.binomial(1, p, shape)
 
 
-class Binomial(Family):
+class Trials(Family):
+    """Counts of trials. For the last parameter, `_log_density` gets log(p) and log(1 - p)."""
+
+    def log_density(self, value: Tensor) -> Tensor:
+        params = self._guarded[1]
+        inside, k = self._enclose(value, *params)
+        log_p, log_q, valid = log_pair(self.params[-1])
+        tests = [domain.test(x) for domain, x in zip(self.domains.values(), self.params[:-1])]
+        return or_impossible(
+            self._log_density(k, *params[:-1], log_p, log_q), valid, inside, *tests
+        )
+
+    def _beta_tail(self, a: Tensor, b: Tensor, of_success: bool) -> Tensor:
+        log = log_pair(self.params[-1])[not of_success]
+        return log_beta_cdf(a, b, at.exp(log), log)
+
+
+class Binomial(Trials):
     op = at.random.binomial
     domains = {"number of trials": COUNT, "probability": PROBABILITY}
 
     def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return 0, n
 
-    def log_density(self, value: Tensor) -> Tensor:
-        odds = log_odds(self.params[1])
-        if odds is None:
-            return super().log_density(value)
-        n, p = self._guarded[1]
-        inside, k = self._enclose(value, n, p)
-        # In terms of the less likely outcome, so that infinite odds meet no 0 * inf.
-        rare, against = at.switch(odds < 0, k, n - k), at.switch(odds < 0, odds, -odds)
-        counted = at.switch(rare > 0, rare * against, 0)
-        log_density = counted - n * at.softplus(against) + log_choose(n, k)
-        return or_impossible(log_density, inside, COUNT.test(self.params[0]))
-
-    def _log_density(self, k: Tensor, n: Tensor, p: Tensor) -> Tensor:
-        return xlogy(k, p) + xlog1my(n - k, p) + log_choose(n, k)
+    def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+        return log_binomial(k, n - k, log_p, log_q)
 
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
         rest = at.maximum(n - k, 1)
-        return log_beta_cdf(k + 1, rest, p) if upper else log_beta_cdf(rest, k + 1, 1 - p)
+        return self._beta_tail(k + 1, rest, True) if upper else self._beta_tail(rest, k + 1, False)
 
     def _moments(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return n * p, n * p * (1 - p)
@@ -100,7 +100,7 @@ class BetaBinomial(Family):
         return 0, n
 
     def _log_density(self, k: Tensor, n: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return log_rising(a, k) + log_rising(b, n - k) - log_rising(a + b, n) + log_choose(n, k)
+        return log_polya([a, b], [k, n - k]) + (log_peak(k) + log_peak(n - k) - log_peak(n))
 
     def _moments(self, n: Tensor, a: Tensor, b: Tensor) -> tuple[Any, Any]:
         p = a / (a + b)
@@ -120,11 +120,11 @@ class Poisson(Family):
         if log_rate is None:
             return super().log_density(value)
         inside, k = self._enclose(value, rate)
-        counted = at.switch(k > 0, k * log_rate, 0)  # the log rate may be -inf
-        return or_impossible(counted - rate - at.gammaln(k + 1), inside)
+        direct = times(k, log_rate) - rate - at.gammaln(k + 1)
+        return or_impossible(poisson_like(direct, k, log_rate), inside)
 
     def _log_density(self, k: Tensor, rate: Tensor) -> Tensor:
-        return xlogy(k, rate) - rate - at.gammaln(k + 1)
+        return poisson_like(xlogy(k, rate) - rate - at.gammaln(k + 1), k, log0(rate))
 
     def _log_tail(self, k: Tensor, upper: bool, rate: Tensor) -> Tensor:
         return log_gamma_tail(k + 1, rate, not upper)
@@ -133,35 +133,36 @@ class Poisson(Family):
         return rate, rate
 
 
-class NegativeBinomial(Family):
+class NegativeBinomial(Trials):
     op = at.random.nbinom
     domains = {"number of successes": POSITIVE, "probability": CHANCE}
 
     def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return 0, None
 
-    def _log_density(self, k: Tensor, n: Tensor, p: Tensor) -> Tensor:
-        return n * at.log(p) + xlog1my(k, p) + (log_rising(n, k) - at.gammaln(k + 1))
+    def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+        return log_negative_binomial(k, n, log_p, log_q)
 
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
-        return log_beta_cdf(k + 1, n, 1 - p) if upper else log_beta_cdf(n, k + 1, p)
+        return self._beta_tail(k + 1, n, False) if upper else self._beta_tail(n, k + 1, True)
 
     def _moments(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return n * (1 - p) / p, n * (1 - p) / at.square(p)
 
 
-class Geometric(Family):
+class Geometric(Trials):
     op = at.random.geometric
     domains = {"probability": CHANCE}
 
     def _bounds(self, p: Tensor) -> tuple[Any, Any]:
         return 1, None
 
-    def _log_density(self, k: Tensor, p: Tensor) -> Tensor:
-        return at.log(p) + xlog1my(k - 1, p)
+    def _log_density(self, k: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+        return log_p + times(k - 1, log_q)
 
     def _log_tail(self, k: Tensor, upper: bool, p: Tensor) -> Tensor:
-        return xlog1my(k, p) if upper else log_subtract(0, xlog1my(k, p))
+        log_survival = times(k, log_pair(self.params[0])[1])
+        return log_survival if upper else log_subtract(0, log_survival)
 
     def _moments(self, p: Tensor) -> tuple[Any, Any]:
         return 1 / p, (1 - p) / at.square(p)
@@ -178,7 +179,11 @@ class Hypergeometric(Family):
         return at.maximum(n - bad, 0), at.minimum(good, n)
 
     def _log_density(self, k: Tensor, good: Tensor, bad: Tensor, n: Tensor) -> Tensor:
-        return log_choose(good, k) + log_choose(bad, n - k) - log_choose(good + bad, n)
+        # Any probability gives the same ratio, and this one keeps each mass moderate.
+        drawn, left = n + 0.5, good + bad - n + 0.5
+        logs = -at.log1p(left / drawn), -at.log1p(drawn / left)
+        both = log_binomial(k, good - k, *logs) + log_binomial(n - k, bad - (n - k), *logs)
+        return both - log_binomial(n, good + bad - n, *logs)
 
     def _moments(self, good: Tensor, bad: Tensor, n: Tensor) -> tuple[Any, Any]:
         total = at.maximum(good + bad, 1)

@@ -6,13 +6,18 @@ from typing import Any
 
 from aeppl_sigma.model.laws.family import POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair
-from aeppl_sigma.model.laws.special import (
-    LOG_2,
-    LOG_ROOT_2PI,
-    log_add,
+from aeppl_sigma.model.laws.gammas import (
+    beta_like,
     log_beta,
     log_beta_cdf,
     log_gamma_tail,
+    poisson_like,
+)
+from aeppl_sigma.model.laws.special import (
+    LOG_2,
+    LOG_ROOT_2PI,
+    log0,
+    log_add,
     log_normal_cdf,
     log_subtract,
     or_impossible,
@@ -66,11 +71,13 @@ class GammaLike(Positive):
 
     def _free_density(self, u: Tensor, x: Tensor, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
-        return shape * u - self._remainder(x, shape, scale)
+        direct = shape * u - self._remainder(x, shape, scale)
+        return poisson_like(direct, shape, u - at.log(scale), at.log(shape))
 
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
-        return xlogy(shape - 1, x) - self._remainder(x, shape, scale)
+        direct, u = xlogy(shape - 1, x) - self._remainder(x, shape, scale), log0(x)
+        return poisson_like(direct, shape, u - at.log(scale), at.log(shape) - u)
 
     def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
@@ -130,7 +137,8 @@ class InverseGamma(Positive):
     domains = {"shape": POSITIVE, "scale": POSITIVE}
 
     def _free_density(self, u: Tensor, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
-        return (shape * at.log(scale) - at.gammaln(shape)) - shape * u - scale / x
+        direct = (shape * at.log(scale) - at.gammaln(shape)) - shape * u - scale / x
+        return poisson_like(direct, shape, at.log(scale) - u, at.log(shape))
 
     def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
         return log_gamma_tail(shape, scale / x, not upper)
@@ -207,7 +215,8 @@ class GeneralisedGamma(Positive):
 
     def _free_density(self, u: Tensor, x: Tensor, alpha: Any, power: Any, scale: Any) -> Tensor:
         v = u - at.log(scale)
-        return alpha * v - at.exp(power * v) + (at.log(power) - at.gammaln(alpha / power))
+        direct = alpha * v - at.exp(power * v) + (at.log(power) - at.gammaln(alpha / power))
+        return poisson_like(direct, alpha / power, power * v, at.log(alpha))
 
     def _log_tail(self, x: Tensor, upper: bool, alpha: Any, power: Any, scale: Any) -> Tensor:
         return log_gamma_tail(alpha / power, (x / scale) ** power, upper)
@@ -253,12 +262,13 @@ class VarianceRatio(Positive):
 
     def _free_density(self, u: Tensor, x: Tensor, m: Tensor, n: Tensor) -> Tensor:
         odds = u + at.log(m / n)
-        return -0.5 * (m * at.softplus(-odds) + n * at.softplus(odds)) - log_beta(m / 2, n / 2)
+        a, b, log_p, log_q = m / 2, n / 2, -at.softplus(-odds), -at.softplus(odds)
+        return beta_like(a * log_p + b * log_q - log_beta(a, b), a, b, log_p, log_q)
 
     def _log_tail(self, x: Tensor, upper: bool, m: Tensor, n: Tensor) -> Tensor:
         if upper:
-            return log_beta_cdf(n / 2, m / 2, n / (m * x + n))
-        return log_beta_cdf(m / 2, n / 2, 1 / (1 + n / (m * x)))
+            return log_beta_cdf(n / 2, m / 2, n / (m * x + n), -at.log1p(m * x / n))
+        return log_beta_cdf(m / 2, n / 2, 1 / (1 + n / (m * x)), -at.log1p(n / (m * x)))
 
     def _moments(self, m: Tensor, n: Tensor) -> tuple[Any, Any]:
         mean = at.switch(n > 2, n / (n - 2), np.inf)

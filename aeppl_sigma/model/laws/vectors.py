@@ -13,7 +13,8 @@ from aeppl_sigma.model.laws.categorical import (
 )
 from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair, constrain_simplex
-from aeppl_sigma.model.laws.special import is_whole, or_impossible, xlogy
+from aeppl_sigma.model.laws.gammas import multinomial_entry, multinomial_total
+from aeppl_sigma.model.laws.special import is_whole, log0, or_impossible, xlogy
 from aeppl_sigma.ops.mvnormal import IsCovariance, mvnormal_log_density
 
 import aesara.tensor as at
@@ -79,33 +80,42 @@ class Dirichlet(Family):
     def data_checks(self, value: Tensor) -> list[Check]:
         return [simplex_check(as_float(value), "data")]
 
-    def _log_constant(self, alpha: Tensor) -> Tensor:
-        return at.gammaln(alpha.sum(axis=-1)) - at.gammaln(alpha).sum(axis=-1)
+    def _entries(self, alpha: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        direct, log = xlogy(alpha - 1, x) - at.gammaln(alpha), log0(x)
+        return multinomial_entry(direct, alpha, x, log, weight, at.log(alpha) - log)
+
+    def _log_constant(self, alpha: Tensor, total: Any) -> Tensor:
+        return multinomial_total(alpha.sum(axis=-1), total) - at.log(alpha.sum(axis=-1))
 
     def _enclose(self, value: Any, *params: Any) -> tuple[Tensor, Tensor]:
         x = as_float(value)
         return on_simplex(x), x
 
     def _log_density(self, x: Tensor, alpha: Tensor) -> Tensor:
-        return xlogy(alpha - 1, x).sum(axis=-1) + self._log_constant(alpha)
+        entries = self._entries(alpha, x, _total(alpha))
+        return entries.sum(axis=-1) + self._log_constant(alpha, x.sum(axis=-1))
 
     def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
         # The missing entries, added up, are one more entry of a Dirichlet vector.
         valid, (alpha,) = self._guarded
         x, mask = as_float(value), at.as_tensor(mask)
-        seen = _masked_sum(xlogy(alpha - 1, x) - at.gammaln(alpha), mask)
+        seen = _masked_sum(self._entries(alpha, x, _total(alpha)), mask)
         rest, gaps = 1 - _masked_sum(x, mask), at.any(~mask, axis=-1)
         pooled = at.switch(gaps, _masked_sum(alpha, ~mask), 1)
-        unseen = xlogy(pooled - 1, rest) - at.gammaln(pooled)
+        unseen = at.switch(gaps, self._entries(pooled, rest, alpha.sum(axis=-1)), 0)
         fits = at.switch(gaps, rest >= 0, abs(rest) <= SUM_TOLERANCE)
         inside = fits & at.all(~mask | (x >= 0), axis=-1)
-        return or_impossible(seen + unseen + at.gammaln(alpha.sum(axis=-1)), valid, inside)
+        log_constant = self._log_constant(alpha, at.switch(gaps, 1, 1 - rest))
+        return or_impossible(seen + unseen + log_constant, valid, inside)
 
     def from_free(self, free: Tensor) -> Pair:
         valid, (alpha,) = self._guarded
         logs = constrain_simplex(free)
-        log_density = (alpha * logs).sum(axis=-1) + self._log_constant(alpha)
-        return at.exp(logs), or_impossible(log_density, valid)
+        x, direct = at.exp(logs), alpha * logs - at.gammaln(alpha)
+        entries = multinomial_entry(direct, alpha, x, logs, _total(alpha), at.log(alpha))
+        return x, or_impossible(
+            entries.sum(axis=-1) + self._log_constant(alpha, as_float(1)), valid
+        )
 
     def _moments(self, alpha: Tensor) -> tuple[Any, Any]:
         mean = alpha / _total(alpha)
@@ -134,26 +144,30 @@ class Multinomial(Family):
 
     def _log_density(self, x: Tensor, n: Tensor, p: Tensor) -> Tensor:
         """The term of each entry."""
-        return x * at.switch(x > 0, log_probabilities(p), 0) - at.gammaln(x + 1)
+        logs = log_probabilities(p)
+        direct = x * at.switch(x > 0, logs, 0) - at.gammaln(x + 1)
+        return multinomial_entry(direct, x, p, logs, at.shape_padright(n))
 
-    def _log_mass(self, counts: Tensor, rest: Any, fits: Tensor) -> Tensor:
+    def _log_mass(self, counts: Tensor, mask: Any, rest: Any, fits: Tensor) -> Tensor:
         n, p = self.params
         counted = (counts >= 0) & is_whole(counts)
-        terms = self._log_density(at.switch(counted, counts, 0), n, p).sum(axis=-1)
+        terms = _masked_sum(self._log_density(at.switch(counted, counts, 0), n, p), mask)
         conditions = (fits, at.all(counted, axis=-1), on_simplex(p), COUNT.test(n))
-        return or_impossible(terms + rest + at.gammaln(n + 1), *conditions)
+        return or_impossible(terms + rest + multinomial_total(n, p.sum(axis=-1)), *conditions)
 
     def log_density(self, value: Tensor) -> Tensor:
         counts = as_float(value)
-        return self._log_mass(counts, 0, at.eq(counts.sum(axis=-1), self.params[0]))
+        return self._log_mass(counts, constant(True), 0, at.eq(counts.sum(axis=-1), self.params[0]))
 
     def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
         n, p = self.params
         counts = at.switch(mask, as_float(value), 0)
         left = n - counts.sum(axis=-1)
         pooled = at.maximum(left, 0)
-        rest = xlogy(pooled, _masked_sum(p, ~at.as_tensor(mask))) - at.gammaln(pooled + 1)
-        return self._log_mass(counts, rest, left >= 0)
+        share = _masked_sum(p, ~at.as_tensor(mask))
+        direct = xlogy(pooled, share) - at.gammaln(pooled + 1)
+        rest = multinomial_entry(direct, pooled, share, log0(share), n)
+        return self._log_mass(counts, mask, rest, left >= 0)
 
     def _moments(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         mean = at.shape_padright(n) * p

@@ -8,6 +8,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
 from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
+from aeppl_sigma.ops.fusion.speculation import without_huge
 from aeppl_sigma.ops.fusion.staging import plan
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -31,19 +32,17 @@ class ProgramOp(KernelOp):
         return for_node(ArrayRunner(self.program(node)), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        program, run = self.program(node), kernel.run
-        plans: tuple[bytes, ...] = ()
+        program, count = self.program(node), node.nout
+        full, ordinary = _planned(program, kernel), without_huge(program)
+        if ordinary is None:
+            return full
+        quick = _planned(ordinary, kernel)
 
         def call(*values: Any) -> Any:
-            nonlocal plans
-            if (result := run(plans, values)) is not None:
-                return result
-            arrays = tuple([_readable(value, program.dtype) for value in values])
-            if (result := run(plans, arrays)) is not None:
-                return result
-            signature = tuple([(x.dtype.char, x.shape, x.strides) for x in arrays])
-            plans = with_new = (plan(program, signature, kernel), *plans[: KEPT_PLANS - 1])
-            return run(with_new, arrays)
+            results = quick(*values)
+            if any(map(bool, results[count:])):
+                return full(*values)
+            return results[:count] if count > 1 else results[0]
 
         return call
 
@@ -51,6 +50,24 @@ class ProgramOp(KernelOp):
         from aeppl_sigma.ops.jax.contract import JaxRunner
 
         return for_node(JaxRunner(self.program(node)), node)
+
+
+def _planned(program: Program, kernel: ModuleType) -> NodeFunction:
+    run = kernel.run
+    plans: tuple[bytes, ...] = ()
+
+    def call(*values: Any) -> Any:
+        nonlocal plans
+        if (result := run(plans, values)) is not None:
+            return result
+        arrays = tuple([_readable(value, program.dtype) for value in values])
+        if (result := run(plans, arrays)) is not None:
+            return result
+        signature = tuple([(x.dtype.char, x.shape, x.strides) for x in arrays])
+        plans = with_new = (plan(program, signature, kernel), *plans[: KEPT_PLANS - 1])
+        return run(with_new, arrays)
+
+    return call
 
 
 _READABLE = {np.dtype(name) for name in ELEMENTS}
