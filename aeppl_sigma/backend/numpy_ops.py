@@ -1,7 +1,9 @@
 """A plain Python callable for each Aesara node, with no compiler and little overhead."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce, singledispatch
 from typing import Any
 
@@ -14,12 +16,56 @@ from aesara.graph.basic import Apply, Constant
 from aesara.graph.op import HasInnerGraph, Op
 from aesara.ifelse import IfElse
 from aesara.raise_op import CheckAndRaise
+from aesara.tensor import nlinalg, slinalg
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
 from aesara.tensor.subtensor import IncSubtensor, Subtensor
 
 NodeFunction = Callable[..., Any]
+
+MATRIX_OPS = (
+    nlinalg.Eig,
+    nlinalg.EighGrad,
+    nlinalg.Inv,
+    nlinalg.Lstsq,
+    nlinalg.MatrixInverse,
+    nlinalg.MatrixPinv,
+    nlinalg.SVD,
+    nlinalg.TensorInv,
+    nlinalg.TensorSolve,
+    slinalg.BilinearSolveDiscreteLyapunov,
+    slinalg.Cholesky,
+    slinalg.CholeskySolve,
+    slinalg.Eigvalsh,
+    slinalg.EigvalshGrad,
+    slinalg.Expm,
+    slinalg.ExpmGrad,
+    slinalg.SolveBase,
+    slinalg.SolveContinuousLyapunov,
+)
+"""The Ops that fail for some matrices. They give NaN instead, so that other particles go on."""
+
+
+class Narrow(aes.UnaryScalarOp):
+    """A cast to `dtype` and back, as one Op, so that no rule takes it for the identity."""
+
+    def __init__(self, dtype: str) -> None:
+        super().__init__(aes.basic.same_out, name=f"cast to {dtype}")
+        self.dtype = dtype
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is Narrow and other.dtype == self.dtype
+
+    def __hash__(self) -> int:
+        return hash((Narrow, self.dtype))
+
+    def impl(self, x: Any) -> Any:
+        x = np.asarray(x)
+        return x.astype(self.dtype).astype(x.dtype)
+
+    def grad(self, inputs: Any, gradients: Any) -> Any:
+        return gradients
 
 
 def for_node(function: Callable[..., Sequence[Any]], node: Apply) -> NodeFunction:
@@ -70,6 +116,8 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
     aes.Identity: np.asarray,
     aes.Cast: np.asarray,
     aes.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+    aes.Complex: lambda x, y: x + 1j * y,
+    aes.ComplexFromPolar: lambda r, angle: r * np.exp(1j * angle),
     aes.Reciprocal: lambda x: 1.0 / x,
     aes.Softplus: lambda x: np.logaddexp(0.0, x),
     aes.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
@@ -77,6 +125,7 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
     aes.GammaInc: scipy.special.gammainc,
     aes.GammaIncC: scipy.special.gammaincc,
     aes.BetaInc: scipy.special.betainc,
+    aes.Chi2SF: lambda x, k: np.where(k > 0, scipy.special.chdtrc(k, np.maximum(x, 0)), np.nan),
 }
 
 
@@ -84,6 +133,8 @@ def scalar_function(op: aes.ScalarOp, n_outputs: int = 1) -> NodeFunction:
     """The broadcasting NumPy form of a scalar Op."""
     if type(op) in _SCALAR_FUNCTIONS:
         return _SCALAR_FUNCTIONS[type(op)]
+    if isinstance(op, Narrow):
+        return op.impl
     name = (getattr(op, "nfunc_spec", None) or ("",))[0]
     if name.startswith("scipy.special."):
         return getattr(scipy.special, name.rpartition(".")[2])
@@ -141,6 +192,29 @@ def _reduce(op: CAReduce, node: Apply) -> NodeFunction:
     dtype = node.outputs[0].dtype
     accumulator = getattr(op, "acc_dtype", None) or dtype
     return lambda x: np.asarray(ufunc.reduce(x, axis, accumulator), dtype)
+
+
+def _or_nan(op: Op, node: Apply) -> NodeFunction:
+    function = numpy_function.dispatch(object)(op, node)
+
+    def regular(x: Any) -> Any:
+        if np.ndim(x) < 2:
+            return x if x is None else np.ones_like(x)
+        rows = len(x) if x.ndim == 2 else math.isqrt(x.size)
+        return np.resize(np.eye(rows, x.size // max(rows, 1)) / 2, x.shape)
+
+    def total(*values: Any) -> Any:
+        if all(x is None or np.isfinite(x).all() for x in values):
+            with suppress(np.linalg.LinAlgError, ValueError):
+                return function(*values)
+        like = function(*map(regular, values))  # which still raises for shapes that do not fit
+        return like * np.nan if node.nout == 1 else [x * np.nan for x in like]
+
+    return total
+
+
+for _op in MATRIX_OPS:
+    numpy_function.register(_op, _or_nan)
 
 
 def _with_constants(function: NodeFunction, prepare: NodeFunction, node: Apply, first: int) -> Any:

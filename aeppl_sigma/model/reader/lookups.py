@@ -46,10 +46,13 @@ class Lookups:
     proving
         Whether to make sure that indices are in range. The step of a scan is exempt, as it is
         read again for all steps at once.
+    lazy
+        Whether this is in a branch of `ifelse`, so that an index may be out of range elsewhere.
     """
 
     def __init__(self, builder: Builder) -> None:
         self.builder, self.ranges, self.proving = builder, Ranges(builder), True
+        self.lazy = False
 
     def indices(self, node: Apply, inputs: Sequence[Variable]) -> list[Index]:
         """The index of a reading or writing `node` that has these new inputs."""
@@ -191,7 +194,7 @@ class Lookups:
         sizes = iter(shape)
         for position, index in enumerate(indices):
             size = 1 if index is None else next(sizes)
-            if isinstance(index, Variable) and self.proving:
+            if isinstance(index, Variable) and (self.proving or self.lazy):
                 indices[position] = self._in_range(index, size, x)
             elif isinstance(index, np.ndarray) and index.size:
                 found = range_of_array(index)
@@ -229,7 +232,7 @@ class Lookups:
                     inside = builder.elemwise(at.eq, v, builder.elemwise(at.clip, v, low, high))
                     builder.fixed(builder.apply(at.math.All(), [inside])[0], "An index")
                 return index
-        if found.tight:
+        if found.tight and not self.lazy:
             raise _out_of_range(x, size, found, _culprit(builder, index))
         safe = builder.elemwise(at.clip, index, -size, size - 1)
         demand = f"as an index, it must select one of {size} entries"

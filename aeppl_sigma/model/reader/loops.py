@@ -184,6 +184,7 @@ class Loops:
         stacked = isinstance(maker(update), MakeVector) and shape == [len(update.owner.inputs)]
         taps: list[dict[int, Tensor]] = [{} for _ in range(shape[0] if stacked else 1)]
         for lag, tap in old.items():
+            self.draws.specialiser.chosen[tap] = "uint" in tap.dtype  # it may start as a literal
             example, dtype = builder.examples.value(start)[-lag], wide(tap.dtype)
             for own, value in zip(taps, example if stacked else [example]):
                 own[lag] = builder.placeholder(np.shape(value), dtype, Kind.LATENT, value, None)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.reader.builder import Builder, Kind
 from aeppl_sigma.model.reader.walks import maker, postorder
@@ -43,6 +44,13 @@ def hull(*ranges: Range) -> Range:
 def range_of_array(array: Any) -> Range:
     array = np.asarray(array)
     return Range(float(array.min()), float(array.max()), True) if array.size else Range(0, 0)
+
+
+def limits_of(dtype: str) -> tuple[int, int]:
+    """The least and the largest value of this dtype that we can hold."""
+    if dtype == "bool":
+        return 0, 1
+    return np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
 
 
 def _is_point(x: Range) -> bool:
@@ -100,7 +108,7 @@ def _operands(x: Variable) -> list[Variable]:
     op = maker(x)
     if x.dtype == "bool":
         return []
-    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc, Sum, CumOp)):
+    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc, Sum, CumOp, Narrow)):
         return x.owner.inputs[:1]
     if isinstance(op, WRITES):
         return x.owner.inputs[:2] if op.set_instead_of_inc else []
@@ -157,6 +165,10 @@ class Ranges:
         if type(op) in _SCALAR_RULES:
             return _SCALAR_RULES[type(op)](*operands)
         whole = hull(*operands)
+        if isinstance(op, Narrow):
+            if "int" in op.dtype and whole.within(*limits_of(op.dtype)):
+                return whole
+            return Range(*limits_of(op.dtype)) if "int8" in op.dtype else Range()
         if isinstance(op, CumOp) and op.mode != "add":
             return Range()
         if isinstance(op, (Sum, CumOp)):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
@@ -71,6 +72,7 @@ class _Reader:
         self.named = {per_step(v) for v in source.names if v not in source.unnamed}
         self.exposed = source.exposed(surely=False)
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
+        self.specialiser.exposed = self.exposed
         self.first_steps = first_steps(scored)
         self.read_by_entry = read_by_entry(scored)
         self.loops = Loops(
@@ -84,12 +86,14 @@ class _Reader:
 
     def read(self) -> Model:
         source, specialiser = self.source, self.specialiser
-        specialiser.run(source.order, self.new)
+        specialiser.run(source.roots, self.new)
         terms = []
         for key in source.order:
             if key in self.data:
-                own = self.new[key], self.data.pop(key), self.known[key]
-                terms += observe(self.draws, source.names[key], *own)
+                x, data = self.new[key], self.data.pop(key)
+                if "float" in key.dtype and specialiser.rounds(key, x):
+                    data = self.builder.elemwise(Narrow(key.dtype), data)
+                terms += observe(self.draws, source.names[key], x, data, self.known[key])
         potentials = specialiser.run(source.flatten(source.potentials), self.new)
         for number, (old, new) in enumerate(zip(source.potentials, potentials)):
             name = old.name or f"potential {number}"

@@ -9,9 +9,10 @@ from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.model.reader.flat import Flattener, Loop, is_draw, per_step
-from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
+from aeppl_sigma.model.reader.walks import arguments, forgetting, is_rng, maker, postorder
 
 import aesara.tensor as at
+from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.shape import Shape, Shape_i
@@ -66,8 +67,8 @@ class Source:
         Each random, observed, reported or named variable, under a name of its own.
     random : list of str
         The names among those that a summary lists.
-    order : list of Variable
-        The flat graph, parents first.
+    roots, order : list of Variable
+        The flat graph: what was asked for, and all of it, parents first.
     """
 
     def __init__(
@@ -81,8 +82,8 @@ class Source:
         self.reported, self.observed, self.given = map(_tensors, (reported, observed, given))
         self.potentials = [_potential(term) for term in potentials]
         self.boundary = dict(zip(self.flatten(self.given), self.given))
-        roots = self.flatten([*self.observed, *self.reported, *self.potentials])
-        reached = postorder(roots, arguments, self.boundary)
+        self.roots = self.flatten([*self.observed, *self.reported, *self.potentials])
+        reached = postorder(self.roots, arguments, self.boundary)
         # A loop is read as a whole, so all that it makes belongs to the model.
         whole = (v.owner.outputs if isinstance(maker(v), Loop) else [v] for v in reached)
         self.order = [*dict.fromkeys(v for group in whole for v in group if v not in self.boundary)]
@@ -102,6 +103,7 @@ class Source:
         self.unnamed: set[Variable] = set()
         self._name_variables()
         self._check_keys()
+        self._check_generators()
 
     def name_of(self, variable: Variable) -> str:
         """The name under which `variables` lists this variable, or else a description."""
@@ -193,6 +195,27 @@ class Source:
                 )
             if count > 1:
                 raise ModelError(f"Two keys of `realized` are the same draw, {self.names[key]!r}.")
+
+    def _check_generators(self) -> None:
+        first: dict[Any, Variable] = {}
+        loops = [op for x in self.order if isinstance(op := maker(x), Loop)]
+        for loop in loops:
+            loops += {op for x in loop.results if isinstance(op := maker(x), Loop)} - {*loops}
+        for x in [*self.order, *(x for loop in loops for x in loop.results)]:
+            for rng in filter(is_rng, x.owner.inputs if x.owner else ()):
+                if (other := first.setdefault(_state(rng), x)).owner is not x.owner:
+                    names = " and ".join(repr(self.name_of(v)) for v in (other, x))
+                    raise ModelError(
+                        f"{names} use the same random numbers, as they share a generator or a "
+                        "seed, so they are not independent. Draw both from one `RandomStream`."
+                    )
+
+
+def _state(rng: Variable) -> Any:
+    if not isinstance(rng, SharedVariable):
+        return rng
+    g = rng.get_value(borrow=True)
+    return repr(g.bit_generator.state) if hasattr(g, "bit_generator") else rng
 
 
 def _is_tensor(variable: Any) -> bool:

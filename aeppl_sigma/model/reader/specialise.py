@@ -5,11 +5,16 @@ from functools import singledispatchmethod
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.numpy_ops import MATRIX_OPS, Narrow
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.reader.branches import Branches
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
+from aeppl_sigma.model.reader.dtypes import ChosenDtypes
+from aeppl_sigma.model.reader.flat import Loop
 from aeppl_sigma.model.reader.lookups import Lookups
+from aeppl_sigma.model.reader.ranges import limits_of
 from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.model.vectorize import register
 
@@ -26,6 +31,7 @@ from aesara.tensor import basic, extra_ops
 from aesara.tensor.blas import BatchedDot
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape, Unbroadcast
+from aesara.tensor.slinalg import Cholesky
 from aesara.tensor.sort import ArgSortOp, SortOp, TopKOp
 from aesara.tensor.type import DenseTensorType, TensorType
 from aesara.tensor.type_other import MakeSlice
@@ -48,6 +54,8 @@ _SHAPING_INPUTS: dict[type, slice] = {
 }
 """The inputs whose values decide the shapes of the outputs, for Ops without a rule."""
 
+_COPYING = (*READS, DimShuffle, IfElse, Loop, Reshape, aes.Switch, basic.Alloc, basic.Join)
+
 
 class Specialiser:
     """Rebuilds graphs with a `Builder`.
@@ -56,11 +64,15 @@ class Specialiser:
     ----------
     special
         Rules that come before the general ones, by the class of the Op.
+    exposed
+        The variables whose law an observed one may be derived from.
     """
 
     def __init__(self, builder: Builder) -> None:
         self.builder, self.lookups = builder, Lookups(builder)
         self.special: dict[type, Rule] = {}
+        self.exposed: set[Variable] = set()
+        self.chosen = ChosenDtypes()
 
     def run(self, outputs: Iterable[Variable], new: dict[Variable, Any]) -> list[Any]:
         """`outputs`, rebuilt. `new` holds what has been already, and gains the rest."""
@@ -69,7 +81,9 @@ class Specialiser:
         def parents(variable: Variable) -> list[Variable]:
             return [] if variable in own else arguments(variable)
 
-        for variable in postorder(outputs, parents, new):
+        order = postorder(outputs, parents, new)
+        branches = Branches(self, outputs, [v for v in order if v not in own], new)
+        for variable in order:
             if variable in new:
                 continue
             if variable in own or variable.owner is None:
@@ -77,8 +91,9 @@ class Specialiser:
                 continue
             node = variable.owner
             inputs = [v if is_rng(v) else new[v] for v in node.inputs]
-            for old, result in zip(node.outputs, self._guarded(node, inputs)):
+            for old, result in zip(node.outputs, branches.compute(node, inputs)):
                 new.setdefault(old, result)
+        branches.finish()
         return [new[variable] for variable in outputs]
 
     def adopt(self, expression: Tensor) -> Tensor:
@@ -94,12 +109,17 @@ class Specialiser:
         result.name = variable.name
         return result
 
-    def _guarded(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+    def compute(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        """The outputs of `node` on these inputs."""
+        rules = (rule for kind, rule in self.special.items() if isinstance(node.op, kind))
+        rule = next(rules, self.general)
         try:
-            for kind, rule in self.special.items():
-                if isinstance(node.op, kind):
-                    return rule(node, inputs)
-            return self.general(node, inputs)
+            if isinstance(node.op, extra_ops.CumOp) and "float" not in inputs[0].dtype:
+                return [self._running_total(node, inputs[0], rule)]
+            results = rule(node, inputs)
+            if isinstance(maker(node.outputs[0]), _COPYING):
+                return results
+            return [self._narrowed(old, x) for old, x in zip(node.outputs, results)]
         except ModelError:
             raise
         except (AssertionError, IndexError, TypeError, ValueError) as error:
@@ -110,6 +130,45 @@ class Specialiser:
                 f"Cannot compute {f'{result!r} = ' if result else ''}{node.op} of {described}: "
                 f"{error}"
             ) from error
+
+    def is_continuous(self, x: Variable) -> bool:
+        """Whether `x` is computed from a real-valued latent through floats alone."""
+
+        def varies(v: Variable) -> bool:
+            return "float" in getattr(v, "dtype", "") and self.builder.kind(v) == Kind.LATENT
+
+        reached = postorder(filter(varies, [x]), lambda v: filter(varies, arguments(v)))
+        return any(v.owner is None for v in reached)
+
+    def rounds(self, old: Variable, x: Tensor) -> bool:
+        """Whether `x`, which stands for `old`, takes only values of the narrow dtype of `old`."""
+        # A continuous variable would lose its density, for a change in its eighth digit.
+        return self.chosen[old] and not (old.dtype == "float32" and self.is_continuous(x))
+
+    def _narrowed(self, old: Variable, x: Tensor) -> Tensor:
+        if not self.rounds(old, x):
+            return x
+        if old.dtype == "uint64":
+            self._require_fit(old, x, "a uint64 must stay from 0 to 2**63; cast it to int64")
+        elif "float" in old.dtype or not self.lookups.ranges(x).within(*limits_of(old.dtype)):
+            return self.builder.elemwise(Narrow(old.dtype), x)
+        return x
+
+    def _require_fit(self, old: Variable, x: Tensor, demand: str) -> None:
+        low, high = limits_of(old.dtype)
+        if not self.lookups.ranges(x).within(low, high):
+            holds = self.builder.elemwise(at.eq, x, self.builder.elemwise(at.clip, x, low, high))
+            self.builder.require(old.name or str(maker(old)), Check(holds, demand))
+
+    def _running_total(self, node: Apply, x: Tensor, rule: Rule) -> Tensor:
+        (old,), (total,) = node.outputs, rule(node, [self.builder.cast(x, "int64")])
+        if self.chosen[old] or (old.dtype == "bool" and node.op.mode == "add"):
+            demand = (
+                f"a `cumsum` or `cumprod` of {old.dtype} must fit that dtype, since Aesara's C and "
+                'Python code disagree beyond it; apply `.astype("int64")` first'
+            )
+            self._require_fit(old, total, demand)
+        return self.builder.cast(total, wide(old.dtype))
 
     def general(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         """The outputs of `node` by the rule for its Op."""
@@ -130,6 +189,19 @@ class Specialiser:
             op = basic.ARange(wide(op.dtype))
         return self.builder.apply(op, inputs)
 
+    @register(_rule, *MATRIX_OPS)
+    def _matrix_op(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        builder = self.builder
+        inputs = [builder.cast(x, wide("float64")) if hasattr(x, "dtype") else x for x in inputs]
+        results = builder.apply(op, inputs)
+        if getattr(op, "on_error", "raise") == "raise":
+            finite = builder.elemwise(at.lt, builder.elemwise(at.abs, results[0]), np.inf)
+            holds = builder.apply(at.math.All(), [finite])[0]
+            name = node.inputs[0].name or node.outputs[0].name or type(op).__name__
+            demand = "positive definite" if isinstance(op, Cholesky) else "not singular"
+            builder.require(name, Check(holds, f"the matrix must be finite and {demand}"))
+        return results
+
     @register(_rule, Elemwise, aes.ScalarOp)
     def _elemwise(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         builder, op = self.builder, getattr(op, "scalar_op", op)
@@ -143,6 +215,12 @@ class Specialiser:
             return [builder.broadcast(result, shape) for result in results]
         if isinstance(op, aes.Second):
             return [builder.broadcast(inputs[1], np.broadcast_shapes(*map(builder.shape, inputs)))]
+        whole = isinstance(op, aes.Pow) and "int" in node.outputs[0].dtype
+        if whole and self.lookups.ranges(inputs[1]).low < 0:
+            demand = "the power of an integer must not be negative; make the base a float"
+            holds = builder.elemwise(at.ge, inputs[1], 0)
+            builder.require(node.outputs[0].name or "a power", Check(holds, demand))
+            inputs = [inputs[0], builder.elemwise(at.maximum, inputs[1], 0)]
         return builder.scalar_op(op, inputs)
 
     @_rule.register
@@ -217,18 +295,30 @@ class Specialiser:
         index = self.lookups.index_of(index)
         return [self.lookups.read(choices, [index, *(other[0] for other in others)])]
 
+    @_rule.register
+    def _permute(
+        self, op: basic.PermuteRowElements, node: Apply, inputs: Inputs
+    ) -> Sequence[Variable]:
+        x, order, inverse = inputs  # `make_node` would take any tensor for `inverse=True`
+        order = at.argsort(order) if inverse.data else order
+        rows = np.ogrid[tuple(map(slice, self.builder.shape(x)))][:-1]
+        return [self.lookups.read(x, [*rows, self.lookups.index_of(self.adopt(order))])]
+
     @register(_rule, at.math.MatMul, BatchedDot)
     def _matmul(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:
         builder, (a, b) = self.builder, inputs
         batch = int(isinstance(op, BatchedDot))
+        # NumPy works in the dtype of the factors, whichever the node declares.
+        like = at.mul(*(x.flatten()[0] for x in node.inputs))
         if not batch and max(a.ndim, b.ndim) <= 2:
-            return builder.apply(at.math.Dot(), inputs)
+            return [self._narrowed(like, builder.apply(at.math.Dot(), inputs)[0])]
         rows, columns = a.ndim > 1 + batch, b.ndim > 1 + batch
         if builder.shape(a)[-1] != builder.shape(b)[-1 - columns]:
             raise ValueError("the inner lengths differ")
         b = builder.pad(b, rows, after=b.ndim - 1 - columns)
         product = builder.elemwise(at.mul, builder.pad(a, 0, columns), b)
-        return builder.apply(at.math.Sum(axis=product.ndim - 1 - columns), [product])
+        (total,) = builder.apply(at.math.Sum(axis=product.ndim - 1 - columns), [product])
+        return [self._narrowed(like, builder.cast(total, product.dtype))]
 
     @_rule.register
     def _split(self, op: basic.Split, node: Apply, inputs: Inputs) -> Sequence[Variable]:
@@ -245,7 +335,7 @@ class Specialiser:
             (x,) = inputs
             target = wide(op.dtype or x.dtype)
             x = self.builder.cast(x, target) if "float" in target else x
-            return self.builder.apply(type(op)(axis=op.axis), [x])
+            return [self.builder.cast(*self.builder.apply(type(op)(axis=op.axis), [x]), target)]
         return self.builder.apply(op, inputs)
 
     @_rule.register

@@ -6,6 +6,7 @@ from functools import reduce
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.laws import Bernoulli, Censored, Law, Truncated, elementwise, maps
 from aeppl_sigma.model.laws.base import NoDistributionFunction
 from aeppl_sigma.model.laws.intervals import Rounded
@@ -80,6 +81,8 @@ def _merged_clips(draws: Draws, steps: Sequence[Step]) -> list[Step]:
 def _law_after(draws: Draws, law: Law, step: Step) -> Law:
     if isinstance(step.op, _COMPARISONS):
         return _threshold(law, step)
+    if step.op == Narrow("int32") and not range_of(draws.builder, law, template_of(law)).finite:
+        return law  # a count has no mass to speak of 2**32 away from its value
     result = elementwise(step.op, law, step.position, step.others)
     if result is None or (isinstance(step.op, aes.Mul) and _may_vanish(draws, law, step.others)):
         raise NoDensity(f"of its Op `{step.op}`")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce, singledispatch
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import Narrow, NodeFunction, for_node, numpy_function
 from aeppl_sigma.ops.fusion.arrays import functions
 from aeppl_sigma.ops.jax.contract import JaxRunner, erfcx
 
@@ -30,7 +30,30 @@ from jax.scipy import special
 @singledispatch
 def jax_form(op: Op, node: Apply) -> NodeFunction:
     """The function that JAX traces for a node. Shapes and slices reach it as NumPy values."""
-    return jax_funcify(op, node=node)
+    try:
+        return jax_funcify(op, node=node)
+    except NotImplementedError:
+        return _on_host(op, node)
+
+
+def _on_host(op: Op, node: Apply) -> NodeFunction:
+    """For what JAX lacks: a call back to NumPy, with shapes from a trial on zeros."""
+    function = numpy_function(op, node)
+    dtypes = [jax.dtypes.canonicalize_dtype(output.dtype) for output in node.outputs]
+
+    def call(*values: Any) -> list[Any]:
+        traced = {i: x for i, x in enumerate(values) if isinstance(x, jax.Array)}
+
+        def run(arrays: dict[int, Any]) -> list[np.ndarray]:
+            arguments = (np.array(arrays[i]) if i in arrays else x for i, x in enumerate(values))
+            with np.errstate(all="ignore"):
+                result = function(*arguments)
+            return list(map(np.asarray, result if node.nout > 1 else [result], dtypes))
+
+        trial = run({i: np.zeros(x.shape, x.dtype) for i, x in traced.items()})
+        return jax.pure_callback(run, trial, traced, vmap_method="sequential")
+
+    return for_node(call, node)
 
 
 def _ints(values: Any) -> tuple[int, ...]:
@@ -75,20 +98,21 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
 }
 
 
-def _scalar_function(op: aes.ScalarOp) -> NodeFunction:
+def _scalar_function(op: aes.ScalarOp) -> NodeFunction | None:
     if type(op) in _SCALAR_FUNCTIONS:
         return _SCALAR_FUNCTIONS[type(op)]
+    if isinstance(op, Narrow):  # without the barrier, XLA may skip a rounding
+        return lambda x: jax.lax.optimization_barrier(x.astype(op.dtype)).astype(x.dtype)
     name = (getattr(op, "nfunc_spec", None) or ("",))[0]
     library = special if name.startswith("scipy.special.") else jnp
-    function = getattr(library, name.rpartition(".")[2], None)
-    if function is None:
-        raise NotImplementedError(f"JAX has no form of {op}.")
-    return function
+    return getattr(library, name.rpartition(".")[2], None)
 
 
 @jax_form.register
 def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
     function, dtype = _scalar_function(op.scalar_op), node.outputs[0].dtype
+    if function is None:
+        return _on_host(op, node)
     if isinstance(op.scalar_op, (aes.Switch, aes.Second)):
         return function
     # JAX would take the log of an int8 in float32.

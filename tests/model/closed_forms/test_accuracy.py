@@ -2,7 +2,6 @@
 
 import aeppl_sigma as sg
 
-import aesara
 import aesara.tensor as at
 import mpmath
 import numpy as np
