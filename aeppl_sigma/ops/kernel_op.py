@@ -43,12 +43,12 @@ class KernelOp(Op):
 
     def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
         raise NoDerivative(
-            f"{self} has no gradient. For second derivatives of a log evidence, take differences "
-            "of its gradient."
+            f"{type(self).__name__} has no gradient here. For second derivatives of a log "
+            "evidence, take differences of its gradient."
         )
 
     def R_op(self, inputs: Any, eval_points: Any) -> list[Any]:
-        raise NoDerivative(f"{self} has no forward-mode derivative. Use `aesara.grad`.")
+        raise NoDerivative(f"{type(self).__name__} has no forward-mode derivative. Use `aesara.grad`.")
 
     def fastest_form(self, node: Apply) -> NodeFunction:
         """The native form where it can be built, and otherwise the NumPy form."""

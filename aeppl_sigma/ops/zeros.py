@@ -99,8 +99,9 @@ def _drop_one_sided(fgraph: Any, node: Apply) -> list[Variable]:
     return node.inputs[:1]
 
 
+# After JAX has taken over its graphs, which it may yet differentiate.
 optdb.register(
-    "aeppl_sigma_one_sided", in2out(_drop_one_sided), "fast_run", "fast_compile", position=0.003
+    "aeppl_sigma_one_sided", in2out(_drop_one_sided), "fast_run", "fast_compile", position=0.007
 )
 
 

@@ -16,7 +16,7 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.probabilities import probabilities_of
 
 import numpy as np
-from aesara.gradient import DisconnectedType, grad_not_implemented
+from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.var import TensorVariable
 
@@ -211,17 +211,14 @@ class ChainOp(KernelOp):
         return [[x.dtype.startswith("float")] * node.nout for x in node.inputs]
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
-        floats = [i for i, x in enumerate(inputs) if x.dtype.startswith("float")]
-        gradients = [DisconnectedType()() for _ in inputs]
-        why = "Only the log evidence of a chain has a gradient, and only a first one."
-        for i in floats:
-            gradients[i] = grad_not_implemented(self, i, inputs[i], why)
         others = [g for g in cotangents[1:] if not isinstance(g.type, DisconnectedType)]
-        if self.query == "forward" and not others:
-            wanted = tuple(i - 1 for i in floats if not isinstance(inputs[i], Constant))
-            op = ChainOp(self.form, "backward", wanted)
-            for i in floats:
-                gradients[i] = inputs[i].zeros_like()
-            for i, gradient in zip(wanted, op(*inputs, *outputs, cotangents[0], return_list=True)):
-                gradients[i + 1] = gradient
-        return gradients
+        if self.query != "forward" or others:
+            return self.grad(inputs, cotangents)
+        floats = [i for i, x in enumerate(inputs) if x.dtype.startswith("float")]
+        wanted = tuple(i - 1 for i in floats if not isinstance(inputs[i], Constant))
+        op = ChainOp(self.form, "backward", wanted)
+        found = dict(zip(wanted, op(*inputs, *outputs, cotangents[0], return_list=True)))
+        return [
+            found.get(i - 1, x.zeros_like()) if i in floats else DisconnectedType()()
+            for i, x in enumerate(inputs)
+        ]
