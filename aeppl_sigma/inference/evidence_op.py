@@ -12,6 +12,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Backend, Host, Traced
 from aeppl_sigma.inference.lattice.core import Dependence
+from aeppl_sigma.inference.lattice.impossible import require_range
 from aeppl_sigma.inference.lattice.integral import Integral
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.methods import Method
@@ -111,6 +112,8 @@ class _Runner:
                 pass  # data that index out of range, which the checks below will name
         if results is None or not results[0]:
             results = self._check_and_run(shapes, values)
+        if float(results[1]) == -np.inf and self.checked:
+            require_range(self._plans[shapes][0].design.core, values)
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
 

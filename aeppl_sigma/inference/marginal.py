@@ -140,11 +140,16 @@ class FiniteMarginal(Marginal):
 
     @cached_property
     def mean(self) -> Any:  # type: ignore[override]
-        return read_only(self.probs @ self._values.astype(self.probs.dtype))
+        # Far from zero, the rounding of the probabilities' total would count for more than the sd.
+        values = self._values.astype(self.probs.dtype)
+        origin = np.clip(0, values.min(), values.max()) if len(values) else 0
+        mean = self.probs @ (values - origin)
+        return read_only(mean + origin if origin else mean)
 
     @cached_property
     def sd(self) -> Any:  # type: ignore[override]
         deviations = self._values - np.asarray(self.mean)[..., None]
+        deviations -= np.einsum("...k,...k->...", self.probs, deviations)[..., None]  # its rounding
         return read_only(np.sqrt((self.probs * deviations**2).sum(-1)))
 
     @cached_property

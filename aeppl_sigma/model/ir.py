@@ -246,10 +246,13 @@ class Conditional(ABC):
         The sites of those latents.
     how
         For the plan, such as ``"Gaussian elimination"``.
+    is_optional
+        Whether the model still has a density without it, so that a lattice could take its place.
     """
 
     sites: tuple[Site, ...]
     how: str
+    is_optional = True
 
     @abstractmethod
     def moments(self, expression: TensorVariable) -> tuple[TensorVariable, TensorVariable] | None:

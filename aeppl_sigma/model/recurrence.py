@@ -8,7 +8,7 @@ from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.model.indexing import padded, pinned
 from aeppl_sigma.model.ir import Examples, Model, Site, State, Term
-from aeppl_sigma.model.laws import Normal
+from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.vectorize import batch_rule, broadcast, common_size, vectorize
 from aeppl_sigma.ops.recurrence import Recurrence
 
@@ -132,7 +132,7 @@ def as_sites(model: Model) -> tuple[Model, dict[Variable, Tensor]]:
     added = [
         Site(
             f"state {number}.{output.index}",
-            Normal(mean, 0),
+            Noiseless(mean, 0),
             changes[output],
             changes[output],
             time_axis=0,

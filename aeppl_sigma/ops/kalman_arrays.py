@@ -14,6 +14,9 @@ from aeppl_sigma.ops.gaussian_arrays import Arrays, triangularize, variance_of
 
 import numpy as np
 
+# A datum with a smaller sd may owe it to a variance that underflowed.
+_LEAST_SD = 1e-150
+
 
 class Goal(IntEnum):
     """What to compute from a batch of chains."""
@@ -112,6 +115,7 @@ class Filter:
             joint = xp.concatenate([xp.concatenate(row, 2) for row in rows], 1)
             r = triangularize(arrays, joint[..., None], k + 2 * d)[0][..., 0]
             scales = abs(xp.diagonal(r[:, :k, :k], 0, 1, 2))
+            scales = xp.where(scales > _LEAST_SD, scales, 0)
             usable = ((scales > 0).all(1) & xp.isfinite(r).all((1, 2)))[:, None, None]
             whiten = xp.linalg.inv(xp.where(usable, r[:, :k, :k], xp.eye(k))) * seen[:, :, None]
             white = _times(model.data[t] - _times(predicted, design), whiten)

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.lattice.averages import Estimate, average
 from aeppl_sigma.inference.lattice.draws import Draws, complete, draw_lattice, resample
+from aeppl_sigma.inference.lattice.impossible import require_range
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.moments import Moments, discrete_predictions, moments_of
 from aeppl_sigma.inference.lattice.proposal import effective_size, normalised
@@ -44,6 +45,7 @@ _TAIL_CELLS, _TAIL_ROWS = 5e7, 8000
 """The work that quantiles may spend on new rows, and how many effective ones they could use."""
 
 _DRAW_CELLS = 1e7
+_LEAST_SD = 1e-152
 
 
 class Answers:
@@ -166,7 +168,7 @@ class Answers:
             build = partial(readout_for, layout, moments, belief_of, finite)
             try:
                 readout = layout.cached((kind, *moments.parts, finite), build)
-                return readout and self._with_bias(self._average(layout, [readout])[0])
+                return readout and self._in_range(self._average(layout, [readout])[0])
             except TooManyStates:
                 continue
             except TooLarge:
@@ -178,6 +180,13 @@ class Answers:
         room = max(_JOINT_CELLS / len(self.solution.log_weights), 8 * layout.cells)
         key = ("joint cells", *expressions)
         return layout.cached(key, partial(_joint_cells, layout, expressions)) <= room
+
+    def _in_range(self, estimate: Estimate) -> Estimate:
+        """With its bias, unless a variance has overflowed or underflowed for the model's units."""
+        sd = estimate.sd
+        if estimate.states is None and (((sd > 0) & (sd < _LEAST_SD)) | (sd == np.inf)).any():
+            require_range(self.core, self.values)
+        return self._with_bias(estimate)
 
     def _with_bias(self, estimate: Estimate) -> Estimate:
         return replace(estimate, error=self.solution.error_of(estimate))

@@ -4,25 +4,56 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.errors import ImpossibleEvidence
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.lattice.core import Core
 from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.recurrence import invariants
 
 import numpy as np
+from aesara.graph.basic import Constant
+
+_NORMAL_FAMILIES = ("normal", "multivariate_normal", "lognormal")
+# The square of a product of three numbers within these bounds is in range.
+_EXTREME = 1e50
 
 
 def impossible(core: Core, values: Sequence[Any], where: str = "") -> ImpossibleEvidence:
-    """The error that names a datum outside its support if there is one, and else all the data."""
+    """The error that names a datum outside its support if there is one, and else all the data.
+
+    It raises `ModelError` instead where overflow is the likelier cause.
+    """
     observed = [site for site in core.model.sites if site.observed]
     for site in observed:
         if fault := _outside_support(core, site, values):
             return ImpossibleEvidence(f"{site.name!r} has probability zero{where}: {fault}.")
+    require_range(core, values)
     tried = " at every particle that was tried" if core.continuous else ""
     names = ", ".join(repr(site.name) for site in observed[:8]) or "the potentials"
     return ImpossibleEvidence(
         f"The values of {names} have probability zero{where}{tried}. Check that they lie in their "
         "variables' supports, and agree with each other."
     )
+
+
+def require_range(core: Core, values: Sequence[Any]) -> None:
+    """For a result that overflowed or vanished, raise `ModelError` if the units explain it."""
+    inputs = dict(zip(core.model.inputs, values))
+    normal = [site for site in core.model.sites if site.law.family in _NORMAL_FAMILIES]
+    parents = core.ancestors(*(param for site in normal for param in site.law.params))
+    for site in (*normal, *(site for site in parents if not site.law.discrete)):
+        roots = [site.value, *site.law.params]
+        constants = [x for x in leaves(roots) if isinstance(x, Constant)]
+        for x in (*invariants(roots, core.site_of), *constants):
+            if "float" not in getattr(x, "dtype", ""):
+                continue
+            sizes = np.abs(value_of(x, inputs))
+            size = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+            if size and not 1 / _EXTREME < size < _EXTREME:
+                raise ModelError(
+                    f"The data or parameters of {site.name!r} have a size of {size:.3g}, and a "
+                    "variance or a density leaves the range of floating point. Change their units."
+                )
 
 
 def _outside_support(core: Core, site: Site, values: Sequence[Any]) -> str | None:

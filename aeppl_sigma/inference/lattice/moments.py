@@ -15,7 +15,7 @@ from aeppl_sigma.model.laws import Law, MvNormal, Normal
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Variable
+from aesara.graph.basic import Apply, Variable
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.shape import Reshape
@@ -139,15 +139,22 @@ class _Prediction:
         mean, variance = (at.alloc(as_float(x), *shape_of(site)) for x in known)
         if expression is latent:
             return mean, variance
-        if not self._scales_entries(expression, latent):
+        if (path := self._path(expression, latent)) is None:
             return None
+        # What is added on the way would only round the difference below.
+        bare = latent
+        for node, position in reversed(path):
+            adds = isinstance(getattr(node.op, "scalar_op", None), (aes.Add, aes.Sub))
+            inputs = [at.zeros_like(x) if adds else x for x in node.inputs]
+            inputs[position] = bare
+            bare = node.clone_with_new_inputs(inputs).outputs[0]
         zero = as_float(np.zeros(shape_of(site)))
-        values = [mean, zero, at.sqrt(variance)]
-        middle, base, moved = (graphs.replace([expression], {latent: x})[0] for x in values)
-        return middle, at.square(moved - base)
+        base, moved = (graphs.replace([bare], {latent: x})[0] for x in (zero, at.sqrt(variance)))
+        return graphs.replace([expression], {latent: mean})[0], at.square(moved - base)
 
-    def _scales_entries(self, expression: Variable, latent: Variable) -> bool:
-        """Whether each element is affine in one entry of `latent` at most."""
+    def _path(self, expression: Variable, latent: Variable) -> list[tuple[Apply, int]] | None:
+        """The nodes and inputs down to `latent`, if each element is affine in one entry at most."""
+        path = []
         while expression is not latent:
             node = expression.owner
             paths = [i for i, x in enumerate(node.inputs) if latent in self.core.reads(x)]
@@ -160,6 +167,7 @@ class _Prediction:
             )
             piles_up = isinstance(node.op, indexing.WRITES) and not node.op.set_instead_of_inc
             if len(paths) != 1 or not linear or piles_up:
-                return False
+                return None
+            path.append((node, paths[0]))
             expression = node.inputs[paths[0]]
-        return True
+        return path

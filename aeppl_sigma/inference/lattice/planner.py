@@ -177,7 +177,7 @@ def design_for(
         return Design(Core(model, closed_forms=False, whole=True), [], memory)
     core = Core(model, closed_forms=not isinstance(method, Lattice))
     shared = _obviously_global(core)
-    if core.conditionals and _dimension(core, shared) > _ALL_GLOBAL:
+    if _has_optional_closed_form(core) and _dimension(core, shared) > _ALL_GLOBAL:
         # Summing out a common mean ties together latents that were independent given it.
         other = _without_last_closed_form(core)
         if _dimension(other, fewer := _obviously_global(other)) < _dimension(core, shared):
@@ -204,7 +204,7 @@ def design_for(
             names = {block.name for block in getattr(error, "blocks", ())}
             culprits = [site for site in design.local if site.name in names]
             if not culprits or _dimension(core, [*shared, _smallest(core, culprits)]) > MAX_GLOBAL:
-                if not core.conditionals:
+                if not _has_optional_closed_form(core):
                     _check_reach(core, [*shared, *culprits])
                     raise
                 # A closed form can tie together the plate of latents that it depends on.
@@ -213,6 +213,10 @@ def design_for(
                 continue
         chosen = {*shared, _smallest(core, culprits)}
         shared = [site for site in core.continuous if site in chosen]
+
+
+def _has_optional_closed_form(core: Core) -> bool:
+    return bool(core.conditionals) and core.conditionals[-1].is_optional
 
 
 def _without_last_closed_form(core: Core) -> Core:

@@ -11,6 +11,7 @@ from aeppl_sigma.inference.lattice.draws import Draws
 from aeppl_sigma.inference.lattice.states import bind_states
 from aeppl_sigma.model.indexing import padded
 from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.lifting import Lifted, Lifter, tabulate
 from aeppl_sigma.ops import compile_graph
 
@@ -54,7 +55,9 @@ class Predictive:
             predicted[:, origin[own]] = fresh[:, own]
             if site.data is data:
                 predicted[:] = fresh.reshape(self.count, -1)
-            if law.event_ndim and not own.all():
+            if isinstance(law, Noiseless):  # given the latents, it has no density
+                density = constant(np.full(own.shape, np.nan))
+            elif law.event_ndim and not own.all():
                 density = law.masked_log_density(site.value, constant(own))
             else:
                 density = self.answers.core.density(site)

@@ -91,11 +91,16 @@ def chain_form(tracer: Tracer, equations: Sequence[Equation]) -> ChainForm | Non
     """The equations as a state-space model, if they are one."""
     unknown = [equation for equation in equations if _is_unknown(equation, tracer)]
     chains = [equation for equation in unknown if equation.site.time_axis == 0]
+    plates = [equation for equation in unknown if equation.value.ndim > equation.is_vector]
+    if not chains and any(equation.is_constraint for equation in equations):
+        # Independent noise is a series too, if data read it at fixed lags, as in a moving average.
+        longest = max((equation.value.shape[0] for equation in plates), default=0)
+        chains = [equation for equation in plates if equation.value.shape[0] == longest]
     lengths = {equation.value.shape[0] for equation in chains}
     if len(lengths) != 1 or tracer.log_jacobian or len(unknown) == len(equations):
         return None
     # A latent as long as the chain is a series too, unless that length is a coincidence.
-    aligned = [e for e in unknown if e.value.ndim > e.is_vector and e.value.shape[0] in lengths]
+    aligned = [equation for equation in plates if equation.value.shape[0] in lengths]
     for moving in [chains] if aligned == chains else [aligned, chains]:
         with suppress(NotAChain):
             return ChainForm(tracer, equations, moving)

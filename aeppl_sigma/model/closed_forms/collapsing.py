@@ -7,6 +7,7 @@ from dataclasses import replace
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.model.closed_forms.chain_form import chain_form
 from aeppl_sigma.model.closed_forms.conjugate import conjugate
+from aeppl_sigma.model.closed_forms.constraints import rank_checks
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, traced
 from aeppl_sigma.model.closed_forms.kalman import KalmanConditional
@@ -17,7 +18,7 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
 from aeppl_sigma.model.ir import Conditional, Model, Site, Term
-from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.laws import Check, Noiseless
 from aeppl_sigma.model.recurrence import as_sites
 
 import numpy as np
@@ -25,6 +26,8 @@ from aesara.graph.basic import Variable
 
 # A step with more states or data than this is mostly zeros, which sparse elimination skips.
 _MAX_STEP = 64
+# The same for independent noise that data read at fixed lags.
+_MAX_WINDOW = 16
 
 
 def collapse(
@@ -43,8 +46,8 @@ def collapse(
     opened, aliases = as_sites(model)
     step = _Collapse(Structure(opened, aliases), skip)
     step.gaussian_parts()
-    # Computed states have no density, so they pass as latents only if the filter takes them all.
-    if step.structure.reads(*aliases) & ~step.filtered:
+    # Computed states have no density, so they pass as latents only if they all go.
+    if step.structure.reads(*aliases) & ~step.gone:
         step = _Collapse(Structure(model), skip)
         step.gaussian_parts()
     step.single_latents()
@@ -53,15 +56,17 @@ def collapse(
 
 def _gaussian(tracer: Tracer, equations: Sequence[Equation]) -> GaussianConditional:
     form = chain_form(tracer, equations)
-    is_small = form is not None and max(form.layout.d, form.layout.k) <= _MAX_STEP
-    if form is not None and (is_small or any(equation.is_singular for equation in equations)):
+    limit = _MAX_STEP if any(e.site.time_axis == 0 for e in equations) else _MAX_WINDOW
+    is_small = form is not None and max(form.layout.d, form.layout.k) <= limit
+    is_singular = any(e.is_singular and not e.is_constraint for e in equations)
+    if form is not None and (is_small or is_singular):
         with suppress(NotAChain):
             return KalmanConditional(tracer, equations, form)
     return GaussianConditional(tracer, equations)
 
 
 class _Collapse:
-    """The closed forms found so far. `filtered` are the latents that a Kalman filter took."""
+    """The closed forms found so far. `gone` are the latents that they took."""
 
     def __init__(self, structure: Structure, skip: Iterable[Variable]) -> None:
         self.model, self.structure = structure.model, structure
@@ -69,7 +74,8 @@ class _Collapse:
         self._absorbed: set[Site] = set()
         self._terms = list(self.model.terms)
         self._singular: set[str] = set()
-        self._gone = self.filtered = 0
+        self._ranks: list[tuple[str, Check]] = []
+        self.gone = 0
         # What a term reads has no closed form any more.
         self._held = self.structure.reads(*(term.log_values for term in self.model.terms))
         self._held |= union(self.structure.bit.get(latent, 0) for latent in skip)
@@ -90,8 +96,9 @@ class _Collapse:
             except NotAffine:
                 continue
             self._record(conditional, part.sites, [term])
+            self.gone |= part.unknown
+            self._ranks += rank_checks(conditional.tracer, conditional.equations)
             if isinstance(conditional, KalmanConditional):
-                self.filtered |= part.unknown
                 self._singular.update(site.name for site in part.sites)
 
     def single_latents(self) -> None:
@@ -110,19 +117,23 @@ class _Collapse:
         # A part may hold computed states alone, and then leaves nothing to draw.
         self.conditionals += [conditional] if conditional.sites else []
         self._absorbed.update(sites)
-        self._gone |= union(self.structure.bit[site.latent] for site in conditional.sites)
+        self.gone |= union(self.structure.bit[site.latent] for site in conditional.sites)
         self._held |= self.structure.reads(*(x for site in sites for x in expressions_of(site)))
         self._terms += [Term((conditional.sites or sites)[0].name, term) for term in terms]
 
     def result(self) -> Model:
+        sites = [site for site in self.model.sites if site not in self._absorbed]
+        for site in sites:
+            if site.observed and isinstance(site.law, Noiseless):
+                raise Noiseless.refusal(f"The observed {site.name!r}")
         if not self._absorbed:
             return self.model
-        sites = [site for site in self.model.sites if site not in self._absorbed]
-        return replace(self.model, sites=sites, terms=self._terms, checks=self._checks())
+        checks = self._checks() + self._ranks
+        return replace(self.model, sites=sites, terms=self._terms, checks=checks)
 
     def _checks(self) -> list[tuple[str, Check]]:
         """The model's, with a valid value for each latent that went: inputs can still fail them."""
-        structure, gone = self.structure, self._gone | self.filtered
+        structure, gone = self.structure, self.gone
         checks = [
             (name, check)
             for name, check in self.model.checks

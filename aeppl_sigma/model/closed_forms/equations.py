@@ -8,6 +8,7 @@ from aeppl_sigma.model.closed_forms.affine import Affine
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.tracing import Tracer, counts
 from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.ops.gaussian_roots import InverseRoot
 
 import aesara.tensor as at
@@ -49,6 +50,16 @@ class Equation:
         return bool(self.site.law.event_ndim)
 
     @property
+    def is_noiseless(self) -> bool:
+        """Whether it stands for a computed state, or for an observed function of latents."""
+        return isinstance(self.site.law, Noiseless)
+
+    @property
+    def is_constraint(self) -> bool:
+        """Whether it stands for the latter."""
+        return self.is_noiseless and self.site.observed
+
+    @property
     def is_singular(self) -> bool:
         """Whether some element has no noise, whatever the inputs."""
         if not isinstance(self.noise, Constant):
@@ -76,12 +87,15 @@ class Equation:
         logs = tn.plus(logs, tn.filled(-np.log(2 * np.pi) / 2, logs.ndim))
         return white, tn.times(logs, counts(self.mask, tn.shape_of(logs)))
 
-    def least_sd(self) -> Tensor:
-        """The smallest sd of an element that is not zero."""
-        sd = self.noise
-        if self.is_vector:
-            sd = at.sqrt(sd * np.eye(self.value.shape[-1], dtype=sd.dtype))
-        return -at.max(at.switch(sd > 0, -sd, tn.filled(-np.inf, 0)))
+    def sds(self) -> Tensor:
+        """The sds of the elements, and for vectors some zeros."""
+        if not self.is_vector:
+            return self.noise
+        return at.sqrt(self.noise * np.eye(self.value.shape[-1], dtype=self.noise.dtype))
+
+    def scaled(self, factor: float) -> "Equation":
+        """With `noise` times `factor`."""
+        return replace(self, noise=tn.times(self.noise, tn.filled(factor, self.noise.ndim)))
 
     def regularized(self, least: Tensor) -> "Equation":
         """With noise of sd `least` where there is none, and a like share within a covariance."""

@@ -1,10 +1,15 @@
 """The conditional law of a linear-Gaussian part of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
+from aeppl_sigma.backend.evaluator import Evaluator
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
+from aeppl_sigma.model.closed_forms.constraints import regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.selection import Part
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
@@ -16,7 +21,14 @@ from aeppl_sigma.model.laws import Law, Normal
 
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Variable
+from aesara.graph.basic import Constant, Variable
+
+Pair = tuple[Tensor, Tensor]
+
+# Rounding adds about the square of 1e-16 times the ratio of the widest scale to the finest.
+_SAFE_RATIO = 1e12
+_ROUNDING = 0.005
+_NUDGES = (1e-11, -2e-11, 3e-11, -5e-11)
 
 
 class NormalConditional(Conditional):
@@ -44,6 +56,7 @@ class GaussianConditional(NormalConditional):
 
     def __init__(self, tracer: Tracer, equations: Sequence[Equation]) -> None:
         self.tracer, self.equations = tracer, equations
+        self.is_optional = not any(equation.is_constraint for equation in equations)
         added = set(tracer.structure.aliases.values())
         sites = tracer.structure.sites_in(tracer.unknown)
         self.sites = tuple(site for site in sites if site.latent not in added)
@@ -51,10 +64,15 @@ class GaussianConditional(NormalConditional):
     @cached_property
     def system(self) -> SparseSystem:
         """The equations as rows."""
-        return SparseSystem(self.tracer, self.equations)
+        noiseless = [equation for equation in self.equations if equation.is_noiseless]
+        return SparseSystem(self.tracer, regularized(self.equations, noiseless))
 
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
+        self._require_resolved(GaussianConditional._log_term, 1e-7, _ROUNDING)
+        return self._log_term()
+
+    def _log_term(self) -> Tensor:
         terms = [*self._log_terms(), *self.tracer.log_jacobian]
         terms += [e.log_jacobian for e in self.equations if e.log_jacobian is not None]
         total = tn.reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
@@ -69,9 +87,64 @@ class GaussianConditional(NormalConditional):
     def moments(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
         try:
             x = self.tracer(expression)
-            return with_offset(x, self._linear_moments(x.linear()) if x.pieces else None)
+            return self._moments_by(x, lambda each, x: each._linear_moments(x))
         except NotAffine:
             return None
+
+    def _moments_by(self, x: Affine, find: Callable[[Any, Affine], Pair]) -> Pair:
+        """The mean and variance of `x` in its full shape, where `find` gives its linear part's."""
+        mean = variance = tn.filled(0, x.ndim)
+        if x.pieces:
+            mean, variance = find(self, x.linear())
+            self._require_resolved(
+                lambda each: at.sqrt(find(each, x.linear())[1]),
+                _ROUNDING,
+                _ROUNDING * self._scales[0],
+            )
+        return tn.stretched(tn.plus(mean, x.offset), x.shape), tn.stretched(variance, x.shape)
+
+    def _twin(self, equations: Sequence[Equation]) -> "GaussianConditional":
+        return GaussianConditional(self.tracer, equations)
+
+    @cached_property
+    def _twins(self) -> list["GaussianConditional"]:
+        return [self._twin([e.scaled(1 + nudge) for e in self.equations]) for nudge in _NUDGES]
+
+    def _example(self, x: Tensor) -> np.ndarray:
+        return self.tracer.structure.model.examples.value(x)
+
+    @cached_property
+    def _scales(self) -> tuple[float, float]:
+        """At the example values: the least sd, and the largest times the largest coefficient."""
+        weights = [piece.weights for equation in self.equations for piece in equation.mean.pieces]
+        with np.errstate(all="ignore"):
+            sds = np.concatenate([np.ravel(self._example(e.sds())) for e in self.equations])
+            gain = max(
+                (float(np.max(abs(self._example(x)), initial=1)) for x in weights), default=1
+            )
+        return float(sds[sds > 0].min(initial=np.inf)), float(sds.max(initial=0)) * gain
+
+    def _require_resolved(
+        self, result_of: Callable[[Any], Tensor], rtol: float, atol: float
+    ) -> None:
+        """Refuse a result that rounding decides: it moves when the noise changes imperceptibly.
+
+        That takes a combination of latents that the data leave open, and scales far apart.
+        """
+        if not self._scales[1] > _SAFE_RATIO * self._scales[0]:
+            return
+        results = [result_of(each) for each in (self, *self._twins)]
+        inputs = [x for x in leaves(results) if not isinstance(x, Constant)]
+        with np.errstate(all="ignore"):
+            own, *others = Evaluator(inputs, results)(*map(self._example, inputs))
+            moves = np.any(abs(np.array(others) - own) > atol + rtol * abs(own))
+        if moves:
+            names = ", ".join(repr(site.name) for site in self.sites[:6])
+            raise ModelError(
+                f"Rounding would decide this result: the priors of {names} are more than "
+                f"{_SAFE_RATIO:g} times as wide as the finest noise, and the data leave a "
+                "combination of them open. Narrow the priors, or drop a redundant latent."
+            )
 
     def _draw_columns(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
         return self.system.draw(given, n, rng)
@@ -82,12 +155,6 @@ class GaussianConditional(NormalConditional):
         if self.tracer.log_jacobian:
             return {x: _evaluate(self.tracer(x), given, columns) for x in latents}
         return {x: columns[:, self.tracer.columns[x]] for x in latents}
-
-
-def with_offset(x: Affine, moments: tuple[Tensor, Tensor] | None) -> tuple[Tensor, Tensor]:
-    """The mean and variance of `x` in its full shape, from those of its linear part."""
-    mean, variance = moments or (tn.filled(0, x.ndim),) * 2
-    return tn.stretched(tn.plus(mean, x.offset), x.shape), tn.stretched(variance, x.shape)
 
 
 def _evaluate(x: Affine, given: Batched, draws: np.ndarray) -> np.ndarray:

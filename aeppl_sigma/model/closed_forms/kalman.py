@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from contextlib import suppress
+from functools import cached_property
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
-from aeppl_sigma.model.closed_forms.chain_form import ChainForm
+from aeppl_sigma.model.closed_forms.chain_form import ChainForm, chain_form
+from aeppl_sigma.model.closed_forms.constraints import regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
-from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, with_offset
+from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
 from aeppl_sigma.model.closed_forms.state_space import kalman_inputs, probes_for
 from aeppl_sigma.model.closed_forms.tensors import Tensor
@@ -19,11 +21,7 @@ from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
 from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.ops.kalman import KalmanDraws, KalmanLikelihood, KalmanMoments
 
-import aesara.tensor as at
 import numpy as np
-
-# Noise of this share of the least sd adds less than rounding to any variance.
-_NEGLIGIBLE = 1e-9
 
 
 class KalmanConditional(GaussianConditional):
@@ -39,11 +37,12 @@ class KalmanConditional(GaussianConditional):
     @cached_property
     def system(self) -> SparseSystem:
         """For what the smoother does not give: sums over distant steps, and the gaps in vectors."""
-        smallest = reduce(at.minimum, (equation.least_sd() for equation in self.equations))
-        least = tn.sized(smallest * _NEGLIGIBLE, ())
-        return SparseSystem(
-            self.tracer, [equation.regularized(least) for equation in self.equations]
-        )
+        return SparseSystem(self.tracer, regularized(self.equations, self.equations))
+
+    def _twin(self, equations: Sequence[Equation]) -> "KalmanConditional":
+        form = chain_form(self.tracer, equations)
+        assert form is not None
+        return KalmanConditional(self.tracer, equations, form)
 
     def _log_terms(self) -> list[Tensor]:
         return [KalmanLikelihood()(*self._inputs)]
@@ -52,12 +51,16 @@ class KalmanConditional(GaussianConditional):
         try:
             return self._chain_moments(x, smoothed=True)
         except NotAChain:
-            return super()._linear_moments(x)
+            mean, variance = super()._linear_moments(x)
+        # Means add up, and the smoother's need no stand-in for singular noise.
+        with suppress(NotAChain):
+            mean = self._from_states(x, smoothed=True)[0]
+        return mean, variance
 
     def filtered(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
         try:
             x = self.tracer(expression)
-            return with_offset(x, self._chain_moments(x.linear(), False) if x.pieces else None)
+            return self._moments_by(x, lambda each, x: each._chain_moments(x, smoothed=False))
         except (NotAffine, NotAChain):
             return None
 
@@ -66,6 +69,10 @@ class KalmanConditional(GaussianConditional):
             probes, positions = probes_for(self._form, x)
             mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
             return tn.at_positions(mean, positions), tn.at_positions(variance, positions)
+        return self._from_states(x, smoothed)
+
+    def _from_states(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
+        """The mean of `x`, and the variance that it has if its terms are uncorrelated."""
         if len(self._form.gaps) and np.isin(x.columns(), self._form.gaps).any():
             raise NotAChain
         if smoothed not in self._states:

@@ -12,7 +12,7 @@ from aeppl_sigma.model.closed_forms.structure import Structure
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
 from aeppl_sigma.model.ir import Batched, Site
-from aeppl_sigma.model.laws import Normal
+from aeppl_sigma.model.laws import Noiseless, Normal
 from aeppl_sigma.model.laws.special import or_impossible
 
 import aesara.tensor as at
@@ -82,7 +82,8 @@ def _log_term(mean: Tensor, sd: Tensor, datum: Tensor, precision: Tensor) -> Ten
 
 
 def _mean(mean: Tensor, sd: Tensor, datum: Tensor, precision: Tensor) -> Tensor:
-    return datum + (mean - datum) / (1 + precision * at.square(sd))
+    ratio = precision * at.square(sd)
+    return mean / (1 + ratio) + datum / (1 + 1 / ratio)
 
 
 def _variance(sd: Tensor, precision: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ def local_gaussian(structure: Structure, site: Site) -> LocalGaussian | None:
         if child.law.family != "normal" or child.time_axis is not None:
             return None
         mean, sd = child.law.params
-        if structure.reads(child.value, sd) & bit:
+        if structure.reads(child.value, sd) & bit or isinstance(child.law, Noiseless):
             return None
         try:
             piece = tracer(mean).broadcast(structure.shape(child.value)).merged()

@@ -112,6 +112,15 @@ class _Entries:
         return rows, tn.at_positions(self._fixed.tensor(), positions)
 
 
+def coefficients(tracer: Tracer, equations: Sequence[Equation]) -> tuple[Rows, Tensor]:
+    """The linear parts of the residuals as rows, and the value of each entry."""
+    entries = _Entries(tracer.n, Separator(tracer.structure), _Vector())
+    for equation in equations:
+        entries.add((equation.value - equation.mean).linear(), equation.mask)
+    rows, fixed = entries.finish()
+    return rows, tn.times(fixed, tn.at_positions(entries.varying.tensor(), rows.factors))
+
+
 class SparseSystem:
     """The joint Gaussian that `equations` define over the columns of `tracer`."""
 

@@ -83,20 +83,28 @@ class _Update:
     """``x = same_time @ x + earlier @ x_before + offset + noise``, while it is being filled."""
 
     def __init__(self, count: int, steps: int, d: int) -> None:
-        self.same_time, self.earlier, self.noise = (_Stack(count, steps, d, d) for _ in range(3))
+        self.same_time, self.earlier, self.noise, self.loading = (
+            _Stack(count, steps, d, d) for _ in range(4)
+        )
         self.offset = _Stack(count, steps, d)
 
     def add(self, timed: Timed, rows: np.ndarray) -> None:
         self.offset.add_vector(timed.equation.mean.offset, timed, rows)
-        self.noise.add_noise(timed, rows)
+        if timed.equation.is_vector:
+            self.noise.add_noise(timed, rows)
+            self.loading.add_ones(rows, rows)
+        else:  # an sd has twice the range of a variance
+            sd = tn.entrywise(lambda sd: at.switch(sd < 0, np.nan, sd), timed.equation.noise)
+            self.noise.add_ones(rows, rows)
+            self.loading.add(_by_step(sd, timed.equation.value.shape[1:]), rows, rows)
 
     def solved(self) -> list[Tensor]:
         """With x on one side: the transition, the drift, the noise's covariance and its loading."""
-        earlier, offset, noise = (x.tensor() for x in (self.earlier, self.offset, self.noise))
-        loading = as_float(np.eye(len(self.noise.pattern))[None, None])
+        earlier, offset, loading = (x.tensor() for x in (self.earlier, self.offset, self.loading))
         if self.same_time.pattern.any():
-            loading = _resolvent(self.same_time.tensor(), self.same_time.pattern)
-            earlier, offset = (_product(loading, x) for x in (earlier, offset))
+            inverse = _resolvent(self.same_time.tensor(), self.same_time.pattern)
+            earlier, offset, loading = (_product(inverse, x) for x in (earlier, offset, loading))
+        noise = self.noise.tensor()
         shape = np.broadcast_shapes(tn.shape_of(noise), tn.shape_of(loading))
         noise, loading = (tn.stretched(x, shape) for x in (noise, loading))
         return [earlier, tn.shuffled(offset, [0, 1, 2]), noise, loading]

@@ -37,7 +37,7 @@ class NotAffine(Exception):
     """An expression is not affine in the unknowns, or is too large to write out."""
 
 
-def _operands(node: Apply) -> tuple[Sequence[int], bool]:
+def affine_operands(node: Apply) -> tuple[Sequence[int], bool]:
     """The inputs in which `node` is affine, and whether it is so in all of them at once."""
     op, every = node.op, range(node.nin)
     kind = type(getattr(op, "scalar_op", None))
@@ -65,7 +65,7 @@ def obstacles(structure: Structure, node: Apply, unknown: int, products: bool = 
     reads = [structure.reads(x) & unknown for x in node.inputs]
     if not structure.reads(*node.outputs) & unknown:
         return 0
-    positions, jointly = _operands(node)
+    positions, jointly = affine_operands(node)
     others = [x for position, x in enumerate(node.inputs) if position not in positions]
     if isinstance(node.op, indexing.WRITES) and structure.reads(*others):
         return union(reads)

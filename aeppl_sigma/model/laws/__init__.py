@@ -12,7 +12,7 @@ from aeppl_sigma.model.laws.counts import (
     Poisson,
 )
 from aeppl_sigma.model.laws.intervals import Censored, Truncated
-from aeppl_sigma.model.laws.location_scale import Normal, StudentT
+from aeppl_sigma.model.laws.location_scale import Noiseless, Normal, StudentT
 from aeppl_sigma.model.laws.mixtures import Mixture, index_check, mixture, switched
 from aeppl_sigma.model.laws.positive import Exponential, Gamma, InverseGamma, LogNormal
 from aeppl_sigma.model.laws.registry import law_of
@@ -39,6 +39,7 @@ __all__ = [
     "Multinomial",
     "MvNormal",
     "NegativeBinomial",
+    "Noiseless",
     "Normal",
     "PointMass",
     "Poisson",

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check
 from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair
@@ -96,6 +97,26 @@ class Normal(LocationScale):
             (POSITIVE.test(sd), "the sd must be positive and finite", True),
         ]
         return [Check(*demand) for demand in demands if demand[0] is not None]
+
+
+class Noiseless(Normal):
+    """A function of other variables, as a normal whose sd is zero. Only closed forms take it."""
+
+    def checks(self) -> list[Check]:
+        return []
+
+    def log_density(self, value: Any) -> TensorVariable:
+        raise self.refusal("An observed variable")
+
+    @staticmethod
+    def refusal(subject: str) -> ModelError:
+        """The error for one that is left to a lattice."""
+        return ModelError(
+            f"{subject} combines several draws, so it has a density only once normal latents in "
+            "which it is affine are integrated out in closed form. That takes `Auto` or `Exact`, "
+            "latents that no other kind of density reads, and their place in any `over`. Or add "
+            "noise to it."
+        )
 
 
 class Laplace(LocationScale):
@@ -220,7 +241,12 @@ class TruncatedExponential(LocationScale):
         return (log_subtract(-z, -cut) if upper else log_subtract(0, -z)) + self._log_constant(cut)
 
     def _standard_moments(self, cut: TensorVariable) -> tuple[Any, Any]:
-        return 1 - cut / at.expm1(cut), 1 - at.square(0.5 * cut / at.sinh(0.5 * cut))
+        mean, variance = 1 - cut / at.expm1(cut), 1 - at.square(0.5 * cut / at.sinh(0.5 * cut))
+        flat = cut < 1e-3  # where those differences cancel, and their series are exact
+        return (
+            at.switch(flat, cut / 2 - cut**2 / 12 + cut**4 / 720, mean),
+            at.switch(flat, cut**2 / 12 - cut**4 / 240, variance),
+        )
 
     def _bounds(self, cut: Any, location: Any, scale: Any) -> tuple[Any, Any]:
         return location, location + scale * cut

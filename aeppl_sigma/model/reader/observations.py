@@ -1,8 +1,13 @@
 """Gives the data of an observed expression to the draws that it is made of."""
 
+import math
+
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.closed_forms.tracing import affine_operands
+from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.ir import Term
+from aeppl_sigma.model.laws import MvNormal, Noiseless, Normal
 from aeppl_sigma.model.laws.categorical import PointMass, coincide
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.changes import Changer, inverted
@@ -10,6 +15,7 @@ from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
 from aeppl_sigma.model.reader.paths import Path, laid_out
 from aeppl_sigma.model.reader.walks import maker, postorder
+from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -66,17 +72,21 @@ def observe(
                 return path
         raise NoDensity(f"of its Op `{steps[0].op}`")
 
-    terms = []
+    terms, combined = [], np.zeros(shape, bool)
     for origin, path in changer.pieces(x, lambda: 0, straighten):
         own = known if known is None or origin is None else known.reshape(-1)[origin]
         if own is not None and not own.any():
             continue
         if isinstance(path, NoDensity):
             if not _is_discrete(draws, x):
+                combined.flat[laid_out(origin, shape)] = True if own is None else own
+                if combined.sum() <= _normal_entries(draws, x):
+                    continue
                 raise ModelError(
                     f"The observed {name!r} has no density that can be derived, because {path}. "
-                    "Observe a random variable, or a transform, clip or mixture of some, and move "
-                    "other computations into its parameters."
+                    "Observe a random variable, a transform, clip or mixture of some, or an affine "
+                    "function of at least as many normal draws as it has entries, and move other "
+                    "computations into its parameters."
                 )
         elif path.draw is not None:
             _give(draws, path, data, origin, own)
@@ -92,7 +102,9 @@ def observe(
         source = (x, origin) if isinstance(path, NoDensity) else (path.end, path.positions)
         entries = draws.lookups.take(source[0], builder.shape(source[0]), source[1])
         terms.append(_indicator(draws, name, entries, draws.lookups.take(data, shape, origin), own))
-    if known is None and not terms and x.owner and x not in draws.bindings.targets:
+    if combined.any():
+        _observe_combined(draws, name, x, data, combined)
+    elif known is None and not terms and x.owner and x not in draws.bindings.targets:
         draws.bind(x, data)
     return terms
 
@@ -108,6 +120,36 @@ def _give(
         origin = laid_out(origin, path.layout).reshape(-1)[source]
     data = draws.lookups.take(data, draws.builder.shape(data), origin)
     draws.observe(path.draw, draws.builder.broadcast(data, path.draw.shape), known)
+
+
+def _normal_entries(draws: Draws, x: Tensor) -> int:
+    """The number of entries of the unknown normal draws in which `x` is affine."""
+    affine = draws.read_by(x) & draws.open
+    for v in postorder([x], draws.bindings.parents):
+        if v in draws.bindings.targets or v.owner is None or isinstance(v.owner.op, Recurrence):
+            continue
+        positions, jointly = affine_operands(v.owner)
+        if isinstance(maker(v), (aes.Switch, *READS)):
+            chosen_by = (
+                v.owner.inputs[:1] if isinstance(maker(v), aes.Switch) else v.owner.inputs[1:]
+            )
+            positions = () if draws.read_by(*chosen_by) else positions  # that makes a mixture
+        seen = 0
+        for position, mask in enumerate(map(draws.read_by, v.owner.inputs)):
+            affine &= ~(mask if position not in positions else 0 if jointly else mask & seen)
+            seen |= mask
+    normal = (d for d in draws.members(affine) if isinstance(d.law, (Normal, MvNormal)))
+    return sum(math.prod(draw.shape) for draw in normal)
+
+
+def _observe_combined(draws: Draws, name: str, x: Tensor, data: Tensor, known: np.ndarray) -> None:
+    """Give data to entries of `x` that combine normal draws, for a closed form to account for."""
+    builder, x = draws.builder, draws.bindings.follow(x)
+    shape, mean = builder.shape(x), x
+    if len(x.owner.outputs) == 1:  # what else reads `x` can then read the data
+        (mean,) = builder.node(x.owner.op, x.owner.inputs, [(x.dtype, shape)])
+        draws.bind(x, data if known.all() else builder.switch(known, data, mean))
+    draws.observe(draws.add(name, Noiseless(mean, 0), shape), data, known)
 
 
 def _real_ancestors(draws: Draws, x: Tensor) -> list[Variable]:

@@ -6,6 +6,9 @@
 
 namespace sigma {
 
+// A datum with a smaller sd may owe it to a variance that underflowed.
+constexpr double least_sd = 1e-150;
+
 // Values for each step, or with a stride of 0 for all.
 template <class T> struct Series {
   T* data;
@@ -275,12 +278,19 @@ class Kalman {
         if (!find_root(spread_, noise, left_)) return false;
         left_.read(t ? m.loading[t - 1] : m.start_loading[0], 1, d_);
         multiply(noise_, spread_, left_);
+        for (int64_t i = 0; i < d_; i++)
+          for (int64_t j = 0; j < d_; j++)
+            if (noise_[i][j] - noise_[i][j] != 0) return false;
       }
       if ((!t || m.data_noise.stride) && !find_root(data_noise_, m.data_noise[t], data_left_))
         return false;
       fill_joint(t);
       triangularize(record(t), mask_[t]);
       settled = constant && t && has_settled(record(t).root, record(t - 1).root, true);
+      if (settled) {  // the data's own scale shows changes that vague states would hide
+        double now = *record(t).log_scale, before = *record(t - 1).log_scale;
+        settled = __builtin_fabs(now - before) <= 4e-15 * (k_ + __builtin_fabs(now));
+      }
       pace(t);
     }
     return true;
@@ -310,7 +320,8 @@ class Kalman {
     for (int64_t j = 0; j < k; j++) {
       if (!mask[j]) continue;
       const double* row = joint_.eliminate(j);
-      *now.log_scale += __builtin_log(row[j]) + 0.91893853320467274178;
+      double sd = row[j] > least_sd ? row[j] : 0;
+      *now.log_scale += __builtin_log(sd) + 0.91893853320467274178;
       put(upper_[j], row, k);
       put(now.gain[j], row + k, d);
       if (smooths_) put(now.from_innovation[j], row + k + d, d);

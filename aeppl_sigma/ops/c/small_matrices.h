@@ -144,7 +144,7 @@ class Triangularizer {
     }
     double* top = free_[best];
     free_[best] = free_[--n_free_];
-    if (largest == 0) return top;
+    if (largest < __DBL_MIN__) return top;  // as good as zero, and its inverse may overflow
     double inverse = 1 / top[j], square = 1, sign = top[j] > 0 ? 1 : -1;
     for (int64_t i = 0; i < n_free_; i++) {
       double entry = free_[i][j] * inverse;

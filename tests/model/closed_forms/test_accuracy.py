@@ -2,11 +2,13 @@
 
 import aeppl_sigma as sg
 
+import aesara
 import aesara.tensor as at
 import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 
 T = 8
 
@@ -141,3 +143,160 @@ def test_vague_priors_beside_precise_data(model):
     data = fine * rng.normal(size=T)
     data[rng.integers(2)] = np.nan
     assert_exact(lambda s: model(s, vague, fine), data)
+
+
+@pytest.mark.parametrize("model", [groups, level_beside_a_constant])
+def test_what_rounding_would_decide_is_refused(model):
+    y, *_ = model(Symbolic(), 1e20, 1.0)
+    with pytest.raises(sg.ModelError, match="Rounding would decide"):
+        sg.infer(realized={y: np.arange(T, dtype=float)})
+
+
+@pytest.mark.parametrize("model", [years, smooth_trend])
+def test_flat_priors_on_what_the_data_determine(model):
+    assert_exact(lambda s: model(s, 1e30, 1.0), np.sin(np.arange(T)), digits=200)
+
+
+def test_filtered_sums_under_a_vague_start():
+    y, _, total, *_ = level_beside_a_constant(Symbolic(), 1e6, 1e-3)
+    filtered = sg.infer(realized={y: np.zeros(T)}).filtered(total)
+    assert_allclose(filtered.sd[:3], 1e-3 * np.sqrt([1, 2 / 3, 5 / 8]), rtol=1e-8)
+
+
+def test_vague_states_do_not_hide_that_a_filter_has_yet_to_settle():
+    s, steps = Symbolic(), 20_000
+    total = s.normal(0, 1e6) + s.chain(lambda x: s.normal(x, 1e-9), s.normal(0, 1e6), steps)
+    post = sg.infer(realized={s.normal(total, 1e-3): np.zeros(steps)})
+    assert_allclose(post[total].sd[-1], 1e-3 / np.sqrt(steps), rtol=1e-3)
+
+
+def test_a_group_mean_with_its_noise_on_particles():
+    s, data = Symbolic(), 1e-3 * np.sin(np.arange(T))
+    found = []
+    for vague in (1.0, 1e7):
+        y, _, means, *_ = groups(s, vague, 1e-3 * at.exp(s.normal(0, 0.3)))
+        post = sg.infer(realized={y: data}, seed=0)
+        found.append([post[means].sd, *post[means].quantile([0.1, 0.9])])
+        assert_allclose(post.sample(2000, seed=0)[means].std(0), post[means].sd, rtol=0.1)
+    assert_allclose(*found, atol=2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+@pytest.mark.parametrize("model", [groups, smooth_trend])
+@pytest.mark.parametrize("unit", [1e-200, 1e-148, 1e150, 1e200])
+def test_extreme_units_are_right_or_refused(model, unit):
+    def check():
+        assert_exact(lambda s: model(s, 3 * unit, unit), unit * np.sin(np.arange(T)))
+
+    if 1e-200 < unit < 1e200:
+        check()
+    else:
+        with pytest.raises(sg.ModelError, match="range of floating point"):
+            check()
+
+
+def test_a_symbolic_evidence_out_of_range_is_refused():
+    s, sd = Symbolic(), at.dscalar()
+    y = s.normal(s.chain(lambda x: s.normal(x, sd), s.normal(0, sd), 3), sd)
+    evidence = aesara.function([sd], sg.log_evidence(realized={y: np.zeros(3)}), "FAST_COMPILE")
+    assert_allclose(evidence(1e-100) - evidence(1), 300 * np.log(10))
+    with pytest.raises(sg.ModelError, match="range of floating point"):
+        evidence(1e-200)
+
+
+def test_the_gradient_in_a_tiny_scale():
+    s, log_tau = Symbolic(), at.dscalar()
+    sigma, data = np.array([15.0, 10, 16, 11]), np.array([28.0, 8, -3, 7])
+    y = s.normal(s.normal(s.normal(0, 5), at.exp(log_tau), size=4), sigma)
+    gradient = aesara.grad(sg.log_evidence(realized={y: data}), log_tau)
+    gradient = aesara.function([log_tau], gradient, "FAST_COMPILE")
+    for tau in (1e-2, 1e-5, 1e-8, 1e-30, 1e-100):
+        precision = np.linalg.inv(25 + np.diag(sigma**2 + tau**2))
+        expected = tau**2 * (np.sum((precision @ data) ** 2) - np.trace(precision))
+        assert_allclose(gradient(np.log(tau)), expected, rtol=1e-9, atol=1e-14)
+
+
+def test_small_spreads_far_from_zero():
+    srng = at.random.RandomStream(0)
+    x, z = srng.normal(0, 1e-3), srng.bernoulli(0.1)
+    post = sg.infer(x, z, realized={})
+    assert_allclose(post[1e12 + x].sd, 1e-3)
+    assert_allclose([post[10**15 + z].sd, post[10**15 + z].mean - 1e15], [0.3, 0.125])
+
+
+def moving_average(s, theta, lag=1):
+    e = s.normal(0, 1.5, size=(T + lag,))
+    return s.normal(1, 10) + e[lag:] + theta * e[:-lag], e, e[1:] - e[:-1], e.sum()
+
+
+def seasonal(s, theta):
+    return moving_average(s, theta, lag=20)
+
+
+def arma(s, theta):
+    def step(y, e):
+        shock = s.normal(0, 1)
+        return 0.7 * y + theta * e + shock, shock
+
+    return s.chain(step, (s.normal(0, 1), s.normal(0, 1)), T)
+
+
+def differences(s, theta):
+    x = s.normal(theta, np.linspace(1, 2, T + 2))
+    return s.xp.diff(x, 2), x
+
+
+def totals(s, theta):
+    x = s.normal(s.normal(0, 1e3), 1, size=(T, 3))
+    return theta * x.sum(1), x
+
+
+def wide_matrix(s, theta):
+    x = s.normal(1, 2, size=(20,))
+    return s.xp.dot(1e-9 * np.random.default_rng(0).normal(theta, 1, (T, 20)), x), x
+
+
+def means_of_a_chain(s, theta):
+    x = s.chain(lambda x: s.normal(theta / 3 * x, 1), s.normal(0, 1), 2 * T)
+    return x.reshape((T, 2)).mean(1), x
+
+
+FUNCTIONS = [moving_average, seasonal, arma, differences, totals, wide_matrix, means_of_a_chain]
+
+
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize("model", FUNCTIONS)
+def test_observed_affine_functions(model, gaps):
+    rng = np.random.default_rng([FUNCTIONS.index(model), gaps])
+    theta, data = rng.choice([-1, 1]) * rng.uniform(0.3, 2), rng.normal(size=T)
+    data[[2, 5]] = np.nan if gaps else 0
+    assert_exact(lambda s: model(s, theta), data * (1e-9 if model is wide_matrix else 1))
+
+
+def test_a_moving_average_of_many_unknown_coefficients():
+    srng, data = at.random.RandomStream(0), np.sin(np.arange(6))
+    theta, e = srng.normal(0.3, 1e-3, size=9), srng.normal(0, 1, size=15)
+    y = e[9:] + sum(theta[lag] * e[lag : lag + 6] for lag in range(9))
+    weights = np.array([np.roll([0.3] * 9 + [1] + [0] * 5, shift) for shift in range(6)])
+    expected = stats.multivariate_normal(cov=weights @ weights.T).logpdf(data)
+    assert_allclose(sg.infer(realized={y: data}, seed=0).log_evidence, expected, atol=0.01)
+
+
+def test_a_state_that_the_data_come_to_determine():
+    y, _ = arma(Symbolic(), 1e-40)  # the sd of the shocks passes through the subnormal numbers
+    assert np.isfinite(sg.infer(realized={y: np.ones(T)}).log_evidence)
+
+
+def test_affine_functions_without_a_density_are_refused():
+    srng, a = at.random.RandomStream(0), at.dscalar()
+    x = srng.normal(0, 1, size=3)
+    with pytest.raises(sg.ModelError, match="density"):
+        sg.infer(realized={(srng.binomial(2, 0.5) * x).sum(): 0.0})
+    with pytest.raises(sg.ModelError, match="rank-deficient"):
+        sg.infer(realized={x - x.mean(): [1.0, 0, -1]})
+    y = at.stack([x.sum(), x[0] + x[1] + a * x[2]])
+    sg.infer(realized={y: [1.0, 1]}, inputs={a: 2.0})
+    with pytest.raises(sg.ModelError, match="rank-deficient"):
+        sg.infer(realized={y: [1.0, 1]}, inputs={a: 1.0})
+    with pytest.raises(sg.ModelError, match="closed form"):
+        sg.infer(realized={x.sum(): 1.0}, method=sg.Lattice())
