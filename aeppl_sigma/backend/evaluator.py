@@ -65,13 +65,8 @@ class Evaluator:
         self._function = self._generate()
 
     def __call__(self, *values: Any) -> list[Any]:
-        # This is `np.errstate(all="ignore")`, which takes as long as a small graph does.
-        old = np.geterrobj()
-        np.seterrobj([old[0], 0, old[2]])
-        try:
+        with np.errstate(all="ignore"):
             return self._function(*values)
-        finally:
-            np.seterrobj(old)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.inputs, self.outputs)

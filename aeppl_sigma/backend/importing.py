@@ -1,27 +1,84 @@
-"""Import Aesara without its BLAS probe, which crashes beside current packaging tools."""
+"""Import Aesara beside today's packages, and leave the rest of the process as it was."""
 
-import configparser
 import gc
 import importlib
 import logging
-import os
+import shutil
 import sys
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from aeppl_sigma.backend import compile_cache  # noqa: F401  (its patch)
+from aeppl_sigma.backend.patching import lending, patch
+
+import numpy as np
+
+_NUMPY_2 = np.lib.NumpyVersion(np.__version__).major >= 2
+
+
+@patch("link.c.cmodule")
+def _no_blas_probe(module: Any) -> Iterator[None]:
+    """The search for a BLAS needs ``numpy.distutils``. A user's own setting still applies."""
+    yield
+    type(module.config).blas__ldflags._default = ""
+
+
+@patch("configdefaults", "link.c.cmodule", "link.c.exceptions")
+def _no_setuptools(module: Any) -> Iterator[None]:
+    """Importing setuptools would change ``sys.path`` and replace ``distutils``."""
+    parts = {
+        "spawn": SimpleNamespace(find_executable=shutil.which),
+        "errors": SimpleNamespace(CompileError=Exception),
+        "sysconfig": SimpleNamespace(
+            get_config_h_filename=sysconfig.get_config_h_filename,
+            get_config_var=sysconfig.get_config_var,
+            get_python_inc=lambda **options: sysconfig.get_path("include"),
+            get_python_lib=lambda **options: sysconfig.get_path("stdlib"),
+        ),
+    }
+    with lending(sys.modules, {f"setuptools._distutils.{k}": v for k, v in parts.items()}):
+        yield
+
+
+@patch("link.c.lazylinker_c", "link.c.cutils", "scan.scan_perform_ext")
+def _private_extensions(module: Any) -> Iterator[None]:
+    """PyTensor builds other extension modules under the same names."""
+
+    def withdraw() -> dict[str, Any]:
+        names = ("lazylinker_ext", "cutils_ext", "scan_perform")
+        return {k: sys.modules.pop(k) for k in list(sys.modules) if k.partition(".")[0] in names}
+
+    theirs, path = withdraw(), sys.path.copy()
+    try:
+        yield
+    finally:
+        withdraw()
+        sys.modules.update(theirs)
+        sys.path[:] = path
+
+
+@patch("scan.scan_perform_ext")
+def _python_scan(module: Any) -> Iterator[None]:
+    if _NUMPY_2 or sys.version_info >= (3, 12):
+        raise ImportError("Scan's C loop does not build here, so Scan uses its Python one.")
+    yield
+
+
+@patch("link.utils")
+def _others_excepthook(module: Any) -> Iterator[None]:
+    hook = sys.excepthook
+    yield
+    if hook is not sys.__excepthook__:
+        sys.excepthook = hook
 
 
 def _drop_speed_notices(record: logging.LogRecord) -> bool:
     notices = ("NumPy C-API based implementation", "g++ not detected")
     return not any(notice in record.getMessage() for notice in notices)
-
-
-def _blas_is_configured() -> bool:
-    """Whether the user's ``.aesararc`` names a BLAS, which a flag of ours would override."""
-    paths = os.environ.get("AESARARC", "~/.aesararc").split(os.pathsep)
-    settings = configparser.RawConfigParser()
-    settings.read(map(os.path.expanduser, paths))
-    return settings.has_option("blas", "ldflags")
 
 
 @contextmanager
@@ -40,24 +97,25 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    """Unlike ``catch_warnings``, this keeps the filters that SciPy adds meanwhile."""
+    warnings.filterwarnings("ignore", module=r"(.*\W)?ae(sara|ppl)\b")
+    ours = warnings.filters[0]
+    try:
+        yield
+    finally:
+        warnings.filters.remove(ours)  # type: ignore[attr-defined]
+
+
 def import_aesara() -> None:
-    """Import Aesara and aeppl quietly, and leave the environment as it was."""
+    """Import Aesara and aeppl quietly."""
+    if _NUMPY_2:
+        importlib.import_module("aeppl_sigma.backend.numpy2")
     for name in ("aesara.tensor.blas", "aesara.configdefaults"):
         logging.getLogger(name).addFilter(_drop_speed_notices)
-    if sys.version_info >= (3, 12):
-        # Scan's C loop does not compile here. When it cannot be imported, Scan uses its Python one.
-        sys.modules.setdefault("aesara.scan.scan_perform_ext", None)  # type: ignore[arg-type]
-    flags = os.environ.get("AESARA_FLAGS")
-    if "aesara" not in sys.modules and not _blas_is_configured():
-        # Later flags win, so a user's own BLAS setting still applies.
-        os.environ["AESARA_FLAGS"] = f"blas__ldflags=,{flags or ''}"
-    try:
-        with warnings.catch_warnings(), _without_collection():
-            warnings.simplefilter("ignore")
-            importlib.import_module("aesara.tensor")
-            importlib.import_module("aeppl")
-    finally:
-        if flags is None:
-            os.environ.pop("AESARA_FLAGS", None)
-        else:
-            os.environ["AESARA_FLAGS"] = flags
+    with _without_warnings(), _without_collection():
+        importlib.import_module("aesara.tensor")
+        importlib.import_module("aeppl")
+    # Reading this checks the cache, which must come before anything asks for the compiler.
+    sys.modules["aesara"].config.compiledir  # noqa: B018

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,9 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from aeppl_sigma.backend.compile_cache import read_only_caches
+from aeppl_sigma.backend.resources import blas_thread_counter, thread_count
 
 import aesara
 import numpy as np
@@ -46,6 +50,7 @@ _TARGETS = [["-march=native"], ["-mcpu=native"], []]
 _modules: dict[tuple[str, str, str], ModuleType | None] = {}
 _may_compile: ContextVar[bool] = ContextVar("may_compile", default=True)
 _thread_pool: Any = None
+_importing = threading.Lock()
 
 
 @contextmanager
@@ -71,7 +76,10 @@ def load_kernel(source: str | Path) -> ModuleType | None:
             path = SOURCES / source
             command = _command(compiler)
             library = _library_path(path, command)
-            module = _import(library)
+            found = (
+                _import(folder / library.name) for folder in (library.parent, *read_only_caches)
+            )
+            module = next(filter(None, found), None)
             if module is None and not _may_compile.get():
                 return None
             if module is None and _build(path, command, library):
@@ -85,7 +93,7 @@ def build_together(sources: Iterable[str]) -> None:
     with compiling(False):
         missing = [source for source in set(sources) if load_kernel(source) is None]
     if len(missing) > 1 and _may_compile.get() and _compiler():
-        with ThreadPoolExecutor(len(missing)) as pool:
+        with ThreadPoolExecutor(thread_count()) as pool:
             list(pool.map(load_kernel, missing))
 
 
@@ -108,7 +116,7 @@ def _processor() -> str:
         for line in lines:
             if line.startswith(("flags", "Features")):
                 return line
-    return platform.machine() + str(np.core._multiarray_umath.__cpu_features__)  # type: ignore[attr-defined]
+    return platform.machine() + str(np.show_config("dicts").get("SIMD Extensions"))
 
 
 def _texts(source: Path) -> list[bytes]:
@@ -132,13 +140,15 @@ def _library_path(source: Path, command: list[str]) -> Path:
 def _import(library: Path) -> ModuleType | None:
     global _thread_pool
     spec = importlib.util.spec_from_file_location(library.stem, library)
-    if spec is None or not library.exists():
+    if spec is None or not os.path.exists(library):
         return None
     try:
         module = importlib.util.module_from_spec(spec)
     except ImportError:
         return None
-    _thread_pool = module.share_threads(_thread_pool)
+    with _importing:
+        shared = [_thread_pool] if _thread_pool else [thread_count(), blas_thread_counter()]
+        _thread_pool = module.share_threads(*shared)
     return module
 
 

@@ -43,7 +43,7 @@ def assert_succeeds_silently(process):
 
 @pytest.fixture(params=["", "-mno-avx512f"])
 def probe(request):
-    if request.param and not np.core._multiarray_umath.__cpu_features__.get("AVX512F"):
+    if request.param and "avx512f" not in native._processor():
         pytest.skip("this machine's own build is the portable one")
     with aesara.config.change_flags(gcc__cxxflags=request.param):
         return native.load_kernel(PROBE) or pytest.skip("no compiler")

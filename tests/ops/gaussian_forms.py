@@ -11,7 +11,9 @@ def run(op, form, *values):
     node = op.make_node(*(placeholder(value.shape, value.dtype.name) for value in values))
     if form == "jax":
         jax = pytest.importorskip("jax")
-        with jax.experimental.enable_x64():
+        from aeppl_sigma.ops.jax.devices import enable_x64
+
+        with enable_x64(True):
             return jax.tree.map(np.asarray, jax.jit(op.jax_form(node))(*values))
     with np.errstate(all="ignore"):
         return (op.numpy_form if form == "numpy" else op.fastest_form)(node)(*values)

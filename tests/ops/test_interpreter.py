@@ -1,7 +1,7 @@
 """The native interpreter against the NumPy form of the same programs."""
 
 from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.backend.native import _processor, load_kernel
 from aeppl_sigma.ops import compile_graph, segment_sum
 from aeppl_sigma.ops.fusion import op as fusion_op
 from aeppl_sigma.ops.fusion.arrays import functions
@@ -27,7 +27,7 @@ ARITY = {
 @pytest.fixture(scope="module", params=["", "-mno-avx512f"])
 def kernel(request):
     """The interpreter for this machine, and where that has AVX-512, the portable code too."""
-    if request.param and not np.core._multiarray_umath.__cpu_features__.get("AVX512F"):
+    if request.param and "avx512f" not in _processor():
         pytest.skip("this machine's own build is the portable one")
     with aesara.config.change_flags(gcc__cxxflags=request.param):
         module = load_kernel("interpreter.cpp")

@@ -199,9 +199,11 @@ PyObject* entry_point(PyObject*, PyObject* const* items, Py_ssize_t count) {
   return call_guarded(function, {items, count});
 }
 
-// Adopts the pool in a capsule, or given None keeps its own; returns the pool's capsule.
+// Adopts the pool in a capsule, or sets up its own from a size and the address of a limit.
+// Returns the pool's capsule.
 inline PyObject* share_threads(Arguments args) {
-  if (args[0] != Py_None) pool = (Pool*)PyCapsule_GetPointer(args[0], nullptr);
+  if (PyCapsule_CheckExact(args[0])) pool = (Pool*)PyCapsule_GetPointer(args[0], nullptr);
+  else *pool = Pool{int(PyLong_AsLong(args[0])), (int (*)())PyLong_AsVoidPtr(args[1])};
   return PyCapsule_New(pool, nullptr, nullptr);
 }
 

@@ -5,7 +5,6 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -71,32 +70,16 @@ struct Job {
   const void* body;
   Call* call;
   int64_t n_tasks;
+  int n_workers = 1;
   alignas(64) int64_t next = 0;
 };
-
-inline int available_threads() {
-  int count = int(sysconf(_SC_NPROCESSORS_ONLN));
-#if defined(__linux__)
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) count = CPU_COUNT(&allowed);
-  // A container may see every processor and be allowed the time of a few.
-  if (FILE* limit = fopen("/sys/fs/cgroup/cpu.max", "r")) {
-    long quota, period;
-    if (fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0 && quota / period < count)
-      count = int((quota + period - 1) / period);
-    fclose(limit);
-  }
-#endif
-  const char* wanted = getenv("OMP_NUM_THREADS");
-  if (wanted && atoi(wanted) > 0 && atoi(wanted) < count) count = atoi(wanted);
-  return count < 1 ? 1 : count > 64 ? 64 : count;
-}
 
 struct Pool {
   // Workers spin this long after a job, because the next one usually follows at once.
   static constexpr int64_t spin_ns = 200000;
 
-  int size = available_threads();
+  int size = 1;
+  int (*limit)() = nullptr;  // what threadpoolctl allows just now
   int started = 0, next_id = 1, sleepers = 0;
   bool busy = false;
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -105,8 +88,13 @@ struct Pool {
   uint64_t generation = 0;
   alignas(64) int active = 0;
 
-  void await_job(uint64_t seen) {
-    for (int64_t until = now_ns() + spin_ns; now_ns() < until;) {
+  int allowed() const {
+    int count = limit ? limit() : size;
+    return count > 0 && count < size ? count : size;
+  }
+
+  void await_job(uint64_t seen, bool spin) {
+    for (int64_t until = now_ns() + spin_ns; spin && now_ns() < until;) {
       for (int i = 0; i < 16; i++, spin_pause())
         if (atomic_get(generation) != seen) return;
     }
@@ -120,16 +108,17 @@ struct Pool {
   static void* serve(void* argument) {
     Pool& pool = *static_cast<Pool*>(argument);
     int worker = atomic_add(pool.next_id, 1);
-    for (;;) {
+    for (bool wanted = true;;) {
       uint64_t seen = atomic_get(pool.generation);
       atomic_add(pool.active, 1);
-      if (Job* job = atomic_get(pool.job)) job->work(job, worker);
+      Job* job = atomic_get(pool.job);
+      if (job && (wanted = worker < job->n_workers)) job->work(job, worker);
       atomic_add(pool.active, -1);
-      pool.await_job(seen);
+      pool.await_job(seen, wanted);
     }
   }
 
-  void start() {
+  void start(int count) {
     sigset_t all, before;  // signals are for Python's threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -139,7 +128,7 @@ struct Pool {
     pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
     pthread_t thread;
     // If the system refuses a thread, the others do its share.
-    for (; started < size - 1; started++) pthread_create(&thread, &attributes, serve, this);
+    for (; started < count; started++) pthread_create(&thread, &attributes, serve, this);
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
   }
@@ -147,7 +136,7 @@ struct Pool {
   // The caller works too, and never waits for a worker that has not yet woken.
   void run(Job& next) {
     if (__atomic_test_and_set(&busy, __ATOMIC_ACQUIRE)) return next.work(&next, 0);
-    if (started < size - 1) start();
+    if (started < next.n_workers - 1) start(next.n_workers - 1);
     atomic_set(job, &next);
     atomic_add(generation, 1);
     if (atomic_get(sleepers)) {
@@ -170,7 +159,7 @@ static Pool own_pool;
 static Pool* pool = &own_pool;
 
 // A forked child has none of its parent's threads.
-inline void reset_pool_after_fork() { own_pool = Pool(); }
+inline void reset_pool_after_fork() { own_pool = Pool{own_pool.size, own_pool.limit}; }
 
 // `worker` in parallel_for is below this: the number of scratch areas to allocate.
 inline int max_workers() { return pool->size; }
@@ -206,8 +195,8 @@ template <class Body> void parallel_for(int64_t n_tasks, double total_ns, const 
     return;
   }
   Call alone;
-  Job job{work_on, task, &body, current_call ? current_call : &alone, n_tasks};
-  if (n_tasks > 1 && pool->size > 1) pool->run(job);
+  Job job{work_on, task, &body, current_call ? current_call : &alone, n_tasks, pool->allowed()};
+  if (n_tasks > 1 && job.n_workers > 1) pool->run(job);
   else work_on(&job, 0);
   if (alone.status) throw OutOfMemory{};
   check_interrupt();

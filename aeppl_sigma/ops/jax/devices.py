@@ -14,7 +14,11 @@ import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.raise_op import CheckAndRaise
-from jax.experimental import enable_x64
+
+try:
+    from jax import enable_x64
+except ImportError:  # before JAX 0.8
+    from jax.experimental import enable_x64
 
 LARGE_CONSTANT = 1024
 """Constants with more entries are arguments, as XLA is slow to compile them into a program."""
@@ -39,7 +43,7 @@ def find_device(name: str) -> Any:
 
 def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
     """`arrays` on the device of this name, in their own dtypes."""
-    with enable_x64():
+    with enable_x64(True):
         return jax.device_put(list(arrays), find_device(name))
 
 
@@ -64,7 +68,7 @@ class DeviceFunction:
             for v in others
             if isinstance(v, Constant) and is_real(v) and np.size(v.data) > LARGE_CONSTANT
         ]
-        with enable_x64():
+        with enable_x64(True):
             self._constants = jax.device_put([np.asarray(v.data) for v in large], self._device)
         arguments = [*inputs, *self._shared, *large]
 
@@ -77,7 +81,7 @@ class DeviceFunction:
         self._run = jax.jit(run)
 
     def __call__(self, *values: Any) -> list[Any]:
-        with enable_x64(), jax.default_device(self._device):
+        with enable_x64(True), jax.default_device(self._device):
             shared = map(leaf_value, self._shared)
             results, checks, flags = self._run(*values, *shared, *self._constants)
         if checks and not (holds := np.asarray(flags)).all():

@@ -1,0 +1,166 @@
+"""Patches with which Aesara computes on NumPy 2 what it does on NumPy 1.26.
+
+The `numpy` module stays as it is: Aesara's modules get a copy that has the names they miss.
+"""
+
+import copy
+import re
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+from aeppl_sigma.backend.patching import lending, patch
+
+import numpy as np
+
+
+def _scalar_type(dtype: Any) -> type | None:
+    try:
+        return None if dtype is None else np.dtype(dtype).type
+    except TypeError:
+        return None
+
+
+def _unique(x: Any, **options: Any) -> Any:
+    """NumPy 2 gives the inverse the shape of `x`."""
+    found = np.unique(x, **options)
+    return (found[0], *map(np.ravel, found[1:])) if isinstance(found, tuple) else found
+
+
+class _Casts:
+    def __getitem__(self, dtype: Any) -> Any:
+        return lambda x: np.asarray(x).astype(dtype)
+
+
+_numpy1 = ModuleType("numpy")
+vars(_numpy1).update(
+    vars(np),
+    AxisError=np.exceptions.AxisError,
+    ComplexWarning=np.exceptions.ComplexWarning,
+    MAXDIMS=np.iinfo(np.intc).min,  # Aesara uses it for ``axis=None`` in C, now NPY_RAVEL_AXIS
+    cast=_Casts(),
+    core=np._core,
+    obj2sctype=_scalar_type,
+    sctype2char=lambda dtype: np.dtype(dtype).char,
+    unique=_unique,
+)
+
+
+@patch(
+    "link.c.basic",
+    "scalar.basic",
+    *(f"tensor.{name}" for name in ("basic", "elemwise", "extra_ops", "slinalg", "special")),
+    *(f"tensor.nnet.{name}" for name in ("abstract_conv", "batchnorm", "conv")),
+    "tensor.type",
+)
+def _removed_names(module: Any) -> Iterator[None]:
+    yield
+    module.np = _numpy1
+
+
+@patch("tensor.type")
+def _types_made_at_import(module: Any) -> Iterator[None]:
+    with lending(vars(np), {"obj2sctype": _scalar_type}):
+        yield
+
+
+class _Float(float):
+    """NumPy 2 rounds a plain float to the dtype beside it, but not an instance of a subclass."""
+
+    def __eq__(self, other: object) -> bool:
+        return float(self) == float(other)  # type: ignore[arg-type]
+
+
+@patch("scalar.basic")
+def _literals(module: Any) -> Iterator[None]:
+    """A literal gets the first dtype that compares equal to it, and now 0.1 == float32(0.1)."""
+    yield
+    autocast = module.NumpyAutocaster.__call__
+    module.NumpyAutocaster.__call__ = lambda self, x: autocast(
+        self, _Float(x) if type(x) is float else x
+    )
+
+
+@patch("tensor.random.op")
+def _draws_leave_their_generator(module: Any) -> Iterator[None]:
+    """The shallow copy of a generator now shares its state."""
+    yield
+    module.copy = copy.deepcopy
+
+
+@patch("tensor.random.type")
+def _generators_compare_by_state(module: Any) -> Iterator[None]:
+    yield
+    equal = module.RandomGeneratorType.values_eq
+    module.RandomGeneratorType.values_eq = staticmethod(
+        lambda *pair: equal(*(x if isinstance(x, dict) else x.bit_generator.state for x in pair))
+    )
+
+
+# Aesara's C still speaks of Python 2, through a header that NumPy no longer fills.
+_C_PREFIX = """
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define NPY_PY3K 1
+#define PyInt_Check PyLong_Check
+#define PyInt_AsLong PyLong_AsLong
+#define PyInt_FromLong PyLong_FromLong
+#define PyString_FromString PyUnicode_FromString
+#define PyArray_MoveInto PyArray_CopyInto
+"""
+_C_CHANGES = {
+    r"(axis [=!]?= |PyArray_M(?:in|ax)\(\w+, )NPY_MAXDIMS": r"\1NPY_RAVEL_AXIS",
+    **{
+        rf"(struct aesara_complex{2 * bits}) : public \w+\s*{{": (
+            rf"\1 {{ npy_float{bits} real, imag;"
+            f"operator npy_complex{2 * bits}() const {{ return {{real, imag}}; }}"
+        )
+        for bits in (32, 64)
+    },
+}
+
+
+@patch("link.c.cmodule")
+def _c_api(module: Any) -> Iterator[None]:
+    yield
+    compile_str = module.GCC_compiler.compile_str
+
+    def translated(module_name: str, src_code: str, *args: Any, **options: Any) -> Any:
+        for old, new in _C_CHANGES.items():
+            src_code = re.sub(old, new, src_code)
+        return compile_str(module_name, _C_PREFIX + src_code, *args, **options)
+
+    module.GCC_compiler.compile_str = staticmethod(translated)
+
+
+@patch("tensor.subtensor")
+def _no_map_iterator(module: Any) -> Iterator[None]:
+    """This Op's C needs a part of NumPy's API that is gone."""
+    yield
+
+    def c_code(*arguments: Any) -> str:
+        raise NotImplementedError
+
+    module.AdvancedIncSubtensor1.c_code = c_code
+
+
+@patch("link.c.op")
+def _python_form_where_c_fails(module: Any) -> Iterator[None]:
+    """Users' own Ops may hold C for NumPy 1 too."""
+    yield
+    from aesara.link.c import cmodule
+
+    make_c_thunk = module.COp.make_c_thunk
+
+    def tried(op: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return make_c_thunk(op, *args, **options)
+        except cmodule.CompileError as error:
+            if isinstance(op, (module._NoPythonCOp, module._NoPythonExternalCOp)):
+                raise
+            raise NotImplementedError(str(error)) from error
+
+    def quiet_print(*parts: Any, **options: Any) -> None:
+        if options or "You can find the C code" not in str(parts):
+            print(*parts, **options)
+
+    module.COp.make_c_thunk, cmodule.print = tried, quiet_print
