@@ -1,17 +1,24 @@
-# Aesara needs Python 3.10, 3.11 or 3.12. Choose one with `make PYTHON=python3.12 ...`.
-SUPPORTED = import sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
-PYTHON ?= $(shell for python in python3 python3.12 python3.11 python3.10; do \
-	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+# The newest Python gets the newest packages. Choose another with `make PYTHON=python3.12 ...`.
+PYTHON ?= $(shell for python in python3.14 python3.13 python3.12 python3.11 python3.10 python3; do \
+	$$python -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null \
+	&& echo $$python && break; done)
 VENV ?= .venv
 BIN = $(VENV)/bin
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+PIP = $(BIN)/python -m pip install -q --disable-pip-version-check
 
-.PHONY: demo test lint format notebooks notebooks-check bench gpu clean
+.PHONY: demo test test-oldest lint format notebooks notebooks-check bench gpu clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/eight_schools.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST)
+
+# A quick subset on the oldest packages, which need `PYTHON=python3.10` and a `VENV` of their own.
+test-oldest: | $(BIN)/python
+	$(PIP) -c .ci/oldest.txt -e '.[test]'
+	$(PYTEST) aeppl_sigma tests/backend tests/io tests/views tests/test_docs.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -29,7 +36,9 @@ notebooks: $(VENV)/.notebooks
 notebooks-check: $(VENV)/.notebooks
 	$(BIN)/python notebooks/run.py --check
 
-bench: $(VENV)/.test
+# PGMax is installed bare, as it would bring TensorFlow for its examples.
+bench: $(VENV)/.bench
+	$(PIP) --no-deps pgmax
 	$(BIN)/python -m benchmarks
 
 gpu: $(VENV)/.test
@@ -37,15 +46,15 @@ gpu: $(VENV)/.test
 	$(BIN)/python -m benchmarks gpu
 
 $(BIN)/python:
-	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed."; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Python 3.10 or later is needed, with its venv module."; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.core: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
+	$(PIP) -e .
 	@touch $@
 
 $(VENV)/.%: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[$*]'
+	$(PIP) -e '.[$*]'
 	@touch $@
 
 clean:

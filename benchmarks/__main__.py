@@ -1,7 +1,6 @@
 """Time aeppl_sigma beside its peers, and print a Markdown table for each workload.
 
-The peers run in the Python that AEPPL_SIGMA_PEERS names, or else in an environment that is set up
-from benchmarks/peers.txt. A time is reported only once the answers agree.
+The extra "bench" holds the peers. A time is reported only once the answers agree.
 """
 
 import argparse

@@ -1,12 +1,10 @@
-"""Run a peer in a process of the peers' own environment, which has NumPy 2."""
+"""Run a peer in a process of its own, so that its threads, settings and crashes stay there."""
 
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
-import venv
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +13,6 @@ import numpy as np
 from benchmarks.harness import Contender, Unavailable, measure
 
 ROOT = Path(__file__).parent.parent
-
-
-@cache
-def peer_python() -> str:
-    """The interpreter named by AEPPL_SIGMA_PEERS, or else one set up from ``peers.txt``."""
-    if named := os.environ.get("AEPPL_SIGMA_PEERS"):
-        return named
-    folder, wanted = ROOT / ".venv-peers", ROOT / "benchmarks" / "peers.txt"
-    python, installed = folder / "bin" / "python", folder / wanted.name
-    if not installed.exists() or installed.read_text() != wanted.read_text():
-        print(f"Installing the peers in {folder}", file=sys.stderr)
-        venv.create(folder, with_pip=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", "-r", wanted], check=True)
-        installed.write_text(wanted.read_text())
-    return str(python)
 
 
 def peer_environment() -> dict[str, str]:
@@ -46,7 +29,7 @@ def measure_peer(
     with tempfile.TemporaryDirectory() as folder:
         job, result = Path(folder, "job.pickle"), Path(folder, "result.npz")
         job.write_bytes(pickle.dumps((contender, problem, seconds)))
-        command = [peer_python(), "-m", __name__, job, result]
+        command = [sys.executable, "-m", __name__, job, result]
         options: dict[str, Any] = {"cwd": ROOT, "env": peer_environment(), "timeout": limit}
         try:
             run = subprocess.run(command, capture_output=True, text=True, **options)

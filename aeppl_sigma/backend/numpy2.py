@@ -64,6 +64,14 @@ def _types_made_at_import(module: Any) -> Iterator[None]:
         yield
 
 
+@patch("scalar.basic", "tensor.type")
+def _types_as_dtypes(module: Any) -> Iterator[None]:
+    """NumPy no longer takes an object for a dtype whose ``dtype`` is a string."""
+    yield
+    kind = getattr(module, "ScalarType", None) or module.TensorType
+    kind.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
+
+
 class _Float(float):
     """NumPy 2 rounds a plain float to the dtype beside it, but not an instance of a subclass."""
 

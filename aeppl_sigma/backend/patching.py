@@ -39,8 +39,8 @@ class _PatchingLoader(SourceFileLoader):
     @classmethod
     def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name in _patches else None
-        if spec and spec.origin:
-            spec.loader = cls(name, spec.origin)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = cls(name, spec.loader.path)
         return spec
 
     def exec_module(self, module: Any) -> None:

@@ -1,30 +1,14 @@
 """The choices for ``method=``."""
 
 import numbers
-import os
 import secrets
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
+from aeppl_sigma.backend.resources import available_memory
 from aeppl_sigma.errors import ModelError
 
 import numpy as np
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def _default_memory() -> int:
-    """Half of what the machine, the container and the process's own limit allow."""
-    if os.name != "posix":
-        return 4 << 30
-    import resource
-
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    if _CONTAINER_LIMIT.exists() and (text := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        limits.append(int(text))
-    return min(limit for limit in limits if limit > 0) // 2
 
 
 def _require(holds: Any, name: str, expected: str, value: Any) -> None:
@@ -55,7 +39,7 @@ class Method:
     @property
     def memory_limit(self) -> int:
         """`memory`, or its default."""
-        return _default_memory() if self.memory is None else int(self.memory)
+        return available_memory() // 2 if self.memory is None else int(self.memory)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A posterior as ArviZ's `InferenceData`."""
+"""A posterior as ArviZ holds one: a `DataTree`, or before ArviZ 1.0 an `InferenceData`."""
 
 import numbers
 from collections.abc import Mapping
@@ -29,7 +29,9 @@ def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any) -> Any:
             name: values.reshape(chains, draws, *values.shape[1:])
             for name, values in groups[group].items()
         }
-    data = arviz.from_dict(**{name: _renamed(group) for name, group in groups.items() if group})
+    groups = {name: _renamed(group) for name, group in groups.items() if group}
+    old = arviz.__version__.startswith("0.")
+    data = arviz.from_dict(**groups) if old else arviz.from_dict(groups)
     data.attrs.update(
         inference_library="aeppl_sigma",
         log_evidence=posterior.log_evidence,

@@ -1,6 +1,6 @@
 """Check the errors that `infer` states against independent truth, and print a Markdown table.
 
-The truth comes from quadrature, or from NumPyro in the peers' environment, and is kept in
+The truth comes from quadrature, or from NumPyro, and is kept in
 .calibration_cache. Its own error is added to ours in quadrature. The exit status is 1 if a promise
 is broken: the truth within three errors 95% of the time, and every sd within 10%.
 """

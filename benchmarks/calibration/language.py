@@ -42,7 +42,7 @@ class Problem:
     Attributes
     ----------
     model
-        A module-level function or a partial of one, as it is pickled for the peers' environment.
+        A module-level function or a partial of one, as it is pickled for a peer's process.
     box
         For quadrature, the range of each scalar latent. Without one, NUTS gives the truth.
     exchangeable

@@ -1,4 +1,4 @@
-"""The truth by NumPyro's NUTS and bridge sampling. This runs in the peers' environment."""
+"""The truth by NumPyro's NUTS and bridge sampling. This runs in a process of its own."""
 
 import math
 import pickle

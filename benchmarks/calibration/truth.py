@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import pickle
 import subprocess
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 
 from benchmarks.calibration.language import Problem
 from benchmarks.harness import Unavailable
-from benchmarks.peers import ROOT, peer_environment, peer_python
+from benchmarks.peers import ROOT, peer_environment
 
 CACHE = ROOT / ".calibration_cache"
 
@@ -50,7 +51,7 @@ def _compute(problem: Problem, job: bytes, result: Path) -> None:
         from benchmarks.calibration.quadrature import integrate
 
         return np.savez(result, **vars(integrate(problem)))
-    command = [peer_python(), "-m", "benchmarks.calibration.nuts", str(result)]
+    command = [sys.executable, "-m", "benchmarks.calibration.nuts", str(result)]
     run = subprocess.run(command, input=job, capture_output=True, cwd=ROOT, env=peer_environment())
     if run.returncode:
         raise Unavailable((run.stderr.decode().strip() or "NUTS failed").splitlines()[-1])

@@ -1,5 +1,5 @@
 """One module for each workload, with a function ``cases()`` that yields `harness.Case`s.
 
-The peers' environment imports these modules too, so they import aeppl_sigma, Aesara and the peers
+A peer's process imports these modules too, so they import aeppl_sigma, Aesara and the peers
 inside their functions, and only NumPy at the top.
 """

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from aeppl_sigma.backend import native
+from aeppl_sigma.backend.resources import thread_count
 
 import aesara
 import numpy as np
@@ -141,3 +142,45 @@ def test_no_waiting_when_asked_and_a_warning_when_the_build_fails(tmp_path):
         assert native.load_kernel(source) is None
     with pytest.warns(RuntimeWarning, match="not today"):
         assert native.load_kernel(source) is None
+
+
+@needs_compiler
+@pytest.mark.skipif(thread_count() < 2, reason="one thread")
+def test_threadpoolctl_limits_kernels_that_are_loaded_in_its_block():
+    script = f"""
+import aeppl_sigma, os, threadpoolctl
+def threads():
+    return len(os.listdir("/proc/self/task"))
+with threadpoolctl.threadpool_limits(1):
+    before = threads()
+    exec({LOAD!r})
+    assert works() and threads() == before
+assert works() and threads() > before
+"""
+    assert_succeeds_silently(start(script, aesara.config.base_compiledir))
+
+
+ANSWER = """
+import aesara, aesara.tensor as at
+x = at.dscalar()
+assert aesara.function([x], x)(2) == 2
+"""
+NOEXEC = """
+import os, types
+os.statvfs = lambda path: types.SimpleNamespace(f_flag=os.ST_NOEXEC)
+"""
+
+
+@needs_compiler
+@pytest.mark.parametrize("fault", ["unwritable", "noexec everywhere"])
+def test_an_unusable_cache_gives_one_notice(tmp_path, fault):
+    (tmp_path / "file").touch()
+    (temporary := tmp_path / "temporary").mkdir()
+    if fault == "unwritable":
+        script, flags = LOAD + "assert works()", f"compiledir={tmp_path}/file/cache"
+    else:
+        script, flags = NOEXEC + LOAD + "assert kernel is None" + ANSWER, ""
+    process = start(script, tmp_path, flags, TMPDIR=str(temporary))
+    (notice,) = process.communicate(timeout=120)[1].splitlines()
+    assert process.returncode == 0 and f"the compile cache {tmp_path}" in notice
+    assert not any(temporary.iterdir())

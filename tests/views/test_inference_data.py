@@ -30,8 +30,12 @@ def test_arviz_summarises_checks_and_cross_validates():
     np.testing.assert_array_equal(data.observed_data["y"], SEEN)
     assert az.summary(data).loc["mu", "mean"] == pytest.approx(SEEN.mean(), abs=0.04)
     exact = stats.norm.logpdf(SEEN, (SEEN.sum() - SEEN) / 4, 1.25**0.5).sum()
-    assert az.loo(data).elpd_loo == pytest.approx(exact, abs=0.15)
-    assert az.plot_ppc(data, num_pp_samples=5).lines
+    if az.__version__.startswith("0."):
+        assert az.loo(data).elpd_loo == pytest.approx(exact, abs=0.15)
+        assert az.plot_ppc(data, num_pp_samples=5).lines
+    else:
+        assert az.loo(data).elpd == pytest.approx(exact, abs=0.15)
+        assert az.plot_ppc_dist(data, num_samples=5).get_viz("figure").axes[0].lines
     pyplot.close("all")
 
 

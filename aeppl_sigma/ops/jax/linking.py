@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.jax_linker import jax_funcify, match_precision
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.jax.tracing import pure_function
@@ -12,7 +13,6 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.op import HasInnerGraph
-from aesara.link.jax.dispatch import jax_funcify
 from aesara.tensor.type import TensorType
 
 
@@ -47,6 +47,7 @@ def _has_kernel_op(fgraph: FunctionGraph) -> bool:
 
 def prepare_for_linker(fgraph: FunctionGraph) -> None:
     """Take over a graph that has one of our Ops. Others, and those that draw, stay Aesara's."""
+    match_precision()
     if not _has_kernel_op(fgraph):
         return
     outputs = list(fgraph.outputs)
