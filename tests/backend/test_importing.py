@@ -94,9 +94,10 @@ sys.modules["lazylinker_ext"] = theirs = object()
 import aeppl_sigma, aesara, aesara.tensor as at
 x = at.dscalar()
 assert aesara.function([x], x)(2) == 2
-print([name for name in sys.modules if "lazylinker_ext" in name], sys.modules["lazylinker_ext"] is theirs)
+assert sys.modules["lazylinker_ext"] is theirs
+print([name for name in sys.modules if "lazylinker_ext" in name])
 """
-    assert run(script) == "['lazylinker_ext'] True"
+    assert run(script) == "['lazylinker_ext']"
 
 
 def test_a_device_leaves_the_precision_of_jax_alone():

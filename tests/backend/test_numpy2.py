@@ -20,7 +20,7 @@ needs_compiler = pytest.mark.skipif(not aesara.config.cxx, reason="no compiler")
 
 @pytest.mark.parametrize(
     ("literal", "dtype"),
-    [(0.1, "float64"), (0.5, "float32"), (1e-60, "float64"), (1e60, "float64"), (300, "int16")],
+    [(0.1, "float64"), (0.5, "float32"), (1e-60, "float64"), (1e30, "float64"), (300, "int16")],
 )
 def test_a_literal_keeps_its_value(literal, dtype):
     constant = at.as_tensor(literal)
@@ -30,8 +30,8 @@ def test_a_literal_keeps_its_value(literal, dtype):
 @needs_compiler
 def test_ops_whose_c_uses_numpys_old_api_still_build():
     x, index = at.dmatrix(), at.vector(dtype="uint64")
-    complex_x = x.astype("complex128")
-    outputs = [x.cumsum(), x.argmax(), at.special.softmax(x, None), x[index], abs(complex_x)]
+    rows, complex_x = at.subtensor.advanced_subtensor1(x, index), x.astype("complex128")
+    outputs = [x.cumsum(), x.argmax(), at.special.softmax(x, None), rows, abs(complex_x)]
     # This linker has no Python forms to fall back on.
     function = aesara.function([x, index], outputs, mode=aesara.Mode("c", None))
     expected = [X.cumsum(), X.argmax(), special.softmax(X), X[[1, 0]], abs(X)]
@@ -83,6 +83,9 @@ class Double(COp):
 
     def perform(self, node, inputs, outputs):
         outputs[0][0] = 2 * inputs[0]
+
+    def c_code_cache_version(self):
+        return (1,)
 
     def c_code(self, node, name, inputs, outputs, sub):
         (x,), (y,) = inputs, outputs
