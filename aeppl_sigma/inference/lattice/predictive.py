@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, leaves, placeholder
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.graph.tables import Slot
 from aeppl_sigma.inference.lattice.answers import Answers
 from aeppl_sigma.inference.lattice.draws import Draws
@@ -13,6 +14,7 @@ from aeppl_sigma.model.indexing import padded
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.lifting import Lifted, Lifter, tabulate
+from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 from aeppl_sigma.ops import compile_graph
 
 import numpy as np
@@ -79,6 +81,9 @@ class Predictive:
         read = set(leaves([site.data])) & set(self.answers.core.model.inputs)
         given = {v: np.full(v.type.shape, -1, v.dtype) for v in read}
         given[data] = np.arange(given[data].size, dtype=data.dtype).reshape(data.type.shape)
+        # Positions must not be rounded, as the data of a narrow variable are.
+        reached = postorder([site.data], arguments)
+        given |= {v: given[arguments(v)[0]] for v in reached if isinstance(maker(v), Narrow)}
         origin = np.array(value_of(site.data, given), int)
         if site.mask is not None:
             origin[~site.mask] = -1
