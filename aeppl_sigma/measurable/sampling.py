@@ -68,7 +68,7 @@ def log_density(
     (-8.6374, {'rate': array(1.)})
     """
     realized, over = as_mapping(realized, "realized"), as_variables(over, "`over`")
-    source = Query.of([], realized, potentials).source
+    source = Query.of([], realized, potentials, inputs=inputs).source
     values = input_values(source, realized.values(), inputs)
     model = read_model(source, values)
     model.validate(values)
