@@ -269,6 +269,7 @@ class _Attempt:
         # A proposal that has settled on one of several modes would halve the evidence unnoticed.
         distances = (xp.linalg.solve(self.factor, (peaks - centre).T) ** 2).sum(0)
         self.sparse = ((shares > 0.01 * shares.max()) & (distances > 40 + 2 * dimension)).any()
+        self.sparse |= (xp.diag(self.factor) < 4 * np.finfo(float_dtype()).eps * abs(centre)).any()
         self.sparse &= integral.tolerance < np.inf
         return log_noise - xp.linalg.slogdet(self.factor)[1]
 

@@ -27,11 +27,18 @@ from aeppl_sigma.model.laws.gammas import (
 )
 from aeppl_sigma.model.laws.links import log_outcome, log_pair
 from aeppl_sigma.model.laws.patterns import log_argument
-from aeppl_sigma.model.laws.special import log0, log_subtract, or_impossible, xlogy
+from aeppl_sigma.model.laws.special import log0, log_subtract, or_impossible, precision, xlogy
 
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable as Tensor
+
+
+def countable(total: Tensor, excused: Any = np.False_) -> Check:
+    """That the total is small enough for the counts that it is split into to be exact."""
+    bits = precision().nmant + 1
+    demand = f"floats hold counts exactly only below 2**{bits}, so the total must be below that"
+    return Check((total < 2.0**bits) | excused, demand)
 
 
 class Bernoulli(Family):
@@ -84,6 +91,10 @@ class Binomial(Trials):
     def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
         return log_binomial(k, n - k, log_p, log_q)
 
+    def data_checks(self, value: Tensor) -> list[Check]:
+        n = self.params[0]
+        return [*super().data_checks(value), countable(n, 2 * value < n)]
+
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
         rest = at.maximum(n - k, 1)
         return self._beta_tail(k + 1, rest, True) if upper else self._beta_tail(rest, k + 1, False)
@@ -101,6 +112,10 @@ class BetaBinomial(Family):
 
     def _log_density(self, k: Tensor, n: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return log_polya([a, b], [k, n - k]) + (log_peak(k) + log_peak(n - k) - log_peak(n))
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        n = self.params[0]
+        return [*super().data_checks(value), countable(n, 2 * value < n)]
 
     def _moments(self, n: Tensor, a: Tensor, b: Tensor) -> tuple[Any, Any]:
         p = a / (a + b)
@@ -121,10 +136,10 @@ class Poisson(Family):
             return super().log_density(value)
         inside, k = self._enclose(value, rate)
         direct = times(k, log_rate) - rate - at.gammaln(k + 1)
-        return or_impossible(poisson_like(direct, k, log_rate), inside)
+        return or_impossible(poisson_like(direct, k, log_rate, in_logs=True), inside)
 
     def _log_density(self, k: Tensor, rate: Tensor) -> Tensor:
-        return poisson_like(xlogy(k, rate) - rate - at.gammaln(k + 1), k, log0(rate))
+        return poisson_like(xlogy(k, rate) - rate - at.gammaln(k + 1), k, rate)
 
     def _log_tail(self, k: Tensor, upper: bool, rate: Tensor) -> Tensor:
         return log_gamma_tail(k + 1, rate, not upper)
@@ -174,6 +189,10 @@ class Hypergeometric(Family):
 
     def _relations(self, good: Tensor, bad: Tensor, n: Tensor) -> list[Check]:
         return [Check(n <= good + bad, "the sample cannot exceed the population")]
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        good, bad, n = self.params
+        return [*super().data_checks(value), countable(good + bad, 2 * n < at.minimum(good, bad))]
 
     def _bounds(self, good: Tensor, bad: Tensor, n: Tensor) -> tuple[Any, Any]:
         return at.maximum(n - bad, 0), at.minimum(good, n)

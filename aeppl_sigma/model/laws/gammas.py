@@ -7,12 +7,14 @@ huge, the saddle-point form takes over: the log mass at the best rate, less a de
 from collections.abc import Callable
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, float_dtype
+from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.special import (
     FRACTION_DEPTH,
     LOG_ROOT_2PI,
     log0,
+    log_normal_cdf,
+    log_rising,
     precision,
     xlog1my,
     xlogy,
@@ -58,13 +60,19 @@ def _descent(where: Tensor, k: Tensor, log_ratio: Tensor) -> Tensor:
     return k * (log_ratio - at.expm1(log_ratio))
 
 
-def poisson_like(direct: Tensor, k: Tensor, log_rate: Tensor, rest: Any = 0) -> Tensor:
+def _log_ratio(where: Tensor, x: Tensor, mean: Tensor) -> Tensor:
+    return at.log(at.switch(where, x / mean, 1))
+
+
+def poisson_like(
+    direct: Tensor, k: Tensor, rate: Tensor, rest: Any = 0, in_logs: bool = False
+) -> Tensor:
     """`direct`, which must be `rest` plus the log Poisson mass of a real k."""
     if not _may_be_huge(k):
         return direct
     huge, safe = is_huge(k), _or_one(k)
-    saddle = _descent(huge, k, log_rate - at.log(safe)) + (_stirling(safe) + rest)
-    return at.switch(huge, saddle, direct)
+    log_ratio = rate - at.log(safe) if in_logs else _log_ratio(huge, rate, safe)
+    return at.switch(huge, _descent(huge, k, log_ratio) + (_stirling(safe) + rest), direct)
 
 
 def binomial_like(
@@ -89,7 +97,9 @@ def multinomial_entry(
     """
     huge = is_huge(n)
     log_n = at.log(at.switch(huge, n, 1))
-    return poisson_like(direct + at.switch(huge, k * log_n - n * p, 0), k, log_p + log_n, rest)
+    return poisson_like(
+        direct + at.switch(huge, k * log_n - n * p, 0), k, log_p + log_n, rest, True
+    )
 
 
 def multinomial_total(n: Tensor, total: Tensor) -> Tensor:
@@ -117,14 +127,6 @@ def log_polya(shapes: list[Tensor], counts: list[Tensor], add: Callable = at.add
         return at.switch(huge, descent, a * prior + k * data) + log_peak(a) - log_peak(a + k) - own
 
     return add(*map(category, shapes, counts)) + log_peak(weight + n) - log_peak(weight) + growth
-
-
-def log_rising(a: Tensor, k: Any) -> Tensor:
-    """``gammaln(a + k) - gammaln(a)``, by Stirling's series where the two would cancel."""
-    large = a > 1000
-    b, c = at.switch(large, a, 1000), at.switch(large, 1, a)
-    series = k * (at.log(b) - 1) + (b + k - 0.5) * at.log1p(k / b) + (1 / (b + k) - 1 / b) / 12
-    return at.switch(large, series, at.gammaln(c + k) - at.gammaln(c))
 
 
 def log_beta(a: Tensor, b: Tensor) -> Tensor:
@@ -162,8 +164,26 @@ def _underflows(probability: Tensor) -> Tensor:
     return probability < float(precision().tiny) ** 0.8
 
 
+def _normal_score(u: Tensor, descent: Tensor, skew: Tensor, size: Tensor) -> Tensor:
+    """Barndorff-Nielsen's r*: the normal quantile that matches the standardised value `u`."""
+    central = abs(u) < 1e-3 * size**0.25
+    far = at.switch(central, 1, u)
+    root = at.sgn(far) * at.sqrt(at.switch(central, 1, -2 * descent))
+    return at.switch(central, u + skew * (1 - u * u), root + at.log(far / root) / root)
+
+
 def log_gamma_tail(a: Tensor, x: Tensor, upper: bool) -> Tensor:
     """The log of a regularised incomplete gamma function, also where that underflows."""
+    if not _may_be_huge(a):
+        return _log_gamma_tail(a, x, upper)
+    huge = is_huge(at.switch(x > 0, a, 0))  # library functions give up on these
+    ratio, root = _log_ratio(huge, x, a), at.sqrt(a)
+    z = _normal_score(root * at.expm1(ratio), _descent(huge, a, ratio), 1 / (3 * root), a)
+    direct = _log_gamma_tail(at.switch(huge, 1, a), at.switch(huge, 1, x), upper)
+    return at.switch(huge, log_normal_cdf(-z if upper else z), direct)
+
+
+def _log_gamma_tail(a: Tensor, x: Tensor, upper: bool) -> Tensor:
     direct = at.gammaincc(a, x) if upper else at.gammainc(a, x)
     remote = _underflows(direct)
     if upper:
@@ -176,8 +196,8 @@ def log_gamma_tail(a: Tensor, x: Tensor, upper: bool) -> Tensor:
         fraction = a + FRACTION_DEPTH
         for k in range(FRACTION_DEPTH, 0, -1):
             fraction = a + (k - 1) + (-(a + k // 2) if k % 2 else k // 2) * far / fraction
-    front = poisson_like(xlogy(a, x) - x - at.gammaln(a), a, log0(x), at.log(a))
-    return at.switch(remote, front - at.log(fraction), log0(direct))
+    tail = xlogy(a, x) - x - at.gammaln(a) - at.log(fraction)
+    return at.switch(remote, tail, log0(direct))
 
 
 def log_beta_cdf(a: Tensor, b: Tensor, x: Tensor, log_x: Tensor | None = None) -> Tensor:
@@ -185,6 +205,25 @@ def log_beta_cdf(a: Tensor, b: Tensor, x: Tensor, log_x: Tensor | None = None) -
 
     `log_x` is for an x that may have been rounded to 1.
     """
+    if not (_may_be_huge(a) or _may_be_huge(b)):
+        return _log_beta_cdf(a, b, x)
+    n, log_x = a + b, log0(x) if log_x is None else log_x
+    both = is_huge(at.switch((x > 0) & (log_x < 0), at.minimum(a, b), 0))
+    log_x = at.switch(x > 0, log_x, -1)
+    first = at.switch(both, log_x + at.log1p(b / a), 0)
+    second = _log_ratio(both, -at.expm1(log_x), b / n)
+    descent, sd = _descent(both, a, first) + _descent(both, b, second), at.sqrt(a * b / n)
+    gap = at.switch(a < b, a * at.expm1(first), -b * at.expm1(second))
+    z = _normal_score(gap / sd, descent, (b - a) / (3 * n * sd), sd * sd)
+    # As a alone grows, -a * log(x) tends to a gamma variable of shape b.
+    limit = is_huge(at.minimum(a / (b + 1) ** 1.5, 1 / abs(log_x)))
+    point = at.switch(limit, -(a + (b - 1) / 2) * log_x, 1)
+    gamma = _log_gamma_tail(at.switch(limit & ~both, b, 1), point, True)
+    direct = _log_beta_cdf(*(at.switch(both | limit, 0.5, y) for y in (a, b, x)))
+    return at.switch(both, log_normal_cdf(z), at.switch(limit, gamma, direct))
+
+
+def _log_beta_cdf(a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     direct = at.betainc(a, b, x)
     remote = _underflows(direct)
     far = at.switch(remote, x, 0)
@@ -193,12 +232,5 @@ def log_beta_cdf(a: Tensor, b: Tensor, x: Tensor, log_x: Tensor | None = None) -
         m = k // 2
         weight = -(a + m) * (a + b + m) if k % 2 else m * (b - m)
         fraction = 1 + weight * far / ((a + (k - 1)) * (a + k) * fraction)
-    front = xlogy(a, x) + xlog1my(b, x) - log_beta(a, b)
-    front = beta_like(front, a, b, log0(x), xlog1my(as_float(1), x))
-    result = at.switch(remote, front - at.log(a * fraction), log0(direct))
-    if log_x is None:
-        return result
-    # As a grows, -a * log(x) tends to a gamma variable of shape b.
-    limit = is_huge(at.minimum(a / (b + 1) ** 1.5, 1 / abs(log_x)))
-    point = at.switch(limit, -(a + (b - 1) / 2) * log_x, 1)
-    return at.switch(limit, log_gamma_tail(at.switch(limit, b, 1), point, True), result)
+    tail = xlogy(a, x) + xlog1my(b, x) - log_beta(a, b) - at.log(a * fraction)
+    return at.switch(remote, tail, log0(direct))

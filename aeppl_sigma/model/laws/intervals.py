@@ -1,5 +1,6 @@
 """Laws that cut another one up by intervals: truncated, censored and rounded."""
 
+import math
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
@@ -10,7 +11,15 @@ from aeppl_sigma.model.laws.composite import Composite, rough_bump
 from aeppl_sigma.model.laws.free import Bound, Pair
 from aeppl_sigma.model.laws.numeric import Tails, spread_out
 from aeppl_sigma.model.laws.patterns import is_integral, literal
-from aeppl_sigma.model.laws.special import LOG_2, all_of, is_whole, log_subtract, or_impossible
+from aeppl_sigma.model.laws.special import (
+    LOG_2,
+    all_of,
+    is_whole,
+    log0,
+    log_subtract,
+    or_impossible,
+    precision,
+)
 
 import aesara.tensor as at
 import numpy as np
@@ -26,8 +35,15 @@ def log_mass(law: Law, after: Bound, until: Bound) -> Tensor:
     if until is None:
         return law.log_survival(after)
     below = law.log_cdf(after)
-    from_above = log_subtract(law.log_survival(after), law.log_survival(until))
-    return at.switch(below > -LOG_2, from_above, log_subtract(law.log_cdf(until), below))
+    high = below > -LOG_2
+    larger = at.switch(high, law.log_survival(after), law.log_cdf(until))
+    mass = log_subtract(larger, at.switch(high, law.log_survival(until), below))
+    if law.support().kind != "real":
+        return mass
+    # Where even that cancels, the density is all but constant.
+    narrow = mass - larger < 0.5 * math.log(precision().eps)
+    width, middle = (at.switch(narrow, x, 0) for x in (until - after, (after + until) / 2))
+    return at.switch(narrow, law.log_density(middle) + log0(width), mass)
 
 
 def just_below(law: Law, x: Tensor) -> Tensor:

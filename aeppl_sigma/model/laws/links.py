@@ -7,7 +7,7 @@ distribution functions, ``u - v``, thus becomes ``u * (1 - v) - v * (1 - u)``.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 from itertools import count
@@ -375,6 +375,16 @@ def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     else:
         small, large = lesser.log(), at.log1p(-lesser.plain())
     return at.switch(low, small, large), at.switch(low, large, small), valid
+
+
+def links_in(probabilities: Iterable[Tensor]) -> set[Tensor]:
+    """The variables within these expressions that may round to the end of their range."""
+    seen, stack = set[Tensor](), list(probabilities)
+    while stack:
+        if (x := stack.pop()) not in seen and x.owner:
+            seen.add(x)
+            stack += x.owner.inputs[_followed(x)]
+    return {x for x in seen if isinstance(scalar_maker(x), _SATURATING)}
 
 
 def with_stable_logs(x: Tensor) -> Tensor:

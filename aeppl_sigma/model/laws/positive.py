@@ -72,12 +72,12 @@ class GammaLike(Positive):
     def _free_density(self, u: Tensor, x: Tensor, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
         direct = shape * u - self._remainder(x, shape, scale)
-        return poisson_like(direct, shape, u - at.log(scale), at.log(shape))
+        return poisson_like(direct, shape, u - at.log(scale), at.log(shape), in_logs=True)
 
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
         direct, u = xlogy(shape - 1, x) - self._remainder(x, shape, scale), log0(x)
-        return poisson_like(direct, shape, u - at.log(scale), at.log(shape) - u)
+        return poisson_like(direct, shape, x / scale, at.log(shape) - u)
 
     def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
@@ -138,7 +138,7 @@ class InverseGamma(Positive):
 
     def _free_density(self, u: Tensor, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
         direct = (shape * at.log(scale) - at.gammaln(shape)) - shape * u - scale / x
-        return poisson_like(direct, shape, at.log(scale) - u, at.log(shape))
+        return poisson_like(direct, shape, scale / x, at.log(shape))
 
     def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
         return log_gamma_tail(shape, scale / x, not upper)
@@ -182,7 +182,8 @@ class Weibull(Positive):
         return at.log(shape) + xlogy(shape - 1, x) - at.exp(xlogy(shape, x))
 
     def _log_tail(self, x: Tensor, upper: bool, shape: Tensor) -> Tensor:
-        return _from_hazard(x**shape, upper)
+        tail, log_hazard = _from_hazard(x**shape, upper), shape * at.log(x)
+        return tail if upper else at.switch(log_hazard < -40, log_hazard, tail)
 
     def _moments(self, shape: Tensor) -> tuple[Any, Any]:
         first, second = (at.exp(at.gammaln(1 + k / shape)) for k in (1, 2))
@@ -216,7 +217,7 @@ class GeneralisedGamma(Positive):
     def _free_density(self, u: Tensor, x: Tensor, alpha: Any, power: Any, scale: Any) -> Tensor:
         v = u - at.log(scale)
         direct = alpha * v - at.exp(power * v) + (at.log(power) - at.gammaln(alpha / power))
-        return poisson_like(direct, alpha / power, power * v, at.log(alpha))
+        return poisson_like(direct, alpha / power, power * v, at.log(alpha), in_logs=True)
 
     def _log_tail(self, x: Tensor, upper: bool, alpha: Any, power: Any, scale: Any) -> Tensor:
         return log_gamma_tail(alpha / power, (x / scale) ** power, upper)

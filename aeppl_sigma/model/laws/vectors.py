@@ -11,6 +11,7 @@ from aeppl_sigma.model.laws.categorical import (
     on_simplex,
     simplex_check,
 )
+from aeppl_sigma.model.laws.counts import countable
 from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair, constrain_simplex
 from aeppl_sigma.model.laws.gammas import multinomial_entry, multinomial_total
@@ -138,6 +139,9 @@ class Multinomial(Family):
 
     def checks(self) -> list[Check]:
         return [*super().checks(), simplex_check(self.params[1])]
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        return [*super().data_checks(value), countable(self.params[0])]
 
     def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return 0, at.shape_padright(n)

@@ -1,6 +1,6 @@
 """Specialises a `Source` to concrete inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +8,10 @@ from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
+from aeppl_sigma.model.laws.links import links_in, with_stable_logs
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.draws import Draws
-from aeppl_sigma.model.reader.flat import Loop, per_step
+from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
 from aeppl_sigma.model.reader.paths import laid_out
@@ -19,17 +20,19 @@ from aeppl_sigma.model.reader.sites import assemble
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.translate import Translator
-from aeppl_sigma.model.reader.walks import arguments, postorder
+from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Apply, Variable
+from aesara.graph.basic import Apply, Constant, Variable
+from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.type import TensorType
 
 _FEW_ENTRIES = 16
+_OF_PROBABILITIES = {"bernoulli", "binomial", "categorical", "geometric", "multinomial", "nbinom"}
 
 
 def read_model(source: Source, values: Sequence[Any]) -> Model:
@@ -82,7 +85,9 @@ class _Reader:
             RandomVariable: self._draw,
             Loop: self.loops.read,
             CumOp: self.loops.read_cumulative,
+            Elemwise: self._elemwise,
         }
+        self.links = links_in(_probabilities(source))
 
     def read(self) -> Model:
         source, specialiser = self.source, self.specialiser
@@ -97,7 +102,7 @@ class _Reader:
         potentials = specialiser.run(source.flatten(source.potentials), self.new)
         for number, (old, new) in enumerate(zip(source.potentials, potentials)):
             name = old.name or f"potential {number}"
-            terms.append(Term(name, self.builder.cast(new, wide("float64"))))
+            terms.append(Term(name, with_stable_logs(self.builder.cast(new, wide("float64")))))
         done: dict[Variable, Any] = {}
         model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
         model.translator = Translator(source, model, self.draws, self.new, done)
@@ -130,6 +135,11 @@ class _Reader:
         if flags:  # one guard for all complete data
             builder.guards[builder.vector(flags, "bool")] = np.zeros(len(flags), bool)
         return known
+
+    def _elemwise(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]:
+        if node.outputs[0] in self.links and isinstance(inputs[0], Constant):
+            inputs = [inputs[0].copy()]  # folded into a constant, it would lose its complement
+        return self.specialiser.general(node, inputs)
 
     def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:
         rng, size, _, *params = inputs
@@ -164,6 +174,16 @@ class _Reader:
             scalars = [draws.add(name, own, (), **traits).variable for own in laws]
             draws.bind(draw.variable, self.builder.vector(scalars, draw.variable.dtype))
         return draws.bindings.follow(draw.variable)
+
+
+def _probabilities(source: Source) -> Iterator[Variable]:
+    """The flat expressions whose logs will be taken."""
+    for x in source.flatten.flat.values():
+        if is_draw(x) and x.owner.op.name in _OF_PROBABILITIES:
+            yield x.owner.inputs[-1]
+    for x in postorder(source.flatten(source.potentials), arguments):
+        if isinstance(maker(x), (aes.Log, aes.Log1p)):
+            yield x.owner.inputs[0]
 
 
 def _law_and_shape(

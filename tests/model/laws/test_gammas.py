@@ -175,3 +175,31 @@ def test_a_huge_count_under_a_vague_prior():
     truth = stats.norm.logpdf(np.log(1e15), 0, 30) - np.log(1e15)
     assert abs(post.log_evidence - truth) < 0.02
     assert_allclose(post[x].sd, 1e15**-0.5, rtol=0.05)
+
+
+@pytest.mark.parametrize("n", [100_000, 10**15])
+def test_censored_counts(n):
+    for z in (-50, -1, 0, 8):
+        # Symmetric, so that the continuity correction leaves an error of the order of 1 / n.
+        k = n + round(z * (n / 2) ** 0.5)
+        truth = stats.norm.logcdf((k + 0.5 - n) / (n / 2) ** 0.5)
+        found = evidence({at.maximum(at.random.binomial(2 * n, 0.5), k): k})
+        assert_allclose(found, truth, rtol=(1 + z * z) / n + 1e-7, atol=1e-12)
+        if n < 1e6:
+            truth = float(log(mp.gammainc(k + 1, n, regularized=True)))
+        else:
+            truth = stats.norm.logcdf((k + 0.5 - n) / n**0.5)
+        found = evidence({at.maximum(at.random.poisson(n), k): k})
+        assert_allclose(found, truth, rtol=1e-6, atol=1e-12)
+
+
+def test_narrow_intervals():
+    found = evidence({at.floor(at.random.cauchy(0, 1)): 10**13})
+    assert_allclose(found, -np.log(np.pi * 1e26), rtol=1e-12)
+    assert_allclose(evidence({sg.truncated(at.random.normal(), 0, 1e-15): 0}), np.log(1e15))
+
+
+def test_totals_that_floats_cannot_split_are_refused():
+    assert_allclose(evidence({at.random.binomial(2**60, 2.0**-60): 1}), -1)
+    with pytest.raises(sg.ModelError, match=r"2\*\*53"):
+        evidence({at.random.binomial(2**60, 1.0): 2**60 + 1})

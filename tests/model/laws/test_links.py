@@ -1,0 +1,180 @@
+"""Probabilities as people write them, far in their tails, against mpmath."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import aeppl_sigma as sg
+from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.model.laws import law_of
+from aeppl_sigma.ops import compile_graph
+
+import aesara.tensor as at
+import mpmath as mp
+import numpy as np
+import pytest
+from aesara.tensor.special import Softmax
+from numpy.testing import assert_allclose
+
+EXACT = SimpleNamespace(
+    **{name: getattr(mp, name) for name in ("erf", "erfc", "exp", "expm1", "tanh", "sigmoid")},
+    arctan=mp.atan,
+    pi=mp.pi,
+    switch=lambda condition, a, b: a if condition else b,
+    prod=mp.fprod,
+    stack=list,
+    dot=mp.fdot,
+    clip=lambda x, low, high: min(max(x, low), high),
+    softmax=lambda xs: [mp.exp(x) / mp.fsum(map(mp.exp, xs)) for x in xs],
+)
+SYMBOLIC = SimpleNamespace(
+    **vars(at) | {"pi": np.pi, "softmax": lambda xs: Softmax(0)(at.stack(xs))}
+)
+
+
+def probit(m, t):
+    return 0.5 * (1 + m.erf(t / 2**0.5))
+
+
+# Each is a probability of t, and of a weight w between 0 and 1; and the largest t to try.
+LINKS = {
+    "erf": (lambda m, t, w: probit(m, t), 40),
+    "erf, distributed": (lambda m, t, w: 0.5 + m.erf(t) / 2, 30),
+    "erfc": (lambda m, t, w: 1 - 0.5 * m.erfc(t), 30),
+    "cloglog": (lambda m, t, w: 1 - m.exp(-m.exp(t)), 7),
+    "expm1": (lambda m, t, w: -m.expm1(-w * m.exp(t)), 8),
+    "loglog": (lambda m, t, w: m.exp(-m.exp(-t / 200 - 2)) ** w * m.exp(-m.exp(-t - 800)), 700),
+    "cauchit": (lambda m, t, w: 0.5 + m.arctan(t) / m.pi, 1e18),
+    "tanh": (lambda m, t, w: (1 + m.tanh(t)) / 2, 400),
+    "complement": (lambda m, t, w: 1 - m.sigmoid(t), 800),
+    "odds": (lambda m, t, w: m.exp(t) / (m.exp(t) + w), 600),
+    "inverse odds": (lambda m, t, w: 1 / (1 + w / t**2), 1e12),
+    "guessing": (lambda m, t, w: w + (1 - w) * probit(m, t), 40),
+    "fixed guessing": (lambda m, t, w: 0.25 + 0.75 * m.sigmoid(t), 800),
+    "mixture": (lambda m, t, w: w * probit(m, t) + (1 - w) * m.sigmoid(20 * t), 40),
+    "weighted sum": (
+        lambda m, t, w: m.dot(m.softmax([w, -w]), m.stack([probit(m, t), probit(m, 2 * t)])),
+        40,
+    ),
+    "noisy or": (lambda m, t, w: 1 - np.prod([1 - m.sigmoid(t + k * w) for k in range(7)]), 200),
+    "noisy or by prod": (lambda m, t, w: 1 - m.prod([1 - m.sigmoid(t), 1 - w * m.sigmoid(t)]), 600),
+    "power": (lambda m, t, w: 1 - (1 - m.sigmoid(t)) ** (10 * w), 300),
+    "switch": (lambda m, t, w: m.switch(t > 0, probit(m, t), w * m.sigmoid(t)), 40),
+    "softmax": (lambda m, t, w: m.softmax([t, w, -w])[0], 800),
+    "difference": (lambda m, t, w: probit(m, t + w) - probit(m, t), 40),
+    "clip": (lambda m, t, w: m.clip(probit(m, t), 0, 1), 30),
+}
+
+
+@pytest.fixture(autouse=True)
+def digits():
+    with mp.workdps(650):
+        yield
+
+
+def outcome_of(link, outcome, t, w):
+    return link(EXACT, t, w) if outcome else 1 - link(EXACT, t, w)
+
+
+def log_and_gradient(probability, *point):
+    point, step = list(map(mp.mpf, point)), mp.mpf(1e-20)
+    value = probability(*point)
+    moved = ([x + step * (x is y) for x in point] for y in point)
+    return np.array([mp.log(value), *((probability(*x) / value - 1) / step for x in moved)], float)
+
+
+@pytest.mark.parametrize("name", LINKS)
+def test_both_outcomes_keep_their_logs_and_gradients(name):
+    link, reach = LINKS[name]
+    t, w, y = at.dscalar(), at.dscalar(), at.lscalar()
+    log = law_of(at.random.bernoulli, [link(SYMBOLIC, t, w)]).log_density(y)
+    found = compile_graph([t, w, y], [log, *gradient(log, [t, w])], wait=False)
+    for point in reach * np.array([-1, -0.3, 0.01, 0.3, 1]):
+        for outcome in (0, 1):
+            expected = log_and_gradient(partial(outcome_of, link, outcome), point, 0.375)
+            values = found(*map(np.asarray, (point, 0.375, outcome)))
+            assert_allclose(values, expected, rtol=1e-9, atol=1e-11)
+
+
+def evidence(variable, value, **options):
+    return sg.infer(realized={variable: value}, **options).log_evidence
+
+
+@pytest.mark.parametrize("t", [-40.0, 0.3, 9.0, 40.0])
+def test_each_family_of_trials(t):
+    srng, eta = at.random.RandomStream(0), at.dscalar()
+    p, exact = probit(at, eta), probit(EXACT, mp.mpf(t))
+    pair = at.stack([1 - p, p])
+    cases = [
+        (srng.binomial(5, p), 2, 10 * exact**2 * (1 - exact) ** 3),
+        (srng.categorical(pair, size=2), [0, 1], exact * (1 - exact)),
+        (srng.multinomial(3, pair), [2, 1], 3 * exact * (1 - exact) ** 2),
+        (srng.bernoulli(pair[srng.bernoulli(0.5, size=2)] * p), [1, 1], (exact / 2) ** 2),
+        (srng.bernoulli(probit(at, at.constant(t, dtype="float64"))), 0, 1 - exact),
+    ]
+    if t > -30:
+        cases += [
+            (srng.geometric(p), 3, exact * (1 - exact) ** 2),
+            (at.minimum(srng.geometric(p), 3), 3, (1 - exact) ** 2),
+            (srng.negative_binomial(2, p), 1, 2 * exact**2 * (1 - exact)),
+        ]
+    for variable, value, truth in cases:
+        inputs = {eta: t} if eta in leaves([variable]) else {}
+        assert_allclose(evidence(variable, value, inputs=inputs), float(mp.log(truth)), rtol=1e-10)
+
+
+@pytest.mark.parametrize("link", [lambda m, t: m.sigmoid(20 * t), probit])
+@pytest.mark.parametrize("spelling", ["diff", "slices", "stack", "infinite cuts"])
+def test_ordinal_regression(link, spelling):
+    eta, cuts = at.dvector(), np.array([-1.0, 0.5, 2])
+    below = link(at, cuts - eta[:, None])
+    if spelling == "diff":
+        p = at.diff(at.concatenate([at.zeros((8, 1)), below, at.ones((8, 1))], 1))
+    elif spelling == "slices":
+        p = at.concatenate([below[:, :1], below[:, 1:] - below[:, :-1], 1 - below[:, -1:]], 1)
+    elif spelling == "stack":
+        a, b, c = (1 - link(at, cut - eta) for cut in cuts)
+        p = at.stack([1 - a, a - b, b - c, c], -1)
+    else:
+        below = link(at, np.r_[-np.inf, cuts, np.inf] - eta[:, None])
+        p = below[:, 1:] - below[:, :-1]
+    points, data, truth = np.repeat([-41.0, 43.0], 4), np.arange(8) % 4, 0
+    for point, k in zip(points, data):
+        ends = [0, *(link(EXACT, mp.mpf(cut - point)) for cut in cuts), 1]
+        truth += mp.log(ends[k + 1] - ends[k])
+    found = evidence(at.random.categorical(p), data, inputs={eta: points})
+    assert_allclose(found, float(truth), rtol=1e-11)
+
+
+def test_logs_in_a_potential():
+    t, w = at.dscalar(), at.dscalar()
+    cases = [
+        (at.log(1 - probit(at, t)), 1 - probit(EXACT, mp.mpf(40))),
+        (at.log1p(-probit(at, t)), 1 - probit(EXACT, mp.mpf(40))),
+        (
+            at.log(w * at.exp(-t * t) + (1 - w) * at.exp(-t * t - 1)),
+            mp.exp(-1600) * (1 + 3 / mp.e) / 4,
+        ),
+    ]
+    found = sg.infer(potentials=[log for log, _ in cases], realized={}, inputs={t: 40.0, w: 0.25})
+    assert_allclose(found.log_evidence, float(sum(mp.log(p) for _, p in cases)), rtol=1e-12)
+
+
+@pytest.mark.parametrize("size", [3.0, 1e9, 6e16, 1e40])
+@pytest.mark.parametrize(
+    "spelling",
+    [lambda r, mu: r / (r + mu), lambda r, mu: 1 - mu / (mu + r), lambda r, mu: 1 / (1 + mu / r)],
+)
+def test_the_negative_binomial_reaches_its_poisson_limit(size, spelling):
+    r, mu = at.dscalar(), at.dscalar()
+    y, p = at.random.negative_binomial(r, spelling(r, mu)), spelling(mp.mpf(size), 54)
+    masses = [mp.binomial(mp.mpf(size) + k - 1, k) * p**size * (1 - p) ** k for k in range(40)]
+    cases = [
+        (y, masses[39]),
+        (at.maximum(y, 39), sum(masses)),
+        (at.minimum(y, 39), 1 - sum(masses[:39])),
+    ]
+    for key, truth in cases:
+        assert_allclose(
+            evidence(key, 39, inputs={r: size, mu: 54.0}), float(mp.log(truth)), atol=1e-7
+        )
