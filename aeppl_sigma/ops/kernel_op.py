@@ -48,7 +48,7 @@ class KernelOp(Op):
         )
 
     def R_op(self, inputs: Any, eval_points: Any) -> list[Any]:
-        raise NoDerivative(f"{type(self).__name__} has no forward-mode derivative. Use `aesara.grad`.")
+        raise NoDerivative(f"{type(self).__name__} has no forward mode. Use `aesara.grad`.")
 
     def fastest_form(self, node: Apply) -> NodeFunction:
         """The native form where it can be built, and otherwise the NumPy form."""

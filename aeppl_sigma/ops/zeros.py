@@ -19,8 +19,9 @@ from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.chain.op import ChainOp, streamed_chain, streamed_table
 from aeppl_sigma.ops.compiling import compile_graph
-from aeppl_sigma.ops.contract import cotangent
+from aeppl_sigma.ops.contract import LogContract, cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.network.op import NetworkOp
 from aeppl_sigma.ops.probabilities import is_guarded, is_positive, scalar_op_of, under_guard
 
 import aesara.scalar as aes
@@ -36,6 +37,9 @@ from aesara.tensor.xlogx import XlogY0
 
 _LOGS = {aes.Log: math.e, aes.Log1p: math.e, XlogY0: math.e, aes.Log2: 2, aes.Log10: 10}
 """The Ops that take a log of their last input, and its base."""
+
+_STEP = 10
+"""By how many nats ε is varied."""
 
 _flat = CheckAndRaise(
     NoDerivative, "There is no second derivative at a probability or rate of exactly zero."
@@ -202,32 +206,52 @@ class _Limit:
     def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> Variable:
         # This leaves room below ε for the beliefs of small derivatives.
         log_epsilon = 0.85 * math.log(np.finfo(float_dtype()).tiny)
-        new: dict[Variable, Variable] = {}
         movable = dict(zip(self.logs, self._movable()))
+        # A twin graph with a larger ε tells the power of ε in each cell.
+        graphs: dict[float, dict] = {log_epsilon: {}, log_epsilon + _STEP: {}}
         for node, originals in self.operands.items():
-            if node not in moving and new.keys().isdisjoint(originals):
+            if node not in moving and graphs[log_epsilon].keys().isdisjoint(originals):
                 continue
-            old, operands = node.outputs[0], [new.get(x, x) for x in originals]
-            if _streams(node):
-                results = streamed_chain(node, *operands)
-            elif _guards(node):
-                raw, (safe,) = operands[0], rebuild(node, operands[-node.nin :])
-                # A higher power of ε has no derivative, however much the data favour it.
-                first_order = at.eq(safe, -np.inf) & (raw < 0) & (raw > 1.5 * log_epsilon)
-                results = [at.switch(first_order, raw, safe)]
-            elif isinstance(node.op, OneSided):
-                # It sees to its finite entries itself.
-                results = [at.switch(at.eq(old, -np.inf), operands[0], old)]
-            else:
-                results = rebuild(node, operands)
-            if node in moving:
-                p = _probability(node, moving[node]) * as_float(math.exp(-log_epsilon))
-                log_base = as_float(math.log(_LOGS[type(node.op.scalar_op)]))
-                tangent = at.mul((p + as_float(log_epsilon)) / log_base, *operands[:-1])
-                zero = at.eq(_probability(node, operands[-1]), 0) & movable[node]
-                results = [at.switch(zero, tangent, results[0])]
-            new.update(zip(node.outputs, results))
-        return new[self.value]
+            twins = [[new.get(x, x) for x in originals] for new in graphs.values()]
+            for (level, new), operands in zip(graphs.items(), _first_order(node, twins)):
+                results = _rebuilt(node, operands)
+                if node in moving:
+                    zero = at.eq(_probability(node, operands[-1]), 0) & movable[node]
+                    p = _probability(node, moving[node])
+                    tangent = p * as_float(math.exp(-level)) + as_float(level)
+                    tangent /= as_float(math.log(_LOGS[type(node.op.scalar_op)]))
+                    results = [at.switch(zero, at.mul(tangent, *operands[:-1]), results[0])]
+                new.update(zip(node.outputs, results))
+        return graphs[log_epsilon][self.value]
+
+
+def _first_order(node: Apply, twins: list[list[Variable]]) -> list[list[Variable]]:
+    """The operands of a sum, less the cells with a higher power of ε.
+
+    Those have no derivative, but the data may favour them by more than ε weighs.
+    """
+    if not isinstance(node.op, (LogContract, ChainOp, NetworkOp)):
+        return twins
+    changed = [i for i, (a, b) in enumerate(zip(*twins)) if a is not b]
+    multiplied = [changed] if isinstance(node.op, LogContract) else [[i] for i in changed]
+    for group in multiplied:
+        growth = at.add(*(twins[1][i] - twins[0][i] for i in group))
+        for operands in twins:
+            operands[group[0]] = at.switch(growth > 1.5 * _STEP, -np.inf, operands[group[0]])
+    return twins
+
+
+def _rebuilt(node: Apply, operands: Sequence[Variable]) -> Sequence[Variable]:
+    """The outputs of `node` where zeros have become ε."""
+    if _streams(node):
+        return streamed_chain(node, *operands)
+    if _guards(node):
+        raw, (safe,) = operands[0], rebuild(node, operands[-node.nin :])
+        return [at.switch(at.eq(safe, -np.inf) & (raw < 0), raw, safe)]
+    if isinstance(node.op, OneSided):
+        # It sees to its finite entries itself.
+        return [at.switch(at.eq(node.outputs[0], -np.inf), operands[0], node.outputs[0])]
+    return rebuild(node, operands)
 
 
 def _any_nonzero(tensors: Sequence[Variable]) -> Variable:

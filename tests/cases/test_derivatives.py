@@ -192,6 +192,13 @@ def test_a_zero_in_a_state_that_the_data_favour(nats, count, expected):
     assert gradient_at(value, p, 0) == pytest.approx(expected, 1e-10, 0)
 
 
+def test_two_zeros_in_a_product_have_no_derivative():
+    z = sg.markov_chain(lambda z: srng.bernoulli(0.5 + 0 * z), 0, 2)
+    realized = {srng.bernoulli(at.switch(z, p, 0.5)): [1, 1] for _ in range(2)}
+    realized[srng.normal(100 * z, 1)] = [100.0, 0.0]
+    assert gradient_at(sg.log_evidence(realized=realized), p, 0) == 0
+
+
 def test_zeros_that_cannot_move_take_no_second_pass(monkeypatch):
     monkeypatch.delattr(zeros._Limit, "_with_epsilon")
     present = srng.bernoulli(0.5)
