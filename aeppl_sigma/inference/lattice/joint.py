@@ -1,5 +1,6 @@
 """Joint particles of the global latents: find the modes, then draw and adapt until they suffice."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from aeppl_sigma.inference.lattice.averages import Rows
@@ -33,6 +34,15 @@ def shortfall(solution: Solution, tolerance: float) -> float:
     room = 0.85 if solution.layout.locals else 0.99
     errors = (solution.worst()[0] / (room * tolerance)) ** 2
     return max(errors, needed * (weights @ weights), weights.max() * np.sqrt(needed) * 3)
+
+
+def towards_tails(solution: Solution) -> Proposal:
+    """The solution's proposal, refitted with more weight on rows far from the mean."""
+    points, weights = solution.rows.points, normalised(np, solution.log_weights)
+    offsets = points - weights @ points
+    distances = (offsets**2 / (weights @ offsets**2 + 1e-300)).mean(1)
+    assert solution.proposal is not None
+    return solution.proposal.refitted(points, solution.log_weights + np.log1p(distances), grow=2)
 
 
 @dataclass(eq=False)
@@ -112,8 +122,17 @@ class JointParticles:
         )
         return Proposal.around(modes + tails, self.centre, self.spread)
 
-    def sample(self, proposal: Proposal, tolerance: float, fixed_rows: int | None) -> Solution:
-        """Draw rows, refit the proposal and draw more, until the errors are small enough."""
+    def sample(
+        self,
+        proposal: Proposal,
+        tolerance: float,
+        fixed_rows: int | None,
+        outgrown: Callable[[Solution], bool] | None,
+    ) -> Solution:
+        """Draw rows, refit the proposal and draw more, until the errors are small enough.
+
+        With windows, it ends early once the posterior has `outgrown` them.
+        """
         layout = self.target.layout
         replicates = 8 if layout.locals else 16
         usual: float = _FIRST_ROWS[min(layout.dimension, len(_FIRST_ROWS)) - 1]
@@ -129,6 +148,8 @@ class JointParticles:
             solution = weigh(self.target, rows, proposal)
             if not solution.estimates or (adapted and fixed_rows):
                 return solution
+            if adapted and outgrown and outgrown(solution):
+                return solution
             lack = shortfall(solution, tolerance)
             # An sd depends on farther tails than a mean, and may not even exist: so try a while.
             patient = not fixed_rows and 4 * total <= min(
@@ -142,6 +163,9 @@ class JointParticles:
             enough = 0.4 if len(proposal.shares) < 48 else 0.15
             if effective_size(np, solution.log_weights) < enough * len(rows.points):
                 proposal = self._adapt(solution, 3 if adapted else 40, most_components)
+            elif outgrown and len(proposal.shares) < most_components:
+                # Even weights and a large error: a count's mean rests on a tail that rows miss.
+                proposal = towards_tails(solution)
             if not fixed_rows and (adapted or proposal is solution.proposal):
                 room = self._affordable
                 if room < 2 * total or (lack * total > 30 * room and total > room / 16):

@@ -24,7 +24,7 @@ class Solution:
     Attributes
     ----------
     bias
-        What a finer local lattice changes: in the log evidence, and in means as a share of the sd.
+        What a finer or wider lattice changes: in the log evidence, and in means in units of the sd.
     failure
         Why the tolerance was not met, if it was not.
     """
@@ -105,6 +105,24 @@ def widened(
             ends = design.open_ends(site, states[site], estimates[site].probs)
             result[site] = span.widened(states[site], *map(bool, ends))
     return result
+
+
+def cut_error(design: Design, solution: Solution) -> tuple[float, float]:
+    """What the windows may leave out, in the units of `Solution.bias`.
+
+    A tail that falls as slowly as a finite variance allows holds four times the outer eighth.
+    """
+    lost, shift, states = 0.0, 0.0, solution.layout.states
+    for site, span in design.spans(list(states)).items():
+        own, estimate = states[site], solution.estimates[site]
+        assert estimate.probs is not None
+        edge = max(len(own) // 8, 1)
+        below = (own.start > span.low) * estimate.probs[..., :edge].sum(-1)
+        above = (own.stop <= span.high) * estimate.probs[..., -edge:].sum(-1)
+        mass = 4 * (below + above)
+        lost = max(lost, float(np.max(mass, initial=0)))
+        shift = max(shift, largest_share(mass * len(own), estimate))
+    return lost, shift
 
 
 def weigh(target: Target, rows: Rows, proposal: Proposal | None = None) -> Solution:

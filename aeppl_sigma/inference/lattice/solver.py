@@ -10,18 +10,27 @@ from aeppl_sigma.inference.lattice.averages import Rows
 from aeppl_sigma.inference.lattice.backends import Host
 from aeppl_sigma.inference.lattice.budget import CELLS, DEFAULT_TOLERANCE, Budget
 from aeppl_sigma.inference.lattice.impossible import impossible
-from aeppl_sigma.inference.lattice.joint import JointParticles, shortfall
+from aeppl_sigma.inference.lattice.joint import JointParticles, shortfall, towards_tails
 from aeppl_sigma.inference.lattice.modes import Mode
 from aeppl_sigma.inference.lattice.planner import Design
-from aeppl_sigma.inference.lattice.proposal import effective_size, normalised
-from aeppl_sigma.inference.lattice.solution import Solution, defined, largest_share, weigh, widened
+from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
+from aeppl_sigma.inference.lattice.solution import (
+    Solution,
+    cut_error,
+    defined,
+    largest_share,
+    weigh,
+    widened,
+)
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.methods import Auto, Lattice, Method
+from aeppl_sigma.model.ir import Site
 
 import numpy as np
 
 _ONE_ROW = Rows(np.empty((1, 0)), np.zeros(1), np.zeros(1, int))
 _MAX_PARTICLES = 4096
+_DEAR_ROW = 1e5
 _ERROR_FLOOR = 1e-3
 """No smaller error is stated: replicates cannot see the far tails that none of them reaches."""
 
@@ -51,6 +60,7 @@ class Solver:
         self.particles, self.chains = first_resolution(self.method)
         self._probed = False
         self._modes: list[Mode] = []
+        self._adapted: Proposal | None = None
         self._budget = Budget(self.tolerance)
 
     @cached_property
@@ -104,7 +114,9 @@ class Solver:
         if solution.log_weights.max() == -np.inf:
             self._look_further(target)
             return None
-        states = widened(self.design, self.states, solution.estimates)
+        states = self._windows_for(solution)
+        if self._may_cut(solution):
+            solution = replace(solution, bias=cut_error(self.design, solution))
         if states == self.states and self._has_windows and not self._probed:
             self._probed, states = True, self.design.probe(target.layout, solution.evidence[0])
         if states != self.states:
@@ -112,12 +124,23 @@ class Solver:
             return None
         if not target.layout.locals:
             return solution
-        solution = replace(solution, bias=self._bias(target, solution))
-        error = max(solution.bias) * 2 if target.layout.dimension else solution.worst()[0]
+        bias = self._bias(target, solution)
+        solution = replace(solution, bias=(solution.bias[0] + bias[0], solution.bias[1] + bias[1]))
+        error = max(bias) * 2 if target.layout.dimension else solution.worst()[0]
         if self.refines and error > self.tolerance and self._can_refine(target):
             self.particles *= 2
             return None
         return solution
+
+    def _may_cut(self, solution: Solution) -> bool:
+        """A count's tail may be too long to hold. Then the cut is one more error to state."""
+        dear = bool(self.design.shared) and solution.layout.cells > _DEAR_ROW
+        return dear and max(cut_error(self.design, solution)) < self.tolerance / 2
+
+    def _windows_for(self, solution: Solution) -> dict[Site, range]:
+        if self._may_cut(solution):
+            return self.states
+        return widened(self.design, self.states, solution.estimates)
 
     def _can_refine(self, target: Target) -> bool:
         if 2 * self.particles > _MAX_PARTICLES:
@@ -180,7 +203,9 @@ class Solver:
             self._look_further(target)
             return None
         target.start_chains_from(self._modes[0].point)
-        proposal = joint.first_proposal(self._modes)
+        # Wider windows add a tail, which is found sooner from the last fit than from the modes.
+        alone = all(mode.log_mass < self._modes[0].log_mass - 5 for mode in self._modes[1:])
+        proposal = (self._adapted if alone else None) or joint.first_proposal(self._modes)
         if target.layout.locals or self._has_windows:
             # A lattice that is too small shows in a few rows already.
             few = Rows.of(*proposal.draw(16, 1, self.rng), 1, self.rng)
@@ -188,7 +213,13 @@ class Solver:
             if trial.estimates and self._checked(target, trial) is None:
                 return None
         rows = None if self.refines else 16 * self.particles * min(len(centre), 8)
-        solution = self._checked(target, joint.sample(proposal, self.tolerance, rows))
+        states = self.states
+        outgrown = (lambda found: self._windows_for(found) != states) if self._has_windows else None
+        sampled = joint.sample(proposal, self.tolerance, rows, outgrown)
+        solution = self._checked(target, sampled)
+        self._adapted = (
+            towards_tails(sampled) if self.states != states and sampled.estimates else None
+        )
         if solution is None or not missed:
             return solution
         failure = "the posterior has more modes than could be found"
