@@ -150,7 +150,7 @@ class _Runner:
         # Where the function's own flag covers every check, later calls need nothing else.
         if integral.direct and self.checked and shapes not in self._self_checking:
             screen = integral.validity.screen
-            if not screen.varies and not screen.suspects(values):
+            if not screen.varying and not screen.suspects(values):
                 self._self_checking[shapes] = function
         return function(*values)
 

@@ -14,7 +14,7 @@ from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.lattice.core import Dependence
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.lookups import Guarded
-from aeppl_sigma.inference.lattice.loopy import Propagated, first_arguments
+from aeppl_sigma.inference.lattice.propagated import Propagated, first_arguments
 from aeppl_sigma.inference.methods import Loopy
 from aeppl_sigma.inference.query import Query, as_list, as_mapping, input_values
 from aeppl_sigma.model.reader import as_data
@@ -88,7 +88,8 @@ def _lattice(guarded: Guarded, known: bool) -> tuple[bool, Layout, list[Any]]:
     specialised, values, rng = guarded.specialised, guarded.values, np.random.default_rng(0)
     if known:
         specialised.check_inputs(values)
-    design = specialised.plan(values, Loopy(), (0, 0))[0]
+    design, validity = specialised.plan(values, Loopy(), (0, 0))
+    validity.check(values, () if known else specialised.model.inputs)
     layout = design.layout(design.first_states(design.discrete, values), _PARTICLES)
     spans = design.spans(design.discrete).values()
     adaptive = bool(design.local) or not all(span.whole for span in spans)

@@ -134,7 +134,7 @@ def _all_at_once(
     # A parameter that is invalid in some states only would lose those states unnoticed.
     validity = specialised.plan(values, method, first_resolution(method), varying)[1]
     extremes = np.unique([points.argmin(0), points.argmax(0)]).tolist()
-    cheap = not validity.screen.varies and not validity.screen.suspects(values)
+    cheap = not validity.screen.varying and not validity.screen.suspects(values)
     for draw in range(count) if cheap else extremes[:: 1 + len(extremes) // _CHECKED_DRAWS]:
         with _in_draw(draw):
             validity.check(values_at(draw))

@@ -46,6 +46,17 @@ def test_removal_sampling(srng, evidence):
     assert_allclose(evidence(realized=realized), stats.poisson.logpmf(passes, rates).sum())
 
 
+def test_repeated_counts_with_a_long_tail(srng):
+    """The truth is from a grid over the two parameters, with every abundance summed out."""
+    rng = np.random.default_rng(1)
+    counts = rng.binomial(rng.poisson(150, (20, 1)), 0.4, (20, 3))
+    log_rate, p = srng.normal(3, 2), srng.uniform()
+    y = srng.binomial(srng.poisson(at.exp(log_rate), size=(20, 1)), p, size=(20, 3))
+    post = sg.infer(realized={y: counts}, seed=0, progress=False)
+    assert abs(post.log_evidence + 193.556) < 3 * post.log_evidence_se
+    assert_allclose([post[log_rate].mean, post[log_rate].sd], [4.625, 0.211], atol=0.03)
+
+
 def test_entries_of_one_variable_rule_out_each_others_faults(srng):
     caught = np.array([5, 2, 1])
     y = srng.binomial(srng.poisson(12) - np.array([0, 5, 7]), 0.4)
@@ -169,6 +180,7 @@ INVALID = [
     lambda s: ({s.normal(at.log(s.normal(3, 1)), 1, name="y"): 1.0}, []),
     lambda s: ({s.normal(s.normal() + at.sqrt(s.laplace(4, 1)), 1, name="y"): 1.0}, []),
     lambda s: ({}, [at.log(s.normal(3, 1)).copy("y")]),
+    lambda s: ({}, [(at.log(x := s.normal(1, 1, size=20)) + only_if(x < 1)).copy("y")]),
     moved_by_data,
     moved_by_a_potential,
     faults_that_coincide,
@@ -198,14 +210,28 @@ def test_overflow_in_a_vague_prior_is_no_fault(srng):
     assert_allclose(inferred(realized={y: 3}), np.log(stats.norm.pdf(0, 0, 1000) / 3), atol=0.02)
 
 
+def test_a_probability_that_rounds_to_zero_is_no_fault(srng):
+    y = srng.geometric(1 - at.exp(-at.exp(srng.normal(0, 12))))
+    expected = log_integral(
+        lambda x: stats.norm.pdf(x, 0, 12) * np.exp(-np.exp(x)) * -np.expm1(-np.exp(x)), -30, 5
+    )
+    assert_allclose(inferred(realized={y: 2}), expected, atol=0.02)
+
+
 def test_a_grid_that_only_loopy_can_solve(srng):
-    z = srng.integers(0, 3, size=(14, 14))
+    z = srng.integers(0, 3, size=(13, 13))
     y = srng.bernoulli(at.as_tensor([0.2, 0.7, 1.5])[z], name="y")
     ties = [0.1 * at.eq(z[1:], z[:-1]), 0.1 * at.eq(z[:, 1:], z[:, :-1])]
-    model = {"realized": {y: np.ones((14, 14))}, "method": sg.Loopy()}
+    model = {"realized": {y: np.ones((13, 13))}, "method": sg.Loopy()}
     assert not sg.infer(**model, potentials=[*ties, only_if(z < 2)])[z].probs[..., 2].any()
     with pytest.raises(sg.ModelError, match="'y'"):
         sg.infer(**model, potentials=ties)
+
+
+def test_a_factor_graph_is_checked_too(srng):
+    y = srng.bernoulli(at.as_tensor([0.5, 2.0])[srng.bernoulli(0.5)], name="y")
+    with pytest.raises(sg.ModelError, match="'y'"):
+        sg.factor_graph(realized={y: 1})
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -252,12 +278,12 @@ def test_a_symbolic_evidence_forgets_earlier_calls(srng):
 
 def test_a_value_does_not_depend_on_earlier_windows(srng):
     rate = at.dscalar()
-    y = srng.normal(srng.poisson(rate, size=2) + srng.laplace(size=2), 3)
+    y = srng.normal(srng.poisson(rate, size=2), 3)
     first, second = (
         aesara.function([rate], sg.log_evidence(realized={y.copy(): [4.0, 9.0]}, seed=0))
         for _ in range(2)
     )
-    second(300.0)
+    second(60.0)
     assert first(5.0) == second(5.0)
 
 

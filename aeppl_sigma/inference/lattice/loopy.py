@@ -14,7 +14,7 @@ from aeppl_sigma.inference.lattice.lookups import Guarded, JointValues, SourcePo
 from aeppl_sigma.inference.lattice.marginals import finite_marginal
 from aeppl_sigma.inference.lattice.moments import Moments
 from aeppl_sigma.inference.lattice.posterior import ModelPosterior
-from aeppl_sigma.inference.lattice.propagated import Propagated, first_arguments  # noqa
+from aeppl_sigma.inference.lattice.propagated import Propagated
 from aeppl_sigma.inference.lattice.readouts import BeliefOf, OnLattice, TooManyStates, readout_for
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.loopy import not_converged_text

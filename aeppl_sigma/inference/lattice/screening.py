@@ -15,7 +15,7 @@ from aeppl_sigma.inference.lattice.planner import Design
 from aeppl_sigma.inference.lattice.states import bind_states
 from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Model, Site, Term
-from aeppl_sigma.model.laws.base import Check
+from aeppl_sigma.model.laws.base import Check, Support
 from aeppl_sigma.model.lifting import Entangled, Lifter, tabulate
 from aeppl_sigma.ops import compile_graph
 
@@ -28,7 +28,8 @@ Named = tuple[str, Check]
 _PAIRS = (8, 256)
 """The fewest and the most pairs of opposite points that are tried."""
 
-_CELLS_ONCE, _CELLS_EACH_CALL = 5e5, 1e4
+_CELLS_ONCE, _CELLS_EACH_CALL = 5e5, 3e3
+_OVERFLOWING = (aes.Exp, aes.Exp2, aes.Expm1, aes.Pow, aes.Gamma, aes.Sinh, aes.Cosh, type(None))
 _LIMITS = {aes.Exp: [0], aes.Softplus: [0], aes.Sigmoid: [0, 1], aes.Erfc: [0, 2]}
 _LIMITS |= {aes.Tanh: [1], aes.Erf: [1], aes.Expm1: [1]}
 """The magnitudes that these functions reach by rounding alone."""
@@ -53,23 +54,35 @@ def can_fail(model: Model, values: Sequence[Any]) -> bool:
     return bool(Screen(Design(core, [], math.inf), checks).suspects(values))
 
 
+def _bounds(site: Site) -> list[TensorVariable]:
+    support = site.law.support()
+    return [x for x in (support.lower, support.upper) if x is not None]
+
+
 class Screen:
     """Finds the checks that can fail.
 
     Those that read only inputs and finite latents are evaluated at every state. The others are
     tried at points from the middle of the prior to far beyond it, since data may pull that far.
+
+    Attributes
+    ----------
+    varying
+        Those of the latter that must be tried at every call, as the inputs move their faults.
     """
 
     def __init__(self, design: Design, checks: Sequence[Named]) -> None:
         core = self._core = design.core
         lifter = Lifter(core.model, 1e7)
         self.exhaustive: list[tuple[Named, TensorVariable]] = []
-        self.sampled: list[Named] = []
+        self._reads_inputs = Dependence(core.model.inputs)
+        self._constant: list[Named] = []
+        self.varying: list[Named] = []
         bound: set[Any] = set()
         for name, check in checks:
             parents = [core.site_of[latent] for latent in core.reads(check.holds)]
             # A support that moves with other latents has states that never occur together.
-            fixed = all(is_discrete(site) and not self._moves(site) for site in parents)
+            fixed = all(is_discrete(site) and not core.reads(*_bounds(site)) for site in parents)
             states = {s: span.whole for s, span in design.spans(parents).items()} if fixed else {}
             try:
                 if fixed and all(states.values()):
@@ -86,16 +99,11 @@ class Screen:
                 pass
             # Rounding makes matrices singular in the tails of continuous latents.
             if not check.singular or all(map(is_discrete, parents)):
-                self.sampled.append((name, check))
-        conditions = [check.holds for _, check in self.sampled]
-        self._sites = core.ancestors(*conditions)
-        params = [x for site in self._sites for x in (site.value, *site.law.params)]
-        self.varies = bool(Dependence(core.model.inputs)(*conditions, *params))
+                bounds = [x for site in core.ancestors(check.holds) for x in _bounds(site)]
+                varies = self._reads_inputs(check.holds, *bounds)
+                (self.varying if varies else self._constant).append((name, check))
         self._found: list[Named] | None = None
-
-    def _moves(self, site: Site) -> bool:
-        support = site.law.support()
-        return bool(self._core.reads(*(x for x in (support.lower, support.upper) if x is not None)))
+        self._counts: dict[Site, list[TensorVariable]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_evaluate", "_forward")}
@@ -103,6 +111,11 @@ class Screen:
     @cached_property
     def _evaluate(self) -> Any:
         return compile_graph(self._core.model.inputs, [holds for _, holds in self.exhaustive])
+
+    @cached_property
+    def _supports(self) -> dict[Site, Support]:
+        checks = [check.holds for _, check in (*self._constant, *self.varying)]
+        return {site: site.law.support() for site in self._core.ancestors(*checks)}
 
     @cached_property
     def _forward(self) -> Forward:
@@ -115,38 +128,47 @@ class Screen:
             for (named, _), holds in zip(self.exhaustive, self._evaluate(*values))
             if np.count_nonzero(holds) < holds.size
         ]
-        if self._found is None or self.varies:
-            self._found = self._search(values) if self.sampled else []
-        return [*dict.fromkeys(found), *self._found]
+        if self._found is None:
+            self._found = self._search(self._constant, values, once=True)
+        if self.varying:
+            found += self._search(self.varying, values, once=False)
+        return [*dict.fromkeys(found), *self._found] if found else self._found
 
-    def _search(self, values: Sequence[Any]) -> list[Named]:
+    def _search(self, checks: Sequence[Named], values: Sequence[Any], once: bool) -> list[Named]:
+        if not checks:
+            return []
         core, rng = self._core, np.random.default_rng(0)
-        conditions = [check.holds for _, check in self.sampled]
-        sizes = [*map(shape_of, self._sites), *map(core.model.examples.shape, conditions)]
-        cells = _CELLS_EACH_CALL if self.varies else _CELLS_ONCE
+        conditions = [check.holds for _, check in checks]
+        sites = core.ancestors(*conditions)
+        sizes = [*map(shape_of, sites), *map(core.model.examples.shape, conditions)]
+        cells = _CELLS_ONCE if once else _CELLS_EACH_CALL
         pairs = int(np.clip(cells / max(1, *map(math.prod, sizes)), *_PAIRS))
         stretch = np.geomspace(0.03, 1000, pairs)
         # A chain reads itself, for which any valid value will do.
-        draws = {s.latent: core.model.examples.value(s.latent)[None] for s in self._sites}
+        draws = {s.latent: core.model.examples.value(s.latent)[None] for s in sites}
         with np.errstate(all="ignore"):
-            for site in self._sites:
-                draws[site.latent] = self._scatter(site, values, draws, stretch, rng)
+            for site in sites:
+                # What is searched once must not depend on the inputs of that call.
+                blind = once and bool(self._reads_inputs(*site.law.params))
+                draws[site.latent] = self._scatter(site, values, draws, stretch, rng, blind)
             results = self._forward.evaluate(values, draws, conditions)
             return [
                 named
-                for named, x, holds in zip(self.sampled, conditions, results)
+                for named, x, holds in zip(checks, conditions, results)
                 if not holds.all() and failures(core, self._forward, values, draws, x, holds).any()
             ]
 
     def _scatter(
-        self, site: Site, values: Sequence[Any], draws: Draws, stretch: np.ndarray, rng: Any
+        self, site: Site, values: Any, draws: Draws, stretch: np.ndarray, rng: Any, blind: bool
     ) -> np.ndarray:
-        """Values in the site's support, `stretch` times as wide as its prior to either side."""
-        forward, kind = self._forward, site.law.support().kind
+        """Values in the site's support, `stretch` times as wide as its prior unless `blind` to it."""
+        forward, support = self._forward, self._supports[site]
+        kind = support.kind
 
         def around(centre: np.ndarray, spread: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-            noise = (rng.standard_normal((len(stretch), *shape)).T * stretch).T
-            return centre + spread * np.concatenate([noise, -noise])
+            noise = (rng.standard_normal((len(stretch), *shape)).T * stretch ** (1 + blind)).T
+            noise = np.concatenate([noise, -noise])
+            return noise if blind else centre + spread * noise
 
         def at_draws(expressions: Sequence[TensorVariable], ndim: int) -> list[np.ndarray]:
             found = forward.evaluate(values, draws, expressions)
@@ -155,10 +177,15 @@ class Screen:
         if kind == "real" or (kind == "simplex" and not site.observed):
             own = self._core.coordinates(site)
             shape = own.free.type.shape
-            free = around(*at_draws([own.centre, own.spread], len(shape)), shape)
+            centre, spread = at_draws([own.centre, own.spread], len(shape))
+            free = around(centre, spread, shape)
             return forward.evaluate(values, {**draws, own.free: free}, [own.value])[0]
         if kind == "integer" and not site.law.event_ndim:
             shape = site.value.type.shape
+            if site not in self._counts:
+                ends = (support.lower, -1e15), (support.upper, 1e15)
+                bounds = [as_float(far) if end is None else end for end, far in ends]
+                self._counts[site] = [*site.law.guess(), *bounds]
             centre, spread, low, high = at_draws(self._counts[site], len(shape))
             states = np.clip(np.rint(around(centre, spread + 1, shape)), low, high).astype("int64")
             return states if site.gaps is None else states[(slice(None), *site.gaps)]
@@ -167,16 +194,6 @@ class Screen:
             return forward.draw(values, others, 2 * len(stretch), rng, [site.latent])[site.latent]
         except ModelError:
             return draws[site.latent]  # its own checks fail, which is found
-
-    @cached_property
-    def _counts(self) -> dict[Site, list[TensorVariable]]:
-        """The centre, the spread and the bounds of each discrete latent."""
-        found = {}
-        for site in filter(is_discrete, self._sites):
-            support = site.law.support()
-            ends = (support.lower, -1e15), (support.upper, 1e15)
-            found[site] = [*site.law.guess(), *(as_float(e) if x is None else x for x, e in ends)]
-        return found
 
 
 def failures(
@@ -193,13 +210,18 @@ def failures(
     floats = [x for x in [*latents, *steps] if "float" in getattr(x.type, "dtype", "")]
     floats = [x for x in floats if not all(is_discrete(core.site_of[v]) for v in core.reads(x))]
     failed = ~holds.reshape(len(holds), -1).all(1)
-    for variable, array in zip(floats, forward.evaluate(values, draws, floats)):
+    arrays = dict(zip(floats, forward.evaluate(values, draws, floats)))
+    for variable, array in arrays.items():
         size = np.abs(array)
         if variable in latents:
             extreme, limits = ~(size < 1e30), [0, 1]
         else:
-            op = getattr(variable.owner.op, "scalar_op", None)
-            extreme, limits = size > 1e30, _LIMITS.get(type(op), [])
+            op = type(getattr(variable.owner.op, "scalar_op", None))
+            # Other infinities are meant, as in a potential that rules values out.
+            extreme = (size > 1e30) & ((size < np.inf) | (op in _OVERFLOWING))
+            limits = _LIMITS.get(op, [])
+            if op is aes.Exp and variable.owner.inputs[0] in arrays:
+                extreme |= (size == 1) & (arrays[variable.owner.inputs[0]] != 0)
         for limit in limits:
             extreme |= abs(size - limit) < 1e-30
         failed = failed & ~extreme.reshape(len(array), -1).any(1)

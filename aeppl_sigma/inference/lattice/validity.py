@@ -216,7 +216,7 @@ class _Rest:
         except TooLarge:
             if not isinstance(self._method, Loopy):
                 raise
-            return self._belief(holds, values)
+            return self._belief(holds, values, self._method)
         answers, core = solved[self], solved[self].core
         if all(is_discrete(core.site_of[latent]) for latent in core.reads(holds)):
             estimate = answers.estimate(holds)
@@ -234,7 +234,8 @@ class _Rest:
     def _design(self, holds: TensorVariable | None, values: Sequence[Any]) -> Design:
         """For exact sums; or for propagation, with a last latent that says if `holds` fails."""
         if holds not in self._designs:
-            model, method = self._model, Auto(memory=self._method.memory)
+            model = self._model
+            method: Method = Auto(memory=self._method.memory)
             if holds is not None:
                 fault = placeholder(model.examples.shape(holds), "int64")
                 model.examples.values[fault] = np.zeros(fault.type.shape, "int64")
@@ -245,9 +246,9 @@ class _Rest:
             self._designs[holds] = design_for(model, values, method, first_resolution(_ROUGH))
         return self._designs[holds]
 
-    def _belief(self, holds: TensorVariable, values: Sequence[Any]) -> float:
+    def _belief(self, holds: TensorVariable, values: Sequence[Any], method: Loopy) -> float:
         design = self._design(holds, values)
-        result = Propagated(design, values, self._method, np.random.default_rng(0))
+        result = Propagated(design, values, method, np.random.default_rng(0))
         if result.beliefs.log_partition[0] == -np.inf:
             return 0
         (block,) = result.layout.blocks_of[design.core.sites[-1]]
