@@ -161,7 +161,7 @@ class Screen:
     def _scatter(
         self, site: Site, values: Any, draws: Draws, stretch: np.ndarray, rng: Any, blind: bool
     ) -> np.ndarray:
-        """Values in the site's support, `stretch` times as wide as its prior unless `blind` to it."""
+        """Values in the support: `stretch` times as wide as the prior, unless `blind` to it."""
         forward, support = self._forward, self._supports[site]
         kind = support.kind
 
