@@ -14,6 +14,7 @@ from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.model.reader import Source, as_data, read_model
 from aeppl_sigma.model.reader.data import as_floats, require_same_order
+from aeppl_sigma.model.reader.precision import FULL, bits_of
 from aeppl_sigma.model.reader.snapshot import Snapshot
 from aeppl_sigma.model.reader.walks import maker
 
@@ -50,12 +51,18 @@ class Query:
     ) -> "Query":
         """The same object for the same variables, while they are unchanged and among the last few.
 
-        `observed` may map its variables to their data, which are checked along with `inputs`.
+        `observed` may map its variables to their data, whose labels and precision then count, as do
+        those of `inputs`.
         """
         values = [*as_mapping(inputs, "inputs").items(), *getattr(observed, "items", list)()]
         values = [(k, x) for k, x in values if type(x) is not np.ndarray or x.itemsize < 8]
         if len(values) > 1:
             require_same_order(values)
+        narrow = {k: bits for k, x in values if (bits := bits_of(x)) < FULL}
+        for key, value in values:
+            for leaf in leaves([value]) if narrow and isinstance(value, Variable) else ():
+                if bits := narrow.get(leaf, narrow.get(leaf.name)):
+                    narrow[key] = bits
         groups = (
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
             list(observed),
@@ -67,17 +74,17 @@ class Query:
                 "There is no model: give random variables, or data for them in `realized`."
             )
         if not all(isinstance(v, Variable) for group in groups for v in group):
-            return cls(Source(*groups))
-        key = (*map(tuple, groups), float_dtype())
+            return cls(Source(*groups, narrow))
+        signature = (*map(tuple, groups), float_dtype(), *narrow.items())
         with cls._lock:
-            if key not in cls._recent or cls._recent[key][1].is_stale:
+            if signature not in cls._recent or cls._recent[signature][1].is_stale:
                 with building():
-                    query = cls(Source(*groups))
-                cls._recent[key] = query, Snapshot(v for group in groups for v in group)
+                    query = cls(Source(*groups, narrow))
+                cls._recent[signature] = query, Snapshot(v for group in groups for v in group)
                 if len(cls._recent) > _KEPT_MODELS:
                     cls._recent.popitem(last=False)
-            cls._recent.move_to_end(key)
-            return cls._recent[key][0]
+            cls._recent.move_to_end(signature)
+            return cls._recent[signature][0]
 
     def specialised(self, values: Sequence[Any]) -> Specialised:
         """The reading that holds for these values of the source's inputs."""

@@ -15,6 +15,7 @@ from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
 from aeppl_sigma.model.reader.paths import laid_out
+from aeppl_sigma.model.reader.precision import FULL, bits_for
 from aeppl_sigma.model.reader.sequences import first_steps, read_by_entry
 from aeppl_sigma.model.reader.sites import assemble
 from aeppl_sigma.model.reader.source import Source
@@ -66,6 +67,8 @@ class _Reader:
         self.keys = source.flatten(source.observed)
         self.inputs = [self._input(position, value) for position, value in enumerate(values)]
         self.data = dict(zip(self.keys, self.inputs[len(source.free) :]))
+        for old, (key, data) in zip(source.observed, self.data.items()):
+            self.draws.bits[data] = min(source.narrow.get(old, FULL), bits_for(key, source.narrow))
         self.known = self._gaps()
         self.new: dict[Variable, Any] = {
             old: self.builder.cast(new, wide(new.dtype))

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import placeholder
@@ -56,6 +56,8 @@ class Source:
         Further log terms.
     given
         Random variables to treat as plain inputs.
+    narrow
+        The bits of the floats given for observed variables and inputs, if fewer than 64.
 
     Attributes
     ----------
@@ -77,10 +79,12 @@ class Source:
         observed: Sequence[Variable] = (),
         potentials: Sequence[Any] = (),
         given: Sequence[Variable] = (),
+        narrow: Mapping[Any, int] | None = None,
     ) -> None:
         self.flatten = Flattener()  # first, so that pickling meets parents before children
         self.reported, self.observed, self.given = map(_tensors, (reported, observed, given))
         self.potentials = [_potential(term) for term in potentials]
+        self.narrow = narrow or {}
         self.boundary = dict(zip(self.flatten(self.given), self.given))
         self.roots = self.flatten([*self.observed, *self.reported, *self.potentials])
         reached = postorder(self.roots, arguments, self.boundary)
