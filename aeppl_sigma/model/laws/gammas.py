@@ -14,7 +14,6 @@ from aeppl_sigma.model.laws.special import (
     LOG_ROOT_2PI,
     log0,
     log_normal_cdf,
-    log_rising,
     precision,
     xlog1my,
     xlogy,
@@ -127,6 +126,14 @@ def log_polya(shapes: list[Tensor], counts: list[Tensor], add: Callable = at.add
         return at.switch(huge, descent, a * prior + k * data) + log_peak(a) - log_peak(a + k) - own
 
     return add(*map(category, shapes, counts)) + log_peak(weight + n) - log_peak(weight) + growth
+
+
+def log_rising(a: Tensor, k: Any) -> Tensor:
+    """``gammaln(a + k) - gammaln(a)``, by Stirling's series where the two would cancel."""
+    large = a > 1000
+    b, c = at.switch(large, a, 1000), at.switch(large, 1, a)
+    series = k * (at.log(b) - 1) + (b + k - 0.5) * at.log1p(k / b) + (1 / (b + k) - 1 / b) / 12
+    return at.switch(large, series, at.gammaln(c + k) - at.gammaln(c))
 
 
 def log_beta(a: Tensor, b: Tensor) -> Tensor:

@@ -9,14 +9,13 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check
 from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair
+from aeppl_sigma.model.laws.gammas import log_beta_cdf, log_rising
 from aeppl_sigma.model.laws.patterns import is_scalar, log_argument
 from aeppl_sigma.model.laws.special import (
     LOG_2,
     LOG_ROOT_2PI,
     log0,
-    log_beta_cdf,
     log_normal_cdf,
-    log_rising,
     log_sigmoid,
     log_subtract,
     precision,
@@ -181,8 +180,8 @@ class StudentT(LocationScale):
         # The beta form has no derivative at the centre, where the function is a straight line.
         central = abs(z) < float(precision().eps) ** 0.25
         line = at.log(0.5 + at.switch(central, z, 0) * at.exp(self._log_constant(df)))
-        share = df / (df + at.square(at.switch(central, 1, z)))
-        tail = log_beta_cdf(df / 2, as_float(0.5), share) - LOG_2
+        ratio = at.square(at.switch(central, 1, z)) / df
+        tail = log_beta_cdf(df / 2, as_float(0.5), 1 / (1 + ratio), -at.log1p(ratio)) - LOG_2
         return at.switch(central, line, at.switch(z < 0, tail, log_subtract(0, tail)))
 
     def _standard_moments(self, df: TensorVariable) -> tuple[Any, Any]:

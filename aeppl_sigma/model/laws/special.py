@@ -85,22 +85,6 @@ def log_subtract(a: Any, b: TensorVariable) -> TensorVariable:
     return at.switch(positive, a + at.log(-at.expm1(at.switch(positive, b - a, -1))), -np.inf)
 
 
-def log_beta(a: TensorVariable, b: TensorVariable) -> TensorVariable:
-    return at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
-
-
-def log_choose(n: TensorVariable, k: TensorVariable) -> TensorVariable:
-    return at.gammaln(n + 1) - at.gammaln(k + 1) - at.gammaln(n - k + 1)
-
-
-def log_rising(a: TensorVariable, k: Any) -> TensorVariable:
-    """``gammaln(a + k) - gammaln(a)``, by Stirling's series where the two would cancel."""
-    large = a > 1000
-    b, c = at.switch(large, a, 1000), at.switch(large, 1, a)
-    series = k * (at.log(b) - 1) + (b + k - 0.5) * at.log1p(k / b) + (1 / (b + k) - 1 / b) / 12
-    return at.switch(large, series, at.gammaln(c + k) - at.gammaln(c))
-
-
 def log_bessel_i0_scaled(x: TensorVariable) -> TensorVariable:
     """``log(i0(x)) - x`` for x >= 0."""
     large = x > 60
@@ -121,39 +105,3 @@ def log_normal_cdf(z: TensorVariable) -> TensorVariable:
         fraction = far + k / fraction
     tail = -0.5 * at.square(far) - LOG_ROOT_2PI - at.log(fraction)
     return at.switch(remote, tail, at.log(at.erfc(near * -math.sqrt(0.5))) - LOG_2)
-
-
-def _underflows(probability: TensorVariable) -> TensorVariable:
-    return probability < float(precision().tiny) ** 0.8
-
-
-def log_gamma_tail(a: TensorVariable, x: TensorVariable, upper: bool) -> TensorVariable:
-    """The log of a regularised incomplete gamma function, also where that underflows."""
-    direct = at.gammaincc(a, x) if upper else at.gammainc(a, x)
-    remote = _underflows(direct)
-    if upper:
-        gap = at.switch(remote, x - a, a + 100)
-        fraction = gap + (FRACTION_DEPTH + 1)
-        for k in range(FRACTION_DEPTH // 2, 0, -1):
-            fraction = gap + (2 * k - 1) + k * (a - k) / fraction
-    else:
-        far = at.switch(remote, x, 0)
-        fraction = a + FRACTION_DEPTH
-        for k in range(FRACTION_DEPTH, 0, -1):
-            fraction = a + (k - 1) + (-(a + k // 2) if k % 2 else k // 2) * far / fraction
-    tail = xlogy(a, x) - x - at.gammaln(a) - at.log(fraction)
-    return at.switch(remote, tail, log0(direct))
-
-
-def log_beta_cdf(a: TensorVariable, b: TensorVariable, x: TensorVariable) -> TensorVariable:
-    """The log of the regularised incomplete beta function, also where that underflows."""
-    direct = at.betainc(a, b, x)
-    remote = _underflows(direct)
-    far = at.switch(remote, x, 0)
-    fraction: Any = 1
-    for k in range(FRACTION_DEPTH, 0, -1):
-        m = k // 2
-        weight = -(a + m) * (a + b + m) if k % 2 else m * (b - m)
-        fraction = 1 + weight * far / ((a + (k - 1)) * (a + k) * fraction)
-    tail = xlogy(a, x) + xlog1my(b, x) - log_beta(a, b) - at.log(a * fraction)
-    return at.switch(remote, tail, log0(direct))

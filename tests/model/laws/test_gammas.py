@@ -193,6 +193,12 @@ def test_censored_counts(n):
         assert_allclose(found, truth, rtol=1e-6, atol=1e-12)
 
 
+def test_the_tail_of_a_t_reaches_its_normal_limit():
+    for z in (1, 8, 50):
+        found = evidence({at.minimum(at.random.t(1e17, 0, 1), z): z})
+        assert_allclose(found, stats.norm.logsf(z), rtol=1e-10)
+
+
 def test_narrow_intervals():
     found = evidence({at.floor(at.random.cauchy(0, 1)): 10**13})
     assert_allclose(found, -np.log(np.pi * 1e26), rtol=1e-12)
