@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import evaluate
+from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.evidence import evidence_graph
@@ -24,7 +25,6 @@ from aeppl_sigma.model.reader.walks import is_rng, maker
 from aeppl_sigma.model.vectorize import vectorize
 from aeppl_sigma.ops import compile_graph
 
-import aesara
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Variable
@@ -183,8 +183,8 @@ class LogDensity:
         prior, evidence, *slopes = replace([at.add(*terms), evidence, *slopes], known)
         pulled = {known[latent]: slope for latent, slope in zip(latents, slopes)}
         self._value = or_impossible(prior) + evidence
-        gradient = _gradient(prior, pulled, self._x)
-        self._gradient = at.switch(self._value > -np.inf, gradient, 0)
+        (total,) = gradient({prior: as_float(1), **pulled}, [self._x])
+        self._gradient = at.switch(self._value > -np.inf, total, 0)
 
     def _given(self) -> Model:
         """The model whose inputs include the vector's latents."""
@@ -284,13 +284,13 @@ class LogDensity:
     def jax(self) -> Callable[[Any], Any]:
         """The log density as a plain JAX function of the vector, for `grad`, `jit` and `vmap`."""
         from aeppl_sigma.backend.jax_linker import match_precision
-        from aeppl_sigma.ops.jax import jax_function
+        from aeppl_sigma.ops.jax.tracing import in_any_mode, jax_function
 
         import jax
 
         match_precision()
         value = jax_function([self._x], [self._value])
-        both = jax_function([self._x], [self._value, self._gradient])
+        both = in_any_mode(jax_function([self._x], [self._value, self._gradient]))
 
         @jax.custom_jvp
         def log_density(x: Any) -> Any:
@@ -302,9 +302,3 @@ class LogDensity:
             return result, gradient @ tangents[0]
 
         return log_density
-
-
-def _gradient(prior: Variable, slopes: Mapping[Variable, Variable], x: Variable) -> Variable:
-    """The gradient in `x` of `prior` plus a function whose `slopes` in the latents are known."""
-    linear = [(aesara.gradient.disconnected_grad(slope) * v).sum() for v, slope in slopes.items()]
-    return aesara.grad(at.add(prior, *linear), x, disconnected_inputs="ignore")

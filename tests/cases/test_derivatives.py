@@ -131,6 +131,14 @@ def test_a_rate_of_zero(device):
     assert found == pytest.approx(expected, 1e-11)
 
 
+def test_jax_differentiates_a_graph_that_aesara_has_traced():
+    jax = pytest.importorskip("jax")
+    _, y, expected = mixture(p)
+    value = sg.log_evidence(realized={y: COUNTS}) + sg.log_evidence(plate_graph(at.log(p) + 1))
+    function = aesara.function([p], value, mode="JAX").vm.jit_fn
+    assert jax.jacfwd(lambda x: function(x)[0])(0.0) == pytest.approx(expected + 3 * math.e)
+
+
 def test_a_rate_of_zero_through_aeppl_and_log_density():
     kind, y, expected = mixture(p)
     data, rewriter = at.as_tensor(COUNTS), sg.marginal_rewriter()
@@ -283,3 +291,38 @@ def test_second_derivatives_of_a_plate_are_right_or_raise():
     assert function(np.array(0.5))[0] == pytest.approx(-3 / (0.5 + 1 / math.e) ** 2)
     with pytest.raises(NoDerivative, match="exactly zero"):
         function(np.array(0.0))
+
+
+def test_derivatives_that_are_not_implemented_raise():
+    _, y, _ = mixture(p)
+    graph = sg.FactorGraph()
+    graph.add_variable("a", 2)
+    graph.add_factor(["a"], at.stack([p, 0.0]))
+    for value in (
+        sg.log_evidence(realized={y: COUNTS}),
+        sg.log_evidence(graph),
+        sg.log_evidence(graph, method=sg.Loopy()),
+    ):
+        with pytest.raises(aesara.gradient.NullTypeGradError):
+            second(value, p)
+        with pytest.raises(NoDerivative):
+            aesara.Rop(value, p, at.ones_like(p))
+
+
+def test_the_curvature_of_log_density_under_jax():
+    jax = pytest.importorskip("jax")
+    mean = srng.normal(0, 1, name="mean")
+    kind = srng.bernoulli(0.5, size=3)
+    data = np.array([0.5, -1.0, 2.0])
+    function = sg.log_density({srng.normal(mean * kind, 0.5): data}, over=[kind]).jax()
+    slopes = (data - 0.3) / 0.25
+    shares = 1 / (1 + stats.norm.pdf(data, 0, 0.5) / stats.norm.pdf(data, 0.3, 0.5))
+    expected = -1 + (shares * ((1 - shares) * slopes**2 - 4)).sum()
+    for outer in (jax.jacrev, jax.jacfwd):
+        found = jax.jit(outer(jax.grad(function)))(np.array([0.3]))
+        np.testing.assert_allclose(found, [[expected]])
+
+    z = sg.markov_chain(lambda z: srng.bernoulli(0.2 + 0.5 * z), 0, 3)
+    function = sg.log_density({srng.normal(mean * z, 0.5): data}, over=[z]).jax()
+    with pytest.raises(NoDerivative):
+        jax.hessian(function)(np.array([0.3]))

@@ -7,7 +7,7 @@ from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.backend.jax_linker import jax_funcify, match_precision
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.compiling import compile_graph
-from aeppl_sigma.ops.jax.tracing import pure_function
+from aeppl_sigma.ops.jax.tracing import in_any_mode, jax_function
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 from aesara.graph.basic import Apply, Constant, Variable
@@ -34,7 +34,10 @@ class TracedGraph(KernelOp):
         return for_node(compile_graph(*self.graph), node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        return for_node(pure_function(*self.graph), node)
+        function = jax_function(*self.graph)
+        # The Jacobian of scalars costs no more than their gradients.
+        scalars = all(output.ndim == 0 for output in node.outputs)
+        return for_node(in_any_mode(function) if scalars else function, node)
 
 
 def _has_kernel_op(fgraph: FunctionGraph) -> bool:
