@@ -168,7 +168,7 @@ class Answers:
             build = partial(readout_for, layout, moments, belief_of, finite)
             try:
                 readout = layout.cached((kind, *moments.parts, finite), build)
-                return readout and self._in_range(self._average(layout, [readout])[0])
+                return readout and self._in_range(moments, self._average(layout, [readout])[0])
             except TooManyStates:
                 continue
             except TooLarge:
@@ -181,11 +181,11 @@ class Answers:
         key = ("joint cells", *expressions)
         return layout.cached(key, partial(_joint_cells, layout, expressions)) <= room
 
-    def _in_range(self, estimate: Estimate) -> Estimate:
+    def _in_range(self, moments: Moments, estimate: Estimate) -> Estimate:
         """With its bias, unless a variance has overflowed or underflowed for the model's units."""
         sd = estimate.sd
         if estimate.states is None and (((sd > 0) & (sd < _LEAST_SD)) | (sd == np.inf)).any():
-            require_range(self.core, self.values)
+            require_range(self.core, self.values, moments.parts)
         return self._with_bias(estimate)
 
     def _with_bias(self, estimate: Estimate) -> Estimate:

@@ -11,7 +11,7 @@ from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.recurrence import invariants
 
 import numpy as np
-from aesara.graph.basic import Constant
+from aesara.graph.basic import Constant, Variable
 
 _NORMAL_FAMILIES = ("normal", "multivariate_normal", "lognormal")
 # The square of a product of three numbers within these bounds is in range.
@@ -36,13 +36,14 @@ def impossible(core: Core, values: Sequence[Any], where: str = "") -> Impossible
     )
 
 
-def require_range(core: Core, values: Sequence[Any]) -> None:
+def require_range(core: Core, values: Sequence[Any], lookup: Sequence[Variable] = ()) -> None:
     """For a result that overflowed or vanished, raise `ModelError` if the units explain it."""
     inputs = dict(zip(core.model.inputs, values))
     normal = [site for site in core.model.sites if site.law.family in _NORMAL_FAMILIES]
     parents = core.ancestors(*(param for site in normal for param in site.law.params))
-    for site in (*normal, *(site for site in parents if not site.law.discrete)):
-        roots = [site.value, *site.law.params]
+    sites = (*normal, *(site for site in parents if not site.law.discrete))
+    subjects = {repr(site.name): [site.value, *site.law.params] for site in sites}
+    for name, roots in (subjects | {"This lookup": leaves(lookup)}).items():
         constants = [x for x in leaves(roots) if isinstance(x, Constant)]
         for x in (*invariants(roots, core.site_of), *constants):
             if "float" not in getattr(x, "dtype", ""):
@@ -51,8 +52,8 @@ def require_range(core: Core, values: Sequence[Any]) -> None:
             size = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
             if size and not 1 / _EXTREME < size < _EXTREME:
                 raise ModelError(
-                    f"The data or parameters of {site.name!r} have a size of {size:.3g}, and a "
-                    "variance or a density leaves the range of floating point. Change their units."
+                    f"{name} has numbers of the size {size:.3g}, and a variance or a density "
+                    "leaves the range of floating point. Change the units."
                 )
 
 

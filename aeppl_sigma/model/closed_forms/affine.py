@@ -16,6 +16,7 @@ from aeppl_sigma.model.indexing import compact, rearranged
 
 import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Constant
 
 ABSENT = -1
 """In place of a column: this element has no such term."""
@@ -67,6 +68,14 @@ class Affine:
     def cells(self) -> int:
         """The number of terms of all elements together."""
         return math.prod(self.shape) * self.terms
+
+    @property
+    def rescales(self) -> bool:
+        """Whether each element is one unknown times a weight that leaves its variance in range."""
+        fixed = [abs(p.weights.data) for p in self.pieces if isinstance(p.weights, Constant)]
+        return self.terms == 1 and not any(
+            ((w > 1e50) | ((w < 1e-50) & (w > 0))).any() for w in fixed
+        )
 
     def linear(self) -> "Affine":
         """Without the offset."""

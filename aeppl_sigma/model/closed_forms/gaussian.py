@@ -69,7 +69,7 @@ class GaussianConditional(NormalConditional):
 
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
-        self._require_resolved(GaussianConditional._log_term, 1e-7, _ROUNDING)
+        self._require_resolved(GaussianConditional._log_term, is_sd=False)
         return self._log_term()
 
     def _log_term(self) -> Tensor:
@@ -96,11 +96,7 @@ class GaussianConditional(NormalConditional):
         mean = variance = tn.filled(0, x.ndim)
         if x.pieces:
             mean, variance = find(self, x.linear())
-            self._require_resolved(
-                lambda each: at.sqrt(find(each, x.linear())[1]),
-                _ROUNDING,
-                _ROUNDING * self._scales[0],
-            )
+            self._require_resolved(lambda each: at.sqrt(find(each, x.linear())[1]), is_sd=True)
         return tn.stretched(tn.plus(mean, x.offset), x.shape), tn.stretched(variance, x.shape)
 
     def _twin(self, equations: Sequence[Equation]) -> "GaussianConditional":
@@ -124,15 +120,19 @@ class GaussianConditional(NormalConditional):
             )
         return float(sds[sds > 0].min(initial=np.inf)), float(sds.max(initial=0)) * gain
 
-    def _require_resolved(
-        self, result_of: Callable[[Any], Tensor], rtol: float, atol: float
-    ) -> None:
-        """Refuse a result that rounding decides: it moves when the noise changes imperceptibly.
+    def _require_resolved(self, result_of: Callable[[Any], Tensor], is_sd: bool) -> None:
+        """Refuse an sd or a log density that moves when the noise changes imperceptibly.
 
         That takes a combination of latents that the data leave open, and scales far apart.
         """
         if not self._scales[1] > _SAFE_RATIO * self._scales[0]:
             return
+        rtol, atol = 1e-7, _ROUNDING
+        if is_sd:  # what the data's own last digits hide does not count
+            data = max(
+                np.max(abs(self._example(e.value.offset)), initial=0) for e in self.equations
+            )
+            rtol, atol = _ROUNDING, _ROUNDING * self._scales[0] + data / _SAFE_RATIO
         results = [result_of(each) for each in (self, *self._twins)]
         inputs = [x for x in leaves(results) if not isinstance(x, Constant)]
         with np.errstate(all="ignore"):

@@ -65,7 +65,7 @@ class KalmanConditional(GaussianConditional):
             return None
 
     def _chain_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
-        if x.terms > 1:
+        if not x.rescales:
             probes, positions = probes_for(self._form, x)
             mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
             return tn.at_positions(mean, positions), tn.at_positions(variance, positions)

@@ -195,6 +195,23 @@ def test_extreme_units_are_right_or_refused(model, unit):
             check()
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_extreme_coefficients_of_a_lookup():
+    s = Symbolic()
+    x = s.normal(0, 1)
+    post = sg.infer(realized={s.normal(1e200 * x, 1): 3.0})
+    assert_allclose([post[1e200 * x].mean, post[1e200 * x].sd], [3, 1])
+    for factor in (1e-200, 1e200):
+        with pytest.raises(sg.ModelError, match="range of floating point"):
+            sg.infer(realized={s.normal(x, 1): 3.0})[factor * x]
+
+
+def test_data_whose_noise_is_below_their_rounding():
+    s, data = Symbolic(), np.sin(np.arange(T))
+    x = s.chain(lambda x: s.normal(x, 0.3), s.normal(0, 100), T)
+    assert_allclose(sg.infer(realized={s.normal(x, 1e-20): data})[x].mean, data, atol=1e-14)
+
+
 def test_a_symbolic_evidence_out_of_range_is_refused():
     s, sd = Symbolic(), at.dscalar()
     y = s.normal(s.chain(lambda x: s.normal(x, sd), s.normal(0, sd), 3), sd)
