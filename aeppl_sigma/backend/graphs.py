@@ -33,6 +33,13 @@ def as_float(value: Any) -> TensorVariable:
     return constant(value, float_dtype())
 
 
+def sum_of_others(x: TensorVariable) -> TensorVariable:
+    """For positive entries, the sum of the rest of the last axis, also where one dominates it."""
+    total = x.sum(-1, keepdims=True)
+    dominates = x > 0.75 * total
+    return at.switch(dominates, at.switch(dominates, 0, x).sum(-1, keepdims=True), total - x)
+
+
 def placeholder(shape: Sequence[int | None], dtype: str | None = None) -> TensorVariable:
     """A fresh symbolic input of this static shape."""
     return TensorType(dtype or float_dtype(), tuple(shape))()

@@ -1,6 +1,6 @@
 """The families over positive numbers and over the simplex."""
 
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, sum_of_others
 from aeppl_sigma.messages.families.base import Family, Tensor, is_finite, stack, weighted_moments
 
 import aesara.tensor as at
@@ -94,7 +94,7 @@ class Dirichlet(Family):
     def moments(self, eta: Tensor) -> tuple[Tensor, Tensor]:
         total = (eta + 1).sum(-1)[..., None]
         mean = (eta + 1) / total
-        return mean, mean * (1 - mean) / (total + 1)
+        return mean, mean * (sum_of_others(eta + 1) / total) / (total + 1)
 
     def match(self, x: Tensor, weight: Tensor, size: int | None = None) -> Tensor:
         mean, variance = weighted_moments(x, weight)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, sum_of_others
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.links import Link, keeps_plates_apart, scattered
 from aeppl_sigma.model.closed_forms.powers import Power, coefficient, power_of
@@ -83,7 +83,7 @@ class Conjugate(Conditional):
         law = self._posterior
         if isinstance(law, Dirichlet):
             (alpha,) = law.params
-            law = Beta(alpha, tn.entrywise(at.sub, tn.summed(alpha, [alpha.ndim - 1]), alpha))
+            law = Beta(alpha, tn.entrywise(sum_of_others, alpha))
         return law.with_params(tuple(tn.at_positions(x, power.entries) for x in law.params))
 
     def moments(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from functools import reduce
+from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.model.closed_forms import tensors as tn
@@ -80,7 +81,7 @@ def _are_independent(tracer: Tracer, equations: Sequence[Equation]) -> Tensor:
     variances = RowMoments(System(transposed), each)(values, *ones)[1]
     holds = at.all((variances > 0) & (variances < _LEAST_ANGLE**-2))
     value, others = structure.model.examples.value, structure.sites_in(structure.reads(holds))
-    typical = {site.latent: value(site.latent) for site in others}
+    typical: dict[Any, Any] = {site.latent: value(site.latent) for site in others}
     # A whole number may switch a term off, and then does so at its least value.
     bounds = {site.latent: site.law.support().lower for site in others if site.law.discrete}
     least = {x: 0 * typical[x] + value(low) for x, low in bounds.items() if low is not None}

@@ -132,7 +132,7 @@ class GaussianConditional(NormalConditional):
             data = max(
                 np.max(abs(self._example(e.value.offset)), initial=0) for e in self.equations
             )
-            rtol, atol = _ROUNDING, _ROUNDING * self._scales[0] + data / _SAFE_RATIO
+            rtol, atol = _ROUNDING, _ROUNDING * self._scales[0] + float(data) / _SAFE_RATIO
         results = [result_of(each) for each in (self, *self._twins)]
         inputs = [x for x in leaves(results) if not isinstance(x, Constant)]
         with np.errstate(all="ignore"):

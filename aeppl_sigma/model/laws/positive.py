@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from typing import Any
 
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.family import POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.gammas import (
@@ -19,6 +20,7 @@ from aeppl_sigma.model.laws.special import (
     log0,
     log_add,
     log_normal_cdf,
+    log_rising,
     log_subtract,
     or_impossible,
     xlogy,
@@ -29,6 +31,18 @@ import numpy as np
 from aesara.tensor.var import TensorVariable as Tensor
 
 WIDEST_LOG_SPREAD = 10.0
+
+
+def _power_moments(shape: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of a power of a standard gamma variable."""
+    log_mean = log_rising(shape, power)
+    # A second difference of gammaln. Over short steps it cancels, and the derivative is as good.
+    excess = at.switch(
+        power < 2e-4 * shape,
+        at.square(power) * at.tri_gamma(shape + power),
+        log_rising(shape + power, power) - log_mean,
+    )
+    return at.exp(log_mean), at.exp(2 * log_mean) * at.expm1(excess)
 
 
 def log_gamma_spread(shape: Tensor) -> Tensor:
@@ -186,8 +200,7 @@ class Weibull(Positive):
         return tail if upper else at.switch(log_hazard < -40, log_hazard, tail)
 
     def _moments(self, shape: Tensor) -> tuple[Any, Any]:
-        first, second = (at.exp(at.gammaln(1 + k / shape)) for k in (1, 2))
-        return first, second - at.square(first)
+        return _power_moments(as_float(1), 1 / shape)
 
     def _guess(self, shape: Tensor) -> tuple[Any, Any]:
         return 0, at.minimum(1.3 / shape, WIDEST_LOG_SPREAD)
@@ -223,10 +236,8 @@ class GeneralisedGamma(Positive):
         return log_gamma_tail(alpha / power, (x / scale) ** power, upper)
 
     def _moments(self, alpha: Tensor, power: Tensor, scale: Tensor) -> tuple[Any, Any]:
-        first, second = (
-            at.exp(at.gammaln((alpha + k) / power) - at.gammaln(alpha / power)) for k in (1, 2)
-        )
-        return scale * first, at.square(scale) * (second - at.square(first))
+        mean, variance = _power_moments(alpha / power, 1 / power)
+        return scale * mean, at.square(scale) * variance
 
     def _guess(self, alpha: Tensor, power: Tensor, scale: Tensor) -> tuple[Any, Any]:
         shape = alpha / power

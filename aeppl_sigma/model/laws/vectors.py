@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.graphs import as_float, constant, sum_of_others
 from aeppl_sigma.model.laws.base import Check, Support
 from aeppl_sigma.model.laws.bounded import log_ratio_spread
 from aeppl_sigma.model.laws.categorical import (
@@ -120,7 +120,7 @@ class Dirichlet(Family):
 
     def _moments(self, alpha: Tensor) -> tuple[Any, Any]:
         mean = alpha / _total(alpha)
-        return mean, mean * (1 - mean) / (_total(alpha) + 1)
+        return mean, mean * (sum_of_others(alpha) / _total(alpha)) / (_total(alpha) + 1)
 
     def _guess(self, alpha: Tensor) -> tuple[Any, Any]:
         others, last = alpha[..., :-1], alpha[..., -1:]

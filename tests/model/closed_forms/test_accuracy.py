@@ -241,6 +241,15 @@ def test_small_spreads_far_from_zero():
     assert_allclose([post[10**15 + z].sd, post[10**15 + z].mean - 1e15], [0.3, 0.125])
 
 
+def test_variances_of_concentrated_laws():
+    srng = at.random.RandomStream(0)
+    laws = srng.weibull(1e9), srng.gengamma(1e14, 1, 1), srng.truncexpon(1e-9, 0, 1)
+    weights = srng.dirichlet([0.3, 0.3])
+    post = sg.infer(*laws, realized={srng.multinomial(10**15, weights): [10**15, 0]})
+    assert_allclose([post[x].sd for x in laws], [np.pi / 6**0.5 / 1e9, 1e7, 1e-9 / 12**0.5])
+    assert_allclose(post[weights].sd, 0.3**0.5 / 1e15)
+
+
 def moving_average(s, theta, lag=1):
     e = s.normal(0, 1.5, size=(T + lag,))
     return s.normal(1, 10) + e[lag:] + theta * e[:-lag], e, e[1:] - e[:-1], e.sum()
