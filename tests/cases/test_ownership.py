@@ -111,7 +111,7 @@ def model_query(discrete):
 
 
 def handed_out(post):
-    arrays = [post.log_evidence, post.names]
+    arrays = [post.log_evidence, post.names, getattr(post, "residuals", None)]
     for marginal in post["a"], post["b"]:
         arrays += [getattr(marginal, x, None) for x in ("mean", "sd", "mcse", "probs", "states")]
         arrays += [*marginal.particles(), marginal.quantile([0.2, 0.7])]

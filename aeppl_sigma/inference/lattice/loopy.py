@@ -18,7 +18,7 @@ from aeppl_sigma.inference.lattice.propagated import Propagated
 from aeppl_sigma.inference.lattice.readouts import BeliefOf, OnLattice, TooManyStates, readout_for
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.loopy import not_converged_text
-from aeppl_sigma.inference.marginal import Marginal
+from aeppl_sigma.inference.marginal import Marginal, read_only
 from aeppl_sigma.inference.methods import Auto, Loopy, fixed_seed
 from aeppl_sigma.inference.plan import Plan, Step
 from aeppl_sigma.inference.posterior import Posterior, Values
@@ -56,7 +56,7 @@ def loopy_posterior(
         posterior = ModelPosterior(
             source, guarded.specialised, values, exact, seed, device, progress
         )
-    posterior.residuals, posterior.epsilon = run.residuals, method.epsilon
+    posterior.residuals, posterior.epsilon = read_only(np.array(run.residuals)), method.epsilon
     if not posterior.converged and method.sweeps is None:
         drifting = "The particles keep moving under loopy propagation. Try Auto()."
         raise NotConverged(

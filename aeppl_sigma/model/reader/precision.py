@@ -8,6 +8,7 @@ from typing import Any
 
 from aeppl_sigma.backend.gaps import parts_of
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.laws import Censored, Choice, Law, PointMass
 from aeppl_sigma.model.laws.composite import Composite
 from aeppl_sigma.model.laws.patterns import is_scalar
@@ -19,6 +20,7 @@ import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant, Variable
+from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.var import TensorVariable as Tensor
 
 FULL = 64
@@ -74,14 +76,12 @@ def snapped(law: Law, data: Tensor, bits: int, usable: Callable[[Tensor], bool])
 
 def is_near(x: Tensor, point: Tensor, bits: int, discrete: bool = False) -> Tensor:
     """Whether one of the two may be the other, rounded to so many `bits`."""
-    kind = np.finfo(f"float{bits}")
-    exponent = at.floor(at.log2(at.maximum(abs(x), as_float(kind.tiny))))
-    spacing = as_float(2) ** exponent * as_float(kind.eps)
-    reach = spacing / 2
+    narrow = Elemwise(Narrow(f"float{bits}"))
+    near = at.eq(narrow(x), narrow(point)) & (abs(x) <= as_float(np.finfo(f"float{bits}").max))
     if discrete and bits == 32:
         # No other value is possible nearby, so allow for a few operations in single precision.
-        reach = at.maximum(reach, at.minimum(2 * spacing, 0.25))
-    return (abs(x - point) <= reach) & ~at.isinf(x)
+        near |= abs(x - point) <= at.minimum(abs(x) * as_float(2 * np.finfo("float32").eps), 0.25)
+    return near
 
 
 def _atoms(law: Law, x: Tensor) -> Iterator[Tensor]:
