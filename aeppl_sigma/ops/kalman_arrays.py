@@ -233,7 +233,7 @@ class Filter:
         # So far, the gradients are in the covariances after loading.
         of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
         loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
-        return StateSpace(*start, *totals, *loadings)._replace(
+        return StateSpace._make([*start, *totals, *loadings])._replace(
             start_covariance=_flipped(model.start_loading) @ of_start,
             noise=_flipped(model.loading) @ of_noise,
         )

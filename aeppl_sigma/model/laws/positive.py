@@ -12,6 +12,7 @@ from aeppl_sigma.model.laws.gammas import (
     log_beta,
     log_beta_cdf,
     log_gamma_tail,
+    log_rising,
     poisson_like,
 )
 from aeppl_sigma.model.laws.special import (
@@ -20,7 +21,6 @@ from aeppl_sigma.model.laws.special import (
     log0,
     log_add,
     log_normal_cdf,
-    log_rising,
     log_subtract,
     or_impossible,
     xlogy,
