@@ -2,6 +2,7 @@
 """Expressions over the public functions of `aesara.tensor`, and their posteriors by enumeration."""
 
 import itertools
+from unittest import mock
 
 import aeppl_sigma as sg
 
@@ -10,6 +11,7 @@ import aesara.tensor as at
 import numpy as np
 from aesara.compile.mode import Mode
 from aesara.ifelse import ifelse
+from aesara.scalar import Cast
 from aesara.tensor import extra_ops, fft, nlinalg, slinalg, special
 from aesara.tensor.sort import argtopk, topk
 from aesara.tensor.xlogx import xlogx, xlogy0
@@ -75,7 +77,7 @@ FUNCTIONS = {
     "to_one_hot": lambda x, y: extra_ops.to_one_hot(_rank(x), 3),
     "unravel_index": lambda x, y: at.stack(at.unravel_index(_rank(x) + _rank(y), (2, 3))),
     "ravel_index": lambda x, y: at.ravel_multi_index((_rank(x), _rank(y)), (3, 3)),
-    "linspace": lambda x, y: at.linspace(x[0], y[1], 3) + at.geomspace(x[0], y[1], 3),
+    "linspace": lambda x, y: at.linspace(x[0], y[1], 3) + at.logspace(x[0], y[1], 3),
     "triangles": lambda x, y: at.tril(_skew(x, y)) + at.triu(_skew(y, x), 1),
     "permute": lambda x, y: at.permute_row_elements(x, at.argsort(y)),
     "inverse_permutation": lambda x, y: at.inverse_permutation(at.argsort(x)),
@@ -155,20 +157,23 @@ def at_random(seed):
 SMOOTH = "exp log1p sin erfinv gammaln i0 cumprod std chi2sf betainc softmax det solve fft".split()
 
 
+def _cast_as_in_c(op, x):
+    """Aesara's Python form leaves it to NumPy to wrap around, which NumPy 2 refuses."""
+    return np.asarray(x).astype(op.o_type.dtype)[()]
+
+
 def compare(build, device="cpu"):
     """Check the posterior means of ``build(a, b)``, which the data depend on too."""
     srng, chances = at.random.RandomStream(0), np.array([0.2, 0.5, 0.3])
     a, b = srng.categorical(chances), srng.bernoulli([0.3, 0.6, 0.5])
-    outputs = [x.astype("float64") for x in build(a, b)]
-    mean = at.add(*(at.arctan(x).mean() for x in outputs))
-    run = aesara.function([a, b], [mean, *outputs], Mode("py", None), on_unused_input="ignore")
+    x = at.concatenate([part.astype("float64").ravel() for part in build(a, b)])
+    mean = at.arctan(x).mean()
+    run = aesara.function([a, b], [mean, x], Mode("py", None), on_unused_input="ignore")
     states = [(i, np.array(j)) for i in range(3) for j in itertools.product((0, 1), repeat=3)]
-    with np.errstate(all="ignore"):
-        means, *values = map(np.array, zip(*(run(*state) for state in states)))
+    with np.errstate(all="ignore"), mock.patch.object(Cast, "impl", _cast_as_in_c):
+        means, values = map(np.array, zip(*(run(*state) for state in states)))
     prior = [chances[i] * stats.bernoulli.pmf(j, [0.3, 0.6, 0.5]).prod() for i, j in states]
     weights = prior * stats.norm.pdf(0.4, means)
-    post = sg.infer(*outputs, realized={srng.normal(mean, 1): 0.4}, device=device)
+    post = sg.infer(x, realized={srng.normal(mean, 1): 0.4}, device=device)
     assert_allclose(post.log_evidence, np.log(weights.sum()), rtol=1e-9)
-    for x, value in zip(outputs, values):
-        expected = np.tensordot(weights, value, 1) / weights.sum()
-        assert_allclose(post[x].mean, expected, rtol=1e-8, atol=1e-9)
+    assert_allclose(post[x].mean, weights @ values / weights.sum(), rtol=1e-8, atol=1e-9)

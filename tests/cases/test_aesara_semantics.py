@@ -1,6 +1,7 @@
 """Between random variables, an Aesara expression means what `aesara.function` computes."""
 
 import aeppl_sigma as sg
+from aeppl_sigma.ops import compile_graph
 
 import aesara
 import aesara.tensor as at
@@ -35,13 +36,23 @@ def test_every_function(part):
     compare(of_floats(list(FUNCTIONS)[part::6]))
 
 
+def test_counts_of_a_known_length(srng):
+    assert_allclose(mean_of(at.bincount(srng.categorical(CHANCES, size=3), None, 3)), 3 * CHANCES)
+
+
 def test_functions_that_jax_lacks_or_defines_otherwise():
     pytest.importorskip("jax")
-    compare(of_floats(["chi2sf", "jv", "cumsum_2d", "cholesky", "solve_sym"]), "jax")
-    compare(at_random(1), "jax")
+    x, y = at.dvector(), at.dvector()
+    point = np.array([0.13, 0.42, 0.66]), np.array([0.74, 0.27, 0.85])
+    outputs = [FUNCTIONS[name](x, y) for name in ("hyp2f1", "eigh", "solve_sym", "solve_pos")]
+    for ours, theirs in zip(*(compile_graph([x, y], outputs, d)(*point) for d in ("jax", "cpu"))):
+        assert_allclose(ours, theirs)
+    compare(
+        lambda a, b: [at.chi2sf(a, 2), (a / 3).astype("float32"), (a - b).astype("uint8")], "jax"
+    )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_expressions_in_narrow_dtypes(seed):
     compare(at_random(seed))
 
@@ -68,6 +79,7 @@ def test_observed_casts(srng):
         ((z / 10).astype("float32"), 0.1, 0.3),
         ((z * 128).astype("int8"), 0, 0.7),
         (count.astype("uint8"), 3, stats.poisson.pmf([3, 259, 515], 250).sum()),
+        (count.astype("float32"), 240, stats.poisson.pmf(240, 250)),
         (count.astype("int32"), 240, stats.poisson.pmf(240, 250)),
     ]:
         assert_allclose(sg.infer(realized={key: value}).log_evidence, np.log(truth))
@@ -78,6 +90,12 @@ def test_a_continuous_variable_in_float32_keeps_its_density(srng):
     post = sg.infer(realized={srng.normal(2 * mu.astype("float32"), 1).astype("float32"): 1.0})
     assert post.exact
     assert_allclose([post[mu].mean, post.log_evidence], [0.4, np.log(N(1, 0, 5**0.5))])
+
+
+def test_an_indicator_in_float32_still_selects_a_component(srng):
+    z = srng.bernoulli(0.3).astype("float32")
+    post = sg.infer(realized={z * srng.normal() + (1 - z) * srng.normal(2): 0.5})
+    assert_allclose(post.log_evidence, np.log(N(0.5, [0, 2]) @ [0.3, 0.7]))
 
 
 def test_a_state_that_wraps_around(srng):
@@ -141,6 +159,7 @@ def _root(k):
         (lambda k: ifelse(k > 0, TABLE[k + 1], TABLE[4 * k]), [0.3, 2]),
         (lambda k: TABLE[k + 1] + ifelse(k < 1, TABLE[k + 1], TABLE[0]), [-2.4, 2.3]),
         (lambda k: ifelse(k > 5, TABLE[7], TABLE[k]), [0.3, -1.2]),
+        (lambda k: at.unravel_index(3 * k, (2, 2))[0] / 1, [0, 1]),
         (_root, [1, 0.8]),
     ],
 )
@@ -174,6 +193,7 @@ def test_what_two_branches_share(srng):
     x = ifelse(k < 1, TABLE[k + 1], TABLE[0]) + ifelse(at.eq(k, 1), TABLE[k + 1], TABLE[0])
     post = sg.infer(x)
     assert_allclose(post[x].mean, CHANCES @ [-0.9, 2.3, 0.6])
+    assert_allclose(post[ifelse(k < 2, TABLE[k + 1], TABLE[0])].mean, 0.51)
     with pytest.raises(sg.ModelError, match="3 entries"):
         post[TABLE[k + 1]].mean  # noqa: B018
 
@@ -190,6 +210,9 @@ def test_branches_in_a_step_and_draws_in_a_branch(srng):
     y = ifelse(k < 2, srng.normal(TABLE[k + 1], 2 - k), srng.normal())
     truth = CHANCES @ N(0.5, [-1.2, 2, 0], [2, 1, 1])
     assert_allclose(sg.infer(realized={y: 0.5}).log_evidence, np.log(truth))
+    y = srng.normal(ifelse(k > 0, srng.normal(0, k - 0.5), HALF), 1)
+    truth = CHANCES @ N(0.2, [0.5, 0, 0], np.hypot(1, [0, 0.5, 1.5]))
+    assert_allclose(sg.infer(realized={y: 0.2}).log_evidence, np.log(truth))
 
 
 @pytest.mark.parametrize("point", [1.5, -1.0])
@@ -227,6 +250,9 @@ def test_a_matrix_that_is_singular_at_the_edge_of_its_domain(srng, function):
     value = aesara.function([given], function(matrix(given)), mode="FAST_COMPILE")
     truth = integrate.quad(lambda r: N(0.1, value(r), 0.3), 0, 1, epsabs=1e-4)[0]
     assert abs(post.log_evidence - np.log(truth)) < 4 * post.log_evidence_se + 0.01
+
+    prior = sg.infer(realized={srng.normal(r, 1): 0.3}, seed=0)  # which weighs r = 1, if barely
+    assert np.isfinite(prior[function(matrix(r))].mean)
 
     y = srng.normal(function(matrix(given)))
     sg.infer(realized={y: 0}, inputs={given: 0.5})

@@ -96,6 +96,9 @@ class _Sums:
             values = values.reshape(len(values), self.first.shape[1], len(numbers)) @ numbers
         else:
             values = values - self.origin
+            if np.isnan(values).any():  # far in a tail, a particle rounds onto a domain's edge
+                remote = weights.max(0) < 1e-12 * weights.max()
+                values[remote] = np.where(np.isnan(values[remote]), 0, values[remote])
             squares = values * values
             if reading.variance is not None:
                 squares += flat(reading.variance)

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import permutations
+from itertools import permutations, product
 from typing import TYPE_CHECKING, Any
 
+from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.gradients import is_real
+from aeppl_sigma.backend.graphs import constant, leaves
 from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.laws import Check, law_of
 from aeppl_sigma.model.reader.builder import Kind, Tensor
-from aeppl_sigma.model.reader.walks import is_rng, maker
+from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -19,6 +21,7 @@ from aesara.gradient import zero_grad_
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.ifelse import IfElse
 from aesara.tensor.math import Dot, MatMul, Prod
+from aesara.tensor.random.op import RandomVariable
 
 if TYPE_CHECKING:
     from aeppl_sigma.model.reader.specialise import Specialiser
@@ -85,7 +88,8 @@ class Branches:
         lookups.lazy = True
         try:
             if not failed:
-                return self.specialiser.compute(node, self._gated(node, inputs))
+                shield = self._valid if isinstance(node.op, RandomVariable) else self._gated
+                return self.specialiser.compute(node, shield(node, inputs))
         except ModelError as error:
             self._failures[node] = error
         finally:
@@ -121,6 +125,28 @@ class Branches:
                 idle = apply(at.and_, idle, reduce(partial(apply, at.or_), misses))
         return idle
 
+    def _valid(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The inputs of a draw, with valid stand-ins for parameters that a condition may guard."""
+        op, builder, params = node.op, self.builder, inputs[3:]
+        if any(op.ndims_params) or node.outputs[1] in self.specialiser.exposed:
+            return inputs  # a mixture that is observed checks only the selected component
+        conditions = (self.new.get(c) for case in self._cases[node] for c, _ in case)
+        read = builder.kinds.keys() & leaves(c for c in conditions if c is not None)
+        law = law_of(op, params)
+        checks = [check for check in law.checks() if not read.isdisjoint(leaves([check.holds]))]
+        candidates = product((1, 2, 0.5), repeat=len(params)) if checks else ()
+        stand_ins = next((values for values in candidates if _allows(op, values)), None)
+        if stand_ins is None:
+            return inputs
+        safe = list(params)
+        for check in checks:
+            holds, used = self.specialiser.adopt(check.holds), postorder([check.holds], arguments)
+            builder.require(node.outputs[1].name or op.name, replace(check, holds=holds))
+            for position, param in enumerate(params):
+                if param in used:
+                    safe[position] = builder.switch(holds, safe[position], stand_ins[position])
+        return [*inputs[:3], *safe]
+
     def _gated(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Any]:
         """The same values, but a gradient, which may be NaN, reaches them only if it is needed."""
         builder, op = self.builder, maker(node.outputs[0])
@@ -138,6 +164,11 @@ class Branches:
                 (frozen,) = builder.node(zero_grad_, [x], [(x.dtype, builder.shape(x))])
                 gated[position] = builder.switch(self._idle([case]), frozen, x)
         return gated
+
+
+def _allows(op: RandomVariable, values: Sequence[float]) -> bool:
+    law = law_of(op, [constant(value) for value in values])
+    return all(value_of(check.holds).all() for check in law.checks())
 
 
 def _merged(cases: set[Case]) -> set[Case]:

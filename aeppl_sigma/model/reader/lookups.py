@@ -198,8 +198,13 @@ class Lookups:
                 indices[position] = self._in_range(index, size, x)
             elif isinstance(index, np.ndarray) and index.size:
                 found = range_of_array(index)
-                if not found.within(-size, size - 1):
+                if found.within(-size, size - 1):
+                    continue
+                if not (self.lazy and size):
                     raise _out_of_range(x, size, found, None)
+                never = Check(constant(False), f"it must select one of {size} entries")
+                self.builder.checks[never] = "an index", never  # to be waived with its branch
+                indices[position] = np.asarray(index.clip(-size, size - 1))
         return indices, self._selected_shape(shape, indices)
 
     def _selected_shape(self, shape: Shape, indices: Sequence[Index]) -> Shape:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.reader.builder import Builder, Kind
 from aeppl_sigma.model.reader.walks import maker, postorder
 
@@ -47,7 +48,9 @@ def range_of_array(array: Any) -> Range:
 
 
 def limits_of(dtype: str) -> tuple[int, int]:
-    """The least and the largest value of this dtype that we can hold."""
+    """The bounds between which both this dtype and ours hold every whole number."""
+    if "float" in dtype:
+        return -(top := 2 ** (np.finfo(dtype).nmant + 1)), top
     if dtype == "bool":
         return 0, 1
     return np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
@@ -110,6 +113,8 @@ def _operands(x: Variable) -> list[Variable]:
         return []
     if isinstance(op, (*READS, DimShuffle, Reshape, Alloc, Sum, CumOp, Narrow)):
         return x.owner.inputs[:1]
+    if isinstance(op, MaxAndArgmax) and x.index == 0:
+        return x.owner.inputs
     if isinstance(op, WRITES):
         return x.owner.inputs[:2] if op.set_instead_of_inc else []
     if isinstance(op, Join):
@@ -137,6 +142,19 @@ class Ranges:
             else:
                 found[variable] = self.known.get(variable) or self._leaf(variable)
         return found[x]
+
+    def whole(self, x: Variable) -> Range:
+        """The range of `x` if it is known to hold whole numbers, even as floats. Else all."""
+
+        def parents(v: Variable) -> list[Variable]:
+            exact = isinstance(maker(v), (aes.Add, aes.Sub, aes.Mul, aes.Neg, DimShuffle))
+            return v.owner.inputs if exact and "float" in v.dtype else []
+
+        ends = [v for v in postorder([x], parents) if not parents(v)]
+        if not all(map(is_integral, ends)):
+            return Range()
+        casts = (v for v in ends if "float" in v.dtype and isinstance(maker(v), aes.Cast))
+        return self(x, {v: self(v.owner.inputs[0]) for v in casts} or None)
 
     def unbounded_inputs(self, x: Variable) -> list[Variable]:
         """The largest parts of `x` that read no latent and have no known range."""
@@ -176,7 +194,9 @@ class Ranges:
             counts = Range(count if isinstance(op, Sum) else 1, count)
             return _SCALAR_RULES[aes.Mul](whole, counts)
         # A selection may leave out the entries that reach the bounds.
-        selects = isinstance(op, (*READS, *WRITES)) and not self._uniform(x.owner.inputs[0])
+        selects = isinstance(op, (*READS, *WRITES, MaxAndArgmax)) and not self._uniform(
+            x.owner.inputs[0]
+        )
         return whole._replace(tight=False) if selects else whole
 
     def _uniform(self, x: Variable) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
@@ -98,9 +97,7 @@ class _Reader:
         terms = []
         for key in source.order:
             if key in self.data:
-                x, data = self.new[key], self.data.pop(key)
-                if "float" in key.dtype and specialiser.rounds(key, x):
-                    data = self.builder.elemwise(Narrow(key.dtype), data)
+                x, data = specialiser.as_observed(key, self.new[key], self.data.pop(key))
                 terms += observe(self.draws, source.names[key], x, data, self.known[key])
         potentials = specialiser.run(source.flatten(source.potentials), self.new)
         for number, (old, new) in enumerate(zip(source.potentials, potentials)):

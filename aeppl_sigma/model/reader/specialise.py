@@ -9,6 +9,7 @@ from aeppl_sigma.backend.numpy_ops import MATRIX_OPS, Narrow
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.reader.branches import Branches
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
 from aeppl_sigma.model.reader.dtypes import ChosenDtypes
@@ -47,7 +48,6 @@ _SHAPING_INPUTS: dict[type, slice] = {
     basic.Tri: _ALL,
     extra_ops.Bartlett: _ALL,
     extra_ops.Unique: _ALL,
-    extra_ops.UnravelIndex: _AFTER_FIRST,
     ArgSortOp: _AFTER_FIRST,
     SortOp: _AFTER_FIRST,
     TopKOp: _AFTER_FIRST,
@@ -149,16 +149,29 @@ class Specialiser:
         if not self.rounds(old, x):
             return x
         if old.dtype == "uint64":
-            self._require_fit(old, x, "a uint64 must stay from 0 to 2**63; cast it to int64")
-        elif "float" in old.dtype or not self.lookups.ranges(x).within(*limits_of(old.dtype)):
-            return self.builder.elemwise(Narrow(old.dtype), x)
-        return x
+            return self._within(old, x, *limits_of(old.dtype), "a uint64 must not wrap around")
+        fits = self.lookups.ranges.whole(x).within(*limits_of(old.dtype))
+        return x if fits else self.builder.elemwise(Narrow(old.dtype), x)
 
-    def _require_fit(self, old: Variable, x: Tensor, demand: str) -> None:
-        low, high = limits_of(old.dtype)
-        if not self.lookups.ranges(x).within(low, high):
-            holds = self.builder.elemwise(at.eq, x, self.builder.elemwise(at.clip, x, low, high))
-            self.builder.require(old.name or str(maker(old)), Check(holds, demand))
+    def as_observed(self, old: Variable, x: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
+        """`x`, which stands for `old`, and its data, as they are to be compared."""
+        builder = self.builder
+        if "float" not in old.dtype or not self.rounds(old, x):
+            return x, data
+        if isinstance(maker(x), Narrow) and is_integral(x.owner.inputs[0]):
+            large = builder.elemwise(at.ge, builder.elemwise(at.abs, data), limits_of(old.dtype)[1])
+            if not builder.fixed(builder.apply(at.math.Any(), [large])[0], "The data"):
+                x = x.owner.inputs[0]  # no other count rounds to these data
+        return x, builder.elemwise(Narrow(old.dtype), data)
+
+    def _within(self, old: Variable, x: Tensor, low: int, high: int, demand: str) -> Tensor:
+        """`x`, clipped to bounds that a check on behalf of `old` says it keeps."""
+        if self.lookups.ranges(x).within(low, high):
+            return x
+        safe = self.builder.elemwise(at.clip, x, low, high)
+        holds = self.builder.elemwise(at.eq, x, safe)
+        self.builder.require(old.name or str(maker(old)), Check(holds, demand))
+        return safe
 
     def _running_total(self, node: Apply, x: Tensor, rule: Rule) -> Tensor:
         (old,), (total,) = node.outputs, rule(node, [self.builder.cast(x, "int64")])
@@ -167,7 +180,7 @@ class Specialiser:
                 f"a `cumsum` or `cumprod` of {old.dtype} must fit that dtype, since Aesara's C and "
                 'Python code disagree beyond it; apply `.astype("int64")` first'
             )
-            self._require_fit(old, total, demand)
+            self._within(old, total, *limits_of(old.dtype), demand)
         return self.builder.cast(total, wide(old.dtype))
 
     def general(self, node: Apply, inputs: Inputs) -> Sequence[Variable]:
@@ -175,6 +188,9 @@ class Specialiser:
         return self._rule(node.op, node, inputs)
 
     def _fixed(self, x: Tensor, what: str) -> Any:
+        if self.builder.kind(x) == Kind.LATENT and not x.ndim:  # as in `bincount`
+            low, high, _ = self.lookups.ranges(x)
+            x = constant(int(low)) if low == high else x
         return self.builder.fixed(x, what).tolist()
 
     @singledispatchmethod
@@ -218,9 +234,7 @@ class Specialiser:
         whole = isinstance(op, aes.Pow) and "int" in node.outputs[0].dtype
         if whole and self.lookups.ranges(inputs[1]).low < 0:
             demand = "the power of an integer must not be negative; make the base a float"
-            holds = builder.elemwise(at.ge, inputs[1], 0)
-            builder.require(node.outputs[0].name or "a power", Check(holds, demand))
-            inputs = [inputs[0], builder.elemwise(at.maximum, inputs[1], 0)]
+            inputs = [inputs[0], self._within(node.outputs[0], inputs[1], 0, 2**62, demand)]
         return builder.scalar_op(op, inputs)
 
     @_rule.register
@@ -294,6 +308,15 @@ class Specialiser:
         others = np.ogrid[tuple(map(slice, builder.shape(choices)))][1:]
         index = self.lookups.index_of(index)
         return [self.lookups.read(choices, [index, *(other[0] for other in others)])]
+
+    @register(_rule, extra_ops.RavelMultiIndex, extra_ops.UnravelIndex)
+    def _ravel_index(self, op: Any, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        indices, shape = inputs[:-1], self._fixed(inputs[-1], "A shape")
+        sizes = [np.prod(shape)] if isinstance(op, extra_ops.UnravelIndex) else shape
+        if getattr(op, "mode", "raise") == "raise":
+            old, demand = node.outputs[0], f"the index must lie within the shape {tuple(shape)}"
+            indices = [self._within(old, x, 0, n - 1, demand) for x, n in zip(indices, sizes)]
+        return self.builder.apply(op, [*indices, constant(shape, "int64")])
 
     @_rule.register
     def _permute(

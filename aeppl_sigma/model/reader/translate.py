@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.gaps import require_no_gaps
+from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
@@ -18,6 +19,7 @@ from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postord
 
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
+from aesara.raise_op import CheckAndRaise
 from aesara.tensor.type import TensorType
 
 _REMEMBERED = 64
@@ -75,16 +77,23 @@ class Translator:
                 if isinstance(variable, SharedVariable):
                     require_no_gaps(variable, value := variable.get_value())
                     new[variable] = builder.constant(value)
-        specialiser.special = {Loop: Loops(Draws(specialiser), {}, {}, set(), set()).read}
-        (result,) = specialiser.run([flat], new)
-        unchecked = any(
-            builder.kind(check.holds) == Kind.LATENT for _, check in builder.checks.values()
+        loops = Loops(Draws(specialiser), {}, {}, set(), set())
+        # A matrix may fail at the edge of a domain. That shows as NaN, and needs no check.
+        specialiser.special = {Loop: loops.read} | dict.fromkeys(
+            MATRIX_OPS, lambda node, inputs: builder.apply(node.op, inputs)
         )
-        if builder.guards or unchecked:
-            raise ModelError(
-                f"{flat.name or 'This expression'} has sizes, indices or assertions that the "
-                "model was not read for. Pass it to `infer`, as a variable to report."
-            )
+        (result,) = specialiser.run([flat], new)
+        message = (
+            f"{flat.name or 'This expression'} has sizes, indices or assertions that the "
+            "model was not read for. Pass it to `infer`, as a variable to report."
+        )
+        if builder.guards:
+            raise ModelError(message)
+        for _, check in builder.checks.values():
+            if builder.kind(check.holds) == Kind.LATENT:
+                op = CheckAndRaise(ModelError, f"{message} One may fail: {check.demand}.")
+                types = [(result.dtype, builder.shape(result))]
+                (result,) = builder.node(op, [result, check.holds.all()], types)
         return result
 
 

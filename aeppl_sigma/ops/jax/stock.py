@@ -17,7 +17,7 @@ from aesara.graph.basic import Apply
 from aesara.graph.op import Op
 from aesara.ifelse import IfElse
 from aesara.link.jax.dispatch import jax_funcify
-from aesara.tensor import basic, extra_ops, slinalg, subtensor
+from aesara.tensor import basic, extra_ops, nlinalg, slinalg, subtensor
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.math import Argmax, MaxAndArgmax, MulWithoutZeros
 from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
@@ -37,7 +37,7 @@ def jax_form(op: Op, node: Apply) -> NodeFunction:
 
 
 def _on_host(op: Op, node: Apply) -> NodeFunction:
-    """For what JAX lacks: a call back to NumPy, with shapes from a trial on zeros."""
+    """For what JAX lacks: a call back to NumPy, with shapes from a trial."""
     function = numpy_function(op, node)
     dtypes = [jax.dtypes.canonicalize_dtype(output.dtype) for output in node.outputs]
 
@@ -50,10 +50,15 @@ def _on_host(op: Op, node: Apply) -> NodeFunction:
                 result = function(*arguments)
             return list(map(np.asarray, result if node.nout > 1 else [result], dtypes))
 
-        trial = run({i: np.zeros(x.shape, x.dtype) for i, x in traced.items()})
+        uniform = np.random.default_rng(0).random  # matrices have full rank, and indices are 0
+        trial = run({i: uniform(x.shape).astype(x.dtype) for i, x in traced.items()})
         return jax.pure_callback(run, trial, traced, vmap_method="sequential")
 
     return for_node(call, node)
+
+
+for _op in (extra_ops.RavelMultiIndex, extra_ops.UnravelIndex, nlinalg.Eig):
+    jax_form.register(_op, _on_host)
 
 
 def _ints(values: Any) -> tuple[int, ...]:
@@ -72,8 +77,13 @@ def _simple(*ops: type) -> Callable[[Callable[..., Any]], None]:
 
 # ---- Elementwise Ops and reductions
 
+
+def _floor_divide(x: Any, y: Any) -> Any:
+    return jnp.where(y == 0, 0, x // y) if x.dtype.kind == "i" else x // y
+
+
 _INSTRUCTIONS = functions(jnp, JaxRunner.special)
-_SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
+_SCALAR_FUNCTIONS: dict[type, NodeFunction | None] = {
     aes.Add: lambda *terms: reduce(jnp.add, terms),
     aes.Mul: lambda *terms: reduce(jnp.multiply, terms),
     aes.Second: lambda x, y: jnp.broadcast_arrays(x, y)[1],
@@ -93,6 +103,8 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
     aes.math.GammaIncCDer: lambda a, x: -jax.lax.igamma_grad_a(a, x),
     aes.BetaInc: special.betainc,
     aes.RoundHalfAwayFromZero: jax.lax.round,
+    aes.FloorDivide: _floor_divide,
+    aes.math.Hyp2F1: None,  # JAX's series diverges below -1
     XlogX: lambda x: special.xlogy(x, x),
     XlogY0: special.xlogy,
 }
@@ -254,3 +266,17 @@ def _if_else(op: IfElse, condition: Any, *values: Any) -> Any:
 @_simple(slinalg.CholeskySolve)
 def _cholesky_solve(op: slinalg.CholeskySolve, factor: Any, b: Any) -> Any:
     return jax.scipy.linalg.cho_solve((factor, op.lower), b)
+
+
+@_simple(nlinalg.Eigh)
+def _eigh(op: nlinalg.Eigh, x: Any) -> Any:
+    return jnp.linalg.eigh(x, op.UPLO, symmetrize_input=False)
+
+
+@_simple(slinalg.Solve)
+def _solve(op: slinalg.Solve, a: Any, b: Any) -> Any:
+    if op.assume_a == "pos":
+        return jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(a, op.lower), b)
+    if op.assume_a != "gen":  # only one triangle is read
+        a = jnp.where(np.tri(len(a), dtype=bool) == op.lower, a, a.T)
+    return jnp.linalg.solve(a, b)
