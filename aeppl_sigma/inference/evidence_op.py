@@ -194,7 +194,7 @@ class _Runner:
         (holds,) = valid(*values) if backend.traced else [True]
         try:
             results = integral(values, backend)
-        except NotConverged:
+        except (ModelError, NotConverged):
             if self.checked:
                 raise
             results = self._filled(values, np.nan, np.nan)

@@ -276,6 +276,15 @@ def test_a_symbolic_evidence_forgets_earlier_calls(srng):
                 f(good + 0.5)
 
 
+def test_an_input_that_is_nan_is_named_after_valid_calls(srng):
+    shift = at.dscalar()
+    y = srng.poisson(at.exp(shift + srng.normal()), name="y")
+    f = aesara.function([shift], sg.log_evidence(realized={y: 2}, seed=0))
+    assert np.isfinite(f(0.0))
+    with pytest.raises(sg.ModelError, match="'y'"):
+        f(np.nan)
+
+
 def test_a_value_does_not_depend_on_earlier_windows(srng):
     rate = at.dscalar()
     y = srng.normal(srng.poisson(rate, size=2), 3)

@@ -16,6 +16,7 @@ from aeppl_sigma.inference.lattice.proposal import (
     quasi_random,
     tempered,
 )
+from aeppl_sigma.inference.lattice.solution import defined
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.loopy import bethe_log_partition
@@ -207,7 +208,10 @@ class _Attempt:
 
     def _values(self, grids: Any) -> Any:
         values = self._each_row(self.target.value_program, grids)[0]
-        return self.xp.where(values < np.inf, values, -np.inf) if self.layout.dimension else values
+        if not self.layout.dimension:
+            return values
+        traced = self.target.backend.traced
+        return self.xp.where(values < np.inf, values, -np.inf) if traced else defined(values)
 
     def gap(self) -> Any:
         """By how much grids with other shifts change the value, beyond a millionth of it."""

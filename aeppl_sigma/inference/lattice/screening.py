@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -21,6 +22,7 @@ from aeppl_sigma.ops import compile_graph
 
 import aesara.scalar as aes
 import numpy as np
+from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
 Named = tuple[str, Check]
@@ -68,7 +70,7 @@ class Screen:
     Attributes
     ----------
     varying
-        Those of the latter that must be tried at every call, as the inputs move their faults.
+        Those of the latter whose faults move with inputs, and these inputs.
     """
 
     def __init__(self, design: Design, checks: Sequence[Named]) -> None:
@@ -77,7 +79,7 @@ class Screen:
         self.exhaustive: list[tuple[Named, TensorVariable]] = []
         self._reads_inputs = Dependence(core.model.inputs)
         self._constant: list[Named] = []
-        self.varying: list[Named] = []
+        self.varying: dict[Named, frozenset[Variable]] = {}
         bound: set[Any] = set()
         for name, check in checks:
             parents = [core.site_of[latent] for latent in core.reads(check.holds)]
@@ -100,9 +102,12 @@ class Screen:
             # Rounding makes matrices singular in the tails of continuous latents.
             if not check.singular or all(map(is_discrete, parents)):
                 bounds = [x for site in core.ancestors(check.holds) for x in _bounds(site)]
-                varies = self._reads_inputs(check.holds, *bounds)
-                (self.varying if varies else self._constant).append((name, check))
+                if inputs := self._reads_inputs(check.holds, *bounds):
+                    self.varying[name, check] = inputs
+                else:
+                    self._constant.append((name, check))
         self._found: list[Named] | None = None
+        self._robust: set[Named] = set()
         self._counts: dict[Site, list[TensorVariable]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,9 +134,20 @@ class Screen:
             if np.count_nonzero(holds) < holds.size
         ]
         if self._found is None:
+            # Most checks hold whatever the inputs are, which saves a search in each call.
+            floating = [c for c, xs in self.varying.items() if all("float" in x.dtype for x in xs)]
+            for group in floating, [c for c in self.varying if c not in floating]:
+                with suppress(IndexError):  # whole numbers may be indices
+                    self._robust |= set(group).difference(self._search(group, values, once=True))
             self._found = self._search(self._constant, values, once=True)
         if self.varying:
-            found += self._search(self.varying, values, once=False)
+            given = dict(zip(self._core.model.inputs, values))
+            doubtful = [
+                named
+                for named, read in self.varying.items()
+                if named not in self._robust or not all(np.isfinite(given[x]).all() for x in read)
+            ]
+            found += self._search(doubtful, values, once=False)
         return [*dict.fromkeys(found), *self._found] if found else self._found
 
     def _search(self, checks: Sequence[Named], values: Sequence[Any], once: bool) -> list[Named]:
@@ -140,12 +156,17 @@ class Screen:
         core, rng = self._core, np.random.default_rng(0)
         conditions = [check.holds for _, check in checks]
         sites = core.ancestors(*conditions)
-        sizes = [*map(shape_of, sites), *map(core.model.examples.shape, conditions)]
+        read = {x for named in checks for x in self.varying.get(named, ())}
+        inputs = [x for x in core.model.inputs if once and x in read]
+        sizes = [*map(shape_of, sites), *map(core.model.examples.shape, [*conditions, *inputs])]
         cells = _CELLS_ONCE if once else _CELLS_EACH_CALL
         pairs = int(np.clip(cells / max(1, *map(math.prod, sizes)), *_PAIRS))
-        stretch = np.geomspace(0.03, 1000, pairs)
+        stretch = np.exp(np.linspace(-3.5, 7, pairs))
         # A chain reads itself, for which any valid value will do.
         draws = {s.latent: core.model.examples.value(s.latent)[None] for s in sites}
+        for x in inputs:
+            noise = rng.standard_normal((2 * pairs, *x.type.shape))
+            draws[x] = (noise.T * rng.permutation(np.tile(stretch, 2))).T
         with np.errstate(all="ignore"):
             for site in sites:
                 # What is searched once must not depend on the inputs of that call.

@@ -67,9 +67,9 @@ def assemble(
             builder.examples.values[value] = np.broadcast_to(
                 np.asarray(example, value.dtype), draw.shape
             )
-        for own in draw.checked or ():
+        for own in (laws := draw.checked or []):
             own = bindings.resolve_law(own, done)
-            require_valid(builder, draw.name, own, template_of(own), draw.law not in draw.checked)
+            require_valid(builder, draw.name, own, template_of(own), draw.law not in laws)
         if draw.checked is None:
             require_valid(builder, draw.name, law, template)
         if draw.data is not None:
