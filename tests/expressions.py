@@ -2,7 +2,6 @@
 """Expressions over the public functions of `aesara.tensor`, and their posteriors by enumeration."""
 
 import itertools
-from unittest import mock
 
 import aeppl_sigma as sg
 
@@ -11,7 +10,6 @@ import aesara.tensor as at
 import numpy as np
 from aesara.compile.mode import Mode
 from aesara.ifelse import ifelse
-from aesara.scalar import Cast
 from aesara.tensor import extra_ops, fft, nlinalg, slinalg, special
 from aesara.tensor.sort import argtopk, topk
 from aesara.tensor.xlogx import xlogx, xlogy0
@@ -157,11 +155,6 @@ def at_random(seed):
 SMOOTH = "exp log1p sin erfinv gammaln i0 cumprod std chi2sf betainc softmax det solve fft".split()
 
 
-def _cast_as_in_c(op, x):
-    """Aesara's Python form leaves it to NumPy to wrap around, which NumPy 2 refuses."""
-    return np.asarray(x).astype(op.o_type.dtype)[()]
-
-
 def compare(build, device="cpu"):
     """Check the posterior means of ``build(a, b)``, which the data depend on too."""
     srng, chances = at.random.RandomStream(0), np.array([0.2, 0.5, 0.3])
@@ -170,7 +163,7 @@ def compare(build, device="cpu"):
     mean = at.arctan(x).mean()
     run = aesara.function([a, b], [mean, x], Mode("py", None), on_unused_input="ignore")
     states = [(i, np.array(j)) for i in range(3) for j in itertools.product((0, 1), repeat=3)]
-    with np.errstate(all="ignore"), mock.patch.object(Cast, "impl", _cast_as_in_c):
+    with np.errstate(all="ignore"):
         means, values = map(np.array, zip(*(run(*state) for state in states)))
     prior = [chances[i] * stats.bernoulli.pmf(j, [0.3, 0.6, 0.5]).prod() for i, j in states]
     weights = prior * stats.norm.pdf(0.4, means)

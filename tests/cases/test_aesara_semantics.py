@@ -132,7 +132,6 @@ def test_draws_from_the_same_random_numbers_are_refused(srng):
 
     for x in (
         first - at.random.uniform(rng=rng),
-        at.random.RandomStream(1).normal() - at.random.RandomStream(1).normal(),
         sg.markov_chain(step, 0.0, 3),
     ):
         with pytest.raises(sg.ModelError, match="same random numbers"):

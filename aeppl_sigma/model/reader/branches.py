@@ -17,7 +17,7 @@ from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
-from aesara.gradient import zero_grad_
+from aesara.gradient import disconnected_grad_
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.ifelse import IfElse
 from aesara.tensor.math import Dot, MatMul, Prod
@@ -161,7 +161,7 @@ class Branches:
             if not is_real(x) or isinstance(x, Constant):
                 continue
             if not (followed and self.specialiser.is_continuous(x)):
-                (frozen,) = builder.node(zero_grad_, [x], [(x.dtype, builder.shape(x))])
+                (frozen,) = builder.node(disconnected_grad_, [x], [(x.dtype, builder.shape(x))])
                 gated[position] = builder.switch(self._idle([case]), frozen, x)
         return gated
 

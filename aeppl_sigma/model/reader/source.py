@@ -12,7 +12,6 @@ from aeppl_sigma.model.reader.flat import Flattener, Loop, is_draw, per_step
 from aeppl_sigma.model.reader.walks import arguments, forgetting, is_rng, maker, postorder
 
 import aesara.tensor as at
-from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.shape import Shape, Shape_i
@@ -201,25 +200,18 @@ class Source:
                 raise ModelError(f"Two keys of `realized` are the same draw, {self.names[key]!r}.")
 
     def _check_generators(self) -> None:
-        first: dict[Any, Variable] = {}
+        first: dict[Variable, Variable] = {}
         loops = [op for x in self.order if isinstance(op := maker(x), Loop)]
         for loop in loops:
             loops += {op for x in loop.results if isinstance(op := maker(x), Loop)} - {*loops}
         for x in [*self.order, *(x for loop in loops for x in loop.results)]:
             for rng in filter(is_rng, x.owner.inputs if x.owner else ()):
-                if (other := first.setdefault(_state(rng), x)).owner is not x.owner:
+                if (other := first.setdefault(rng, x)).owner is not x.owner:
                     names = " and ".join(repr(self.name_of(v)) for v in (other, x))
                     raise ModelError(
-                        f"{names} use the same random numbers, as they share a generator or a "
-                        "seed, so they are not independent. Draw both from one `RandomStream`."
+                        f"{names} use the same random numbers, as they share a generator, "
+                        "so they are not independent. Draw them from a `RandomStream`."
                     )
-
-
-def _state(rng: Variable) -> Any:
-    if not isinstance(rng, SharedVariable):
-        return rng
-    g = rng.get_value(borrow=True)
-    return repr(g.bit_generator.state) if hasattr(g, "bit_generator") else rng
 
 
 def _is_tensor(variable: Any) -> bool:
