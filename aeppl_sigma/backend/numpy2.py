@@ -16,7 +16,7 @@ import numpy as np
 
 def _scalar_type(dtype: Any) -> type | None:
     try:
-        return None if dtype is None else np.dtype(dtype).type
+        return np.dtype(dtype).type
     except TypeError:
         return None
 
@@ -25,6 +25,14 @@ def _unique(x: Any, **options: Any) -> Any:
     """NumPy 2 gives the inverse the shape of `x`."""
     found = np.unique(x, **options)
     return (found[0], *map(np.ravel, found[1:])) if isinstance(found, tuple) else found
+
+
+def _asarray(x: Any, dtype: Any = None, **options: Any) -> np.ndarray:
+    """NumPy 2 refuses a Python integer that does not fit, where Aesara wants it to wrap around."""
+    try:
+        return np.asarray(x, dtype, **options)
+    except OverflowError:
+        return np.asarray(x, np.int64).astype(dtype)
 
 
 class _Casts:
@@ -38,6 +46,7 @@ vars(_numpy1).update(
     AxisError=np.exceptions.AxisError,
     ComplexWarning=np.exceptions.ComplexWarning,
     MAXDIMS=np.iinfo(np.intc).min,  # Aesara uses it for ``axis=None`` in C, now NPY_RAVEL_AXIS
+    asarray=_asarray,
     cast=_Casts(),
     core=np._core,
     obj2sctype=_scalar_type,
@@ -72,21 +81,28 @@ def _types_as_dtypes(module: Any) -> Iterator[None]:
     kind.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
 
 
-class _Float(float):
-    """NumPy 2 rounds a plain float to the dtype beside it, but not an instance of a subclass."""
+def _strong(x: Any) -> Any:
+    """NumPy 2 narrows a Python number to the dtype beside it, so that 0.1 == float32(0.1)."""
+    return np.asarray(x)[()] if type(x) in (int, float) else x
 
-    def __eq__(self, other: object) -> bool:
-        return float(self) == float(other)  # type: ignore[arg-type]
+
+class _Literal(float):
+    """Not narrowed either, but without a dtype, which Aesara would take for the user's choice."""
+
+    def __eq__(self, other: Any) -> bool:
+        return float(self) == float(other)
 
 
 @patch("scalar.basic")
-def _literals(module: Any) -> Iterator[None]:
-    """A literal gets the first dtype that compares equal to it, and now 0.1 == float32(0.1)."""
+def _promotion(module: Any) -> Iterator[None]:
+    """A literal gets the first dtype that equals it, and Python forms are given Python numbers."""
     yield
-    autocast = module.NumpyAutocaster.__call__
+    autocast, fused = module.NumpyAutocaster.__call__, module.Composite.impl
     module.NumpyAutocaster.__call__ = lambda self, x: autocast(
-        self, _Float(x) if type(x) is float else x
+        self, _Literal(x) if type(x) is float else x
     )
+    module.Composite.impl = lambda self, *inputs: fused(self, *map(_strong, inputs))
+    module.Cast.impl = lambda self, x: self.ctor(_strong(x))
 
 
 @patch("tensor.random.op")

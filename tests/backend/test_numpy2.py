@@ -27,6 +27,16 @@ def test_a_literal_keeps_its_value(literal, dtype):
     assert (constant.dtype, constant.data.item()) == (dtype, literal)
 
 
+def test_python_forms_keep_their_precision_and_wrap_around():
+    x, n = at.dvector(), at.lvector()
+    outputs = [at.exp(0.5 * x + 3), abs(n) + 100, (-n).astype("uint8"), at.matmul(x, x)]
+    with aesara.config.change_flags(cxx=""):
+        fused = aesara.Mode("py", None).including("fusion")
+        found = aesara.function([x, n], outputs, mode=fused)(X[0], [300])
+    for result, truth in zip(found, [np.exp(0.5 * X[0] + 3), 400, 212, X[0] @ X[0]]):
+        assert_allclose(result, truth, rtol=1e-15)
+
+
 @needs_compiler
 def test_ops_whose_c_uses_numpys_old_api_still_build():
     x, index = at.dmatrix(), at.vector(dtype="uint64")
