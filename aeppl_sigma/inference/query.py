@@ -61,7 +61,7 @@ class Query:
         narrow = {k: bits for k, x in values if (bits := bits_of(x)) < FULL}
         for key, value in values:
             for leaf in leaves([value]) if narrow and isinstance(value, Variable) else ():
-                if bits := narrow.get(leaf, narrow.get(leaf.name)):
+                if (bits := narrow.get(leaf, narrow.get(leaf.name, FULL))) < FULL:
                     narrow[key] = bits
         groups = (
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
