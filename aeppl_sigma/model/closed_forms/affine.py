@@ -72,10 +72,8 @@ class Affine:
     @property
     def rescales(self) -> bool:
         """Whether each element is one unknown times a weight that leaves its variance in range."""
-        fixed = [abs(p.weights.data) for p in self.pieces if isinstance(p.weights, Constant)]
-        return self.terms == 1 and not any(
-            ((w > 1e50) | ((w < 1e-50) & (w > 0))).any() for w in fixed
-        )
+        fixed = (p.weights.data for p in self.pieces if isinstance(p.weights, Constant))
+        return self.terms == 1 and all((abs(np.log10(abs(w[w != 0]))) < 50).all() for w in fixed)
 
     def linear(self) -> "Affine":
         """Without the offset."""
