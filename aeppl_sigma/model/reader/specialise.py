@@ -358,7 +358,8 @@ class Specialiser:
             (x,) = inputs
             target = wide(op.dtype or x.dtype)
             x = self.builder.cast(x, target) if "float" in target else x
-            return [self.builder.cast(*self.builder.apply(type(op)(axis=op.axis), [x]), target)]
+            (total,) = self.builder.apply(type(op)(axis=op.axis), [x])
+            return [self.builder.cast(total, target)]
         return self.builder.apply(op, inputs)
 
     @_rule.register

@@ -105,6 +105,8 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction | None] = {
     aes.RoundHalfAwayFromZero: jax.lax.round,
     aes.FloorDivide: _floor_divide,
     aes.math.Hyp2F1: None,  # JAX's series diverges below -1
+    aes.Iv: None,  # JAX's takes only a constant, whole order
+    aes.Jv: None,
     XlogX: lambda x: special.xlogy(x, x),
     XlogY0: special.xlogy,
 }
