@@ -1,3 +1,4 @@
+from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages import Message, MessageType
@@ -149,3 +150,16 @@ def test_under_jax(name):
     found = aesara.function(list(feed.inputs), outputs, mode="JAX")(*feed.inputs.values())
     for a, b in zip(found, feed.values(*outputs)):
         np.testing.assert_allclose(a, b, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "name, usual, event, variance",
+    [
+        ("gamma", (1e15, 1e15), [1.0], 1e-15),
+        ("beta", (1e15, 3e15), [0.25], 3 / 64e15),
+        ("dirichlet", ([1e15, 3e15],), [0.25, 0.75], 3 / 64e15),
+    ],
+)
+def test_huge_shapes_reach_the_normal_limit(name, usual, event, variance):
+    found = value_of(Message.from_family(name, *usual).log_prob([event]))
+    np.testing.assert_allclose(found, -0.5 * np.log(2 * np.pi * variance), rtol=1e-9)

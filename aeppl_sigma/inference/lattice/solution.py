@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.lattice.averages import Estimate, Rows, average, evidence_of
 from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.moments import moments_of
 from aeppl_sigma.inference.lattice.planner import Design
-from aeppl_sigma.inference.lattice.proposal import Proposal
+from aeppl_sigma.inference.lattice.proposal import Proposal, effective_size, normalised
 from aeppl_sigma.inference.lattice.readouts import LatentStates, MeanAndVariance, Readout
 from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.model.ir import Site
@@ -59,6 +60,30 @@ class Solution:
         """The largest standard error of an sd, as a share of it."""
         known = [each for each in self.estimates.values() if each.sd_error is not None]
         return max((largest_share(each.sd_error, each) for each in known), default=0.0)
+
+    def is_too_narrow(self) -> bool:
+        """Whether, in some direction, only a few floats lie within the posterior's sd."""
+        spacing = 4 * np.finfo(float_dtype()).eps
+        for site in {local.site for local in self.layout.locals}:
+            own = self.estimates.get(site)
+            if (
+                own
+                and site.law.support().upper is None
+                and (own.sd < spacing * abs(own.mean)).any()
+            ):
+                return True
+        weights = normalised(np, self.log_weights)
+        if not 0 < 2 * self.layout.dimension < effective_size(np, self.log_weights):
+            return False
+        kept = weights > 1e-6 * weights.max()
+        points, weights = self.rows.points[kept], weights[kept]
+        offsets = points - points[weights.argmax()]
+        offsets = (offsets - weights @ offsets) * np.sqrt(weights)[:, None]
+        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
+        levels = np.unique((self.log_weights + self.rows.log_proposal)[kept].round(9))
+        floor = 1 if 8 * len(levels) < len(weights) else np.finfo(float_dtype()).tiny
+        sizes = np.maximum(weights @ abs(points), floor)
+        return bool(np.linalg.svd(offsets / sizes, compute_uv=False).min() < spacing)
 
     def worst(self) -> tuple[float, str]:
         """The largest error, as `Auto` measures them, and what it is the error of."""

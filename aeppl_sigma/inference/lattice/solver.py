@@ -240,7 +240,9 @@ class Solver:
         size = effective_size(np, solution.log_weights) if solution.layout.dimension else np.inf
         if failure:
             return solution
-        if self.refines and error > self.tolerance:
+        if solution.is_too_narrow():
+            failure = "the posterior is narrower than floating-point numbers can resolve"
+        elif self.refines and error > self.tolerance:
             failure = f"the error of {subject} is {error:.3g}, and the tolerance {self.tolerance}"
         elif size < 20 or (
             self.refines and size < np.inf and shortfall(solution, self.tolerance) > 1.5

@@ -6,12 +6,22 @@ from aeppl_sigma.messages.families.base import Family, Tensor, is_finite, stack,
 import aesara.tensor as at
 import numpy as np
 
+_LARGE = 1000  # from here on, two terms of Stirling's series are enough
+
 
 def _log_power(exponent: Tensor, x: Tensor) -> Tensor:
     """``exponent * log(x)``, with 0 to the power 0 being 1 and ``-inf`` for a negative `x`."""
     at_zero = at.switch(at.eq(exponent, 0), as_float(0), -at.sgn(exponent) * as_float(np.inf))
     inside = exponent * at.log(at.switch(x > 0, x, as_float(1)))
     return at.switch(x > 0, inside, at.switch(at.eq(x, 0), at_zero, as_float(-np.inf)))
+
+
+def _of_log(shape: Tensor, x: Tensor) -> Tensor:
+    """The log density of ``log(x)`` for a standard gamma x, which holds for huge shapes."""
+    ratio = at.log(x / shape)
+    peak = 0.5 * at.log(shape / (2 * np.pi)) - (1 / 12) / shape
+    direct = shape * at.log(x) - x - at.gammaln(shape)
+    return at.switch(shape > _LARGE, shape * (ratio - at.expm1(ratio)) + peak, direct)
 
 
 def _inside(draws: np.ndarray, like: np.ndarray, upper: float) -> np.ndarray:
@@ -47,8 +57,11 @@ class Gamma(Family):
         return stack(at.log(x[..., 0]), x[..., 0])
 
     def log_density(self, eta: Tensor, x: Tensor) -> Tensor:
-        x = x[..., 0]
-        return _log_power(eta[..., 0], x) + eta[..., 1] * x - self.log_normalizer(eta)
+        x, (shape, rate) = x[..., 0], self.parameters(eta)
+        direct = _log_power(eta[..., 0], x) + eta[..., 1] * x - self.log_normalizer(eta)
+        large = (shape > _LARGE) & (x > 0)
+        x = at.switch(large, x, 1)
+        return at.switch(large, _of_log(shape, rate * x) - at.log(x), direct)
 
     def moments(self, eta: Tensor) -> tuple[Tensor, Tensor]:
         shape, rate = (value[..., None] for value in self.parameters(eta))
@@ -89,6 +102,11 @@ class Dirichlet(Family):
     def log_density(self, eta: Tensor, x: Tensor) -> Tensor:
         on_simplex = at.all(x >= 0, -1) & (at.abs(x.sum(-1) - 1) < 1e-6)
         value = _log_power(eta, x).sum(-1) - self.log_normalizer(eta)
+        total = (eta + 1).sum(-1)
+        large = (total > _LARGE) & at.all(x > 0, -1)
+        x = at.switch(large[..., None], x, 1)
+        parts = _of_log(eta + 1, total[..., None] * x) - at.log(x)
+        value = at.switch(large, parts.sum(-1) - _of_log(total, total), value)
         return at.switch(on_simplex, value, as_float(-np.inf))
 
     def moments(self, eta: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,8 @@
 
 The expression is read as a polynomial in *atoms*, such as ``sigmoid(t)`` or ``r / (r + mu)``, each
 of which knows its own complement. Where terms differ in sign, ``a + b * u`` is computed as
-``a * (1 - u) + (a + b) * u``, so that whatever cancels does so in the coefficients. A difference of
-distribution functions, ``u - v``, thus becomes ``u * (1 - v) - v * (1 - u)``.
+``a * (1 - u) + (a + b) * u``, its Bernstein form, so that whatever cancels does so in the
+coefficients. A difference ``u - v`` thus becomes ``u * (1 - v) - v * (1 - u)``.
 """
 
 import math
@@ -34,19 +34,21 @@ from aesara.tensor.var import TensorConstant
 from aesara.tensor.var import TensorVariable as Tensor
 
 _MAX_DEPTH = 40
-_MAX_ATOMS = 5  # a polynomial in n atoms may take 2 ** n products
+_MAX_ATOMS = 6  # a polynomial in n atoms may take 2 ** n products
 
 
 @dataclass(frozen=True, eq=False)
 class _Atom:
     """`side` gives the value for True, and the complement for False.
 
-    A `link` is a symmetric distribution function, whose value at `argument` the atom is.
+    A `link` is a symmetric distribution function, whose value at `argument` the atom is. `within`
+    has the polynomials that begin with it and became atoms themselves.
     """
 
     side: Callable[[bool], Scaled]
     link: Callable[[Tensor], Scaled] | None = None
     argument: Any = None
+    within: list[Any] = field(default_factory=list)
     serial: int = field(default_factory=count().__next__)
 
 
@@ -102,9 +104,22 @@ def _minus(a: Polynomial, b: Polynomial) -> Polynomial:
     return _plus(a, {term: -weight for term, weight in b.items()})
 
 
+def _as_factor(p: Polynomial) -> Polynomial:
+    """`p`, or if it is long one atom for it, whose complement then stands for ``1 - p``."""
+    atoms, rest = _atoms(p), _minus(_ONE, p)
+    if len(atoms) <= _MAX_ATOMS / 3 and len(p) <= _MAX_ATOMS:
+        return p
+    for known, atom in atoms[0].within:
+        if not _minus(known, p) or not _minus(known, rest):
+            return _minus(_ONE, atom) if _minus(known, p) else atom
+    atom = _atom(partial(_value, p), partial(_value, rest))
+    atoms[0].within.append((p, atom))
+    return atom
+
+
 def _times(a: Polynomial, b: Polynomial) -> Polynomial:
-    if _atoms(a) and _atoms(b) and max(len(_atoms(a, b)), len(a) * len(b) / 8) > _MAX_ATOMS:
-        a, b = (_atom(partial(_value, x), partial(_value, _minus(_ONE, x))) for x in (a, b))
+    if _atoms(a) and _atoms(b):
+        a, b = _as_factor(a), _as_factor(b)
     terms = (((*s, *t), a[s] * b[t]) for s in a for t in b)
     return _plus(*({tuple(sorted(term, key=lambda u: u.serial)): w} for term, w in terms))
 
@@ -119,16 +134,19 @@ def _value(p: Polynomial) -> Scaled:
 
     def split(p: Polynomial) -> Scaled:
         signs = {sign for weight in p.values() for sign in (1, -1) if np.any(sign * weight > 0)}
-        if len(signs) < 2 or not 0 < len(_atoms(p)) <= _MAX_ATOMS + 1:
+        if len(signs) < 2 or not 0 < len(_atoms(p)) <= _MAX_ATOMS:
             return _term_by_term(p)
         u = _atoms(p)[0]
-        at_zero = {t: w for t, w in p.items() if u not in t}
-        slope = {t[: t.index(u)] + t[t.index(u) + 1 :]: w for t, w in p.items() if u in t}
-        at_one = _plus(at_zero, slope)
-        if at_zero and at_one and not u.link:
+        degree, parts = max(t.count(u) for t in p), []
+        for j in range(degree + 1):
+            # The coefficient of u ** j * (1 - u) ** (degree - j).
+            low = ((tuple(v for v in t if v is not u), t.count(u), w) for t, w in p.items())
+            own = _plus(*({t: w * math.comb(degree - k, j - k)} for t, k, w in low if k <= j))
+            if own:
+                parts.append(sc.product(split(own), *(u.side(i < j) for i in range(degree))))
+        if len(parts) > 1 and not u.link:
             presumed[u] = None
-        ends = ((False, at_zero), (True, at_one))
-        return sc.total(*(sc.product(split(end), u.side(side)) for side, end in ends if end))
+        return sc.total(*parts)
 
     result = split(p)
     # Splitting on an atom that is far from a probability would itself cancel.
@@ -354,8 +372,9 @@ def log_outcome(p: Tensor, success: Tensor) -> Tensor:
 
 
 def _lesser(reader: _Reader, p: Tensor) -> tuple[Tensor, Scaled]:
-    low = p < 0.5
-    return low, sc.choose(low, reader.side(p, True), reader.side(p, False))
+    value = reader.side(p, True)
+    low = _spread(value.plain(), p) < 0.5
+    return low, sc.choose(low, value, reader.side(p, False))
 
 
 def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
