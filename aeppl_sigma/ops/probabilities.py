@@ -57,7 +57,10 @@ def _keeps_positive(test: Variable, x: Variable) -> bool:
     operands = [_unmoved(v) for v in test.owner.inputs] if scalar_op_of(test) else []
     if isinstance(scalar_op_of(test), aes.AND):
         return any(_keeps_positive(part, x) for part in operands)
-    return isinstance(scalar_op_of(test), aes.GE) and operands[0] is x and is_positive(operands[1])
+    if not isinstance(scalar_op_of(test), (aes.GT, aes.GE)) or operands[0] is not x:
+        return False
+    strict = isinstance(scalar_op_of(test), aes.GT)
+    return is_positive(operands[1]) or (strict and _is_constant(operands[1], 0))
 
 
 def _unmoved(x: Variable) -> Variable:
