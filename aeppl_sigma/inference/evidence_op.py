@@ -22,7 +22,7 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 import numpy as np
 from aesara.compile.mode import optdb
 from aesara.compile.sharedvalue import SharedVariable
-from aesara.gradient import DisconnectedType, grad_not_implemented, grad_undefined
+from aesara.gradient import DisconnectedType, grad_undefined
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.rewriting.basic import in2out, node_rewriter
@@ -71,8 +71,7 @@ class Evidence(KernelOp):
 
     def L_op(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         if any(not isinstance(x.type, DisconnectedType) for x in cotangents[1:]):
-            why = "The log evidence has no second derivatives: take differences of its gradient."
-            return [grad_not_implemented(self, i, x, why) for i, x in enumerate(inputs)]
+            return self.grad(inputs, cotangents)
         wrt = tuple(i for i, x in enumerate(inputs) if "float" in x.dtype)
         gradients = dict(zip(wrt, Evidence(self.integrand, wrt).make_node(*inputs).outputs[1:]))
         return [

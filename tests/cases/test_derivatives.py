@@ -171,6 +171,12 @@ def test_windows_particles_and_closed_forms_beside_a_zero():
     assert gradient_at(value, p, 0) == pytest.approx(expected, 1e-2)
 
 
+def test_a_zero_that_shuts_out_particles_is_refused():
+    y = srng.bernoulli(at.switch(srng.normal(0, 1) > 0, p, 0.5))
+    with pytest.raises(sg.NotConverged, match="exactly zero"):
+        gradient_at(sg.log_evidence(realized={y: 1}, seed=0), p, 0)
+
+
 def test_a_zero_in_transitions_that_are_never_stored():
     scales, data = np.array([0.5, 0.7, 0.9]), np.array([1.0, 3.0, 0.2])
     step = lambda scale, z: srng.binomial(7, scale * (p + z / 8))  # noqa: E731
@@ -303,7 +309,7 @@ def test_derivatives_that_are_not_implemented_raise():
         sg.log_evidence(graph),
         sg.log_evidence(graph, method=sg.Loopy()),
     ):
-        with pytest.raises(aesara.gradient.NullTypeGradError):
+        with pytest.raises(NoDerivative):
             second(value, p)
         with pytest.raises(NoDerivative):
             aesara.Rop(value, p, at.ones_like(p))

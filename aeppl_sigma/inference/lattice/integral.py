@@ -294,7 +294,30 @@ class _Attempt:
             sound = xp.where(own != 0, xp.arange(len(own)), abs(own).argmax())
             gradients = self.target.call(program, [x[sound] for x in rows], self.grids[0], own)
             totals = [total + xp.where(own.any(), g, 0) for total, g in zip(totals, gradients)]
+        if self.layout.dimension and (self.target.backend.traced or -np.inf in self.log_weights):
+            totals = self._with_empty_rows(totals)
         return [value, *(xp.asarray(total) for total in totals)]
+
+    def _with_empty_rows(self, totals: Arrays) -> Arrays:
+        """The gradients, with what the rows gain that a probability of zero now rules out."""
+        xp, start, gains = self.xp, 0, [0] * len(totals)
+        empty = (self.log_weights == -np.inf) & (self.value > -np.inf)
+        scales = xp.where(empty, -self._log_proposal - self.value - np.log(len(empty)), -np.inf)
+        program = self.target.opening_program(self.integral.wrt)
+        for rows in self.rows:
+            own = scales[start : start + len(rows[0])].astype(float_dtype())
+            start += len(own)
+            parts = self.target.call(program, rows, self.grids[0], own)
+            gains = [gain + xp.nan_to_num(x) for gain, x in zip(gains, parts)]
+        # The proposal was not fitted to those rows, so it cannot tell how much they gain.
+        tolerance = self.integral.tolerance
+        unsure = [abs(gain) > tolerance * (1 + abs(x)) for gain, x in zip(gains, totals)]
+        if not self.target.backend.traced and any(x.any() for x in unsure):
+            raise NotConverged(
+                "A probability or rate of exactly zero rules out some values of a continuous "
+                "latent, and the gradient depends on those. Evaluate it slightly above zero."
+            )
+        return [xp.where(bad, np.nan, a + b) for bad, a, b in zip(unsure, totals, gains)]
 
     def _through_proposal(self) -> Any:
         """What each row's value adds to the gradient by moving the proposal that it helped fit."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.gradients import gradient
-from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.layout import Grids, Layout
 from aeppl_sigma.ops.zeros import completed
@@ -210,3 +210,14 @@ class Target:
                 return direct  # a chain's beliefs have no gradient, and its finer grid needs none
 
         return self.program(("gradient", inputs), outputs, weights)
+
+    def opening_program(self, inputs: tuple[int, ...]) -> Any:
+        """Given a log scale for each row of density zero: the gradient of their scaled sum."""
+        layout, log_scales = self.layout, placeholder((None,))
+        wrt = [layout.core.model.inputs[position] for position in inputs]
+
+        def outputs() -> list[TensorVariable]:
+            total = (layout.elimination.log_partition + log_scales).exp().sum()
+            return completed([x.zeros_like() for x in wrt], total, wrt, as_float(1))
+
+        return self.program(("opening", inputs), outputs, log_scales)
