@@ -45,7 +45,7 @@ vars(_numpy1).update(
     vars(np),
     AxisError=np.exceptions.AxisError,
     ComplexWarning=np.exceptions.ComplexWarning,
-    MAXDIMS=np.iinfo(np.intc).min,  # Aesara uses it for ``axis=None`` in C, now NPY_RAVEL_AXIS
+    MAXDIMS=64,
     asarray=_asarray,
     cast=_Casts(),
     core=np._core,
@@ -132,7 +132,11 @@ _C_PREFIX = """
 #define PyArray_MoveInto PyArray_CopyInto
 """
 _C_CHANGES = {
-    r"(axis [=!]?= |PyArray_M(?:in|ax)\(\w+, )NPY_MAXDIMS": r"\1NPY_RAVEL_AXIS",
+    # ``axis=None`` has a new value.
+    r"(PyArray_(?:Cum\w+|ArgMax|Max|Min)\(\s*\w+,\s*)(\w+)": (
+        r"\1\2 == NPY_MAXDIMS ? NPY_RAVEL_AXIS : \2"
+    ),
+    # Complex numbers have lost their fields.
     **{
         rf"(struct aesara_complex{2 * bits}) : public \w+\s*{{": (
             rf"\1 {{ npy_float{bits} real, imag;"
