@@ -285,12 +285,12 @@ class ThroughZeros(KernelOp):
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         moves, gradients = self._programs(compile_graph)
-        end, no, yes = 1 + len(self.limit.wrt), np.array(False), np.array(True)
+        end = 1 + len(self.limit.wrt)
 
         def run(count: Any, *values: Any) -> list[Any]:
             if count and moves()(*values)[0]:
-                return [*map(np.array, gradients()(*values, *values[1:end])), yes]
-            return [*[np.zeros(x.shape, x.dtype) for x in values[1:end]], no]
+                return [*map(np.array, gradients()(*values, *values[1:end])), np.array(True)]
+            return [*[np.zeros(x.shape, x.dtype) for x in values[1:end]], np.array(False)]
 
         return run
 

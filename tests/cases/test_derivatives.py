@@ -293,10 +293,12 @@ def second(value, x):
 
 
 def test_second_derivatives_of_a_plate_are_right_or_raise():
-    function = compile_graph([p], [second(sg.log_evidence(plate_graph(at.log(p) + 1)), p)])
-    assert function(np.array(0.5))[0] == pytest.approx(-3 / (0.5 + 1 / math.e) ** 2)
+    curvature = second(sg.log_evidence(plate_graph(at.log(p) + 1)), p)
+    function = aesara.function([p], curvature, mode=aesara.Mode("py", "fast_run"))
+    for x in (0.5, 0.25):
+        assert function(x) == pytest.approx(-3 / (x + 1 / math.e) ** 2)
     with pytest.raises(NoDerivative, match="exactly zero"):
-        function(np.array(0.0))
+        function(0.0)
 
 
 def test_derivatives_that_are_not_implemented_raise():
