@@ -199,7 +199,7 @@ def _statistics(
         links.append((child, Link(entries, shape, child.mask)))
     if not keeps_plates_apart(structure, site, links):
         return None
-    totals, children = [tn.filled(0, len(shape))] * 2, []
+    totals, children = [tn.filled(0, len(shape))] * 2, list[Formula]()
     for child, link in links:
         kind = kinds[child.law.family]
         params = [coefficient(structure, x, site.latent) for x in child.law.params]

@@ -160,7 +160,7 @@ def _ratio(top: Polynomial, bottom: Polynomial) -> Polynomial:
     rest = _minus(bottom, top)
     part, others, whole = map(_value, (top, rest, bottom))
     if all(x.exponent is not None and is_scalar(x.factor, 1) for x in (part, others)):
-        return _linked(sc.logistic_cdf, part.exponent - others.exponent)
+        return _linked(sc.logistic_cdf, at.sub(part.exponent, others.exponent))
     return _atom(lambda: sc.quotient(part, whole), lambda: sc.quotient(others, whole))
 
 
@@ -380,7 +380,7 @@ def _lesser(reader: _Reader, p: Tensor) -> tuple[Tensor, Scaled]:
 def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """``log(p)`` and ``log(1 - p)``, each to full relative precision, and where `p` is valid."""
     reader = _Reader()
-    link, t = _link_of(reader.read(p)) if reader.risk(p) else (None, None)
+    link, t = _link_of(reader.read(p) if reader.risk(p) else {})
     if link:
         low = _spread(t, p) < 0
         t = at.switch(low, t, -t)

@@ -41,6 +41,8 @@ def opaque(variable: Variable, cotangent: bool = False) -> Lazy | None:
     if isinstance(variable, Constant) and set(shape) <= {1}:
         return Lazy((Piece(number(variable.data.item()), (None,) * len(shape), frozenset()),), "")
     piece = stored(variable, (length != 1 for length in shape))
+    if isinstance(variable, Constant) and dtype == "bool" and not variable.data.any():
+        piece = piece._replace(term=ZERO)  # so that the branches on it are dropped
     return Lazy((piece,), dtype if dtype in FLOATS else "", cotangent and dtype in FLOATS)
 
 
