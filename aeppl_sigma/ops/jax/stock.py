@@ -97,7 +97,7 @@ _SCALAR_FUNCTIONS: dict[type, NodeFunction | None] = {
     aes.Erfcinv: lambda x: -special.ndtri(x / 2) / np.sqrt(2),
     aes.Psi: special.digamma,
     aes.TriGamma: partial(special.polygamma, 1),
-    aes.GammaInc: special.gammainc,
+    aes.GammaInc: lambda a, x: jnp.where((a == 0) & (x > 0), 1, special.gammainc(a, x)),
     aes.GammaIncC: special.gammaincc,
     aes.math.GammaIncDer: jax.lax.igamma_grad_a,
     aes.math.GammaIncCDer: lambda a, x: -jax.lax.igamma_grad_a(a, x),
