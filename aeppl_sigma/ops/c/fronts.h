@@ -37,17 +37,21 @@ SIGMA_INLINE double root_of(double x) { return __builtin_sqrt(x); }
 SIGMA_INLINE VecD root_of(VecD x) { return vsqrt(x); }
 SIGMA_INLINE double log_abs(double x) { return __builtin_log(__builtin_fabs(x)); }
 SIGMA_INLINE VecD log_abs(VecD x) { return vlog(vabs(x)); }
-SIGMA_INLINE double size_of(double x) { return __builtin_fabs(x); }
-SIGMA_INLINE VecD size_of(VecD x) { return vabs(x); }
 SIGMA_INLINE bool anywhere(bool holds) { return holds; }
 template <class Mask> SIGMA_INLINE bool anywhere(Mask holds) { return any_lane(holds); }
+
+// A factor for numbers with this sum of squares, which brings their squares into range.
+template <class V> SIGMA_INLINE V rescaling(V square) {
+  return square < 1e-290 ? V{} + 0x1p600 : square > 1e290 ? V{} + 0x1p-600 : V{} + 1;
+}
 
 // The rotation that takes (a, b) to (length, 0). Gives that length.
 template <class V> SIGMA_INLINE V find_rotation(V a, V b, V& c, V& s) {
   V square = a * a + b * b, unit = V{} + 1;
-  if (anywhere(square < 1e-290 || square > 1e290)) {  // the squares may have left the range
-    unit = size_of(a) > size_of(b) ? size_of(a) : size_of(b);
-    a = unit == 0 ? V{} + 1 : a / unit, b = unit == 0 ? b : b / unit;
+  if (anywhere(square < 1e-290 || square > 1e290)) {
+    V factor = rescaling(square);
+    unit = a == 0 && b == 0 ? V{} : 1 / factor;
+    a = unit == 0 ? V{} + 1 : a * factor, b *= factor;
     square = a * a + b * b;
   }
   V length = root_of(square), inverse = 1 / length;
@@ -78,6 +82,30 @@ template <class V> SIGMA_INLINE void add_multiple(V* to, const V* from, int64_t 
   for (; i < n; i++) to[i] += factor * from[i];
 }
 
+template <class V> SIGMA_INLINE V dot(const V* x, const V* y, int64_t n) {
+  V total{};
+  int64_t i = 0;
+  if constexpr (sizeof(V) == sizeof(double)) {
+    VecD sums{};
+    for (; i + lanes<double> <= n; i += lanes<double>) sums += load(x + i) * load(y + i);
+    total = sum_lanes(sums);
+  }
+  for (; i < n; i++) total += x[i] * y[i];
+  return total;
+}
+
+// Divides x by its length, unless that is zero. Gives the length.
+template <class V> SIGMA_INLINE V normalize(V* x, int64_t n) {
+  V square = dot(x, x, n), factor = rescaling(square);
+  if (anywhere(factor != 1)) {
+    for (int64_t i = 0; i < n; i++) x[i] *= factor;
+    square = dot(x, x, n);
+  }
+  V length = root_of(square), inverse = length > 0 ? 1 / length : V{};
+  for (int64_t i = 0; i < n; i++) x[i] *= inverse;
+  return length / factor;
+}
+
 template <class V> class Solver {
  public:
   // `differentiate` needs room for all `rotations`, and `probe` needs the roots.
@@ -87,9 +115,9 @@ template <class V> class Solver {
         x(fronts.n + 1),
         fronts_(fronts),
         loads_(fronts.count),
-        row_(widest(fronts, false)),
+        row_(widest(fronts)),
         roots_(with_roots ? fronts.covariance_starts[fronts.count] : 0),
-        passed_(with_roots ? widest(fronts, true) * widest(fronts, true) : 0),
+        shared_(with_roots ? widest(fronts) * widest(fronts) : 0),
         rotations_(2 * rotations),
         products_(rotations ? fronts.factor_starts[fronts.count] : 0),
         records_(rotations) {}
@@ -151,14 +179,19 @@ template <class V> class Solver {
       int64_t w = t.width(f), p = t.pivots[f], m = w - p - 1, above = t.width(t.parents[f]);
       const int64_t* lifts = t.lifts + t.starts[f] + p;
       V *z = root(f), *known = root(t.parents[f]);
-      // The m unknowns that the parent shares need only m of its noises, once those are rotated.
-      for (int64_t k = 0; m && k < above - 1; k++) {
-        for (int64_t c = 0; c < m; c++) row_[c] = known[lifts[c] * above + k];
-        absorb(passed_.data(), m, k);
-      }
       for (int64_t i = 0; i < w * w; i++) z[i] = V{};
+      // The m unknowns that the parent shares span only m of its noises: modified Gram-Schmidt.
+      auto shared = [&](int64_t c) { return shared_.data() + c * above; };
       for (int64_t c = 0; c < m; c++)
-        for (int64_t k = 0; k <= c; k++) z[(p + c) * w + p + k] = passed_[k * m + c];
+        __builtin_memcpy(shared(c), known + lifts[c] * above, above * sizeof(V));
+      for (int64_t k = 0; k < m; k++) {
+        z[(p + k) * w + p + k] = normalize(shared(k), above);
+        for (int64_t c = k + 1; c < m; c++) {
+          V loading = z[(p + c) * w + p + k] = dot(shared(c), shared(k), above);
+          add_multiple(shared(c), shared(k), above, -loading);
+        }
+        spend(m * above);
+      }
       for (int64_t j = p - 1; j >= 0; j--) {
         spend((w - j) * (w - j));
         const V* r = triangle(f) + j * w;
@@ -175,16 +208,17 @@ template <class V> class Solver {
   void probe(const Rows& rows, int64_t i, V& mean, V& variance) {
     int64_t f = rows.fronts[i], w = fronts_.width(f);
     const int64_t* columns = fronts_.columns + fronts_.starts[f];
-    mean = variance = V{};
+    mean = V{};
     clear_row(f);
     for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++) {
       mean += value(rows, e) * x[columns[rows.places[e]]];
       add_multiple(row_.data(), root(f) + rows.places[e] * w, w - 1, value(rows, e));
       spend(w);
     }
-    V size{};
-    for (int64_t k = 0; k < w - 1; k++) variance += row_[k] * row_[k], size += size_of(row_[k]);
-    variance = size > 0 && variance < __DBL_MIN__ ? V{} + __DBL_MIN__ : variance;
+    variance = dot(row_.data(), row_.data(), w);
+    auto small = variance < __DBL_MIN__;
+    if (anywhere(small))
+      variance = small && normalize(row_.data(), w) > 0 ? V{} + __DBL_MIN__ : variance;
   }
 
   // Calls visit(entry, the expected product of the entry's unknown and its row) for each entry,
@@ -222,17 +256,15 @@ template <class V> class Solver {
  private:
   const Fronts& fronts_;
   Buffer<int64_t> loads_;
-  Buffer<V> row_, roots_, passed_, rotations_, products_;
+  Buffer<V> row_, roots_, shared_, rotations_, products_;
   bool records_;
   V* next_ = nullptr;  // in `rotations_`
   int64_t spent_ = 0;
 
-  static int64_t widest(const Fronts& fronts, bool without_pivots) {
+  static int64_t widest(const Fronts& fronts) {
     int64_t most = 0;
-    for (int64_t f = 0; f < fronts.count; f++) {
-      int64_t width = fronts.width(f) - without_pivots * fronts.pivots[f];
-      most = width > most ? width : most;
-    }
+    for (int64_t f = 0; f < fronts.count; f++)
+      most = fronts.width(f) > most ? fronts.width(f) : most;
     return most;
   }
 
@@ -254,11 +286,10 @@ template <class V> class Solver {
       row_[rows.places[e]] += value(rows, e);
   }
 
-  void insert(int64_t f) { absorb(triangle(f), fronts_.width(f), loads_[f]++); }
-
-  // Rotates the scratch row into the triangle r of width w, which has taken `load` rows so far.
-  void absorb(V* r, int64_t w, int64_t load) {
-    V* row = row_.data();
+  // Rotates the scratch row into front f.
+  void insert(int64_t f) {
+    int64_t w = fronts_.width(f), load = loads_[f]++;
+    V *r = triangle(f), *row = row_.data();
     for (int64_t j = 0; j < load && j < w; j++, r += w) {
       V c = V{} + 1, s{};
       if (anywhere(row[j] != 0)) {
