@@ -111,8 +111,12 @@ class _Runner:
                 pass  # data that index out of range, which the checks below will name
         if results is None or not results[0]:
             results = self._check_and_run(shapes, values)
-        if float(results[1]) == -np.inf and self.checked:
-            require_range(self._plans[shapes][0].design.core, values)
+        if self.checked:
+            core = self._plans[shapes][0].design.core
+            for conditional in core.conditionals:
+                conditional.check_rounding(values)
+            if float(results[1]) == -np.inf:
+                require_range(core, values)
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
 
@@ -170,6 +174,10 @@ class _Runner:
             # Planning can fix a size at the value that an earlier call gave. Then read anew.
             if not self.checked or integral.specialised.model.holds_for(values):
                 break
+        # A sampler may stray out of range, but the model's own numbers may not.
+        examples = integral.specialised.example_inputs
+        if not self.checked and integral.direct and function(*examples)[1] == -np.inf:
+            require_range(integral.design.core, examples)
         self._plans[shapes] = integral, function
         self._self_checking.pop(shapes, None)
         if len(self._plans) > _KEPT_SHAPES:

@@ -269,6 +269,10 @@ class Conditional(ABC):
         """As `moments`, but at each step of a chain given the data up to that step."""
         return None
 
+    def check_rounding(self, values: Sequence[Any], lookup: Sequence[TensorVariable] = ()) -> None:
+        """Raise if at these inputs rounding decides the evidence, or else the moments `lookup`."""
+        return None
+
     @abstractmethod
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """For each latent, an array of `n` draws: one for each joint draw of the other latents."""

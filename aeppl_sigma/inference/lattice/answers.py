@@ -164,6 +164,8 @@ class Answers:
         """The estimate of `moments` under some `kind` of belief, or None if it is too large."""
         if not self.affords(layout, moments.parts):
             return None
+        for conditional in self.core.conditionals:
+            conditional.check_rounding(self.values, moments.parts)
         for finite in (True, False):
             build = partial(readout_for, layout, moments, belief_of, finite)
             try:

@@ -49,7 +49,8 @@ def require_range(core: Core, values: Sequence[Any], lookup: Sequence[Variable] 
             if "float" not in getattr(x, "dtype", ""):
                 continue
             sizes = np.abs(value_of(x, inputs))
-            size = float(np.max(sizes, initial=0, where=np.isfinite(sizes)))
+            given = np.isfinite(sizes) & (sizes != np.finfo(float).tiny)  # not our own floor
+            size = float(np.max(sizes, initial=0, where=given))
             if size and not 1 / _EXTREME < size < _EXTREME:
                 raise ModelError(
                     f"{name} has numbers of the size {size:.3g}, and a variance or a density "

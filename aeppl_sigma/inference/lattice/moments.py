@@ -9,6 +9,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.lattice.core import Core, is_discrete, shape_of
 from aeppl_sigma.model import indexing, vectorize
 from aeppl_sigma.model.closed_forms import collapse
+from aeppl_sigma.model.closed_forms.affine import scaled_variance
 from aeppl_sigma.model.ir import Conditional, Site
 from aeppl_sigma.model.laws import Law, MvNormal, Normal
 
@@ -150,7 +151,8 @@ class _Prediction:
             bare = node.clone_with_new_inputs(inputs).outputs[0]
         zero = as_float(np.zeros(shape_of(site)))
         base, moved = (graphs.replace([bare], {latent: x})[0] for x in (zero, at.sqrt(variance)))
-        return graphs.replace([expression], {latent: mean})[0], at.square(moved - base)
+        variance = scaled_variance(as_float(1), moved - base)
+        return graphs.replace([expression], {latent: mean})[0], variance
 
     def _path(self, expression: Variable, latent: Variable) -> list[tuple[Apply, int]] | None:
         """The nodes and inputs down to `latent`, if each element is affine in one entry at most."""

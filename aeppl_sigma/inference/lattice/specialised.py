@@ -56,6 +56,8 @@ class Specialised:
                 del self._designs[next(iter(self._designs))]
             with building():
                 self._designs[key] = design, Validity(design, method)
+        for conditional in self._designs[key][0].core.conditionals:
+            conditional.check_rounding(values)
         return self._designs[key]
 
     def check_inputs(self, values: Sequence[Any]) -> None:

@@ -16,7 +16,6 @@ from aeppl_sigma.model.indexing import compact, rearranged
 
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Constant
 
 ABSENT = -1
 """In place of a column: this element has no such term."""
@@ -68,12 +67,6 @@ class Affine:
     def cells(self) -> int:
         """The number of terms of all elements together."""
         return math.prod(self.shape) * self.terms
-
-    @property
-    def rescales(self) -> bool:
-        """Whether each element is one unknown times a weight that leaves its variance in range."""
-        fixed = (p.weights.data for p in self.pieces if isinstance(p.weights, Constant))
-        return self.terms == 1 and all((abs(np.log10(abs(w[w != 0]))) < 50).all() for w in fixed)
 
     def linear(self) -> "Affine":
         """Without the offset."""
@@ -231,17 +224,25 @@ class Affine:
         present = piece.columns != ABSENT
         weights = tn.times(piece.weights, as_float(present))
         positions = np.where(present, locate(piece.columns), 0)
-        mean, variance = (
-            tn.times(tn.at_positions(x, positions), weights) for x in (means, variances)
-        )
-        return _total(mean, self.ndim, piece.terms), _total(
-            tn.times(variance, weights), self.ndim, piece.terms
-        )
+        mean, variance = (tn.at_positions(x, positions) for x in (means, variances))
+        if not tn.is_all(weights, 1):
+            mean, variance = (
+                tn.times(mean, weights),
+                tn.entrywise(scaled_variance, variance, weights),
+            )
+        return _total(mean, self.ndim, piece.terms), _total(variance, self.ndim, piece.terms)
 
     def columns(self) -> np.ndarray:
         """The unknowns that it reads, in ascending order."""
         parts = [piece.columns.ravel() for piece in self.pieces]
         return np.flatnonzero(np.bincount(np.concatenate([[ABSENT], *parts]) + 1)[1:])
+
+
+def scaled_variance(variance: Tensor, weight: Tensor) -> Tensor:
+    """``variance * weight**2``. The least normal number stands for any that has underflowed."""
+    tiny = np.finfo(variance.dtype).tiny
+    scaled = at.switch(variance > tiny, variance, 0) * weight * weight
+    return at.maximum(scaled, tiny * ((variance > 0) & at.neq(weight, 0)))
 
 
 def joined(parts: Sequence[Affine], axis: int) -> Affine:

@@ -25,6 +25,7 @@ _NEGLIGIBLE = 1e-9
 # A row at a smaller angle to the span of the others differs from it by rounding.
 _LEAST_ANGLE = 1e-12
 _CROWDED = 256
+_STATES = 8
 
 
 def regularized(equations: Sequence[Equation], singular: Collection[Equation]) -> list[Equation]:
@@ -82,10 +83,13 @@ def _are_independent(tracer: Tracer, equations: Sequence[Equation]) -> Tensor:
     holds = at.all((variances > 0) & (variances < _LEAST_ANGLE**-2))
     value, others = structure.model.examples.value, structure.sites_in(structure.reads(holds))
     typical: dict[Any, Any] = {site.latent: value(site.latent) for site in others}
-    # A whole number may switch a term off, and then does so at its least value.
-    bounds = {site.latent: site.law.support().lower for site in others if site.law.discrete}
-    least = {x: 0 * typical[x] + value(low) for x, low in bounds.items() if low is not None}
-    cases = [typical, typical | least] if least else [typical]
+    cases = [typical]
+    for site in others:  # a whole number may switch a term off, most likely at a small value
+        x, support = site.latent, site.law.support()
+        if site.law.discrete and support.lower is not None:
+            most = np.inf if support.upper is None else value(support.upper)
+            states = (np.minimum(value(support.lower) + step, most) for step in range(_STATES))
+            cases += [typical | {x: 0 * typical[x] + state} for state in states]
     changes = ({x: graphs.constant(own, x.dtype) for x, own in case.items()} for case in cases)
     holds = reduce(at.and_, (graphs.replace([holds], change)[0] for change in changes))
     return tn.made(holds, list(graphs.leaves([holds])), ())

@@ -1,16 +1,14 @@
 """The conditional law of a linear-Gaussian part of a model."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import Evaluator
-from aeppl_sigma.backend.graphs import leaves
-from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.constraints import regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
+from aeppl_sigma.model.closed_forms.rounding import RoundingCheck
 from aeppl_sigma.model.closed_forms.selection import Part
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of
@@ -21,14 +19,7 @@ from aeppl_sigma.model.laws import Law, Normal
 
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Constant, Variable
-
-Pair = tuple[Tensor, Tensor]
-
-# Rounding adds about the square of 1e-16 times the ratio of the widest scale to the finest.
-_SAFE_RATIO = 1e12
-_ROUNDING = 0.005
-_NUDGES = (1e-11, -2e-11, 3e-11, -5e-11)
+from aesara.graph.basic import Variable
 
 
 class NormalConditional(Conditional):
@@ -67,9 +58,20 @@ class GaussianConditional(NormalConditional):
         noiseless = [equation for equation in self.equations if equation.is_noiseless]
         return SparseSystem(self.tracer, regularized(self.equations, noiseless))
 
+    @cached_property
+    def _rounding(self) -> RoundingCheck:
+        return RoundingCheck(self)
+
+    def check_rounding(self, values: Sequence[Any], lookup: Sequence[Tensor] = ()) -> None:
+        self._rounding(values, lookup)
+
+    def with_equations(self, equations: Sequence[Equation]) -> "GaussianConditional":
+        """The same, for equations that differ in their noise."""
+        return GaussianConditional(self.tracer, equations)
+
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
-        self._require_resolved(GaussianConditional._log_term, is_sd=False)
+        self._rounding.watch(GaussianConditional._log_term)
         return self._log_term()
 
     def _log_term(self) -> Tensor:
@@ -81,70 +83,23 @@ class GaussianConditional(NormalConditional):
     def _log_terms(self) -> list[Tensor]:
         return self.system.log_terms()
 
-    def _linear_moments(self, x: Affine) -> tuple[Tensor, Tensor]:
+    def _linear_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
         return self.system.moments(x)
 
-    def moments(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _variance(self, x: Affine, smoothed: bool) -> Tensor:
+        return self._linear_moments(x, smoothed)[1]
+
+    def moments(self, expression: Tensor, smoothed: bool = True) -> tuple[Tensor, Tensor] | None:
         try:
             x = self.tracer(expression)
-            return self._moments_by(x, lambda each, x: each._linear_moments(x))
+            mean = variance = tn.filled(0, x.ndim)
+            if x.pieces:
+                mean, variance = self._linear_moments(x.linear(), smoothed)
+                again = partial(GaussianConditional._variance, x=x.linear(), smoothed=smoothed)
+                self._rounding.watch(again, variance)
         except NotAffine:
             return None
-
-    def _moments_by(self, x: Affine, find: Callable[[Any, Affine], Pair]) -> Pair:
-        """The mean and variance of `x` in its full shape, where `find` gives its linear part's."""
-        mean = variance = tn.filled(0, x.ndim)
-        if x.pieces:
-            mean, variance = find(self, x.linear())
-            self._require_resolved(lambda each: at.sqrt(find(each, x.linear())[1]), is_sd=True)
         return tn.stretched(tn.plus(mean, x.offset), x.shape), tn.stretched(variance, x.shape)
-
-    def _twin(self, equations: Sequence[Equation]) -> "GaussianConditional":
-        return GaussianConditional(self.tracer, equations)
-
-    @cached_property
-    def _twins(self) -> list["GaussianConditional"]:
-        return [self._twin([e.scaled(1 + nudge) for e in self.equations]) for nudge in _NUDGES]
-
-    def _example(self, x: Tensor) -> np.ndarray:
-        return self.tracer.structure.model.examples.value(x)
-
-    @cached_property
-    def _scales(self) -> tuple[float, float]:
-        """At the example values: the least sd, and the largest times the largest coefficient."""
-        weights = [piece.weights for equation in self.equations for piece in equation.mean.pieces]
-        with np.errstate(all="ignore"):
-            sds = np.concatenate([np.ravel(self._example(e.sds())) for e in self.equations])
-            gain = max(
-                (float(np.max(abs(self._example(x)), initial=1)) for x in weights), default=1
-            )
-        return float(sds[sds > 0].min(initial=np.inf)), float(sds.max(initial=0)) * gain
-
-    def _require_resolved(self, result_of: Callable[[Any], Tensor], is_sd: bool) -> None:
-        """Refuse an sd or a log density that moves when the noise changes imperceptibly.
-
-        That takes a combination of latents that the data leave open, and scales far apart.
-        """
-        if not self._scales[1] > _SAFE_RATIO * self._scales[0]:
-            return
-        rtol, atol = 1e-7, _ROUNDING
-        if is_sd:  # what the data's own last digits hide does not count
-            data = max(
-                np.max(abs(self._example(e.value.offset)), initial=0) for e in self.equations
-            )
-            rtol, atol = _ROUNDING, _ROUNDING * self._scales[0] + float(data) / _SAFE_RATIO
-        results = [result_of(each) for each in (self, *self._twins)]
-        inputs = [x for x in leaves(results) if not isinstance(x, Constant)]
-        with np.errstate(all="ignore"):
-            own, *others = Evaluator(inputs, results)(*map(self._example, inputs))
-            moves = np.any(abs(np.array(others) - own) > atol + rtol * abs(own))
-        if moves:
-            names = ", ".join(repr(site.name) for site in self.sites[:6])
-            raise ModelError(
-                f"Rounding would decide this result: the priors of {names} are more than "
-                f"{_SAFE_RATIO:g} times as wide as the finest noise, and the data leave a "
-                "combination of them open. Narrow the priors, or drop a redundant latent."
-            )
 
     def _draw_columns(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
         return self.system.draw(given, n, rng)

@@ -17,7 +17,7 @@ from aeppl_sigma.model.closed_forms.sparse import SparseSystem
 from aeppl_sigma.model.closed_forms.state_space import kalman_inputs, probes_for
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.timeline import NotAChain
-from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
+from aeppl_sigma.model.closed_forms.tracing import Tracer
 from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.ops.kalman import KalmanDraws, KalmanLikelihood, KalmanMoments
 
@@ -39,7 +39,7 @@ class KalmanConditional(GaussianConditional):
         """For what the smoother does not give: sums over distant steps, and the gaps in vectors."""
         return SparseSystem(self.tracer, regularized(self.equations, self.equations))
 
-    def _twin(self, equations: Sequence[Equation]) -> "KalmanConditional":
+    def with_equations(self, equations: Sequence[Equation]) -> "KalmanConditional":
         form = chain_form(self.tracer, equations)
         assert form is not None
         return KalmanConditional(self.tracer, equations, form)
@@ -47,29 +47,27 @@ class KalmanConditional(GaussianConditional):
     def _log_terms(self) -> list[Tensor]:
         return [KalmanLikelihood()(*self._inputs)]
 
-    def _linear_moments(self, x: Affine) -> tuple[Tensor, Tensor]:
+    def _linear_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
         try:
-            return self._chain_moments(x, smoothed=True)
+            if x.terms == 1:
+                return self._from_states(x, smoothed)
+            probes, positions = probes_for(self._form, x)
+            mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
+            return tn.at_positions(mean, positions), tn.at_positions(variance, positions)
         except NotAChain:
-            mean, variance = super()._linear_moments(x)
+            if not smoothed:
+                raise
+        mean, variance = self.system.moments(x)
         # Means add up, and the smoother's need no stand-in for singular noise.
         with suppress(NotAChain):
-            mean = self._from_states(x, smoothed=True)[0]
+            mean = self._from_states(x, smoothed)[0]
         return mean, variance
 
     def filtered(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
         try:
-            x = self.tracer(expression)
-            return self._moments_by(x, lambda each, x: each._chain_moments(x, smoothed=False))
-        except (NotAffine, NotAChain):
+            return self.moments(expression, smoothed=False)
+        except NotAChain:
             return None
-
-    def _chain_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
-        if not x.rescales:
-            probes, positions = probes_for(self._form, x)
-            mean, variance = KalmanMoments(smoothed)(*self._inputs, probes)
-            return tn.at_positions(mean, positions), tn.at_positions(variance, positions)
-        return self._from_states(x, smoothed)
 
     def _from_states(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
         """The mean of `x`, and the variance that it has if its terms are uncorrelated."""

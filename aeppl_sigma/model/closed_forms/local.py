@@ -87,7 +87,7 @@ def _mean(mean: Tensor, sd: Tensor, datum: Tensor, precision: Tensor) -> Tensor:
 
 
 def _variance(sd: Tensor, precision: Tensor) -> Tensor:
-    return 1 / (precision + 1 / at.square(sd))
+    return at.maximum(1 / (precision + 1 / at.square(sd)), np.finfo(sd.dtype).tiny)
 
 
 def local_gaussian(structure: Structure, site: Site) -> LocalGaussian | None:

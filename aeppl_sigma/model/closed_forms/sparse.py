@@ -143,7 +143,7 @@ class SparseSystem:
     def moments(self, x: Affine) -> tuple[Tensor, Tensor]:
         """The mean and the variance of each element of `x`, which has no offset."""
         # Questions about single unknowns share one node, so many named scalars are solved once.
-        return x.moments_from(*self._marginals) if x.rescales else self._row_moments(x)
+        return self._row_moments(x) if x.terms > 1 else x.moments_from(*self._marginals)
 
     @cached_property
     def _marginals(self) -> tuple[Tensor, Tensor]:

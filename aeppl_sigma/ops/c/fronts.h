@@ -82,6 +82,13 @@ template <class V> SIGMA_INLINE void add_multiple(V* to, const V* from, int64_t 
   for (; i < n; i++) to[i] += factor * from[i];
 }
 
+template <class V> SIGMA_INLINE void scale(V* x, int64_t n, V factor) {
+  int64_t i = 0;
+  if constexpr (sizeof(V) == sizeof(double))
+    for (; i + lanes<double> <= n; i += lanes<double>) store(x + i, factor * load(x + i));
+  for (; i < n; i++) x[i] *= factor;
+}
+
 template <class V> SIGMA_INLINE V dot(const V* x, const V* y, int64_t n) {
   V total{};
   int64_t i = 0;
@@ -97,12 +104,9 @@ template <class V> SIGMA_INLINE V dot(const V* x, const V* y, int64_t n) {
 // Divides x by its length, unless that is zero. Gives the length.
 template <class V> SIGMA_INLINE V normalize(V* x, int64_t n) {
   V square = dot(x, x, n), factor = rescaling(square);
-  if (anywhere(factor != 1)) {
-    for (int64_t i = 0; i < n; i++) x[i] *= factor;
-    square = dot(x, x, n);
-  }
-  V length = root_of(square), inverse = length > 0 ? 1 / length : V{};
-  for (int64_t i = 0; i < n; i++) x[i] *= inverse;
+  if (anywhere(factor != 1)) scale(x, n, factor), square = dot(x, x, n);
+  V length = root_of(square);
+  scale(x, n, length > 0 ? 1 / length : V{});
   return length / factor;
 }
 
@@ -117,7 +121,7 @@ template <class V> class Solver {
         loads_(fronts.count),
         row_(widest(fronts)),
         roots_(with_roots ? fronts.covariance_starts[fronts.count] : 0),
-        shared_(with_roots ? widest(fronts) * widest(fronts) : 0),
+        shared_(with_roots ? widest(fronts) * round_up_to_lanes<double>(widest(fronts)) : 0),
         rotations_(2 * rotations),
         products_(rotations ? fronts.factor_starts[fronts.count] : 0),
         records_(rotations) {}
@@ -181,16 +185,18 @@ template <class V> class Solver {
       V *z = root(f), *known = root(t.parents[f]);
       for (int64_t i = 0; i < w * w; i++) z[i] = V{};
       // The m unknowns that the parent shares span only m of its noises: modified Gram-Schmidt.
-      auto shared = [&](int64_t c) { return shared_.data() + c * above; };
-      for (int64_t c = 0; c < m; c++)
+      int64_t n = round_up_to_lanes<double>(above);
+      auto shared = [&](int64_t c) { return shared_.data() + c * n; };
+      for (int64_t c = 0; c < m; c++) {
         __builtin_memcpy(shared(c), known + lifts[c] * above, above * sizeof(V));
+        for (int64_t k = above; k < n; k++) shared(c)[k] = V{};
+      }
       for (int64_t k = 0; k < m; k++) {
-        z[(p + k) * w + p + k] = normalize(shared(k), above);
-        for (int64_t c = k + 1; c < m; c++) {
-          V loading = z[(p + c) * w + p + k] = dot(shared(c), shared(k), above);
-          add_multiple(shared(c), shared(k), above, -loading);
-        }
-        spend(m * above);
+        V* loadings = z + p * w + p + k;
+        loadings[k * w] = normalize(shared(k), n);
+        for (int64_t c = k + 1; c < m; c++) loadings[c * w] = dot(shared(c), shared(k), n);
+        for (int64_t c = k + 1; c < m; c++) add_multiple(shared(c), shared(k), n, -loadings[c * w]);
+        spend(m * n);
       }
       for (int64_t j = p - 1; j >= 0; j--) {
         spend((w - j) * (w - j));

@@ -2,6 +2,7 @@
 
 import aeppl_sigma as sg
 
+import aeppl
 import aesara
 import aesara.tensor as at
 import mpmath
@@ -152,6 +153,22 @@ def test_what_rounding_would_decide_is_refused(model):
         sg.infer(realized={y: np.arange(T, dtype=float)})
 
 
+def test_rounding_is_judged_at_the_inputs_of_each_call():
+    vague, data = at.dscalar(), np.sin(np.arange(T))
+    y, _, means, *_ = groups(Symbolic(), vague, 1.0)
+    evidence = aesara.function([vague], sg.log_evidence(realized={y: data}), "FAST_COMPILE")
+    for call in (evidence, lambda x: sg.infer(realized={y: data}, inputs={vague: x})[means].sd):
+        for _ in range(2):
+            with pytest.raises(sg.ModelError, match="Rounding would decide"):
+                call(1e20)
+            assert np.isfinite([call(10.0), call(2e12)]).all()
+    x = Symbolic().normal(0, vague)
+    close = at.random.normal(x, 1.0)
+    realized = {at.random.normal(close, vague): 0.0}
+    assert_allclose(sg.infer(realized=realized, inputs={vague: 1e6})[close - x].sd, 1)
+    assert_allclose(sg.infer(realized=realized, inputs={vague: 1e13})[close - x].sd, 1, rtol=1e-4)
+
+
 @pytest.mark.parametrize("model", [years, smooth_trend])
 def test_flat_priors_on_what_the_data_determine(model):
     assert_exact(lambda s: model(s, 1e30, 1.0), np.sin(np.arange(T)), digits=200)
@@ -198,12 +215,18 @@ def test_extreme_units_are_right_or_refused(model, unit):
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_extreme_coefficients_of_a_lookup():
     s = Symbolic()
-    x = s.normal(0, 1)
-    post = sg.infer(realized={s.normal(1e200 * x, 1): 3.0})
-    assert_allclose([post[1e200 * x].mean, post[1e200 * x].sd], [3, 1])
-    for factor in (1e-200, 1e200):
+    x, weight = s.normal(0, 1), at.dscalar()
+    local = s.normal(at.random.bernoulli(0.5, size=20), 1)
+    questions = [
+        (weight * x, {s.normal(weight * x, 1): 3.0}, {weight: 1e200}),
+        (1e200 * x, {s.normal(x, 1): 3.0}, {}),
+        (1e-200 * x, {s.normal(x, 1): 3.0}, {}),
+        (1e-200 * x, {}, {}),
+        (1e-200 * local, {s.normal(local, 1): np.ones(20)}, {}),
+    ]
+    for lookup, realized, inputs in questions:
         with pytest.raises(sg.ModelError, match="range of floating point"):
-            sg.infer(realized={s.normal(x, 1): 3.0})[factor * x]
+            sg.infer(lookup, realized=realized, inputs=inputs)[lookup]
 
 
 def test_data_whose_noise_is_below_their_rounding():
@@ -219,6 +242,16 @@ def test_a_symbolic_evidence_out_of_range_is_refused():
     assert_allclose(evidence(1e-100) - evidence(1), 300 * np.log(10))
     with pytest.raises(sg.ModelError, match="range of floating point"):
         evidence(1e-200)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
+def test_a_log_density_out_of_range_is_refused():
+    s = Symbolic()
+    start = s.normal(0, 1e-200)
+    x = s.chain(lambda x: s.normal(x, 1e-200), start, 3)
+    logp, (value,) = aeppl.joint_logprob(sg.marginalize(s.normal(x, 1e-200), over=[start, x]))
+    with pytest.raises(sg.ModelError, match="range of floating point"):
+        aesara.function([value], logp, "FAST_COMPILE")(np.zeros(3))
 
 
 def test_the_gradient_in_a_tiny_scale():
@@ -320,6 +353,9 @@ def test_affine_functions_without_a_density_are_refused():
         sg.infer(realized={(srng.binomial(2, 0.5) * x).sum(): 0.0})
     with pytest.raises(sg.ModelError, match="rank-deficient"):
         sg.infer(realized={x - x.mean(): [1.0, 0, -1]})
+    y = at.stack([x[0] + x[1], x[0] + (srng.categorical([0.25] * 4) - 1) * x[1]])
+    with pytest.raises(sg.ModelError, match="rank-deficient"):
+        sg.infer(realized={y: [1.0, 1]})
     y = at.stack([x.sum(), x[0] + x[1] + a * x[2]])
     sg.infer(realized={y: [1.0, 1]}, inputs={a: 2.0})
     with pytest.raises(sg.ModelError, match="rank-deficient"):
