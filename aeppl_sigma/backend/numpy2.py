@@ -5,7 +5,7 @@ The `numpy` module stays as it is: Aesara's modules get a copy that has the name
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -27,12 +27,16 @@ def _unique(x: Any, **options: Any) -> Any:
     return (found[0], *map(np.ravel, found[1:])) if isinstance(found, tuple) else found
 
 
-def _asarray(x: Any, dtype: Any = None, **options: Any) -> np.ndarray:
+def _wrapping(convert: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
     """NumPy 2 refuses a Python integer that does not fit, where Aesara wants it to wrap around."""
-    try:
-        return np.asarray(x, dtype, **options)
-    except OverflowError:
-        return np.asarray(x, np.int64).astype(dtype)
+
+    def wrapped(x: Any, dtype: Any = None, **options: Any) -> np.ndarray:
+        try:
+            return convert(x, dtype, **options)
+        except OverflowError:
+            return convert(x, np.int64).astype(dtype)
+
+    return wrapped
 
 
 class _Casts:
@@ -46,7 +50,8 @@ vars(_numpy1).update(
     AxisError=np.exceptions.AxisError,
     ComplexWarning=np.exceptions.ComplexWarning,
     MAXDIMS=64,
-    asarray=_asarray,
+    array=_wrapping(np.array),
+    asarray=_wrapping(np.asarray),
     cast=_Casts(),
     core=np._core,
     obj2sctype=_scalar_type,
@@ -60,6 +65,7 @@ vars(_numpy1).update(
     "scalar.basic",
     *(f"tensor.{name}" for name in ("basic", "elemwise", "extra_ops", "slinalg", "special")),
     *(f"tensor.nnet.{name}" for name in ("abstract_conv", "batchnorm", "conv")),
+    "tensor.rewriting.math",
     "tensor.type",
 )
 def _removed_names(module: Any) -> Iterator[None]:
@@ -73,12 +79,12 @@ def _types_made_at_import(module: Any) -> Iterator[None]:
         yield
 
 
-@patch("scalar.basic", "tensor.type")
-def _types_as_dtypes(module: Any) -> Iterator[None]:
-    """NumPy no longer takes an object for a dtype whose ``dtype`` is a string."""
+@patch("graph.basic", "graph.type")
+def _types_and_variables_as_dtypes(module: Any) -> Iterator[None]:
+    """NumPy no longer takes an object for a dtype if its ``dtype`` is a string."""
     yield
-    kind = getattr(module, "ScalarType", None) or module.TensorType
-    kind.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
+    base = module.Type if module.__name__.endswith("type") else module.Variable
+    base.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
 
 
 def _strong(x: Any) -> Any:

@@ -52,7 +52,7 @@ def test_ops_whose_c_uses_numpys_old_api_still_build():
 def test_gradients_through_indices_scans_and_inverse_functions():
     x = at.dvector()
     products, _ = aesara.scan(lambda x, total: total * x, x[[0, 0, 1]], np.float64(0.1))
-    cost = products[-1] + at.arcsinh(x[1])
+    cost = products[-1] + at.arcsinh(x[1]) + aesara.gradient.zero_grad(x[0])
     assert_allclose(aesara.function([x], aesara.grad(cost, x))([2, 3]), [1.2, 0.4 + 0.1**0.5])
 
 
