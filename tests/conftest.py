@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import aeppl_sigma as sg
@@ -6,6 +7,11 @@ from aeppl_sigma.ops import check_device
 
 import numpy as np
 import pytest
+
+
+def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and the tests of it would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -53,7 +53,7 @@ vars(_numpy1).update(
     array=_wrapping(np.array),
     asarray=_wrapping(np.asarray),
     cast=_Casts(),
-    core=np._core,
+    core=vars(np)["_core"],
     obj2sctype=_scalar_type,
     sctype2char=lambda dtype: np.dtype(dtype).char,
     unique=_unique,

@@ -6,6 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value, toposort
 from aeppl_sigma.backend.gradients import gradient, is_real
+from aeppl_sigma.backend.jax_linker import match_precision
 from aeppl_sigma.backend.numpy_ops import numpy_function
 from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.ops.fusion.rewrite import fuse
@@ -143,6 +144,7 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
     Where a check of the graph fails, its results are NaN. Shared variables are read when it is
     traced.
     """
+    match_precision()
     forward = pure_function(inputs, outputs)
     varying = [variable for variable in inputs if is_real(variable)]
 

@@ -27,7 +27,7 @@ def hopeless_cells(sizes: Sequence[int], groups: Sequence[np.ndarray], bound: fl
 def _adjacency(count: int, groups: Sequence[np.ndarray]) -> scipy.sparse.csr_array:
     columns = [pair for group in groups for pair in itertools.permutations(group.T, 2)]
     ends = np.concatenate([np.zeros((2, 0), np.int64), *columns], axis=1)
-    return scipy.sparse.csr_array((np.ones(ends.shape[1], bool), tuple(ends)), (count, count))
+    return scipy.sparse.csr_array((np.ones(len(ends[0]), np.bool_), tuple(ends)), (count, count))
 
 
 def _dense_core_cells(adjacency: scipy.sparse.csr_array, bits: np.ndarray, most: float) -> float:
