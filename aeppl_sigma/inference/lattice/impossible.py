@@ -1,5 +1,6 @@
 """Explains data of probability zero."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,8 @@ import numpy as np
 from aesara.graph.basic import Constant, Variable
 
 _NORMAL_FAMILIES = ("normal", "multivariate_normal", "lognormal")
-# The square of a product of three numbers within these bounds is in range.
-_EXTREME = 1e50
+# The square of a residual, or of a scale, over or times two other numbers must stay in range.
+_FACTORS, _DIGITS = 3, 150
 
 
 def impossible(core: Core, values: Sequence[Any], where: str = "") -> ImpossibleEvidence:
@@ -43,6 +44,7 @@ def require_range(core: Core, values: Sequence[Any], lookup: Sequence[Variable] 
     parents = core.ancestors(*(param for site in normal for param in site.law.params))
     sites = (*normal, *(site for site in parents if not site.law.discrete))
     subjects = {repr(site.name): [site.value, *site.law.params] for site in sites}
+    found = []
     for name, roots in (subjects | {"This lookup": leaves(lookup)}).items():
         constants = [x for x in leaves(roots) if isinstance(x, Constant)]
         for x in (*invariants(roots, core.site_of), *constants):
@@ -50,12 +52,15 @@ def require_range(core: Core, values: Sequence[Any], lookup: Sequence[Variable] 
                 continue
             sizes = np.abs(value_of(x, inputs))
             given = np.isfinite(sizes) & (sizes != np.finfo(float).tiny)  # not our own floor
-            size = float(np.max(sizes, initial=0, where=given))
-            if size and not 1 / _EXTREME < size < _EXTREME:
-                raise ModelError(
-                    f"{name} has numbers of the size {size:.3g}, and a variance or a density "
-                    "leaves the range of floating point. Change the units."
-                )
+            if size := float(np.max(sizes, initial=0, where=given)):
+                found.append((abs(math.log10(size)), size, name))
+    extreme = sorted(found, reverse=True)[:_FACTORS]
+    if sum(digits for digits, _, _ in extreme) > _DIGITS:
+        _, size, name = extreme[0]
+        raise ModelError(
+            f"{name} has numbers of the size {size:.3g}, and a variance or a density leaves the "
+            "range of floating point. Change the units."
+        )
 
 
 def _outside_support(core: Core, site: Site, values: Sequence[Any]) -> str | None:

@@ -48,6 +48,7 @@ class GaussianConditional(NormalConditional):
     def __init__(self, tracer: Tracer, equations: Sequence[Equation]) -> None:
         self.tracer, self.equations = tracer, equations
         self.is_optional = not any(equation.is_constraint for equation in equations)
+        self._moments: dict[tuple[Tensor, bool], tuple[Tensor, Tensor]] = {}
         added = set(tracer.structure.aliases.values())
         sites = tracer.structure.sites_in(tracer.unknown)
         self.sites = tuple(site for site in sites if site.latent not in added)
@@ -90,16 +91,19 @@ class GaussianConditional(NormalConditional):
         return self._linear_moments(x, smoothed)[1]
 
     def moments(self, expression: Tensor, smoothed: bool = True) -> tuple[Tensor, Tensor] | None:
-        try:
-            x = self.tracer(expression)
-            mean = variance = tn.filled(0, x.ndim)
-            if x.pieces:
-                mean, variance = self._linear_moments(x.linear(), smoothed)
-                again = partial(GaussianConditional._variance, x=x.linear(), smoothed=smoothed)
-                self._rounding.watch(again, variance)
-        except NotAffine:
-            return None
-        return tn.stretched(tn.plus(mean, x.offset), x.shape), tn.stretched(variance, x.shape)
+        if (expression, smoothed) not in self._moments:
+            try:
+                x = self.tracer(expression)
+                mean = variance = tn.filled(0, x.ndim)
+                if x.pieces:
+                    mean, variance = self._linear_moments(x.linear(), smoothed)
+                    again = partial(GaussianConditional._variance, x=x.linear(), smoothed=smoothed)
+                    self._rounding.watch(again, variance)
+            except NotAffine:
+                return None
+            mean, variance = (tn.stretched(y, x.shape) for y in (tn.plus(mean, x.offset), variance))
+            self._moments[expression, smoothed] = mean, variance
+        return self._moments[expression, smoothed]
 
     def _draw_columns(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
         return self.system.draw(given, n, rng)

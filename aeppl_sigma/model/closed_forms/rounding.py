@@ -15,9 +15,11 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 
 import numpy as np
 
-# Rounding adds about the square of 1e-16 times the ratio of the widest scale to the finest.
+# Rounding adds about the square of 1e-16 times the ratio of the widest scale to the finest. Beyond
+# a few data, that ratio counts once for each.
 _SAFE_RATIO = 1e12
-_TOLERANCE = 1e-4
+_FEW_DATA = 30
+_TOLERANCE = 1e-5
 _NUDGES = (1e-11, -2e-11, 3e-11, -5e-11)
 
 
@@ -34,6 +36,8 @@ class RoundingCheck:
         varying = [x for x in sds | weights if not inputs.isdisjoint(graphs.leaves([x]))]
         fixed = (map(self._model.examples.value, each.keys() - varying) for each in (sds, weights))
         self._fixed = _extremes(next(fixed), next(fixed), math.inf, 0, 1)
+        count = sum(equation.mask.size for equation in equations if equation.site.observed)
+        self._safe_ratio = _SAFE_RATIO / max(1, count / _FEW_DATA)
         self._varying, self._n_sds = self._function(varying), len(sds.keys() & varying)
 
     def watch(self, result_of: Callable[[Any], Tensor], variance: Tensor | None = None) -> None:
@@ -53,7 +57,7 @@ class RoundingCheck:
     def _require(self, variance: Tensor | None, values: Sequence[Any]) -> None:
         arrays = self._varying(*values)
         finest, widest, gain = _extremes(arrays[: self._n_sds], arrays[self._n_sds :], *self._fixed)
-        if not widest * gain > _SAFE_RATIO * finest:
+        if not widest * gain > self._safe_ratio * finest:
             return
         sizes = [finest, *(abs(x).max(initial=0) for x in arrays)]
         if (octaves := (variance, *np.frexp(sizes)[1])) in self._passed:
@@ -73,7 +77,7 @@ class RoundingCheck:
             names = ", ".join(repr(site.name) for site in self._conditional.sites[:6])
             raise ModelError(
                 f"Rounding would decide this result: the priors of {names} are more than "
-                f"{_SAFE_RATIO:g} times as wide as the finest noise, and the data leave a "
+                f"{self._safe_ratio:.0g} times as wide as the finest noise, and the data leave a "
                 "combination of them open. Narrow the priors, or drop a redundant latent."
             )
         self._passed.add(octaves)

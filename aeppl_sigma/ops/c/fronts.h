@@ -45,18 +45,16 @@ template <class V> SIGMA_INLINE V rescaling(V square) {
   return square < 1e-290 ? V{} + 0x1p600 : square > 1e290 ? V{} + 0x1p-600 : V{} + 1;
 }
 
-// The rotation that takes (a, b) to (length, 0). Gives that length.
-template <class V> SIGMA_INLINE V find_rotation(V a, V b, V& c, V& s) {
-  V square = a * a + b * b, unit = V{} + 1;
+// The rotation that takes (a, b) to (length, 0).
+template <class V> SIGMA_INLINE void find_rotation(V a, V b, V& c, V& s) {
+  V square = a * a + b * b;
   if (anywhere(square < 1e-290 || square > 1e290)) {
     V factor = rescaling(square);
-    unit = a == 0 && b == 0 ? V{} : 1 / factor;
-    a = unit == 0 ? V{} + 1 : a * factor, b *= factor;
+    a = a == 0 && b == 0 ? V{} + 1 : a * factor, b *= factor;
     square = a * a + b * b;
   }
-  V length = root_of(square), inverse = 1 / length;
+  V inverse = 1 / root_of(square);
   c = a * inverse, s = b * inverse;
-  return length * unit;
 }
 
 template <class V> SIGMA_INLINE void rotate(V* upper, V* lower, int64_t n, V c, V s) {
@@ -299,7 +297,9 @@ template <class V> class Solver {
     for (int64_t j = 0; j < load && j < w; j++, r += w) {
       V c = V{} + 1, s{};
       if (anywhere(row[j] != 0)) {
-        r[j] = find_rotation(r[j], row[j], c, s);
+        find_rotation(r[j], row[j], c, s);
+        // Rounded as the other entries are, so that equal columns do not drift apart.
+        rotate(r + j, row + j, 1, c, s);
         row[j] = V{};
         rotate(r + j + 1, row + j + 1, w - j - 1, c, s);
       }

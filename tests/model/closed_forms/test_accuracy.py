@@ -266,6 +266,32 @@ def test_the_gradient_in_a_tiny_scale():
         assert_allclose(gradient(np.log(tau)), expected, rtol=1e-9, atol=1e-14)
 
 
+def test_slopes_that_vanish_beside_a_plate_of_latents():
+    s, slope = Symbolic(), at.dscalar()
+    x = s.normal(at.random.bernoulli(0.5, size=20), 1)
+    evidence = sg.log_evidence(realized={s.normal(slope * x, 1): np.ones(20)})
+    both = aesara.function([slope], [evidence, aesara.grad(evidence, slope)], "FAST_COMPILE")
+    for value in (0, 1e-12, 1e-100, 1e-160):
+        assert_allclose(both(value), [20 * stats.norm.logpdf(1), 10])
+    post = sg.infer(realized={s.normal(x + 1e9, 1): np.full(20, 1e9 + 0.5)})
+    assert_allclose(post.log_evidence, 20 * stats.norm(0, 2**0.5).logpdf(0.5))
+    far = s.normal(1e9 + at.random.bernoulli(0.5, size=20), 1)
+    assert_allclose(sg.infer(realized={s.normal(far, 1): np.full(20, 1e9 + 0.5)})[far].sd, 0.75)
+
+
+def test_large_groups_under_vague_priors():
+    s, group = Symbolic(), np.arange(30_000) % 3
+    m, u = s.normal(0, 1e11), s.normal(0, 1e11, size=3)
+    post = sg.infer(realized={s.normal(m + u[group], 0.7): np.sin(np.arange(30_000))})
+    assert_allclose([post[m].sd, post[m + u[0]].sd], [5e10, 0.007], rtol=1e-4)
+
+
+def test_a_flat_prior_is_not_blamed_for_impossible_data():
+    s = Symbolic()
+    with pytest.raises(sg.ImpossibleEvidence):
+        sg.infer(realized={s.normal(s.normal(0, 1e100), 1): 1.0, at.random.poisson(0.0): 2})
+
+
 def test_small_spreads_far_from_zero():
     srng = at.random.RandomStream(0)
     x, z = srng.normal(0, 1e-3), srng.bernoulli(0.1)
