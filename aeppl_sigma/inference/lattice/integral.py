@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.lattice.backends import Arrays, Backend
 from aeppl_sigma.inference.lattice.core import Dependence
+from aeppl_sigma.inference.lattice.jumps import moves_a_jump, steps_in
 from aeppl_sigma.inference.lattice.layout import Grids, Layout
 from aeppl_sigma.inference.lattice.modes import climb, scatter
 from aeppl_sigma.inference.lattice.proposal import (
@@ -37,6 +39,16 @@ _GLOBAL_ROUNDS = 40
 _MAX_REFINEMENT = 16
 _CHEAP_CELLS = 3e6
 _MAX_CELLS = 1e9
+
+_MOVING_JUMP = (
+    "The density jumps in a continuous latent (of {}) at a place that a parameter moves, and "
+    "particles cannot give the gradient in that parameter. Put a sigmoid in place of the step, or "
+    "move the latent's own law and keep the step fixed. The value alone is right."
+)
+_EMPTY_ROWS = (
+    "A probability or rate of exactly zero rules out some values of a continuous latent (of {}), "
+    "and the gradient depends on those. Evaluate it slightly above zero."
+)
 
 
 class Integral:
@@ -186,9 +198,9 @@ class _Attempt:
         if layout.dimension:
             log_proposal = self._fit_global(effort)
         xp = self.xp
-        self.rows = [
-            self.target.with_proposals(self.points[c]) for c in self.target.chunks(len(self.points))
-        ]
+        self.chunks = list(self.target.chunks(len(self.points)))
+        parts = [self.target.with_proposals(self.points[chunk]) for chunk in self.chunks]
+        self.rows = [xp.concatenate(x) for x in zip(*parts)]
         self.log_weights = self._values(self.grids[0]) - log_proposal
         self._log_proposal = log_proposal
         self.value = _log_mean(xp, self.log_weights)
@@ -199,15 +211,8 @@ class _Attempt:
                     30 if layout.dimension < 3 else 300
                 )
 
-    def _each_row(self, program: Any, grids: Any) -> Arrays:
-        xp, found = self.xp, []
-        for rows in self.rows:
-            results = self.target.call(program, rows, grids)
-            found.append([xp.broadcast_to(x, (len(rows[0]), *x.shape[1:])) for x in results])
-        return [xp.concatenate(parts) for parts in zip(*found)]
-
     def _values(self, grids: Any) -> Any:
-        values = self._each_row(self.target.value_program, grids)[0]
+        values = self.target.each_row(self.target.value_program, self.rows, grids)[0]
         if not self.layout.dimension:
             return values
         traced = self.target.backend.traced
@@ -230,7 +235,7 @@ class _Attempt:
             beliefs = ([layout.elimination.belief(b) for b in layout.blocks_of[s]] for s in sites)
             return [at.concatenate(own, 1) if len(own) > 1 else own[0] for own in beliefs]
 
-        found = self._each_row(self.target.program("windows", outputs), self.grids[0])
+        found = self.target.each_row(self.target.program("windows", outputs), self.rows)
         return [self.xp.tensordot(self.weights, self.xp.nan_to_num(x), 1) for x in found]
 
     def _fit_global(self, effort: int) -> Any:
@@ -283,41 +288,47 @@ class _Attempt:
         value = xp.asarray(self.value, float_dtype())
         if not wrt:
             return [value]
-        cotangent = (
-            self.weights * (1 + self._through_proposal()) if self.layout.dimension else xp.ones(1)
-        )
-        program, totals, start = self.target.gradient_program(wrt), [0] * len(wrt), 0
-        for rows in self.rows:
-            own = cotangent[start : start + len(rows[0])].astype(float_dtype())
-            start += len(own)
+        steps = bool(steps_in(self.layout))
+        cotangent = self.weights if self.layout.dimension else xp.ones(1)
+        if self.layout.dimension and not steps:
+            cotangent = cotangent * (1 + self._through_proposal())
+        program, totals = self.target.gradient_program(wrt, steps), [0] * len(wrt)
+        for chunk in self.chunks:
+            own = cotangent[chunk].astype(float_dtype())
             # A row without weight may hold overflows, so a sound one stands in for it.
             sound = xp.where(own != 0, xp.arange(len(own)), abs(own).argmax())
-            gradients = self.target.call(program, [x[sound] for x in rows], self.grids[0], own)
+            rows = [x[chunk][sound] for x in self.rows]
+            gradients = self.target.call(program, rows, self.grids[0], own)
             totals = [total + xp.where(own.any(), g, 0) for total, g in zip(totals, gradients)]
         if self.layout.dimension and (self.target.backend.traced or -np.inf in self.log_weights):
             totals = self._with_empty_rows(totals)
+        if steps:
+            with np.errstate(all="ignore"):
+                moved = moves_a_jump(self.target, self.rows, wrt, self.integral.seed)
+            totals = self._unless(moved, totals, _MOVING_JUMP)
         return [value, *(xp.asarray(total) for total in totals)]
 
     def _with_empty_rows(self, totals: Arrays) -> Arrays:
         """The gradients, with what the rows gain that a probability of zero now rules out."""
-        xp, start, gains = self.xp, 0, [0] * len(totals)
+        xp, gains = self.xp, [0] * len(totals)
         empty = (self.log_weights == -np.inf) & (self.value > -np.inf)
         scales = xp.where(empty, -self._log_proposal - self.value - np.log(len(empty)), -np.inf)
         program = self.target.opening_program(self.integral.wrt)
-        for rows in self.rows:
-            own = scales[start : start + len(rows[0])].astype(float_dtype())
-            start += len(own)
+        for chunk in self.chunks:
+            rows, own = [x[chunk] for x in self.rows], scales[chunk].astype(float_dtype())
             parts = self.target.call(program, rows, self.grids[0], own)
             gains = [gain + xp.nan_to_num(x) for gain, x in zip(gains, parts)]
         # The proposal was not fitted to those rows, so it cannot tell how much they gain.
         tolerance = self.integral.tolerance
         unsure = [abs(gain) > tolerance * (1 + abs(x)) for gain, x in zip(gains, totals)]
-        if not self.target.backend.traced and any(x.any() for x in unsure):
-            raise NotConverged(
-                "A probability or rate of exactly zero rules out some values of a continuous "
-                "latent, and the gradient depends on those. Evaluate it slightly above zero."
-            )
-        return [xp.where(bad, np.nan, a + b) for bad, a, b in zip(unsure, totals, gains)]
+        return self._unless(unsure, [a + b for a, b in zip(totals, gains)], _EMPTY_ROWS)
+
+    def _unless(self, faults: Arrays, gradients: Arrays, cause: str) -> Arrays:
+        """`gradients`, if none has a fault. A trace cannot raise, and gives NaN for those."""
+        if not self.target.backend.traced and any(map(np.any, faults)):
+            names = ", ".join(repr(site.name) for site in self.layout.core.continuous[:6])
+            raise NoDerivative(cause.format(names))
+        return [self.xp.where(fault, np.nan, x) for fault, x in zip(faults, gradients)]
 
     def _through_proposal(self) -> Any:
         """What each row's value adds to the gradient by moving the proposal that it helped fit."""

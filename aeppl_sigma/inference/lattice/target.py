@@ -136,6 +136,15 @@ class Target:
         size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
         return (slice(start, start + size) for start in range(0, count, size))
 
+    def each_row(self, program: Any, rows: Arrays, grids: Grids | None = None) -> Arrays:
+        """As `call`, for any number of rows. Each result has them all."""
+        xp, found = self.backend.xp, []
+        for chunk in self.chunks(len(rows[0])):
+            own = [x[chunk] for x in rows]
+            results = self.call(program, own, grids or self.grids)
+            found.append([xp.broadcast_to(x, (len(own[0]), *x.shape[1:])) for x in results])
+        return [xp.concatenate(parts) for parts in zip(*found)]
+
     @property
     def value_program(self) -> Any:
         """The program of the log density alone."""
@@ -183,21 +192,21 @@ class Target:
         stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
-        parts = [[x[chunk] for x in copies] for chunk in self.chunks(len(points))]
-        values = xp.concatenate([self._values(part) for part in parts]).reshape(count, -1)
+        values = self.each_row(self.value_program, copies)[0].reshape(count, -1)
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps
         )
 
-    def gradient_program(self, inputs: tuple[int, ...]) -> Any:
+    def gradient_program(self, inputs: tuple[int, ...], fixed_particles: bool) -> Any:
         """Given a weight for each row: the weighted gradient of the values in some inputs."""
         layout, weights = self.layout, placeholder((None,))
         wrt = [layout.core.model.inputs[position] for position in inputs]
+        moving = [] if fixed_particles else layout.locals
 
         def outputs() -> list[TensorVariable]:
             value = layout.elimination.log_partition
             seed = weights.sum(keepdims=True) if value.broadcastable[0] else weights
-            proposals = [x for local in layout.locals for x in (local.centre, local.spread)]
+            proposals = [x for local in moving for x in (local.centre, local.spread)]
             gradients = gradient({value: seed}, [*wrt, *proposals])
             direct = completed(gradients[: len(wrt)], value, wrt, seed)
             if not proposals:
