@@ -1,6 +1,7 @@
 """Posteriors, draws and a differentiable log evidence for Aesara models, by message passing."""
 
 from aeppl_sigma import backend  # noqa: F401  (first: it prepares Aesara's import)
+from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.errors import (
     FormatError,
     ImpossibleEvidence,
@@ -47,6 +48,7 @@ __all__ = [
     "MessageError",
     "MessageType",
     "ModelError",
+    "NoDerivative",
     "NotConverged",
     "Posterior",
     "SigmaError",

@@ -17,8 +17,8 @@ GROUPS = {
     "Building models": "markov_chain truncated",
     "Factor graphs": "factor_graph read_network read_evidence FactorGraph VariableNode FactorNode",
     "Messages": "Message MessageType LinkData Variable VariableMetatype constraints",
-    "Errors": "SigmaError ModelError ImpossibleEvidence TooLarge NotConverged FormatError "
-    "MessageError",
+    "Errors": "SigmaError ModelError ImpossibleEvidence TooLarge NotConverged NoDerivative "
+    "FormatError MessageError",
 }
 
 

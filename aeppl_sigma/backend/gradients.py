@@ -12,7 +12,7 @@ from aesara.graph.null_type import NullType
 
 
 class NoDerivative(SigmaError, NullTypeGradError, NotImplementedError):
-    """A derivative that is not implemented. It is also what Aesara raises for one."""
+    """A derivative cannot be computed. It is also what Aesara raises for one that it lacks."""
 
 
 def is_real(variable: Variable) -> bool:

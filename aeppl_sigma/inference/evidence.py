@@ -89,3 +89,9 @@ def evidence_graph(
         return integral.graph()
     integrand = Integrand(specialised, method, seed, suspect)
     return Evidence(integrand, positions).make_node(*model.inputs).outputs
+
+
+def without_gradients(value: TensorVariable) -> TensorVariable:
+    """The value from `evidence_graph`, computed alone."""
+    op = value.owner and value.owner.op
+    return Evidence(op.integrand)(*value.owner.inputs) if isinstance(op, Evidence) else value

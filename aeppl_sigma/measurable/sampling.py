@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import evaluate
-from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
-from aeppl_sigma.inference.evidence import evidence_graph
+from aeppl_sigma.inference.evidence import evidence_graph, without_gradients
 from aeppl_sigma.inference.lattice.screening import can_fail
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.inference.query import Query, as_mapping, input_values
@@ -183,6 +183,8 @@ class LogDensity:
         prior, evidence, *slopes = replace([at.add(*terms), evidence, *slopes], known)
         pulled = {known[latent]: slope for latent, slope in zip(latents, slopes)}
         self._value = or_impossible(prior) + evidence
+        # The value alone is cheaper, and may exist where the gradient does not.
+        self._value_alone = or_impossible(prior) + without_gradients(evidence)
         (total,) = gradient({prior: as_float(1), **pulled}, [self._x])
         self._gradient = at.switch(self._value > -np.inf, total, 0)
 
@@ -205,7 +207,7 @@ class LogDensity:
 
     @cached_property
     def _value_function(self) -> Callable[..., list[Any]]:
-        return compile_graph([self._x], [self._value])
+        return compile_graph([self._x], [self._value_alone])
 
     @cached_property
     def _gradient_function(self) -> Callable[..., list[Any]]:
@@ -254,7 +256,10 @@ class LogDensity:
         rng = np.random.default_rng(0)
         for attempt in range(_START_ATTEMPTS):
             x, values = self._near_centre(rng, attempt)
-            value, gradient = self.value_and_grad(x)
+            try:
+                value, gradient = self.value_and_grad(x)
+            except NoDerivative:
+                value, gradient = self(x), np.zeros(0)
             if np.isfinite(value) and np.isfinite(gradient).all():
                 return x
         for name, check in self._model.checks:
@@ -289,7 +294,7 @@ class LogDensity:
         import jax
 
         match_precision()
-        value = jax_function([self._x], [self._value])
+        value = jax_function([self._x], [self._value_alone])
         both = in_any_mode(jax_function([self._x], [self._value, self._gradient]))
 
         @jax.custom_jvp

@@ -6,7 +6,6 @@ import pickle
 
 import aeppl_sigma as sg
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.ops import compile_graph, zeros
 
 import aeppl
@@ -173,7 +172,7 @@ def test_windows_particles_and_closed_forms_beside_a_zero():
 
 def test_a_zero_that_shuts_out_particles_is_refused():
     y = srng.bernoulli(at.switch(srng.normal(0, 1) > 0, p, 0.5))
-    with pytest.raises(sg.NotConverged, match="exactly zero"):
+    with pytest.raises(sg.NoDerivative, match="exactly zero"):
         gradient_at(sg.log_evidence(realized={y: 1}, seed=0), p, 0)
 
 
@@ -297,7 +296,7 @@ def test_second_derivatives_of_a_plate_are_right_or_raise():
     function = aesara.function([p], curvature, mode=aesara.Mode("py", "fast_run"))
     for x in (0.5, 0.25):
         assert function(x) == pytest.approx(-3 / (x + 1 / math.e) ** 2)
-    with pytest.raises(NoDerivative, match="exactly zero"):
+    with pytest.raises(sg.NoDerivative, match="exactly zero"):
         function(0.0)
 
 
@@ -311,9 +310,9 @@ def test_derivatives_that_are_not_implemented_raise():
         sg.log_evidence(graph),
         sg.log_evidence(graph, method=sg.Loopy()),
     ):
-        with pytest.raises(NoDerivative):
+        with pytest.raises(sg.NoDerivative):
             second(value, p)
-        with pytest.raises(NoDerivative):
+        with pytest.raises(sg.NoDerivative):
             aesara.Rop(value, p, at.ones_like(p))
 
 
@@ -332,5 +331,5 @@ def test_the_curvature_of_log_density_under_jax():
 
     z = sg.markov_chain(lambda z: srng.bernoulli(0.2 + 0.5 * z), 0, 3)
     function = sg.log_density({srng.normal(mean * z, 0.5): data}, over=[z]).jax()
-    with pytest.raises(NoDerivative):
+    with pytest.raises(sg.NoDerivative):
         jax.hessian(function)(np.array([0.3]))

@@ -1,0 +1,82 @@
+"""Gradients where the density has a step in a continuous latent."""
+
+import aeppl_sigma as sg
+from aeppl_sigma.ops import compile_graph
+
+import aesara
+import aesara.tensor as at
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+srng = at.random.RandomStream(0)
+c = at.dscalar("c")
+DATA, TIMES = np.array([0.3, 1.2, -0.4, 2.0]), np.arange(4.0)
+normal = stats.norm.pdf
+
+
+def gradient_of(realized, potentials=()):
+    value = sg.log_evidence(realized=realized, potentials=potentials, seed=0)
+    return compile_graph([c], [aesara.grad(value, c)])(np.array(0.5))[0]
+
+
+def exact(*densities):
+    """The gradient at 0.5 of the log of a product of integrals over x of `density(x, c)`."""
+
+    def log_evidence(c):
+        steps = np.r_[TIMES, TIMES - c, c]
+        return sum(np.log(integrate.quad(f, -9, 9, (c,), points=steps)[0]) for f in densities)
+
+    return pytest.approx((log_evidence(0.5001) - log_evidence(0.4999)) / 2e-4, abs=0.02)
+
+
+def test_jumps_that_stay_in_place():
+    found = gradient_of({}, [at.switch(srng.normal(c, 1) > 0, 0, -np.inf)])
+    assert found == exact(lambda x, c: normal(x, c) * (x > 0))
+    found = gradient_of({srng.uniform(0, srng.lognormal(c, 1)): 1.0})
+    assert found == exact(lambda x, c: normal(x, c) * np.exp(-x) * (x > 0))
+    found = gradient_of({srng.normal(1.0 * (srng.normal(c, 1, size=4) > 0), 0.5): DATA})
+    assert found == exact(*(lambda x, c, y=y: normal(x, c) * normal(y, x > 0, 0.5) for y in DATA))
+    found = gradient_of({srng.bernoulli(at.switch(c * srng.normal(0, 1) > 0, c, 0.1)): 1})
+    assert found == exact(lambda x, c: normal(x) * (c if x > 0 else 0.1))
+
+
+def test_steps_that_move_without_a_jump_or_without_weight():
+    x = srng.normal(0, 1)
+    found = gradient_of({srng.normal(at.switch(x + c < TIMES, TIMES - x - c, 0), 1): DATA})
+    assert found == exact(lambda x, c: normal(x) * normal(DATA, (TIMES - x - c).clip(0)).prod())
+    found = gradient_of({srng.laplace(c * x, 1): 30.0}, [at.switch(x < 20 * c, 0, -np.inf)])
+    assert found == exact(lambda x, c: normal(x) * np.exp(c * x))
+    x = srng.normal(0, 1, size=4)
+    found = gradient_of({srng.normal((x > c) * (x - c), 1): DATA})
+    assert found == exact(*(lambda x, c, y=y: normal(x) * normal(y, max(x - c, 0)) for y in DATA))
+
+
+MOVING = {
+    "threshold": lambda x: srng.normal(at.switch(x > c, 1, 0), 1),
+    "plate": lambda _: srng.normal(srng.normal(0, 1, size=4) > c, 1),
+    "bound of the latent": lambda _: srng.normal(srng.uniform(0, 4 * c) > 1, 1),
+    "fine rounding": lambda x: srng.normal(at.floor(100 * (x + c)) / 100, 1),
+    "remainder": lambda x: srng.normal((x + c) % 3, 1),
+    "support": lambda x: srng.uniform(0, c * at.exp(x)),
+    "truncation": lambda x: sg.truncated(srng.normal(0, 1), lower=c * x),
+    "mixture": lambda x: at.switch(srng.bernoulli(0.5), srng.uniform(0, c * x**2), srng.normal()),
+}
+
+
+@pytest.mark.parametrize("kind", MOVING)
+def test_a_jump_that_moves_is_refused(kind):
+    y = MOVING[kind](srng.normal(0, 1))
+    with pytest.raises(sg.NoDerivative, match="jumps"):
+        gradient_of({y: np.ones((4,) * y.ndim)})
+
+
+def test_log_density_keeps_its_value_at_a_jump_that_moves():
+    x = srng.normal(0, 1, size=2)
+    y = srng.bernoulli(at.switch(x > srng.normal(0, 1, name="c"), 0.9, 0.1))
+    target = sg.log_density({y: [1, 1]}, over=[x], seed=0)
+    (start,) = target.initial_point
+    expected = np.log(normal(start) * (0.1 + 0.8 * stats.norm.sf(start)) ** 2)
+    assert target([start]) == pytest.approx(expected, abs=0.03)
+    with pytest.raises(sg.NoDerivative, match="jumps"):
+        target.value_and_grad([start])
