@@ -4,6 +4,8 @@ Chains and networks take such a table as probabilities, and differentiate in tho
 are common there, and this spares them the second pass of `zeros`.
 """
 
+from collections.abc import Container, Sequence
+
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
 from aeppl_sigma.ops.gather import Take
 from aeppl_sigma.ops.pick import Pick, pick
@@ -51,6 +53,30 @@ def is_positive(x: Variable) -> bool:
         return bool(np.all(x.data > 0))
     kinds = (aes.Exp, aes.Sigmoid, aes.Softplus, Softmax)
     return x.owner is not None and isinstance(scalar_op_of(x) or x.owner.op, kinds)
+
+
+def factors_of(
+    products: Sequence[Variable], varying: Container, stop: Container = ()
+) -> list[Variable]:
+    """The `varying` tensors from which a zero can reach `products`, by products and choices."""
+    found, seen, stack = [], set(), list(products)
+    while stack:
+        x = stack.pop()
+        if x in seen or x not in varying:
+            continue
+        seen.add(x)
+        op = None if x in stop else scalar_op_of(x) or (x.owner and x.owner.op)
+        if isinstance(op, (aes.Mul, MakeVector)):
+            stack += x.owner.inputs
+        elif isinstance(op, (aes.Switch, Join)):
+            stack += x.owner.inputs[1:]
+        elif isinstance(op, (aes.TrueDivide, *_MOVERS)):
+            stack += x.owner.inputs[:1]
+        elif getattr(op, "set_instead_of_inc", False):
+            stack += x.owner.inputs[:2]
+        elif not is_positive(x):
+            found.append(x)
+    return found
 
 
 def _keeps_positive(test: Variable, x: Variable) -> bool:

@@ -8,7 +8,7 @@ rest of the gradient, always come from the true ``-inf``.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -22,7 +22,7 @@ from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.contract import LogContract, cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.op import NetworkOp
-from aeppl_sigma.ops.probabilities import is_guarded, is_positive, scalar_op_of, under_guard
+from aeppl_sigma.ops.probabilities import factors_of, is_guarded, is_positive, scalar_op_of, under_guard
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -35,12 +35,18 @@ from aesara.raise_op import CheckAndRaise
 from aesara.tensor.random.type import RandomType
 from aesara.tensor.xlogx import XlogY0
 
-_LOGS = {aes.Log: math.e, aes.Log1p: math.e, XlogY0: math.e, aes.Log2: 2, aes.Log10: 10}
+_LOGS = dict.fromkeys([aes.Log, aes.Log1p, aes.Log1mexp, XlogY0], math.e)
+_LOGS |= {aes.Log2: 2, aes.Log10: 10}
 """The Ops that take a log of their last input, and its base."""
 
 _STEP = 10
 """By how many nats ε is varied."""
 
+_found = CheckAndRaise(
+    NoDerivative,
+    "The derivative at a probability or rate of exactly zero is out of reach: it is near "
+    "overflow, or that of a fractional power. Evaluate it slightly above zero.",
+)
 _flat = CheckAndRaise(
     NoDerivative, "There is no second derivative at a probability or rate of exactly zero."
 )
@@ -67,9 +73,8 @@ def completed(
     limit = _Limit(value, wrt)
     if not limit.logs:
         return list(gradients)
-    count = at.add(*(marks.sum() for marks in limit.zeros))
-    parts = ThroughZeros(limit).make_node(count, seed, *limit.inputs[1:]).outputs
-    return [a + b for a, b in zip(gradients, parts)]
+    parts = ThroughZeros(limit).make_node(limit.count(), seed, *limit.inputs[1:]).outputs
+    return [a + _found(b, ~at.isnan(b).any()) for a, b in zip(gradients, parts)]
 
 
 def one_sided(value: Variable) -> Variable:
@@ -111,6 +116,8 @@ optdb.register(
 
 def _probability(node: Apply, argument: Variable) -> Variable:
     """What `node` takes the log of, if it is given `argument`."""
+    if isinstance(node.op.scalar_op, aes.Log1mexp):
+        return -at.expm1(argument)
     return 1 + argument if isinstance(node.op.scalar_op, aes.Log1p) else argument
 
 
@@ -137,7 +144,6 @@ class _Limit:
     def __init__(self, value: Variable, wrt: Sequence[Variable]) -> None:
         self.value, self.wrt, self.seed = value, list(wrt), value.type()
         self.operands: dict[Apply, list[Variable]] = {}
-        varying = set(wrt)
         for node in toposort([value]):
             operands = node.inputs
             if _streams(node):
@@ -147,9 +153,7 @@ class _Limit:
                 operands = [at.log(p), *node.inputs]
                 self.operands[operands[0].owner] = [p]
             self.operands[node] = operands
-        for node in self.operands:
-            if not varying.isdisjoint(node.inputs):
-                varying.update(node.outputs)
+        varying = _reading(self.operands, wrt)
         # Behind a guard there is only the same log again, on a harmless argument.
         live, self.logs = {value}, []
         for node in reversed(self.operands):
@@ -164,6 +168,12 @@ class _Limit:
         """For each log: 1 where it is -inf, and else 0."""
         probabilities = (_probability(node, node.inputs[-1]) for node in self.logs)
         return [at.eq(p, 0).astype(p.dtype) for p in probabilities]
+
+    def count(self) -> Variable:
+        """A cheap number that is 0 only if no zero can move: ``mask * p`` needs a zero in `p`."""
+        probabilities = [_probability(node, node.inputs[-1]) for node in self.logs]
+        varying = _reading(self.operands, [*self.wrt, *probabilities])
+        return _count_zeros(factors_of(probabilities, varying, set(self.wrt)))
 
     @cached_property
     def inputs(self) -> list[Variable]:
@@ -199,11 +209,27 @@ class _Limit:
         # The zeros read copies of `wrt`, so that no other path adds to the gradient.
         copies = [x.type() for x in self.wrt]
         moving = replace([node.inputs[-1] for node in self.logs], dict(zip(self.wrt, copies)))
-        value = self._with_epsilon(dict(zip(self.logs, moving)))
+        values = self._with_epsilon(dict(zip(self.logs, moving)))
         seed = at.switch(self.value > -np.inf, self.seed, 0)
-        return [*self.inputs, *copies], gradient({value: seed}, copies)
+        found, others = (gradient({value: seed}, copies) for value in values)
+        return [*self.inputs, *copies], list(map(self._judged, self.wrt, found, others))
 
-    def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> Variable:
+    def _judged(self, x: Variable, found: Variable, other: Variable) -> Variable:
+        """The gradient `found` in `x`, but NaN where it is not the limit that is sought."""
+        digits = np.finfo(float_dtype()).eps ** 0.25
+        wrong = abs(found - other) > digits * (abs(found) + digits)  # a limit does not depend on ε
+        # Where a zero moves infinitely fast, as ``sqrt(p)`` does, its higher powers count too.
+        wrong |= at.isinf(self.motion[self.wrt.index(x)]) & ~at.isinf(found)
+        if x.owner:
+            # Aesara takes the gradient on from here, and may multiply it by the zeros of a mask.
+            factors = factors_of([x], _reading(self.operands, self.inputs))
+            wrong &= _count_zeros(factors) > 0
+            roots = [y for y in factors if isinstance(scalar_op_of(y), aes.Sqrt)]
+            wrong |= (_count_zeros(roots) > 0) & at.eq(x, 0) & at.eq(found, 0)
+        return at.switch(wrong, np.nan, found).astype(found.dtype)
+
+    def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> list[Variable]:
+        """The value, for two sizes of ε."""
         # This leaves room below ε for the beliefs of small derivatives.
         log_epsilon = 0.85 * math.log(np.finfo(float_dtype()).tiny)
         movable = dict(zip(self.logs, self._movable()))
@@ -222,7 +248,7 @@ class _Limit:
                     tangent /= as_float(math.log(_LOGS[type(node.op.scalar_op)]))
                     results = [at.switch(zero, at.mul(tangent, *operands[:-1]), results[0])]
                 new.update(zip(node.outputs, results))
-        return graphs[log_epsilon][self.value]
+        return [new[self.value] for new in graphs.values()]
 
 
 def _first_order(node: Apply, twins: list[list[Variable]]) -> list[list[Variable]]:
@@ -252,6 +278,19 @@ def _rebuilt(node: Apply, operands: Sequence[Variable]) -> Sequence[Variable]:
         # It sees to its finite entries itself.
         return [at.switch(at.eq(node.outputs[0], -np.inf), operands[0], node.outputs[0])]
     return rebuild(node, operands)
+
+
+def _reading(nodes: Iterable[Apply], variables: Iterable[Variable]) -> set[Variable]:
+    """`variables`, and the outputs of `nodes` that depend on them."""
+    found = set(variables)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def _count_zeros(tensors: Sequence[Variable]) -> Variable:
+    return at.add(as_float(0), *(as_float(at.eq(x, 0)).sum() for x in tensors))
 
 
 def _any_nonzero(tensors: Sequence[Variable]) -> Variable:

@@ -205,6 +205,29 @@ def test_a_zero_in_a_state_that_the_data_favour(nats, count, expected):
     assert gradient_at(value, p, 0) == pytest.approx(expected, 1e-10, 0)
 
 
+def test_a_derivative_near_overflow_is_refused_in_a_model():
+    z = srng.bernoulli(0.5)
+    y = srng.poisson(at.switch(z, p, 650.0))
+    with pytest.raises(sg.NoDerivative, match="out of reach"):
+        gradient_at(sg.log_evidence(realized={y: 1}), p, 0)
+
+
+@pytest.mark.parametrize(
+    "log", [at.log(p) + 600, at.log(p) / 2, at.log(p**2) / 2, 2 * at.log(at.sqrt(p))], ids=str
+)
+def test_a_derivative_that_is_out_of_reach_is_refused(log):
+    with pytest.raises(sg.NoDerivative, match="out of reach"):
+        gradient_at(sg.log_evidence(plate_graph(log)), p, 0)
+
+
+def test_a_masked_entry_of_a_table_may_be_favoured_by_any_amount():
+    weights = at.stack([p, 1.0, 1.0]) * np.array([1, 1, 0])
+    graph = sg.FactorGraph()
+    graph.add_variable("a", 3)
+    graph.add_factor(["a"], at.log(weights / weights.sum()) + np.array([1, 0, 1e4]))
+    assert gradient_at(sg.log_evidence(graph), p, 0.5) == pytest.approx(1 / (0.5 + 1 / math.e) - 2 / 3)
+
+
 def test_two_zeros_in_a_product_have_no_derivative():
     z = sg.markov_chain(lambda z: srng.bernoulli(0.5 + 0 * z), 0, 2)
     realized = {srng.bernoulli(at.switch(z, p, 0.5)): [1, 1] for _ in range(2)}
@@ -233,6 +256,7 @@ def test_a_zero_that_cannot_move_stays_shut_beside_one_that_can():
         (at.switch(p > 0, at.log(p), -np.inf), 1),
         (at.switch(at.eq(p, 0), -np.inf, at.log(at.switch(at.eq(p, 0), 1, p))), 1),
         (at.log1p(p - 1), 1),
+        (at.log1mexp(-p), 1),
         (at.log2(p) * np.log(2), 1),
         (at.xlogx.xlogy0(0.5, p) + at.log(p) / 2, 1),
         (at.logaddexp(at.log(p), at.log(2 * p)), 3),
