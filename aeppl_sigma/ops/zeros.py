@@ -22,7 +22,13 @@ from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.contract import LogContract, cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.op import NetworkOp
-from aeppl_sigma.ops.probabilities import factors_of, is_guarded, is_positive, scalar_op_of, under_guard
+from aeppl_sigma.ops.probabilities import (
+    factors_of,
+    is_guarded,
+    is_positive,
+    scalar_op_of,
+    under_guard,
+)
 
 import aesara.scalar as aes
 import aesara.tensor as at

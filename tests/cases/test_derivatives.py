@@ -138,6 +138,13 @@ def test_jax_differentiates_a_graph_that_aesara_has_traced():
     assert jax.jacfwd(lambda x: function(x)[0])(0.0) == pytest.approx(expected + 3 * math.e)
 
 
+def test_jax_differentiates_a_value_that_comes_with_its_gradient():
+    jax = pytest.importorskip("jax")
+    value = sg.log_evidence(realized={srng.normal(p * srng.bernoulli(0.5), 1): 1.0})
+    function = aesara.function([p], [value, aesara.grad(value, p)], mode="JAX").vm.jit_fn
+    assert jax.grad(lambda x: function(x)[0])(0.0) == pytest.approx(0.5)
+
+
 def test_a_rate_of_zero_through_aeppl_and_log_density():
     kind, y, expected = mixture(p)
     data, rewriter = at.as_tensor(COUNTS), sg.marginal_rewriter()
@@ -225,7 +232,9 @@ def test_a_masked_entry_of_a_table_may_be_favoured_by_any_amount():
     graph = sg.FactorGraph()
     graph.add_variable("a", 3)
     graph.add_factor(["a"], at.log(weights / weights.sum()) + np.array([1, 0, 1e4]))
-    assert gradient_at(sg.log_evidence(graph), p, 0.5) == pytest.approx(1 / (0.5 + 1 / math.e) - 2 / 3)
+    assert gradient_at(sg.log_evidence(graph), p, 0.5) == pytest.approx(
+        1 / (0.5 + 1 / math.e) - 2 / 3
+    )
 
 
 def test_two_zeros_in_a_product_have_no_derivative():

@@ -1,7 +1,6 @@
 """Gradients where the density has a step in a continuous latent."""
 
 import aeppl_sigma as sg
-from aeppl_sigma.ops import compile_graph
 
 import aesara
 import aesara.tensor as at
@@ -17,7 +16,7 @@ normal = stats.norm.pdf
 
 def gradient_of(realized, potentials=()):
     value = sg.log_evidence(realized=realized, potentials=potentials, seed=0)
-    return compile_graph([c], [aesara.grad(value, c)])(np.array(0.5))[0]
+    return aesara.function([c], aesara.grad(value, c), mode=aesara.Mode("py", "fast_compile"))(0.5)
 
 
 def exact(*densities):

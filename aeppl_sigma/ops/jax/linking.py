@@ -35,9 +35,9 @@ class TracedGraph(KernelOp):
 
     def jax_form(self, node: Apply) -> NodeFunction:
         function = jax_function(*self.graph)
-        # The Jacobian of scalars costs no more than their gradients.
-        scalars = all(output.ndim == 0 for output in node.outputs)
-        return for_node(in_any_mode(function) if scalars else function, node)
+        # The Jacobian of a scalar costs no more than its gradient.
+        scalar = [output.ndim for output in node.outputs] == [0]
+        return for_node(in_any_mode(function) if scalar else function, node)
 
 
 def _has_kernel_op(fgraph: FunctionGraph) -> bool:

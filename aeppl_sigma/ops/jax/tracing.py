@@ -149,22 +149,26 @@ def jax_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Cal
     varying = [variable for variable in inputs if is_real(variable)]
 
     @cache
-    def backward() -> Callable[..., list]:
-        seeds = [output.type() for output in outputs if is_real(output)]
+    def backward(used: tuple[int, ...]) -> Callable[..., list]:
         # Copies keep apart outputs that are the same variable.
-        ends = [output.copy() for output in outputs if is_real(output)]
+        ends, seeds = [outputs[i].copy() for i in used], [outputs[i].type() for i in used]
         gradients = gradient(dict(zip(ends, seeds)), varying, stop=set(inputs))
         return in_any_mode(jax_function([*inputs, *seeds], gradients))
 
+    def run_and_keep(*primals: Any) -> tuple[list, tuple]:
+        values = tuple(primal.value for primal in primals)
+        return in_any_mode(differentiable)(*values), values
+
     def pull_back(values: tuple, cotangents: list) -> tuple:
-        seeds = [seed for seed, output in zip(cotangents, outputs) if is_real(output)]
-        gradients = dict(zip(varying, backward()(*values, *seeds)))
+        # An output that is not used may have no derivative.
+        seeds = {i: x for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero)}
+        gradients = dict(zip(varying, backward(tuple(seeds))(*values, *seeds.values())))
         return tuple(
             gradients[v].astype(x.dtype) if v in gradients else None for v, x in zip(inputs, values)
         )
 
     differentiable = jax.custom_vjp(lambda *values: forward(*values))
-    differentiable.defvjp(lambda *values: (in_any_mode(differentiable)(*values), values), pull_back)
+    differentiable.defvjp(run_and_keep, pull_back, symbolic_zeros=True)
     return lambda *values: differentiable(*_as_inputs(inputs, values))
 
 
