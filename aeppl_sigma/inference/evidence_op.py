@@ -146,6 +146,7 @@ class _Runner:
         try:
             if self.checked or self.integrand.suspect:
                 integral.validity.check(values)
+            results = function(*values)
         except ModelError:
             if self.checked:
                 raise
@@ -155,7 +156,7 @@ class _Runner:
             screen = integral.validity.screen
             if not screen.varying and not screen.suspects(values):
                 self._self_checking[shapes] = function
-        return function(*values)
+        return results
 
     def _serves(self, integral: Integral, values: Sequence[Any]) -> bool:
         if not self.checked:
@@ -201,7 +202,7 @@ class _Runner:
         (holds,) = valid(*values) if backend.traced else [True]
         try:
             results = integral(values, backend)
-        except (ModelError, NotConverged):
+        except NotConverged:
             if self.checked:
                 raise
             results = self._filled(values, np.nan, np.nan)
@@ -224,8 +225,21 @@ class _Runner:
                 unknown.append(position)
         integral = self._traced_integral(examples, unknown)
         holds, *results = self._compile(integral, backend)(*values)
+        if self._needs_host(integral, examples):
+            valid, zeros = _valid_on_host(integral, values), self._filled(values, -np.inf, 0)
+            holds &= valid | (not self.checked)
+            results = [backend.xp.where(valid, *pair) for pair in zip(results, zeros)]
         results = [backend.xp.where(holds, result, np.nan) for result in results]
         return results if self.wrt else results[0]
+
+    def _needs_host(self, integral: Integral, examples: Sequence[Any]) -> bool:
+        """Whether some inputs may cause a fault that the function's own flag does not show."""
+        if not self.checked:
+            return self.integrand.suspect
+        screen, inputs = integral.validity.screen, integral.specialised.model.inputs
+        reads = Dependence(x for position, x in enumerate(inputs) if position not in self.fixed)
+        unflagged = [check for _, check in screen.suspects(examples) if not reads(check.holds)]
+        return bool(unflagged or screen.needs_inputs(examples))
 
     def _traced_integral(self, examples: Sequence[Any], unknown: Sequence[int]) -> Integral:
         integral = self._integral(examples, validate=False)
@@ -244,6 +258,22 @@ class _Runner:
         if self.checked:
             integral.validity.check(examples, [model.inputs[i] for i in unknown])
         return integral
+
+
+def _valid_on_host(integral: Integral, values: Sequence[Any]) -> Any:
+    """Whether traced `values` pass the checks, whose search and weighing cannot be traced."""
+    import jax
+
+    def passes(*arrays: Any) -> np.ndarray:
+        inputs = integral.specialised.model.inputs
+        try:
+            integral.validity.check([np.asarray(x, v.dtype) for x, v in zip(arrays, inputs)])
+        except (ModelError, IndexError):
+            return np.array(False)
+        return np.array(True)
+
+    fixed = jax.lax.stop_gradient(values)
+    return jax.pure_callback(passes, np.array(True), *fixed, vmap_method="sequential")
 
 
 @node_rewriter([Evidence])

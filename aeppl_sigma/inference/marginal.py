@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from aeppl_sigma.errors import ModelError
+from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.messages import Message, MessageType
 
 import numpy as np
@@ -65,6 +65,20 @@ class Marginal(ReadOnlyArrays, ABC):
     sd: Any
     mcse: Any
     time_axis: int | None = None
+    _has_long_tail = False
+
+    def _unless_long_tailed(self, sd: Any) -> Any:
+        if self._has_long_tail:
+            raise NotConverged(
+                f"The sd of {self.name!r} rests on a long tail that the particles do not reach. "
+                "Use its mean and quantiles, or give the count's rate a tighter prior."
+            )
+        return sd
+
+    @property
+    def _shown_sd(self) -> Any:
+        """NaN where `sd` would raise."""
+        return np.full(np.shape(self.mean), np.nan) if self._has_long_tail else self.sd
 
     @abstractmethod
     def particles(self) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +136,7 @@ class Marginal(ReadOnlyArrays, ABC):
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, threshold=12):
-            mean, sd = np.asarray(self.mean), np.asarray(self.sd)
+            mean, sd = np.asarray(self.mean), np.asarray(self._shown_sd)
             return f"Marginal({self.name!r}, mean={mean}, sd={sd})"
 
 
@@ -150,7 +164,7 @@ class FiniteMarginal(Marginal):
     def sd(self) -> Any:  # type: ignore[override]
         deviations = self._values - np.asarray(self.mean)[..., None]
         deviations -= np.einsum("...k,...k->...", self.probs, deviations)[..., None]  # its rounding
-        return read_only(np.sqrt((self.probs * deviations**2).sum(-1)))
+        return self._unless_long_tailed(read_only(np.sqrt((self.probs * deviations**2).sum(-1))))
 
     @cached_property
     def mcse(self) -> Any:  # type: ignore[override]

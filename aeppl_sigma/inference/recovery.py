@@ -23,9 +23,6 @@ from aeppl_sigma.model.reader import Source
 
 import numpy as np
 
-_CHECKED_DRAWS = 64
-"""Where checks are dear, this many draws get them: those in which a parameter is most extreme."""
-
 
 def draw_given(
     variables: Sequence[Any],
@@ -133,9 +130,7 @@ def _all_at_once(
     points = np.concatenate([x.reshape(count, -1) for x in rows.values()], 1).astype(float_dtype())
     # A parameter that is invalid in some states only would lose those states unnoticed.
     validity = specialised.plan(values, method, first_resolution(method), varying)[1]
-    extremes = np.unique([points.argmin(0), points.argmax(0)]).tolist()
-    cheap = not validity.screen.varying and not validity.screen.suspects(values)
-    for draw in range(count) if cheap else extremes[:: 1 + len(extremes) // _CHECKED_DRAWS]:
+    for draw in range(count):
         with _in_draw(draw):
             validity.check(values_at(draw))
     try:
@@ -145,6 +140,11 @@ def _all_at_once(
         for draw in range(count):
             design_at(draw)
         raise
+    for chunk in target.chunks(count):
+        faults = validity.faults_on(target, target.with_proposals(points[chunk]))
+        for row in np.flatnonzero(np.any(list(faults.values()), 0)):
+            with _in_draw(draw := chunk.start + row):
+                validity.check_faults(values_at(draw), [c for c in faults if faults[c][row]])
     draws = draw_lattice(target, points, np.arange(count), rng)
     draws = complete(design.core, specialised.forward, values, draws, count, rng)
     require_room_for_draws(count, sum(math.prod(model.examples.shape(x)) for x in outputs))

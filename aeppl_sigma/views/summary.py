@@ -61,7 +61,8 @@ class Summary(ReadOnlyArrays):
         """A variable's shape plus a last axis over the columns, computed on first use."""
         if name not in self._blocks:
             marginal = self._marginals[name]
-            parts = (marginal.mean, marginal.sd, *marginal.quantile(self._levels), marginal.mcse)
+            bounds = marginal.quantile(self._levels)
+            parts = (marginal.mean, marginal._shown_sd, *bounds, marginal.mcse)
             self._blocks[name] = np.stack(np.broadcast_arrays(*parts), -1).astype(float)
         return read_only(self._blocks[name])
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -54,7 +54,13 @@ class Rows:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A quantity's posterior: its mean, the mean's standard error, and its sd or probabilities."""
+    """A quantity's posterior: its mean, the mean's standard error, and its sd or probabilities.
+
+    Attributes
+    ----------
+    kurtosis
+        As far as the rows show it: the mean square of their second moments, over that of the mean.
+    """
 
     mean: np.ndarray
     sd: np.ndarray
@@ -62,6 +68,7 @@ class Estimate:
     states: Any = None
     probs: np.ndarray | None = None
     sd_error: np.ndarray | None = None
+    kurtosis: float = 1
 
 
 class _Sums:
@@ -70,30 +77,33 @@ class _Sums:
     def __init__(self, replicates: int, reading: Reading, weights: np.ndarray) -> None:
         self.states, self.shape = reading.states, reading.mean.shape[1:]
         best = reading.mean[weights.argmax() % len(reading.mean)].ravel()
-        if self.states is None:
-            self.origin = np.where(np.isfinite(best), best, 0).astype(float)
-            self.first, self.second = np.zeros((2, replicates, best.size))
-        else:
-            # In place of second moments, it holds the probabilities of all replicates together.
-            self.first = np.zeros((replicates, best.size // len(self.states)))
-            self.second = np.zeros(best.size)
+        if self.states is not None:
+            self.probs = np.zeros(best.size)
+            best = best.reshape(-1, len(self.states)) @ np.asarray(self.states, float)
+        self.origin = np.where(np.isfinite(best), best, 0).astype(float)
+        self.first, self.second, self.fourth = np.zeros((3, replicates, best.size))
 
     def scale(self, factor: float) -> None:
-        self.first *= factor
-        self.second *= factor
+        for sums in self.first, self.second, self.fourth:
+            sums *= factor
+        if self.states is not None:
+            self.probs *= factor
 
     def add(self, reading: Reading, used: Any, weights: np.ndarray, shares: slice) -> None:
         """`weights` has a row for each replicate in `shares`, and a column for each `used` row."""
 
         def flat(x: np.ndarray) -> np.ndarray:
-            x = np.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), self.second.shape[-1])
+            x = np.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), math.prod(self.shape))
             return x[used] if len(x) > 1 else np.broadcast_to(x, (weights.shape[1], x.shape[1]))
 
         values = flat(reading.mean)
         if self.states is not None:
-            self.second += weights.sum(0) @ values
-            numbers = np.asarray(self.states, float)
-            values = values.reshape(len(values), self.first.shape[1], len(numbers)) @ numbers
+            self.probs += weights.sum(0) @ values
+            offsets = np.asarray(self.states, float) - self.states[0]
+            powers = values.reshape(-1, len(offsets)) @ np.stack([offsets, offsets**2], 1)
+            values, squares = powers.T.reshape(2, len(values), len(self.origin))
+            shift = self.origin - self.states[0]
+            values, squares = values - shift, squares - shift * (2 * values - shift)
         else:
             values = values - self.origin
             if np.isnan(values).any():  # far in a tail, a particle rounds onto a domain's edge
@@ -102,20 +112,24 @@ class _Sums:
             squares = values * values
             if reading.variance is not None:
                 squares += flat(reading.variance)
-            self.second[shares] += weights @ squares
         self.first[shares] += weights @ values
+        self.second[shares] += weights @ squares
+        self.fourth[shares] += weights @ squares**2
 
     def estimate(self, totals: np.ndarray) -> Estimate:
         mean, error = _pooled(self.first, totals)
+        ratios = self.fourth.sum(0) * totals.sum() / self.second.sum(0) ** 2
+        kurtosis = float(np.max(ratios, initial=1, where=np.isfinite(ratios)))
         if self.states is not None:
-            probs = (self.second / totals.sum()).reshape(self.shape)
-            return _of_states(self.states, probs, error.reshape(self.shape[:-1]))
+            probs = (self.probs / totals.sum()).reshape(self.shape)
+            estimate = _of_states(self.states, probs, error.reshape(self.shape[:-1]))
+            return replace(estimate, kurtosis=kurtosis)
         centred = self.second - mean * (2 * self.first - totals[:, None] * mean)
         variance, variance_error = _pooled(centred, totals)
         sd = np.sqrt(np.maximum(variance, 0))
         parts = mean + self.origin, sd, error, variance_error / (2 * sd)
         mean, sd, error, sd_error = (x.reshape(self.shape) for x in parts)
-        return Estimate(mean, sd, error, sd_error=sd_error)
+        return Estimate(mean, sd, error, sd_error=sd_error, kurtosis=kurtosis)
 
 
 def _pooled(sums: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

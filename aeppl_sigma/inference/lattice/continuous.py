@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
+from typing import Any
 
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.lattice.answers import Answers
@@ -48,11 +49,15 @@ class ContinuousMarginal(Marginal):
         atoms: bool = False,
     ) -> None:
         self.name = name
-        self.mean, self.sd, self.mcse = (
+        self.mean, self._sd, self.mcse = (
             read_only(x[()]) for x in (estimate.mean, estimate.sd, estimate.error)
         )
         self._make_particles, self._atoms = make_particles, atoms
         self._kept: Particles | None = None
+
+    @property
+    def sd(self) -> Any:  # type: ignore[override]
+        return self._unless_long_tailed(self._sd)
 
     def _particles(self) -> Particles:
         found = self._kept or self._make_particles()
@@ -79,12 +84,12 @@ class NormalMarginal(ContinuousMarginal):
         return _equally_likely(self._quantiles((np.arange(_STRATA) + 0.5) / _STRATA))
 
     def _quantiles(self, levels: np.ndarray) -> np.ndarray:
-        return normal_quantiles(self.mean, self.sd, levels)
+        return normal_quantiles(self.mean, self._sd, levels)
 
     @property
     def message(self) -> Message:
-        if np.size(self.sd) and np.all(self.sd > 0):
-            return Message.from_family("normal", self.mean, self.sd)
+        if np.size(self._sd) and np.all(self._sd > 0):
+            return Message.from_family("normal", self.mean, self._sd)
         return super().message
 
 
@@ -126,11 +131,13 @@ class MixtureMarginal(ContinuousMarginal):
         normal = isinstance(law, Normal)
         cdf: Cdf = normal_cdf if normal else partial(_cdf, numeric.Tails(law))
         parts = _listed(answers, list(law.params), np.shape(self.mean))
-        if parts is None or not np.isfinite([self.mean, self.sd]).all():
+        if parts is None or not np.isfinite([self.mean, self._sd]).all():
             return super()._quantiles(levels)
         if normal and not exact:
-            _match_moments(parts, self.mean, self.sd)
-        return mixture_quantiles(cdf, parts, (self.mean, self.sd), levels, 1e-11 if exact else 1e-3)
+            _match_moments(parts, self.mean, self._sd)
+        return mixture_quantiles(
+            cdf, parts, (self.mean, self._sd), levels, 1e-11 if exact else 1e-3
+        )
 
     @property
     def message(self) -> Message:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
@@ -22,6 +23,8 @@ _TAIL = 1e-11
 """The mass that an unbounded count's states may leave out at either end."""
 
 _MAX_PROBABILITIES = 2e7
+_HEAVY = 10
+"""A kurtosis past that of an exponential law."""
 
 
 def marginal_of(answers: Answers, name: str, expression: TensorVariable) -> Marginal:
@@ -34,9 +37,27 @@ def marginal_of(answers: Answers, name: str, expression: TensorVariable) -> Marg
     )
     if estimate is None or not on_lattice:
         estimate = _by_draws(answers, expression)
+    marginal: Marginal
     if estimate.states is None:
-        return continuous_marginal(answers, name, expression, estimate, on_lattice)
-    return finite_marginal(name, estimate, on_lattice and answers.design.is_unbounded(expression))
+        marginal = continuous_marginal(answers, name, expression, estimate, on_lattice)
+    else:
+        unbounded = on_lattice and answers.design.is_unbounded(expression)
+        marginal = finite_marginal(name, estimate, unbounded)
+    marginal._has_long_tail = _has_long_tail(answers, estimate)
+    return marginal
+
+
+def _has_long_tail(answers: Answers, estimate: Estimate) -> bool:
+    """Whether a count's variance lies in a few far rows, and that of `estimate` follows it.
+
+    Such a tail runs along a ridge of the global latents, of which the rows see only the start.
+    """
+    solution = answers.solution
+    if solution.layout.dimension < 2 or (estimate.states is not None and len(estimate.states) < 32):
+        return False
+    spans = answers.design.spans(answers.design.discrete)
+    counts = [solution.estimates[site].kurtosis for site, span in spans.items() if not span.whole]
+    return any(_HEAVY < kurtosis < 1.5 * estimate.kurtosis for kurtosis in counts)
 
 
 def finite_marginal(name: str, estimate: Estimate, unbounded: bool) -> FiniteMarginal:
@@ -77,13 +98,16 @@ def _by_draws(answers: Answers, expression: TensorVariable) -> Estimate:
     draws, error_share = answers.drawn(expression)
     with np.errstate(all="ignore"):
         mean, sd = np.asarray(draws.mean(0, float)), np.asarray(draws.std(0, float))
-    error = np.asarray(sd * error_share)
+        ratios = (((draws - mean) / sd) ** 4).mean(0) if answers.solution.proposal else 1
+    kurtosis = float(np.max(ratios, initial=1, where=np.isfinite(ratios)))
+    estimate = Estimate(mean, sd, np.asarray(sd * error_share), kurtosis=kurtosis)
     states = _states_among(answers, expression, draws)
     if states is None or mean.size * len(states) > _MAX_PROBABILITIES:
-        return Estimate(mean, sd, error)
+        return estimate
     bins = states.searchsorted(draws) + len(states) * np.arange(mean.size).reshape(mean.shape)
     counts = np.bincount(bins.ravel(), minlength=mean.size * len(states))
-    return Estimate(mean, sd, error, states, counts.reshape(*mean.shape, len(states)) / len(draws))
+    probs = counts.reshape(*mean.shape, len(states)) / len(draws)
+    return replace(estimate, states=states, probs=probs)
 
 
 def _states_among(answers: Answers, expression: TensorVariable, draws: np.ndarray) -> Any:

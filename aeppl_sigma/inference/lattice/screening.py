@@ -1,11 +1,11 @@
 """A quick search of the latents' supports for values that fail a check, whatever their weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float
@@ -61,6 +61,32 @@ def _bounds(site: Site) -> list[TensorVariable]:
     return [x for x in (support.lower, support.upper) if x is not None]
 
 
+def has_moving_support(core: Core, site: Site) -> bool:
+    """Whether other latents bound this discrete one, so that some states never occur together."""
+    return is_discrete(site) and bool(core.reads(*_bounds(site)))
+
+
+class _Range(NamedTuple):
+    """Finite values of an input: the sign of the least one, and whether all lie in [0, 1)."""
+
+    sign: int = -1
+    is_fraction: bool = False
+
+    @classmethod
+    def of(cls, value: np.ndarray) -> "_Range | None":
+        """None if an entry is not finite."""
+        low, high = map(float, (value.min(), value.max()) if value.size else (0, 0))
+        if not (-np.inf < low and high < np.inf):
+            return None
+        return cls((low > 0) - (low < 0), low >= 0 and high < 1)
+
+    def scatter(self, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """`noise`, brought into the range, with some exact zeros if it has those."""
+        noise = noise if self.sign < 0 else abs(noise)
+        noise = noise if self.sign > 0 else noise * (rng.random(noise.shape) > 0.05)
+        return noise / (1 + noise) if self.is_fraction else noise
+
+
 class Screen:
     """Finds the checks that can fail.
 
@@ -69,6 +95,8 @@ class Screen:
 
     Attributes
     ----------
+    exhaustive
+        The former, each with its value at all states.
     varying
         Those of the latter whose faults move with inputs, and these inputs.
     """
@@ -77,17 +105,21 @@ class Screen:
         core = self._core = design.core
         lifter = Lifter(core.model, 1e7)
         self.exhaustive: list[tuple[Named, TensorVariable]] = []
-        self._reads_inputs = Dependence(core.model.inputs)
-        self._constant: list[Named] = []
         self.varying: dict[Named, frozenset[Variable]] = {}
+        self._constant: list[Named] = []
+        self._reads_inputs = Dependence(core.model.inputs)
+        self._found: dict[Any, list[Named]] = {}
+        self._guesses: dict[Site, list[TensorVariable]] = {}
         bound: set[Any] = set()
         for name, check in checks:
             parents = [core.site_of[latent] for latent in core.reads(check.holds)]
-            # A support that moves with other latents has states that never occur together.
-            fixed = all(is_discrete(site) and not core.reads(*_bounds(site)) for site in parents)
-            states = {s: span.whole for s, span in design.spans(parents).items()} if fixed else {}
-            try:
-                if fixed and all(states.values()):
+            discrete = all(map(is_discrete, parents))
+            # A search keeps within moving supports, but is too slow to repeat for new inputs.
+            moving = any(has_moving_support(core, site) for site in parents)
+            listed = discrete and (not moving or bool(self._reads_inputs(check.holds)))
+            states = {s: span.whole for s, span in design.spans(parents).items()} if listed else {}
+            if listed and all(states.values()):
+                with suppress(Entangled):
                     for site in states.keys() - bound:
                         bind_states(lifter, site, states[site])
                     bound.update(states)
@@ -97,18 +129,13 @@ class Screen:
                         parts = [t.log_values for _, t in tabulate(lifted, lifter.numbering)]
                     self.exhaustive += [((name, check), holds) for holds in parts]
                     continue
-            except Entangled:
-                pass
             # Rounding makes matrices singular in the tails of continuous latents.
-            if not check.singular or all(map(is_discrete, parents)):
+            if discrete or not check.singular:
                 bounds = [x for site in core.ancestors(check.holds) for x in _bounds(site)]
                 if inputs := self._reads_inputs(check.holds, *bounds):
                     self.varying[name, check] = inputs
                 else:
                     self._constant.append((name, check))
-        self._found: list[Named] | None = None
-        self._robust: set[Named] = set()
-        self._counts: dict[Site, list[TensorVariable]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_evaluate", "_forward")}
@@ -126,6 +153,12 @@ class Screen:
     def _forward(self) -> Forward:
         return Forward(self._core.model)
 
+    @cached_property
+    def _inputs(self) -> dict[int, Variable]:
+        """Those that the `varying` checks read, by position."""
+        read = frozenset().union(*self.varying.values())
+        return {i: x for i, x in enumerate(self._core.model.inputs) if x in read}
+
     def suspects(self, values: Sequence[Any]) -> list[Named]:
         """The checks that fail somewhere, for these values of the inputs."""
         found = [
@@ -133,40 +166,52 @@ class Screen:
             for (named, _), holds in zip(self.exhaustive, self._evaluate(*values))
             if np.count_nonzero(holds) < holds.size
         ]
-        if self._found is None:
-            # Most checks hold whatever the inputs are, which saves a search in each call.
-            floating = [c for c, xs in self.varying.items() if all("float" in x.dtype for x in xs)]
-            for group in floating, [c for c in self.varying if c not in floating]:
-                with suppress(IndexError):  # whole numbers may be indices
-                    self._robust |= set(group).difference(self._search(group, values, once=True))
-            self._found = self._search(self._constant, values, once=True)
+        found += self._search_once(self._constant, values, {})
         if self.varying:
-            given = dict(zip(self._core.model.inputs, values))
-            doubtful = [
-                named
-                for named, read in self.varying.items()
-                if named not in self._robust or not all(np.isfinite(given[x]).all() for x in read)
-            ]
-            found += self._search(doubtful, values, once=False)
-        return [*dict.fromkeys(found), *self._found] if found else self._found
+            found += self._search(self._doubtful(values), values, None)
+        return list(dict.fromkeys(found))
 
-    def _search(self, checks: Sequence[Named], values: Sequence[Any], once: bool) -> list[Named]:
+    def needs_inputs(self, values: Sequence[Any]) -> list[Named]:
+        """The `varying` checks that fail for some finite inputs. Most hold for all."""
+        ranges = dict.fromkeys(self._inputs.values(), _Range())
+        return self._search_once(list(self.varying), values, ranges)
+
+    def _doubtful(self, values: Sequence[Any]) -> list[Named]:
+        """The `varying` checks that fail for some inputs in the same ranges as these."""
+        ranges = {x: _Range.of(values[i]) for i, x in self._inputs.items()}
+        if None in ranges.values():
+            return list(self.varying)
+        checks = self.needs_inputs(values)
+        read = {x for named in checks for x in self.varying[named]}
+        return self._search_once(checks, values, {x: ranges[x] for x in ranges if x in read})
+
+    def _search_once(self, checks: list[Named], values: Sequence[Any], ranges: Any) -> list[Named]:
+        key = (*checks, *ranges.values())
+        if key not in self._found:
+            try:
+                self._found[key] = self._search(checks, values, ranges)
+            except IndexError:  # an input is part of an index
+                self._found[key] = checks
+        return self._found[key]
+
+    def _search(
+        self, checks: list[Named], values: Sequence[Any], ranges: Mapping[Variable, _Range] | None
+    ) -> list[Named]:
+        """Those that fail for `values`; or, given `ranges`, for any inputs within those."""
         if not checks:
             return []
-        core, rng = self._core, np.random.default_rng(0)
+        core, rng, once = self._core, np.random.default_rng(0), ranges is not None
         conditions = [check.holds for _, check in checks]
-        sites = core.ancestors(*conditions)
-        read = {x for named in checks for x in self.varying.get(named, ())}
-        inputs = [x for x in core.model.inputs if once and x in read]
-        sizes = [*map(shape_of, sites), *map(core.model.examples.shape, [*conditions, *inputs])]
+        sites, ranges = core.ancestors(*conditions), ranges or {}
+        sizes = [*map(shape_of, sites), *map(core.model.examples.shape, [*conditions, *ranges])]
         cells = _CELLS_ONCE if once else _CELLS_EACH_CALL
         pairs = int(np.clip(cells / max(1, *map(math.prod, sizes)), *_PAIRS))
         stretch = np.exp(np.linspace(-3.5, 7, pairs))
         # A chain reads itself, for which any valid value will do.
         draws = {s.latent: core.model.examples.value(s.latent)[None] for s in sites}
-        for x in inputs:
+        for x, own in ranges.items():
             noise = rng.standard_normal((2 * pairs, *x.type.shape))
-            draws[x] = (noise.T * rng.permutation(np.tile(stretch, 2))).T
+            draws[x] = own.scatter((noise.T * rng.permutation(np.tile(stretch, 2))).T, rng)
         with np.errstate(all="ignore"):
             for site in sites:
                 # What is searched once must not depend on the inputs of that call.
@@ -195,6 +240,13 @@ class Screen:
             found = forward.evaluate(values, draws, expressions)
             return [x.reshape(len(x), *[1] * (ndim + 1 - x.ndim), *x.shape[1:]) for x in found]
 
+        def from_prior(fallback: np.ndarray) -> np.ndarray:
+            others = {latent: x for latent, x in draws.items() if latent is not site.latent}
+            with suppress(ModelError):  # its own checks fail, which is found
+                found = forward.draw(values, others, 2 * len(stretch), rng, [site.latent])
+                return found[site.latent]
+            return fallback
+
         if kind == "real" or (kind == "simplex" and not site.observed):
             own = self._core.coordinates(site)
             shape = own.free.type.shape
@@ -203,18 +255,19 @@ class Screen:
             return forward.evaluate(values, {**draws, own.free: free}, [own.value])[0]
         if kind == "integer" and not site.law.event_ndim:
             shape = site.value.type.shape
-            if site not in self._counts:
+            if site not in self._guesses:
                 ends = (support.lower, -1e15), (support.upper, 1e15)
                 bounds = [as_float(far) if end is None else end for end, far in ends]
-                self._counts[site] = [*site.law.guess(), *bounds]
-            centre, spread, low, high = at_draws(self._counts[site], len(shape))
+                self._guesses[site] = [*site.law.guess(), *bounds]
+            centre, spread, low, high = at_draws(self._guesses[site], len(shape))
             states = np.clip(np.rint(around(centre, spread + 1, shape)), low, high).astype("int64")
-            return states if site.gaps is None else states[(slice(None), *site.gaps)]
-        others = {latent: x for latent, x in draws.items() if latent is not site.latent}
-        try:
-            return forward.draw(values, others, 2 * len(stretch), rng, [site.latent])[site.latent]
-        except ModelError:
-            return draws[site.latent]  # its own checks fail, which is found
+            if site.gaps is not None:
+                return states[(slice(None), *site.gaps)]
+            if site.latent in self._core.reads(*_bounds(site)):
+                # Those are one step away from the example's path, and whole paths reach farther.
+                states[::2] = from_prior(states)[::2]
+            return states
+        return from_prior(draws[site.latent])
 
 
 def failures(

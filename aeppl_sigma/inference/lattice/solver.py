@@ -30,7 +30,7 @@ import numpy as np
 
 _ONE_ROW = Rows(np.empty((1, 0)), np.zeros(1), np.zeros(1, int))
 _MAX_PARTICLES = 4096
-_DEAR_ROW = 1e5
+_DEAR_ROW, _LONG_WINDOW = 1e5, 1024
 _ERROR_FLOOR = 1e-3
 """No smaller error is stated: replicates cannot see the far tails that none of them reaches."""
 
@@ -42,7 +42,13 @@ def first_resolution(method: Method) -> tuple[int, int]:
 
 @dataclass(eq=False)
 class Solver:
-    """One run of inference on a design."""
+    """One run of inference on a design.
+
+    Attributes
+    ----------
+    target : Target
+        That of the solution, once there is one.
+    """
 
     design: Design
     values: Sequence[Any]
@@ -70,7 +76,7 @@ class Solver:
     def solve(self) -> Solution:
         """Grow windows and grids until they hold the posterior, and the rows until they suffice."""
         while True:
-            target = self._target(self.particles)
+            self.target = target = self._target(self.particles)
             if target.layout.dimension:
                 solution = self._with_global_latents(target)
             else:
@@ -114,9 +120,7 @@ class Solver:
         if solution.log_weights.max() == -np.inf:
             self._look_further(target)
             return None
-        states = self._windows_for(solution)
-        if self._may_cut(solution):
-            solution = replace(solution, bias=cut_error(self.design, solution))
+        solution, states = self._windows_for(solution)
         if states == self.states and self._has_windows and not self._probed:
             self._probed, states = True, self.design.probe(target.layout, solution.evidence[0])
         if states != self.states:
@@ -132,15 +136,19 @@ class Solver:
             return None
         return solution
 
-    def _may_cut(self, solution: Solution) -> bool:
-        """A count's tail may be too long to hold. Then the cut is one more error to state."""
-        dear = bool(self.design.shared) and solution.layout.cells > _DEAR_ROW
-        return dear and max(cut_error(self.design, solution)) < self.tolerance / 2
+    def _windows_for(self, solution: Solution) -> tuple[Solution, dict[Site, range]]:
+        """The windows for `solution`. A tail too long to hold is cut, which adds to its bias."""
+        states = widened(self.design, self.states, solution.estimates)
+        growing = [len(own) for site, own in self.states.items() if own != states[site]]
+        dear = self.design.shared and solution.layout.cells > _DEAR_ROW
+        if dear and min(growing, default=0) > _LONG_WINDOW:
+            bias = cut_error(self.design, solution)
+            if max(bias) < self.tolerance / 2:
+                return replace(solution, bias=bias), self.states
+        return solution, states
 
-    def _windows_for(self, solution: Solution) -> dict[Site, range]:
-        if self._may_cut(solution):
-            return self.states
-        return widened(self.design, self.states, solution.estimates)
+    def _is_outgrown(self, solution: Solution) -> bool:
+        return self._windows_for(solution)[1] != self.states
 
     def _can_refine(self, target: Target) -> bool:
         if 2 * self.particles > _MAX_PARTICLES:
@@ -213,8 +221,7 @@ class Solver:
             if trial.estimates and self._checked(target, trial) is None:
                 return None
         rows = None if self.refines else 16 * self.particles * min(len(centre), 8)
-        states = self.states
-        outgrown = (lambda found: self._windows_for(found) != states) if self._has_windows else None
+        states, outgrown = self.states, self._is_outgrown if self._has_windows else None
         sampled = joint.sample(proposal, self.tolerance, rows, outgrown)
         solution = self._checked(target, sampled)
         self._adapted = (

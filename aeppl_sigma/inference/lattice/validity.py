@@ -1,20 +1,24 @@
 """Parameters must be valid, and potentials defined, wherever the rest of the model has weight.
 
-A `Screen` finds the checks that can fail at all, and for most models that is the end. For each one
-found, the model is solved without the densities that are undefined where it fails.
+A `Screen` finds the checks that can fail at all, and the particles of the solved model show those
+that it missed. For most models there are none. For each one found, the model is solved without the
+densities that are undefined where it fails.
 """
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
 from aeppl_sigma.inference.lattice.answers import Answers
-from aeppl_sigma.inference.lattice.backends import Host
+from aeppl_sigma.inference.lattice.backends import Arrays, Host
 from aeppl_sigma.inference.lattice.core import Core, Dependence, density_of, is_discrete, summands
+from aeppl_sigma.inference.lattice.layout import Layout
 from aeppl_sigma.inference.lattice.planner import Design, design_for
 from aeppl_sigma.inference.lattice.propagated import Propagated
 from aeppl_sigma.inference.lattice.screening import (
@@ -22,9 +26,12 @@ from aeppl_sigma.inference.lattice.screening import (
     Screen,
     all_checks,
     failures,
+    has_moving_support,
     potential_checks,
 )
+from aeppl_sigma.inference.lattice.solution import Solution
 from aeppl_sigma.inference.lattice.solver import Solver, first_resolution
+from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.inference.methods import Auto, Lattice, Loopy, Method
 from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Examples, Model, Site, Term
@@ -40,6 +47,7 @@ from aesara.tensor.var import TensorVariable
 _NEGLIGIBLE = 1e-4
 """The weight that invalid values may have, unless they are states of finite latents."""
 
+_WATCHED_ROWS = 64
 _DRAW_CELLS = 3e6
 _ROUGH = Lattice(particles=32)
 
@@ -49,7 +57,7 @@ class Validity:
 
     def __init__(self, design: Design, method: Method) -> None:
         self.screen = Screen(design, all_checks(design.core))
-        self._core, self._method = design.core, method
+        self._design, self._method = design, method
         self._judge: _Judge | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,19 +67,74 @@ class Validity:
         """Raise `ModelError` for a check that fails with weight, unless `unknown` inputs decide."""
         suspects = self.screen.suspects(values)
         if unknown:
-            reads, core = Dependence(unknown), self._core
+            reads, core = Dependence(unknown), self._design.core
             suspects = [
                 (name, check)
                 for name, check in suspects
                 if not reads(check.holds, *_params(core.ancestors(check.holds)))
             ]
+        self._weigh(values, suspects)
+
+    def faults_on(self, target: Target, rows: Arrays) -> dict[Check, np.ndarray]:
+        """The checks that fail at some of the target's particles, and in which of these `rows`."""
+        layout = target.layout
+        counts = layout.cached("faults", lambda: self._fault_counts(layout))
+        if not counts:
+            return {}
+        program = target.program("faults", lambda: list(counts.values()))
+        found = zip(counts, target.call(program, rows, target.grids))
+        return {check: np.broadcast_to(x > 0, len(rows[0])) for check, x in found if x.any()}
+
+    def check_faults(self, values: Sequence[Any], faults: Collection[Check]) -> None:
+        """As `check`, for `faults` that the screen may have missed."""
+        self._weigh(values, [(self._owners[check].name, check) for check in faults])
+
+    def check_solution(self, solver: Solver, solution: Solution) -> None:
+        """The same for the faults at a few rows within the posterior's bulk."""
+        target, rows, log_weights = solver.target, solution.rows, solution.log_weights
+        chosen = np.zeros(1, int)
+        if target.layout.dimension:
+            bulk = rows.log_proposal[log_weights > log_weights.max() - 10].min()
+            within, empty = rows.log_proposal >= bulk, log_weights == -np.inf
+            parts = np.flatnonzero(within & empty), np.flatnonzero(within & ~empty)
+            chosen = np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in parts])
+        faults: dict[Check, Any] = {}
+        for chunk in target.chunks(len(chosen)):
+            faults |= self.faults_on(target, target.with_proposals(rows.points[chosen[chunk]]))
+        self.check_faults(solver.values, faults)
+
+    @cached_property
+    def _owners(self) -> dict[Check, Site | Term]:
+        """The checks of each density, whether or not it has a closed form."""
+        core = self._design.core
+        sites = [s for s in core.model.sites if s.checked or s not in core.predicted]
+        owners: dict[Check, Site | Term] = {c: site for site in sites for c in site.law.checks()}
+        return owners | {c: term for term in core.model.terms for c in potential_checks(term)}
+
+    def _weigh(self, values: Sequence[Any], suspects: Sequence[Named]) -> None:
         if not suspects:
             return
         # Planning fixes sizes at the values that it saw, so the judge has guards of its own.
         with building():
             if self._judge is None or not self._judge.model.holds_for(values):
-                self._judge = _Judge(self._core.model, values, self._method)
+                self._judge = _Judge(self._design.core.model, values, self._method, self._owners)
             self._judge.check(values, suspects)
+
+    def _fault_counts(self, layout: Layout) -> dict[Check, TensorVariable]:
+        """For the checks that read particles or windows, at how many cells of a row each fails."""
+        core, spans, counts = layout.core, self._design.spans(self._design.discrete), {}
+        watched = {site for site in core.sites if site not in spans or not spans[site].whole}
+        closed = [site.latent for each in core.conditionals for site in each.sites]
+        examples = {x: constant(core.model.examples.value(x), x.dtype) for x in closed}
+        for check, owner in self._owners.items() if watched else ():
+            parents = {core.site_of[latent] for latent in core.reads(check.holds)}
+            moving = any(has_moving_support(core, site) for site in parents)
+            if parents & watched and not (moving or check.singular or owner in core.predicted):
+                with suppress(TooLarge):
+                    holds = layout.lifter(*graphs.replace([check.holds], examples)).value
+                    faults = at.switch(holds, as_float(0), as_float(1))
+                    counts[check] = faults.sum(list(range(1, holds.ndim)))
+        return counts
 
 
 def _params(sites: Sequence[Site]) -> list[TensorVariable]:
@@ -81,34 +144,31 @@ def _params(sites: Sequence[Site]) -> list[TensorVariable]:
 class _Judge:
     """Weighs the faults of suspect checks."""
 
-    def __init__(self, model: Model, values: Sequence[Any], method: Method) -> None:
+    def __init__(
+        self, model: Model, values: Sequence[Any], method: Method, owners: dict[Check, Site | Term]
+    ) -> None:
         latents = [site.latent for site in model.sites if site.latent is not None]
         known = {v: model.examples.value(v) for v in latents} | dict(zip(model.inputs, values))
         self.model = replace(model, examples=Examples(known), guards=[])
         self._core, self._method = Core(self.model, closed_forms=False), method
         self._design = Design(self._core, [], method.memory_limit)
-        self._owners: dict[Check, Site | Term] = {
-            check: site
-            for site in model.sites
-            if site.checked or site not in self._core.predicted
-            for check in site.law.checks()
-        }
-        self._owners |= {check: term for term in model.terms for check in potential_checks(term)}
+        self._owners = owners
         self._screen = Screen(self._design, [(x.name, c) for c, x in self._owners.items()])
         self._rests: dict[Any, _Rest] = {}
 
     def check(self, values: Sequence[Any], suspects: Sequence[Named]) -> None:
-        faulty = self._screen.suspects(values)
+        """Raise `ModelError` for the first that fails with weight."""
+        faulty = [c for _, c in (*self._screen.suspects(values), *suspects) if c in self._owners]
         # A loose check is settled by those of the densities that it stands for.
         loose = {(check.demand, check.singular) for _, check in suspects if check.loose}
         cases = [(name, check) for name, check in suspects if not check.loose]
-        cases += [(name, c) for name, c in faulty if (c.demand, c.singular) in loose]
+        cases += [(self._owners[c].name, c) for c in faulty if (c.demand, c.singular) in loose]
         for name, check in cases:
             if not self._core.reads(check.holds):
                 replace(self.model, checks=[(name, check)]).validate(values)
         solved: dict[Any, Any] = {}
         for name, check in cases:
-            if self._has_weight(check.holds, [check for _, check in faulty], values, solved):
+            if self._has_weight(check.holds, faulty, values, solved):
                 raise ModelError(
                     f"Invalid value for {name!r}: {check.demand}, but the latents that it depends "
                     "on can break that. Transform them, or rule such values out by their priors "
