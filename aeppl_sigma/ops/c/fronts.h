@@ -53,7 +53,7 @@ template <class V> SIGMA_INLINE void find_rotation(V a, V b, V& c, V& s) {
     a = a == 0 && b == 0 ? V{} + 1 : a * factor, b *= factor;
     square = a * a + b * b;
   }
-  V inverse = 1 / root_of(square);
+  V inverse = root_of(square) * (1 / square);  // so that neither waits for the other
   c = a * inverse, s = b * inverse;
 }
 
