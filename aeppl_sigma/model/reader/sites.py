@@ -8,6 +8,7 @@ from aeppl_sigma.model.ir import Chain, Examples, Model, Site, State, StepDraw, 
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws
 from aeppl_sigma.model.reader.paths import laid_out
+from aeppl_sigma.model.reader.point_masses import prefer_point_masses
 from aeppl_sigma.model.reader.source import Names
 from aeppl_sigma.model.reader.templates import example_of, require_data, require_valid, template_of
 from aeppl_sigma.model.reader.walks import postorder
@@ -77,7 +78,7 @@ def assemble(
         name, checked = names.claim(site.name), draw.checked != []
         result.append(replace(site, name=name, law=law, value=value, checked=checked))
 
-    return Model(
+    model = Model(
         inputs,
         result,
         [Term(term.name, *bindings.resolve([term.log_values], done)) for term in terms],
@@ -86,6 +87,8 @@ def assemble(
         list(builder.checks.values()),
         [_resolved_chain(draws, chain, done) for chain in chains],
     )
+    prefer_point_masses(model, builder)
+    return model
 
 
 def _observed_site(draws: Draws, draw: Draw) -> Site:
