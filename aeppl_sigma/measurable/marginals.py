@@ -19,6 +19,7 @@ from aeppl_sigma.measurable.marginal_op import (
 from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire, with_draws_merged
 from aeppl_sigma.measurable.structure import Region, own_noise
 from aeppl_sigma.measurable.unmeasurable import Veil, unmeasurable
+from aeppl_sigma.model.reader.flat import Flattener
 from aeppl_sigma.model.reader.walks import is_rng, maker, twin
 
 import numpy as np
@@ -81,6 +82,9 @@ def marginalize(
         lambda node: node.inputs[:1] if node.outputs[0] in folded else closures(node),
     )
     if folded:
+        flat = dict(zip(variables, Flattener()(variables)))
+        if twice := [x for x in flat if [*flat.values()].count(flat[x]) > 1]:
+            raise ModelError(f"{twice[0]} is passed twice: a marginal is its original's draw.")
         opened = with_draws_merged(variables + over, opened)
     kept = [opened.get(x, x) for x in variables]
     latents = _latent_nodes(over, opened, kept)

@@ -168,3 +168,11 @@ def test_a_variable_that_one_call_keeps_and_another_sums_out(srng):
         aeppl.joint_logprob(*sg.marginalize(k, a, three[2], over=[])),
     ):
         assert run(*graph, [1, 0, 2]) == pytest.approx(expected)
+
+
+def test_a_marginal_beside_its_original_is_refused():
+    srng = at.random.RandomStream(0)
+    z = srng.bernoulli(0.3)
+    y = srng.normal(z, name="y")
+    with pytest.raises(sg.ModelError, match="y is passed twice"):
+        sg.marginalize(sg.marginalize(y, over=z), y, over=z)
