@@ -25,8 +25,9 @@ _LISTED_VARIABLES = re.compile(r"\s*\{[\d,\s]*\}\s*")
 _ROUNDING = 0.06  # of the sum of a dozen probabilities with two decimals
 
 
-def _largest_error_of_sums(tables: list[np.ndarray]) -> float:
-    return max((np.abs(table.sum(-1) - 1).max() for table in tables if table.ndim), default=0)
+def _errors_of_sums(tables: list[np.ndarray]) -> np.ndarray:
+    """For each table, how far its rows are from summing to 1, or `_ROUNDING` if further."""
+    return np.minimum([np.abs(x.sum(-1) - 1).max() for x in tables if x.ndim], _ROUNDING)
 
 
 @dataclass
@@ -88,17 +89,16 @@ class Tables:
         return commented == [list(map(str, [len(scope), *scope])) for scope in self.scopes]
 
     def _by_pgmpy(self) -> bool:
-        """Whether the rows sum to 1 in pgmpy's order alone, or as well in a text of its form."""
+        """Whether the rows sum to 1 better in pgmpy's order, or as well in a text of its form."""
         if not self.bayes:
             return False
-        error = _largest_error_of_sums(self.read("pgmpy"))
-        excess = _largest_error_of_sums(self.standard) - error
-        if abs(excess) > 1e-9 and error < _ROUNDING:
+        errors = _errors_of_sums(self.read("pgmpy"))
+        if abs(excess := (_errors_of_sums(self.standard) - errors).sum()) > 1e-9:
             return excess > 0
         # It sorts variables by their size as text, and puts each table on one line.
         lines, count = self.text.strip().split("\n"), len(self.scopes)
         return (
-            excess > -1e-9
+            bool((errors < _ROUNDING).all())
             and self.sizes == sorted(self.sizes, key=str)
             and len(lines) == 5 + 3 * count
             and not lines[4 + count].strip()

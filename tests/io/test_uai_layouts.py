@@ -73,6 +73,13 @@ def test_the_form_of_the_text_decides_where_rows_sum_to_one_either_way(write):
     assert_tables(sg.read_network(write(spaced)), tables)
 
 
+def test_a_table_that_sums_to_one_in_neither_order_hides_no_mark(write):
+    tables = {(0,): np.array([2.0, 8]), (0, 1): np.array([[0.9, 0.1], [0.3, 0.7]])}
+    with pytest.raises(sg.FormatError, match="layout='pgmpy'"):
+        sg.read_network(write(" ".join(text_of("pgmpy", "BAYES", [2, 2], tables).split())))
+    assert_tables(sg.read_network(write(text_of("uai", "BAYES", [2, 2], tables))), tables)
+
+
 def test_a_layout_that_cannot_be_applied(write):
     path = write("MARKOV 2 2 2 1 2 0 1 4 1 2 3 4")
     for layout, words in [("pyagrum", "needs the comment"), ("agrum", "must be one of")]:
