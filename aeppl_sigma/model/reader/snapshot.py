@@ -1,7 +1,6 @@
 """Tells whether a user's graph has changed in place since it was read."""
 
 from collections.abc import Container, Iterable
-from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value
 from aeppl_sigma.backend.gaps import require_no_gaps
@@ -26,22 +25,26 @@ class Snapshot:
         live: Container[Variable] | None = None,
     ) -> None:
         self._variables = variables = postorder(outputs, _parents, stop)
-        self._arrays = [_without_repeats(v.data) for v in variables if holds_array(v)]
+        self._names = [v.name for v in variables]
+        arrays = [_without_repeats(v.data) for v in variables if holds_array(v)]
+        self._arrays = [(x, x.ravel("K").tobytes()) for x in arrays]
         shared = (v for v in variables if isinstance(v, SharedVariable) and not is_rng(v))
-        self._shared = [] if live is None else [v for v in shared if v not in live]
-        self._taken = self._state()
-
-    def _state(self) -> tuple[list[Any], ...]:
-        return (
-            [v.name for v in self._variables],
-            [x.tobytes(order="A") for x in self._arrays],
-            [(x.shape, x.tobytes()) for x in map(np.asarray, map(leaf_value, self._shared))],
-        )
+        self._shared = {v: _contents(v) for v in shared if live is not None and v not in live}
 
     @property
     def is_stale(self) -> bool:
         """True if a variable was renamed, or an array changed."""
-        return self._state() != self._taken
+        for array, saved in self._arrays:
+            if not saved.startswith(array.ravel("K")):  # unlike ==, this needs no copy
+                return True
+        if self._shared and any(_contents(v) != old for v, old in self._shared.items()):
+            return True
+        return [v.name for v in self._variables] != self._names
+
+
+def _contents(shared: Variable) -> tuple[tuple[int, ...], bytes]:
+    value = np.asarray(leaf_value(shared))
+    return value.shape, value.tobytes()
 
 
 def holds_array(variable: Variable) -> bool:
