@@ -27,6 +27,11 @@ def require_room_for_draws(count: int, entries: int) -> None:
         )
 
 
+def arviz_name(name: str) -> str:
+    """ArviZ keeps two names for its own dimensions, and takes a slash for a path."""
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "_over_")
+
+
 class Values(Mapping[str, np.ndarray]):
     """Joint values of a model's variables, indexed like the posterior: by variable or by name."""
 
@@ -148,18 +153,20 @@ class Posterior(ReadOnlyArrays, ABC):
 
         return plot_posterior(self, None if variables is None else _as_keys(variables))
 
-    def to_arviz(self, draws: int = 500, chains: int = 4, seed: Any = None) -> Any:
-        """ArviZ's ``InferenceData``, with `chains` sets of `draws` independent draws.
+    def to_arviz(
+        self, draws: int = 500, chains: int = 4, seed: Any = None, predictive: bool = True
+    ) -> Any:
+        """ArviZ's data, with `chains` sets of `draws` independent draws.
 
-        For an Aesara model it also has the observed data, posterior predictive draws and the
-        pointwise log-likelihood. The last two are conditional on a draw of every latent, those
-        that were summed out included, so ``az.loo`` leaves out one observation and not its
-        group. Only the noise of an observed sum of discrete variables is summed out. Missing
-        observations are left out, and a partly missing vector scores its observed entries.
+        With `predictive`, that of an Aesara model also has the observed data, posterior predictive
+        draws and the pointwise log-likelihood. The last two are conditional on a draw of every
+        latent, those that were summed out included, so ``az.loo`` leaves out one observation and
+        not its group. Only the noise of an observed sum of discrete variables is summed out.
+        Missing observations are left out, and a partly missing vector scores its observed entries.
         """
         from aeppl_sigma.views.inference_data import to_arviz
 
-        return to_arviz(self, draws, chains, seed)
+        return to_arviz(self, draws, chains, seed, predictive)
 
     def _predictive(
         self, draws: Values, rng: np.random.Generator

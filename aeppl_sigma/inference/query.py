@@ -13,8 +13,9 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.inference.lattice.specialised import Specialised
 from aeppl_sigma.model.reader import Source, as_data, read_model
-from aeppl_sigma.model.reader.data import as_floats, require_same_order
-from aeppl_sigma.model.reader.precision import FULL, bits_of
+from aeppl_sigma.model.reader.data import as_floats
+from aeppl_sigma.model.reader.labels import axes_of, require_same_order
+from aeppl_sigma.model.reader.precision import narrow_keys
 from aeppl_sigma.model.reader.snapshot import Snapshot
 from aeppl_sigma.model.reader.walks import maker
 
@@ -44,25 +45,15 @@ class Query:
     def of(
         cls,
         reported: Iterable[Any],
-        observed: Iterable[Any],
+        observed: Mapping[Any, Any],
         potentials: Any,
         given: Iterable[Any] = (),
         inputs: Any = None,
     ) -> "Query":
         """The same object for the same variables, while they are unchanged and among the last few.
 
-        `observed` may map its variables to their data, whose labels and precision then count, as do
-        those of `inputs`.
+        Of the values in `observed` and `inputs`, only the labels and the precision count here.
         """
-        values = [*as_mapping(inputs, "inputs").items(), *getattr(observed, "items", list)()]
-        values = [(k, x) for k, x in values if type(x) is not np.ndarray or x.itemsize < 8]
-        if len(values) > 1:
-            require_same_order(values)
-        narrow = {k: bits for k, x in values if (bits := bits_of(x)) < FULL}
-        for key, value in values:
-            for leaf in leaves([value]) if narrow and isinstance(value, Variable) else ():
-                if (bits := narrow.get(leaf, narrow.get(leaf.name, FULL))) < FULL:
-                    narrow[key] = bits
         groups = (
             [v for x in reported for v in (x if isinstance(x, (list, tuple)) else [x])],
             list(observed),
@@ -73,13 +64,23 @@ class Query:
             raise ModelError(
                 "There is no model: give random variables, or data for them in `realized`."
             )
+        values = {**as_mapping(inputs, "inputs"), **observed}
+        values = {k: x for k, x in values.items() if type(x) is not np.ndarray or x.itemsize < 8}
+        query = cls._cached(groups, narrow_keys(values) if values else {})
+        if len(values) > 1:
+            axes = [axis for item in values.items() for axis in axes_of(*item)]
+            require_same_order(axes, query.source.may_pair)
+        return query
+
+    @classmethod
+    def _cached(cls, groups: Sequence[Any], narrow: Mapping[Any, int]) -> "Query":
         if not all(isinstance(v, Variable) for group in groups for v in group):
-            return cls(Source(*groups, narrow))
+            return cls(Source(*groups, narrow=narrow))
         signature = (*map(tuple, groups), float_dtype(), *narrow.items())
         with cls._lock:
             if signature not in cls._recent or cls._recent[signature][1].is_stale:
                 with building():
-                    query = cls(Source(*groups, narrow))
+                    query = cls(Source(*groups, narrow=narrow))
                 cls._recent[signature] = query, Snapshot(v for group in groups for v in group)
                 if len(cls._recent) > _KEPT_MODELS:
                     cls._recent.popitem(last=False)

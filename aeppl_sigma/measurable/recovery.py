@@ -8,12 +8,13 @@ from typing import Any
 from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.posterior import arviz_name
 from aeppl_sigma.inference.query import Query, as_mapping
 from aeppl_sigma.inference.recovery import draw_given
 from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.model.reader import Source
-from aeppl_sigma.model.reader.data import require_same_order
+from aeppl_sigma.model.reader.labels import axes_of, require_same_order
 from aeppl_sigma.model.reader.walks import forgetting
 
 import numpy as np
@@ -78,8 +79,8 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
     draws = getattr(draws, "posterior", draws)
     if hasattr(draws, "data_vars"):
         # A sampler's dataset also holds quantities that this model does not know.
-        names = {"chain_": "chain", "draw_": "draw"} | {name: name for name in _names(source)}
-        draws = {names[k]: draws[k] for k in draws.data_vars if names.get(k) in _names(source)}
+        names = {spell(name): name for spell in (arviz_name, str) for name in _names(source)}
+        draws = {names[k]: draws[k] for k in draws.data_vars if k in names}
     elif hasattr(draws, "dims"):
         draws = {str(draws.name): draws}
     if not isinstance(draws, Mapping) or not draws:
@@ -91,7 +92,7 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
         if variable not in source.observed:
             found[variable] = value
     found |= _draws_first({v: x for v, x in found.items() if hasattr(x, "dims")})
-    require_same_order(found.items())
+    require_same_order(axis for item in found.items() for axis in axes_of(*item))
     for variable, value in found.items():
         require_no_gaps(variable, value)
     _require_of_this_model(source, list(found))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.posterior import Posterior, require_room_for_draws
+from aeppl_sigma.inference.posterior import Posterior, arviz_name, require_room_for_draws
 from aeppl_sigma.views.extras import require
 
 import numpy as np
@@ -14,16 +14,16 @@ _DRAWN_GROUPS = ("posterior", "posterior_predictive", "log_likelihood")
 _Groups = dict[str, dict[str, np.ndarray]]
 
 
-def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any) -> Any:
+def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any, predictive: bool) -> Any:
     """See `Posterior.to_arviz`."""
     arviz = require("arviz", "arviz")
     if not all(isinstance(n, numbers.Integral) and n > 0 for n in (draws, chains)):
         raise ModelError(f"`draws` and `chains` must be positive, not {draws!r} and {chains!r}.")
     rng = np.random.default_rng(seed)
-    one = _groups(posterior, 1, rng)
+    one = _groups(posterior, 1, rng, predictive)
     entries = sum(x.size for group in _DRAWN_GROUPS for x in one[group].values())
     require_room_for_draws(int(draws) * int(chains), entries)
-    groups = _groups(posterior, draws * chains, rng)
+    groups = _groups(posterior, draws * chains, rng, predictive)
     for group in _DRAWN_GROUPS:
         groups[group] = {
             name: values.reshape(chains, draws, *values.shape[1:])
@@ -40,12 +40,12 @@ def to_arviz(posterior: Posterior, draws: int, chains: int, seed: Any) -> Any:
     return data
 
 
-def _groups(posterior: Posterior, count: int, rng: np.random.Generator) -> _Groups:
+def _groups(
+    posterior: Posterior, count: int, rng: np.random.Generator, predictive: bool
+) -> _Groups:
     sample = posterior.sample(count, rng)
-    observed = {
-        name: _without_gaps(*map(np.asarray, parts))
-        for name, parts in posterior._predictive(sample, rng).items()
-    }
+    found = posterior._predictive(sample, rng) if predictive else {}
+    observed = {name: _without_gaps(*map(np.asarray, parts)) for name, parts in found.items()}
     hidden = {*observed, *posterior._observed_names}
     groups = {"posterior": {name: sample[name] for name in sample if name not in hidden}}
     for position, group in enumerate(("observed_data", "posterior_predictive", "log_likelihood")):
@@ -65,5 +65,7 @@ def _without_gaps(
 
 
 def _renamed(group: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """ArviZ keeps two names for its own dimensions."""
-    return {f"{name}_" if name in ("chain", "draw") else name: x for name, x in group.items()}
+    renamed = {arviz_name(name): x for name, x in group.items()}
+    if len(renamed) < len(group):
+        raise ModelError(f"ArviZ would spell two of {list(group)} alike. Rename one.")
+    return renamed

@@ -72,9 +72,21 @@ def test_labels_in_different_orders_are_refused():
     with pytest.raises(sg.ModelError, match="different orders"):
         sg.infer(realized={y: column}, inputs={x: column[::-1]})
     with pytest.raises(sg.ModelError, match="different orders"):
-        sg.log_evidence(realized={y: column, other: column[::-1]})
-    post = sg.infer(realized={y: column, other: column.set_axis([7, 5, 6])}, inputs={x: column})
-    assert_allclose(post[b].mean, 20 / 18)
+        sg.log_evidence(realized={y: column, srng.normal(y): column[::-1]})
+    for unrelated in column.set_axis([7, 5, 6]), column[::-1]:
+        post = sg.infer(realized={y: column, other: unrelated}, inputs={"x": column})
+        assert_allclose(post[b].mean, 20 / 18)
+
+
+def test_xarray_values_on_a_graph():
+    xr, graph = pytest.importorskip("xarray"), sg.FactorGraph()
+    for name in "ab":
+        graph.add_variable(name, 2, batch_shape=(2,))
+    a = xr.DataArray([[0, 1], [0, 0]], {"case": [*"pq"], "site": [*"uv"]})
+    assert_allclose(sg.infer(graph, realized=xr.Dataset({"a": a, "b": a}))["b"].mean, a)
+    for b in a[::-1], a[:, ::-1], a.T, a.T.drop_vars(["case", "site"]):
+        with pytest.raises(sg.ModelError, match="'?a'? and '?b'? have"):
+            sg.infer(graph, realized={"a": a, "b": b})
 
 
 def test_recover_reads_dimension_names():

@@ -66,13 +66,23 @@ def test_the_noise_of_a_sum_is_summed_out():
     assert set(predicted["y"].ravel()) == {0, 1, 2} and predicted["y"][:, 0].std() > 0
 
 
-def test_continuous_noise_behind_a_discrete_key_is_averaged_over():
-    mu = srng.normal(name="mu")
-    draws, scores, _ = groups(
-        {named((srng.normal(mu, size=2) > 0) & (srng.normal(size=2) > 0)): [1, 0]}
-    )
-    both = stats.norm.cdf(draws["mu"]) / 2
-    assert_allclose(np.exp(scores["y"]), np.transpose([both, 1 - both]), atol=0.06)
+@pytest.mark.parametrize("form", ["moving average", "thresholds"])
+def test_a_key_without_a_pointwise_likelihood_is_refused(form):
+    e = srng.normal(srng.normal(name="mu"), size=2)
+    key = e[1:] + 0.5 * e[:1] if form == "moving average" else (e > 0) & (srng.normal(size=2) > 0)
+    post = sg.infer(realized={named(key): np.ones(1 + (form == "thresholds"))}, seed=0)
+    with pytest.raises(sg.ModelError, match="'y' .* no pointwise log-likelihood"):
+        post.to_arviz()
+    data = post.to_arviz(draws=5, predictive=False)
+    assert "mu" in data.posterior and "y" not in data.posterior
+
+
+def test_names_that_arviz_cannot_hold():
+    a, b = srng.normal(name="a/b"), srng.normal(name="draw")
+    realized = {srng.normal(a + b, name="y/n"): 0.5}
+    data = sg.infer(realized=realized).to_arviz(draws=5)
+    expected = data.posterior["a_over_b"] + data.posterior["draw_"]
+    assert_allclose(sg.recover(a + b, realized=realized, draws=data), expected)
 
 
 def test_a_named_switch_is_given():

@@ -221,7 +221,7 @@ def test_a_label_that_pandas_may_have_lost_is_refused(labels, realized):
 @pytest.mark.parametrize("index", ["qp", "pr"])
 def test_series_with_different_indexes_are_not_paired(call, method, index):
     columns = {"alarm": pd.Series([True, False], [*"pq"]), "call": pd.Series([10, 0], [*index])}
-    with pytest.raises(sg.ModelError, match="'alarm' and 'call' have different pandas indexes"):
+    with pytest.raises(sg.ModelError, match="'alarm' and 'call' have different indexes"):
         call(house(), realized=columns, method=method)
 
 
@@ -232,7 +232,7 @@ def test_pandas_values_of_plates():
     a = pd.Series(["yes", "no"], ["p", "q"])
     post = sg.infer(g, realized={"a": a, "b": pd.Series(["no", "yes"], ["u", "v"])})
     assert_allclose(post["b"].probs[:, 0], [0, 1])
-    for b, words in [(a[::-1], "different pandas indexes"), (pd.DataFrame([[0, 1]]), "stand for")]:
+    for b, words in [(a[::-1], "different orders"), (pd.DataFrame([[0, 1]]), "stand for")]:
         with pytest.raises(sg.ModelError, match=words):
             sg.infer(g, realized={"a": a, "b": b})
 

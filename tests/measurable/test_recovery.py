@@ -25,10 +25,13 @@ def test_each_chain_gets_its_own_posterior_and_forecast(srng, mixture):
 
 def test_draws_by_name_by_variable_and_from_arviz_agree(mixture):
     arviz = pytest.importorskip("arviz")
+    groups = {"posterior": {**DRAWS, "unrelated": DRAWS["sd"]}}
     forms = [
         DRAWS,
         {mixture.means: DRAWS["means"], mixture.sd: DRAWS["sd"].tolist()},
-        arviz.from_dict(posterior={**DRAWS, "unrelated": DRAWS["sd"]}),
+        arviz.from_dict(**groups)
+        if arviz.__version__.startswith("0.")
+        else arviz.from_dict(groups),
     ]
     first, *others = (
         sg.recover(mixture.z, realized={mixture.y: DATA}, draws=form, seed=1) for form in forms

@@ -1,5 +1,6 @@
 """From the `realized` of a factor graph, as people have it, to the indices of states."""
 
+import itertools
 import numbers
 import re
 import sys
@@ -11,6 +12,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import FactorGraph, GraphVariable
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.inference.discrete.tables import values_at
+from aeppl_sigma.model.reader.labels import Axis, axes_of, require_same_order
 
 import numpy as np
 from aesara.graph.basic import Variable
@@ -20,23 +22,7 @@ _TRUTH = {"true": True, "yes": True, "false": False, "no": False, "1": True, "0"
 _YES_THEN_NO = re.compile(
     r"(true|yes)/.*|t/f|y/n|on/off|present/absent|positive/negative|pos/neg", re.IGNORECASE
 )
-_READ_AS_GAPS = frozenset(
-    [
-        "None",
-        "NA",
-        "N/A",
-        "n/a",
-        "#NA",
-        "#N/A",
-        "<NA>",
-        "NULL",
-        "null",
-        "NaN",
-        "nan",
-        "-NaN",
-        "-nan",
-    ]
-)
+_READ_AS_GAPS = re.compile(r"None|NULL|null|#?NA|#?N/A|n/a|<NA>|-?NaN|-?nan")
 
 
 @dataclass(frozen=True)
@@ -189,35 +175,26 @@ def _require_no_lost_label(variable: GraphVariable, cells: list[Any]) -> None:
     holds_indices = any(map(_is_number, cells)) and not _has_numeric_labels(variable)
     if isinstance(variable.states, range) or holds_indices:
         return
-    for label in sorted(_READ_AS_GAPS.intersection(variable.states).difference(cells)):
+    for label in variable.states:
+        if isinstance(label, str) and _READ_AS_GAPS.fullmatch(label) and label not in {*cells}:
+            raise ModelError(
+                f"The column {variable.name!r} has NaN and never the state {label!r}, which pandas "
+                f"reads as NaN. Say which is meant: `.fillna({label!r})` for the state, or "
+                "`.fillna('')` for not observed. `pd.read_csv(path, keep_default_na=False)` keeps "
+                "the two apart."
+            )
+
+
+def _require_same_rows(rows: list[Axis], plates: list[Axis]) -> None:
+    """Rows are paired by position, so their labels must be equal, and their name not a plate's."""
+    labelled = [axis for axis in rows if axis.labels is not None]
+    clashes = [(a, b) for a, b in itertools.pairwise(labelled) if not a.labels.equals(b.labels)]
+    clashes += [(a, b) for a in rows for b in plates if a.name is not None and a.name == b.name]
+    for a, b in clashes:
         raise ModelError(
-            f"The column {variable.name!r} has NaN and never the state {label!r}, which pandas "
-            f"reads as NaN. Say which is meant: `.fillna({label!r})` for the state, or "
-            "`.fillna('')` for not observed. `pd.read_csv(path, keep_default_na=False)` keeps "
-            "the two apart."
+            f"The rows of {a.key!r} and {b.key!r} have different indexes. Align them, as "
+            "`pd.DataFrame(realized)` does, or pair them by position with `.to_numpy()`."
         )
-
-
-def _require_aligned(indexes: dict[str, tuple[Any, bool]]) -> None:
-    """Entries are paired by position, so the pandas index of each value must not say otherwise.
-
-    Each index comes with whether it runs over rows. Plates may have unrelated indexes.
-    """
-    distinct: dict[str, tuple[Any, bool]] = {}
-    for name, (index, rows) in indexes.items():
-        for other, (seen, seen_rows) in distinct.items():
-            if rows != seen_rows:
-                continue
-            if index.equals(seen):
-                break
-            if rows or set(index) == set(seen):
-                raise ModelError(
-                    f"The values of {other!r} and {name!r} have different pandas indexes. Align "
-                    "them, as `pd.DataFrame(realized)` does, or pair them by position with "
-                    "`.reset_index(drop=True)`."
-                )
-        else:
-            distinct[name] = index, rows
 
 
 def _states_of(variable: GraphVariable, value: Any, from_pandas: bool) -> np.ndarray:
@@ -280,7 +257,8 @@ def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = No
     array([ 1, -1,  0])
     """
     states: dict[str, np.ndarray] = {}
-    indexes = {}
+    row_axes: list[Axis] = []
+    plate_axes: list[Axis] = []
     lengths = {len(realized): "the table"} if hasattr(realized, "columns") else {}
     for name, value in entries_of(realized):
         variable = graph.variable(name)
@@ -288,19 +266,23 @@ def read_realized(graph: FactorGraph, realized: Any, inputs: Mapping | None = No
             raise ModelError(f"`realized` has two columns named {name!r}. Drop one.")
         if isinstance(value, Variable):
             (value,) = values_at([value], inputs)
-        indexed = hasattr(value, "iloc")
-        from_pandas = indexed or any(hasattr(x, "factorize") for x in (value, realized))
+        from_pandas = hasattr(value, "columns") or any(
+            hasattr(x, "factorize") for x in (value, realized)
+        )
         found = _states_of(variable, value, from_pandas)
         rows = len(found) if has_rows(variable, found.shape) else None
+        axes = axes_of(name, value)
         if rows is not None:
             lengths.setdefault(rows, repr(name))
-        if indexed:
-            indexes[name] = value.index, rows is not None
+            row_axes += axes[:1]
+        plate_axes += axes if rows is None else axes[1:]
         states[variable.name] = found.reshape(1 if rows is None else rows, variable.block.count)
     if len(lengths) > 1:
         counts = " and ".join(f"{name} has {rows}" for rows, name in lengths.items())
         raise ModelError(f"The columns of `realized` must be equally long, but {counts} rows.")
-    _require_aligned(indexes)
+    if row_axes or plate_axes:
+        _require_same_rows(row_axes, plate_axes)
+        require_same_order(plate_axes)
     for rows in lengths:
         filled = {name: np.broadcast_to(x, (rows, x.shape[1])) for name, x in states.items()}
         return Evidence(filled, rows)

@@ -151,7 +151,7 @@ class ModelPosterior(SourcePosterior):
                 name, sites = source.name_of(key), predictive.sites_of(data)
                 if name in unnamed and len(sites) == 1 and sites[0].name not in results:
                     name = sites[0].name  # as for ``y[:3]``
-                results[name] = predictive.of(self._translate(key), data)
+                results[name] = predictive.of(name, self._translate(key), data)
             return results
 
         return self.guarded.run(ask)

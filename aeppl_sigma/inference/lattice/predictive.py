@@ -1,11 +1,12 @@
 """Predictive draws and the pointwise log-likelihood of an observed variable, at joint draws."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, leaves, placeholder
 from aeppl_sigma.backend.numpy_ops import Narrow
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.tables import Slot
 from aeppl_sigma.inference.lattice.answers import Answers
 from aeppl_sigma.inference.lattice.draws import Draws
@@ -21,7 +22,6 @@ import numpy as np
 from aesara.tensor.var import TensorVariable
 
 _CHUNK_CELLS = 1e7
-_REDRAWS = 1000
 
 
 @dataclass
@@ -42,13 +42,15 @@ class Predictive:
         sites = self.answers.core.model.sites
         return [site for site in sites if site.data is not None and data in leaves([site.data])]
 
-    def of(self, x: TensorVariable, data: TensorVariable) -> tuple[np.ndarray, ...]:
+    def of(self, name: str, x: TensorVariable, data: TensorVariable) -> tuple[np.ndarray, ...]:
         """See `Posterior._predictive`. The input `data` holds what was observed of `x`."""
         values = self.answers.values[self.answers.core.model.inputs.index(data)].astype(float)
         predicted = self._at(x).reshape(self.count, -1).copy()
         # For each entry, its column in `densities`. The entries of a vector share one.
         event, densities = np.full(values.size, -1), [np.empty((self.count, 0))]
         sites = self.sites_of(data)
+        if any(isinstance(site.law, Noiseless) for site in sites):
+            raise _no_pointwise_likelihood(name)
         for site in sites:
             origin, fresh = self._origin(site, data), self._fresh(site)
             own, law = origin >= 0, site.law
@@ -57,15 +59,13 @@ class Predictive:
             predicted[:, origin[own]] = fresh[:, own]
             if site.data is data:
                 predicted[:] = fresh.reshape(self.count, -1)
-            if isinstance(law, Noiseless):  # given the latents, it has no density
-                density = constant(np.full(own.shape, np.nan))
-            elif law.event_ndim and not own.all():
+            if law.event_ndim and not own.all():
                 density = law.masked_log_density(site.value, constant(own))
             else:
                 density = self.answers.core.density(site)
             densities.append(self._at(density).reshape(self.count, -1))
         if (rest := (event < 0) & ~np.isnan(values.ravel())).any():
-            density, fresh = self._without_law(x)
+            density, fresh = self._without_law(name, x)
             event[rest] = sum(d.shape[1] for d in densities) + np.flatnonzero(rest)
             predicted[:, rest] = fresh.reshape(self.count, -1)[:, rest]
             densities.append(density)
@@ -100,7 +100,7 @@ class Predictive:
         ]
         return np.asarray(law.draw(self.rng, params, shape))
 
-    def _without_law(self, x: TensorVariable) -> tuple[np.ndarray, np.ndarray]:
+    def _without_law(self, name: str, x: TensorVariable) -> tuple[np.ndarray, np.ndarray]:
         """The log probability of each entry of a discrete function of latents, and new draws.
 
         Given all the latents it would be 0, so those that are the entry's own noise are summed out.
@@ -116,10 +116,9 @@ class Predictive:
                 lifter.bind(site.latent, Lifted(rows[site.latent], shape))
 
         seen = self._at(x)[0].ravel()
-        # Noise that has no states to sum over is drawn many times. The first draw fits the data.
-        drawn = [core.site_of[v] for v in rows if self.draws[v][0].size >= seen.size]
-        drawn = [s for s in drawn if not (s.observed or self._is_read(s, core.model.sites))]
-        repeats = _REDRAWS if drawn else 1
+        unlisted = [core.site_of[v] for v in rows if self.draws[v][0].size >= seen.size]
+        if not all(s.observed or self._is_read(s, core.model.sites) for s in unlisted):
+            raise _no_pointwise_likelihood(name)  # it has noise, but no states to sum that over
         total, fresh = np.zeros((self.count, seen.size)), {}
         for members, table in tabulate(lifter(x), lifter.numbering):
             sites = [site_of[slot.block] for slot in table.slots]
@@ -129,19 +128,17 @@ class Predictive:
                 if summed:
                     fresh[site.latent] = self._fresh(site)
             program = compile_graph([*core.model.inputs, *rows.values()], [table.log_values])
-            wanted, given = seen[members].reshape(-1, *[1] * len(sites)), self.draws
+            wanted = seen[members].reshape(-1, *[1] * len(sites))
             cells = table.count * np.prod([slot.block.size for slot in table.slots], dtype=float)
-            for _ in range(repeats):
-                for part in _chunks(self.count, cells):
-                    (cases,) = program(*self.answers.values, *(given[v][part] for v in rows))
-                    chance = np.isclose(cases, wanted, 1e-12, 0).astype(float)
-                    for weight in reversed(weights):
-                        chance = np.einsum("nc...k,nck->nc...", chance, weight[part])
-                    total[part, members] += chance
-                fresh |= {site.latent: self._fresh(site) for site in drawn}
-                given = given | {site.latent: fresh[site.latent] for site in drawn}
+            step = max(int(_CHUNK_CELLS / cells), 1)
+            for part in (slice(start, start + step) for start in range(0, self.count, step)):
+                (cases,) = program(*self.answers.values, *(self.draws[v][part] for v in rows))
+                chance = np.isclose(cases, wanted, 1e-12, 0).astype(float)
+                for weight in reversed(weights):
+                    chance = np.einsum("nc...k,nck->nc...", chance, weight[part])
+                total[part, members] = chance
         with np.errstate(divide="ignore"):
-            return np.log(total / repeats), self._at(x, fresh)
+            return np.log(total), self._at(x, fresh)
 
     def _is_read(self, site: Site, others: Sequence[Site]) -> bool:
         return any(site.latent in self.answers.core.reads(*other.law.params) for other in others)
@@ -170,9 +167,11 @@ class Predictive:
         return np.exp(logs.reshape(self.count, len(states), -1).swapaxes(1, 2))
 
 
-def _chunks(count: int, cells: float) -> Iterator[slice]:
-    step = max(int(_CHUNK_CELLS / cells), 1)
-    return (slice(start, start + step) for start in range(0, count, step))
+def _no_pointwise_likelihood(name: str) -> ModelError:
+    return ModelError(
+        f"The observed {name!r} combines continuous or vector draws, so given the latents it has "
+        "no pointwise log-likelihood. Use `to_arviz(predictive=False)` for the posterior alone."
+    )
 
 
 def _by_event(

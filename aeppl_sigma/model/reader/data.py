@@ -1,8 +1,5 @@
 """Observed values in all the forms that people have them, as float arrays with NaN in the gaps."""
 
-import itertools
-from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from aeppl_sigma.backend.gaps import is_gap, parts_of
@@ -80,21 +77,3 @@ def as_floats(value: Any, dtype: Any = None) -> np.ndarray:
         raise TypeError("got text")
     entries = [np.nan if is_gap(item) else float(item) for item in array.flat]
     return np.array(entries, dtype).reshape(array.shape)
-
-
-def require_same_order(values: Iterable[tuple[Any, Any]]) -> None:
-    """Arrays are paired by position, so refuse those whose labels would pair them otherwise."""
-    seen: list[tuple[Any, Any, Any]] = []
-    for key, value in values:
-        # The axes of pandas have no names, and those of xarray do.
-        axes = [(None, labels) for labels in value.axes] if hasattr(value, "iloc") else []
-        axes += getattr(value, "indexes", {}).items()
-        for (name, labels), (other, other_name, others) in itertools.product(axes, seen):
-            alike = len(labels) == len(others) and name in (None, other_name or name)
-            if alike and not labels.equals(others) and Counter(labels) == Counter(others):
-                raise ModelError(
-                    f"The values of {other} and {key} have the same labels in different orders, "
-                    "but a model pairs entries by position. Put them in one order with `reindex`, "
-                    "or pass plain arrays if their positions are right."
-                )
-        seen += [(key, *axis) for axis in axes]

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from aeppl_sigma.backend.gaps import parts_of
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.laws import Censored, Choice, Law, PointMass
 from aeppl_sigma.model.laws.composite import Composite
-from aeppl_sigma.model.laws.patterns import is_scalar
+from aeppl_sigma.model.laws.patterns import is_scalar, literal
+from aeppl_sigma.model.laws.special import is_whole
 from aeppl_sigma.model.laws.transformed import Transformed
 from aeppl_sigma.model.reader.flat import Loop, is_draw
 from aeppl_sigma.model.reader.walks import arguments, maker, postorder
@@ -24,6 +25,7 @@ from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.var import TensorVariable as Tensor
 
 FULL = 64
+_PARTS = 16  # multiples of one in so many are round numbers
 _LIMITS = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum, aes.Switch)
 
 
@@ -37,6 +39,16 @@ def bits_of(value: Any) -> int:
     return 16 if "loat16" in names else 32 if "loat32" in names else FULL
 
 
+def narrow_keys(values: Mapping[Any, Any]) -> dict[Any, int]:
+    """The bits of each narrow value. Symbolic data are as narrow as the inputs that they read."""
+    narrow = {key: bits for key, value in values.items() if (bits := bits_of(value)) < FULL}
+    for key, value in values.items():
+        for leaf in leaves([value]) if narrow and isinstance(value, Variable) else ():
+            if bits := narrow.get(leaf, narrow.get(leaf.name)):
+                narrow[key] = bits
+    return narrow
+
+
 def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
     """The same for the limits and states of a flat observed variable, with `given` for inputs."""
 
@@ -45,8 +57,8 @@ def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
         return [] if is_draw(v) else [*arguments(v), *step]
 
     def own(v: Variable) -> int:
-        literal = isinstance(v, Constant) and not v.ndim and v.dtype == "float32"
-        if literal and float(str(v.data)) == float(v.data):
+        single = isinstance(v, Constant) and not v.ndim and v.dtype == "float32"
+        if single and float(str(v.data)) == float(v.data):
             return FULL  # Aesara narrows a literal such as 0.5, which loses nothing
         leaf = v.owner is None or isinstance(maker(v), aes.Cast)
         return min(bits_of(v), given.get(v, given.get(v.name, FULL))) if leaf else FULL
@@ -66,15 +78,27 @@ def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
 def snapped(law: Law, data: Tensor, bits: int, usable: Callable[[Tensor], bool]) -> Tensor:
     """`data`, on the point mass or the bound that each was rounded from, if that is `usable`."""
     result, support = data, law.support()
+    if bits >= np.finfo(data.dtype).bits:
+        # Nothing is narrow any more, but its digits may tell that it was.
+        for point in filter(usable, () if law.discrete else _atoms(law, data)):
+            if (known := literal(point)) is None or (known * _PARTS % 1 != 0).any():
+                widened = _was_widened(data) | _was_widened(point)
+                result = at.switch(widened & _is_near(data, point, 32), point, result)
+        return result
     for point in filter(usable, _atoms(law, data)):
-        result = at.switch(is_near(data, point, bits, law.discrete), point, result)
+        result = at.switch(_is_near(data, point, bits, law.discrete), point, result)
     for bound, beyond in (support.lower, at.lt), (support.upper, at.gt):
         if bound is not None and not law.discrete and not is_scalar(bound, 0) and usable(bound):
-            result = at.switch(is_near(data, bound, bits) & beyond(data, bound), bound, result)
+            result = at.switch(_is_near(data, bound, bits) & beyond(data, bound), bound, result)
     return result
 
 
-def is_near(x: Tensor, point: Tensor, bits: int, discrete: bool = False) -> Tensor:
+def _was_widened(x: Tensor) -> Tensor:
+    """Whether `x` fits float32 exactly, though it is no round number such as 3 or 2.5."""
+    return at.eq(Elemwise(Narrow("float32"))(x), x) & ~is_whole(x * _PARTS)
+
+
+def _is_near(x: Tensor, point: Tensor, bits: int, discrete: bool = False) -> Tensor:
     """Whether one of the two may be the other, rounded to so many `bits`."""
     narrow = Elemwise(Narrow(f"float{bits}"))
     near = at.eq(narrow(x), narrow(point)) & (abs(x) <= as_float(np.finfo(f"float{bits}").max))

@@ -1,5 +1,6 @@
 """What can be known about a model before any shape is: its inputs, variables and names."""
 
+import math
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -142,6 +143,20 @@ class Source:
             return [] if surely and mixes else random
 
         return set(postorder(self.flatten(self.observed), parents))
+
+    def may_pair(self, first: Any, second: Any, length: int) -> bool:
+        """False if only arrays of fewer entries link two observed variables or inputs."""
+        import networkx as nx  # slow to import
+
+        def is_long(v: Variable) -> bool:
+            return _is_tensor(v) and math.prod(n or length for n in v.type.shape) >= length
+
+        links = nx.Graph()
+        for v in filter(is_long, self.order):
+            links.add_edges_from((v.owner or v, x) for x in [v, *arguments(v)] if is_long(x))
+        flat = {v.name: v for v in self.free} | self.flatten.flat
+        ends = [flat.get(key, key) for key in (first, second)]
+        return not all(end in links for end in ends) or nx.has_path(links, *ends)
 
     def _uncertain(self) -> set[Variable]:
         found: set[Variable] = set()
