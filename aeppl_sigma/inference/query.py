@@ -73,14 +73,14 @@ class Query:
         return query
 
     @classmethod
-    def _cached(cls, groups: Sequence[Any], narrow: Mapping[Any, int]) -> "Query":
+    def _cached(cls, groups: tuple[list, list, list, list], narrow: Mapping[Any, int]) -> "Query":
         if not all(isinstance(v, Variable) for group in groups for v in group):
-            return cls(Source(*groups, narrow=narrow))
+            return cls(Source(*groups, narrow))
         signature = (*map(tuple, groups), float_dtype(), *narrow.items())
         with cls._lock:
             if signature not in cls._recent or cls._recent[signature][1].is_stale:
                 with building():
-                    query = cls(Source(*groups, narrow=narrow))
+                    query = cls(Source(*groups, narrow))
                 cls._recent[signature] = query, Snapshot(v for group in groups for v in group)
                 if len(cls._recent) > _KEPT_MODELS:
                     cls._recent.popitem(last=False)

@@ -44,7 +44,7 @@ def narrow_keys(values: Mapping[Any, Any]) -> dict[Any, int]:
     narrow = {key: bits for key, value in values.items() if (bits := bits_of(value)) < FULL}
     for key, value in values.items():
         for leaf in leaves([value]) if narrow and isinstance(value, Variable) else ():
-            if bits := narrow.get(leaf, narrow.get(leaf.name)):
+            if bits := narrow.get(leaf, narrow.get(leaf.name, 0)):
                 narrow[key] = bits
     return narrow
 

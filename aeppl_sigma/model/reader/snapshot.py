@@ -35,7 +35,7 @@ class Snapshot:
     def is_stale(self) -> bool:
         """True if a variable was renamed, or an array changed."""
         for array, saved in self._arrays:
-            if not saved.startswith(array.ravel("K")):  # unlike ==, this needs no copy
+            if not saved.startswith(array.ravel("K").data):  # unlike ==, this needs no copy
                 return True
         if self._shared and any(_contents(v) != old for v, old in self._shared.items()):
             return True
