@@ -1,6 +1,7 @@
 """Between random variables, an Aesara expression means what `aesara.function` computes."""
 
 import aeppl_sigma as sg
+from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.ops import compile_graph
 
 import aesara
@@ -10,6 +11,7 @@ import pytest
 from aesara.ifelse import ifelse
 from aesara.raise_op import Assert
 from aesara.tensor import nlinalg, slinalg
+from aesara.tensor.elemwise import Elemwise
 from numpy.testing import assert_allclose
 from scipy import integrate, stats
 
@@ -45,11 +47,10 @@ def test_functions_that_jax_lacks_or_defines_otherwise():
     x, y = at.dvector(), at.dvector()
     point = np.array([0.13, 0.42, 0.66]), np.array([0.74, 0.27, 0.85])
     outputs = [FUNCTIONS[name](x, y) for name in ("hyp2f1", "eigh", "solve_sym", "solve_pos")]
+    outputs += [Elemwise(Narrow(dtype))(100 * x) for dtype in ("float32", "int8")]
+    outputs += [at.chi2sf(x[:, None] * np.linspace(0, 1, 5000), 2)]  # large, so in another thread
     for ours, theirs in zip(*(compile_graph([x, y], outputs, d)(*point) for d in ("jax", "cpu"))):
-        assert_allclose(ours, theirs)
-    compare(
-        lambda a, b: [at.chi2sf(a, 2), (a / 3).astype("float32"), (a - b).astype("uint8")], "jax"
-    )
+        assert_allclose(ours, theirs, rtol=1e-10)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -83,6 +84,21 @@ def test_observed_casts(srng):
         (count.astype("int32"), 240, stats.poisson.pmf(240, 250)),
     ]:
         assert_allclose(sg.infer(realized={key: value}).log_evidence, np.log(truth))
+    with pytest.raises(sg.ModelError, match="inside int32"):
+        sg.infer(realized={srng.poisson(2.0**32).astype("int32"): 5})
+
+
+def test_a_window_at_a_count_in_int32(srng):
+    k, counts = srng.poisson(2).astype("int32"), np.arange(40)
+    window = at.as_tensor(np.arange(60.0))[k : k + 2]
+    truth = stats.poisson.pmf(counts, 2) @ (N(1, counts) * N(3, counts + 1))
+    assert_allclose(sg.infer(realized={srng.normal(window, 1): [1, 3]}).log_evidence, np.log(truth))
+
+
+def test_a_continuous_variable_is_rounded_where_float32_is_too_coarse_for_it(srng):
+    for x in (srng.uniform(-4, 4) + np.float64(1e8), srng.uniform(1e8 - 4, np.float64(1e8 + 4))):
+        unmoved = at.eq(x.astype("float32"), np.float32(1e8))
+        assert_allclose([mean_of(unmoved, seed=0), sg.infer(x, seed=0)[unmoved].mean], 1, 1e-6)
 
 
 def test_a_continuous_variable_in_float32_keeps_its_density(srng):
@@ -103,6 +119,29 @@ def test_a_state_that_wraps_around(srng):
     post = sg.infer(realized={srng.normal(path / 100, 1): [0.5, 1.0]})
     paths = np.array([[200, 200], [200, 44], [44, 44], [44, 144]])
     assert_allclose(post.log_evidence, np.log(N([0.5, 1], paths / 100).prod(1).mean()))
+
+
+@pytest.mark.parametrize(
+    "start, term, path",
+    [(np.float32(2**24), 1, [2**24] * 3), (np.int8(0), 100, [100, -56, 44])],
+)
+def test_a_scan_over_a_narrow_sequence(srng, start, term, path):
+    terms = (term * srng.bernoulli(1.0, size=3)).astype(start.dtype.name)
+    totals, _ = aesara.scan(at.add, terms, at.as_tensor(start))
+    assert mean_of(totals.astype("float64")).tolist() == path
+
+
+@pytest.mark.parametrize("length", [4, 20])
+def test_whether_it_has_happened_yet(srng, length):
+    total, data = at.eq(srng.bernoulli(0.01, size=length), 1).cumsum(), np.linspace(0, 1, length)
+    first = np.arange(length + 1)
+    prior = 0.99**first * np.where(first < length, 0.01, 1)
+    truth = prior @ np.exp(stats.norm.logpdf(data, first[:-1] >= first[:, None]).sum(1))
+    for happened in (total > 0, 1 - at.eq(0, total[::-1])[::-1], at.switch(total, 1, 0)):
+        post = sg.infer(realized={srng.normal(happened, 1): data})
+        assert_allclose(post.log_evidence, np.log(truth))
+    with pytest.raises(sg.ModelError, match="C and Python code disagree"):
+        sg.infer(total[:3] > 1)
 
 
 @pytest.mark.parametrize("length", [8, 9])
@@ -214,6 +253,24 @@ def test_branches_in_a_step_and_draws_in_a_branch(srng):
     assert_allclose(sg.infer(realized={y: 0.2}).log_evidence, np.log(truth))
 
 
+def test_what_is_undefined_outside_its_branch(srng):
+    k = srng.categorical(CHANCES)
+    real, label = srng.normal(k, 2 - k), srng.categorical(at.stack([1 - 0.75 * k, 0.75 * k]))
+    x = ifelse(k < 2, real + label, HALF)
+    post = sg.infer(realized={srng.normal(x, 1): 0.2})
+    truth = [0.2, 0.075, 0.225, 0.5] @ N(0.2, [0, 1, 2, 0.5], np.sqrt([5, 2, 2, 1]))
+    assert_allclose(post.log_evidence, np.log(truth))
+    assert np.isnan([post[real].mean, post[real].quantile(0.1)]).all()
+    with pytest.raises(sg.ModelError, match="undefined"):
+        post[label].mean  # noqa: B018
+
+    def step(state):
+        (entry := TABLE[state + 1]).name = "entry"
+        return srng.binomial(2, at.sigmoid(ifelse(state < 2, entry, TABLE[0])))
+
+    assert_allclose(sg.infer(sg.markov_chain(step, 0, 2))["entry"].mean, [-1.2, np.nan])
+
+
 @pytest.mark.parametrize("point", [1.5, -1.0])
 def test_no_gradient_comes_from_the_branch_not_taken(srng, point):
     theta, k = at.dscalar(), srng.categorical(CHANCES)
@@ -258,3 +315,21 @@ def test_a_matrix_that_is_singular_at_the_edge_of_its_domain(srng, function):
     for bad in (1.0, np.nan):
         with pytest.raises(sg.ModelError, match="matrix must be finite"):
             sg.infer(realized={y: 0}, inputs={given: bad})
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_kernel_matrix_that_only_rounding_makes_singular(srng, centred):
+    times = np.linspace(0, 1, 12)
+    squares, data = (times[:, None] - times) ** 2 / 2, np.sin(3 * times)
+    kernel = at.exp(-squares / srng.uniform(0.2, 2) ** 2)
+    if centred:
+        curve = srng.multivariate_normal(np.zeros(12), kernel)
+    else:
+        curve = slinalg.cholesky(kernel) @ srng.normal(size=12)
+    post = sg.infer(realized={srng.normal(curve, HALF): data}, seed=0)
+
+    def likelihood(scale):
+        return stats.multivariate_normal.pdf(data, cov=np.exp(-squares / scale**2) + np.eye(12) / 4)
+
+    truth = np.log(integrate.quad(likelihood, 0.2, 2, epsabs=0)[0] / 1.8)
+    assert abs(post.log_evidence - truth) < 4 * post.log_evidence_se + 0.01

@@ -49,6 +49,7 @@ def particle_quantiles(
             with np.errstate(all="ignore"):
                 between = low + (level - start) / (stop - start) * (high - low.astype(float))
             results[position, chunk] = np.where(np.isfinite(between), between, high)
+        results[:, chunk][:, (np.isnan(points) & (masses > 0)).any(-1)] = np.nan
     return results.reshape(len(levels), *values.shape[:-1])
 
 

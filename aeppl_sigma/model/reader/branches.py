@@ -1,6 +1,6 @@
 """`ifelse` is lazy. We compute both branches, so the one not taken must be made harmless."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import permutations, product
@@ -13,10 +13,12 @@ from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws import Check, law_of
 from aeppl_sigma.model.reader.builder import Kind, Tensor
+from aeppl_sigma.model.reader.flat import is_draw
 from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
+import numpy as np
 from aesara.gradient import disconnected_grad_
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.ifelse import IfElse
@@ -97,7 +99,7 @@ class Branches:
             self._checks += [(node, *checks.popitem()[1]) for _ in range(count, len(checks))]
         return [None] * node.nout
 
-    def finish(self) -> None:
+    def finish(self, kept: Container[Variable]) -> None:
         """Add the checks, now that all conditions are known."""
         builder = self.builder
         for node, name, check in self._checks:
@@ -110,11 +112,26 @@ class Branches:
                 builder.require("an ifelse", Check(idle, demand))
             elif not builder.fixed(idle, "A condition"):
                 raise error
-        # What holds only within a branch is read anew if it is looked up. A draw cannot be.
+        # What holds only within a branch is read anew if it is looked up, unless it cannot be.
         for node in self._cases if self._checks or self._failures else ():
             for x in node.outputs:
-                if self.new[x] is None or not any(map(is_rng, node.inputs)):
+                if self.new[x] is not None and (is_draw(x) or x in kept):
+                    self.new[x] = self._where_defined(x)
+                elif self.new[x] is None or not is_rng(x):
                     del self.new[x]
+
+    def _where_defined(self, x: Variable) -> Tensor:
+        """What `x` has become. Where it is undefined it is NaN, or else raises if it is read."""
+        builder, result = self.builder, self.new[x]
+        ancestors = {v.owner for v in postorder([x], arguments)}
+        for name, check in (named for node, *named in self._checks if node in ancestors):
+            if is_real(result):
+                (holds,) = builder.apply(at.math.All(), [check.holds])
+                result = builder.switch(holds, result, np.nan)
+            else:
+                message = f"{name!r} is undefined where its branch is not taken: {check.demand}."
+                result = builder.asserted(result, check.holds, message)
+        return result
 
     def _idle(self, cases: Iterable[Case]) -> Tensor:
         """Whether none of `cases` occurs."""
@@ -128,23 +145,25 @@ class Branches:
     def _valid(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Any]:
         """The inputs of a draw, with valid stand-ins for parameters that a condition may guard."""
         op, builder, params = node.op, self.builder, inputs[3:]
-        if any(op.ndims_params) or node.outputs[1] in self.specialiser.exposed:
+        if node.outputs[1] in self.specialiser.exposed:
             return inputs  # a mixture that is observed checks only the selected component
         conditions = (self.new.get(c) for case in self._cases[node] for c, _ in case)
         read = builder.kinds.keys() & leaves(c for c in conditions if c is not None)
         law = law_of(op, params)
         checks = [check for check in law.checks() if not read.isdisjoint(leaves([check.holds]))]
-        candidates = product((1, 2, 0.5), repeat=len(params)) if checks else ()
+        widths = [builder.shape(x)[x.ndim - ndim :] for x, ndim in zip(params, op.ndims_params)]
+        candidates = product(*map(_plain_values, widths)) if checks else ()
         stand_ins = next((values for values in candidates if _allows(op, values)), None)
         if stand_ins is None:
             return inputs
         safe = list(params)
         for check in checks:
-            holds, used = self.specialiser.adopt(check.holds), postorder([check.holds], arguments)
-            builder.require(node.outputs[1].name or op.name, replace(check, holds=holds))
+            holds = self.specialiser.adopt(check.by_event)
+            builder.require(node.outputs[1].name or op.name, Check(holds, check.demand))
             for position, param in enumerate(params):
-                if param in used:
-                    safe[position] = builder.switch(holds, safe[position], stand_ins[position])
+                if param in postorder([check.holds], arguments):
+                    by_entry = builder.pad(holds, 0, len(widths[position]))
+                    safe[position] = builder.switch(by_entry, safe[position], stand_ins[position])
         return [*inputs[:3], *safe]
 
     def _gated(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -160,13 +179,20 @@ class Branches:
             followed = isinstance(op, _PRODUCTS) or old in self.specialiser.exposed
             if not is_real(x) or isinstance(x, Constant):
                 continue
-            if not (followed and self.specialiser.is_continuous(x)):
+            if not (followed and self.specialiser.rounding.is_continuous(old, x)):
                 (frozen,) = builder.node(disconnected_grad_, [x], [(x.dtype, builder.shape(x))])
                 gated[position] = builder.switch(self._idle([case]), frozen, x)
         return gated
 
 
-def _allows(op: RandomVariable, values: Sequence[float]) -> bool:
+def _plain_values(shape: Sequence[int]) -> Sequence[Any]:
+    """Parameters of this shape, of which most families allow one."""
+    if not shape:
+        return 1, 2, 0.5
+    return [np.eye(*shape) if len(shape) == 2 else np.full(shape, 1 / max(shape[-1], 1))]
+
+
+def _allows(op: RandomVariable, values: Sequence[Any]) -> bool:
     law = law_of(op, [constant(value) for value in values])
     return all(value_of(check.holds).all() for check in law.checks())
 

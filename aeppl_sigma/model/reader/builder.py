@@ -19,8 +19,10 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.op import Op
+from aesara.raise_op import CheckAndRaise
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.shape import Reshape
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
@@ -134,6 +136,11 @@ class Builder:
             if not (check.singular or check.loose):
                 raise invalid(name, check, holds)
             self.checks.setdefault(key or check.holds, (name, check))
+
+    def asserted(self, x: Tensor, holds: Tensor, message: str) -> Tensor:
+        """`x`, which raises `ModelError` if it is computed where not all of `holds` is true."""
+        op, types = CheckAndRaise(ModelError, message), [(x.dtype, self.shape(x))]
+        return self.node(op, [x, holds.all()], types)[0]
 
     def node(self, op: Op, inputs: Sequence[Variable], types: Sequence[Any]) -> list[Tensor]:
         """The outputs of `op`, whose dtypes and shapes are `types`."""
@@ -254,6 +261,11 @@ class Builder:
     def vector(self, scalars: Sequence[Tensor], dtype: str) -> Tensor:
         parts = [self.cast(x, dtype) for x in scalars]
         return self.node(MakeVector(dtype), parts, [(dtype, (len(parts),))])[0]
+
+    def accumulate(self, x: Tensor, axis: int | None, mode: str = "add") -> Tensor:
+        """The running sum or product, in the dtype of `x`."""
+        numbers = self.cast(x, "int64") if x.dtype == "bool" else x
+        return self.cast(self.apply(CumOp(axis, mode), [numbers])[0], x.dtype)
 
     def switch(self, condition: Any, then: Any, otherwise: Any) -> Tensor:
         return self.elemwise(at.switch, condition, then, otherwise)

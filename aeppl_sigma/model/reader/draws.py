@@ -160,7 +160,7 @@ class Draws:
         number = len(self._numbered) + 1
         draw = Draw(name, law, template, variable, 1 << number, **traits)
         self._numbered[number] = self.by_variable[variable] = draw
-        self.masks[variable] = draw.bit
+        self.masks[variable], self.specialiser.rounding.laws[variable] = draw.bit, law
         self.open |= draw.bit
         self.continuous |= 0 if law.discrete else draw.bit
         return draw

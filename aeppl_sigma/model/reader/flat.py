@@ -12,6 +12,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.model.reader.running import with_running_any
 from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
 from aeppl_sigma.model.reader.stable import stable_form
 from aeppl_sigma.model.reader.walks import age, is_rng, maker, twin
@@ -141,6 +142,7 @@ class Flattener:
         if not outer or any(new is not old for new, old in zip(inputs, node.inputs)):
             node = twin(node, inputs)
         better = _without_initial_states(node) or stable_form(node.outputs[0])
+        better = with_running_any(node) if better is None else better
         return self._own(node.outputs if better is None else [better])
 
     def _own(self, variables: Sequence[Variable]) -> Sequence[Variable]:

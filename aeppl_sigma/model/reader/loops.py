@@ -23,7 +23,6 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.basic import Join, MakeVector
-from aesara.tensor.extra_ops import CumOp
 
 _SHORT_SUM = 8
 """A running sum of so few latents is as well served by joint particles."""
@@ -84,7 +83,7 @@ class Loops:
             chain = self._running_sum(old, part, total)
             chained |= chain is not None
             if chain is None:
-                own = part if builder.shape(part)[0] == 1 else builder.apply(CumOp(0), [part])[0]
+                own = part if builder.shape(part)[0] == 1 else builder.accumulate(part, 0)
                 chain = builder.elemwise(at.add, total, own) if sums else own
             sums.append(chain)
             total = self.lookups.read(chain, [slice(-1, None)])
@@ -145,6 +144,8 @@ class Loops:
                 if output in self.given and result.owner and result not in new:
                     new[result] = sequences.step_of(self.given[output])
             taps = [self._taps(*parts, new) for parts in zip(loop.taps, starts, loop.results)]
+            draws.specialiser.rounding.enter(node)
+            draws.specialiser.run(loop.results[: loop.returned], new, kept=loop.results)
             results = draws.specialiser.run(loop.results, new)
             groups = [self._states(*parts) for parts in zip(starts, taps, results)]
             states = [state for group in groups for state in group]
@@ -184,7 +185,6 @@ class Loops:
         stacked = isinstance(maker(update), MakeVector) and shape == [len(update.owner.inputs)]
         taps: list[dict[int, Tensor]] = [{} for _ in range(shape[0] if stacked else 1)]
         for lag, tap in old.items():
-            self.draws.specialiser.chosen[tap] = "uint" in tap.dtype  # it may start as a literal
             example, dtype = builder.examples.value(start)[-lag], wide(tap.dtype)
             for own, value in zip(taps, example if stacked else [example]):
                 own[lag] = builder.placeholder(np.shape(value), dtype, Kind.LATENT, value, None)

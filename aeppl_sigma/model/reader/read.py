@@ -29,6 +29,7 @@ from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.slinalg import Cholesky
 from aesara.tensor.type import TensorType
 
 _FEW_ENTRIES = 16
@@ -78,6 +79,8 @@ class _Reader:
         self.exposed = source.exposed(surely=False)
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
         self.specialiser.exposed = self.exposed
+        terms = postorder(source.flatten(source.potentials), _unless_drawn)
+        self.in_densities = self.exposed.union(terms)
         self.first_steps = first_steps(scored)
         self.read_by_entry = read_by_entry(scored)
         self.loops = Loops(
@@ -87,6 +90,7 @@ class _Reader:
             RandomVariable: self._draw,
             Loop: self.loops.read,
             CumOp: self.loops.read_cumulative,
+            Cholesky: self._cholesky,
             Elemwise: self._elemwise,
         }
         self.links = links_in(_probabilities(source))
@@ -97,7 +101,7 @@ class _Reader:
         terms = []
         for key in source.order:
             if key in self.data:
-                x, data = specialiser.as_observed(key, self.new[key], self.data.pop(key))
+                x, data = specialiser.rounding.as_observed(key, self.new[key], self.data.pop(key))
                 terms += observe(self.draws, source.names[key], x, data, self.known[key])
         potentials = specialiser.run(source.flatten(source.potentials), self.new)
         for number, (old, new) in enumerate(zip(source.potentials, potentials)):
@@ -141,11 +145,30 @@ class _Reader:
             inputs = [inputs[0].copy()]  # folded into a constant, it would lose its complement
         return self.specialiser.general(node, inputs)
 
+    def _cholesky(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]:
+        return self.specialiser.general(node, [self._definite(node, inputs[0])])
+
+    def _definite(self, node: Apply, matrix: Tensor) -> Tensor:
+        """The last input of `node`, moved by about the rounding error of a Cholesky factorisation.
+
+        A kernel matrix is singular in floating point over much of a prior, and those particles
+        would be lost. Where a density divides by the factor, it is better that they are.
+        """
+        in_step = not self.specialiser.lookups.proving
+        continuous = self.specialiser.rounding.is_continuous(node.inputs[-1], matrix)
+        if in_step or node.outputs[-1] in self.in_densities or not continuous:
+            return matrix
+        size = self.builder.shape(matrix)[-1]
+        error = 4 * size * np.finfo(matrix.dtype).eps
+        return self.builder.elemwise(at.mul, matrix, 1 + error * np.eye(size))
+
     def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:
         rng, size, _, *params = inputs
         old = node.outputs[1]
         name = self.names.get(old) or old.name or node.op.name
         size = self.builder.fixed(size, f"The size of {name!r}")
+        if node.op.name == "multivariate_normal":
+            params[-1] = self._definite(node, params[-1])
         law, shape = _law_and_shape(self.builder, name, node.op, params, tuple(size.tolist()))
         return [rng, self.builder.cast(self._value(old, name, law, shape), wide(old.dtype))]
 
@@ -174,6 +197,10 @@ class _Reader:
             scalars = [draws.add(name, own, (), **traits).variable for own in laws]
             draws.bind(draw.variable, self.builder.vector(scalars, draw.variable.dtype))
         return draws.bindings.follow(draw.variable)
+
+
+def _unless_drawn(x: Variable) -> list[Variable]:
+    return [] if is_draw(x) else arguments(x)
 
 
 def _probabilities(source: Source) -> Iterator[Variable]:

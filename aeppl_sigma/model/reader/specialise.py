@@ -1,21 +1,21 @@
 """One rule for each kind of Op: its outputs for concrete shapes, from such inputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import singledispatchmethod
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
-from aeppl_sigma.backend.numpy_ops import MATRIX_OPS, Narrow
+from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import Check
-from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.reader.branches import Branches
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
-from aeppl_sigma.model.reader.dtypes import ChosenDtypes
+from aeppl_sigma.model.reader.dtypes import Rounding
 from aeppl_sigma.model.reader.flat import Loop
 from aeppl_sigma.model.reader.lookups import Lookups
 from aeppl_sigma.model.reader.ranges import limits_of
+from aeppl_sigma.model.reader.running import RunningAny
 from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.model.vectorize import register
 
@@ -72,10 +72,15 @@ class Specialiser:
         self.builder, self.lookups = builder, Lookups(builder)
         self.special: dict[type, Rule] = {}
         self.exposed: set[Variable] = set()
-        self.chosen = ChosenDtypes()
+        self.rounding = Rounding(builder, self.lookups.ranges)
 
-    def run(self, outputs: Iterable[Variable], new: dict[Variable, Any]) -> list[Any]:
-        """`outputs`, rebuilt. `new` holds what has been already, and gains the rest."""
+    def run(
+        self, outputs: Iterable[Variable], new: dict[Variable, Any], kept: Container[Variable] = ()
+    ) -> list[Any]:
+        """`outputs`, rebuilt. `new` holds what has been already, and gains the rest.
+
+        Of what is defined only within a branch of `ifelse`, it gains the draws and what is `kept`.
+        """
         outputs, own = list(outputs), self.builder.kinds
 
         def parents(variable: Variable) -> list[Variable]:
@@ -93,7 +98,7 @@ class Specialiser:
             inputs = [v if is_rng(v) else new[v] for v in node.inputs]
             for old, result in zip(node.outputs, branches.compute(node, inputs)):
                 new.setdefault(old, result)
-        branches.finish()
+        branches.finish(kept)
         return [new[variable] for variable in outputs]
 
     def adopt(self, expression: Tensor) -> Tensor:
@@ -115,8 +120,9 @@ class Specialiser:
         rule = next(rules, self.general)
         try:
             if isinstance(node.op, extra_ops.CumOp) and "float" not in inputs[0].dtype:
-                return [self._running_total(node, inputs[0], rule)]
-            results = rule(node, inputs)
+                results: Sequence[Variable] = [self._running_total(node, inputs[0], rule)]
+            else:
+                results = rule(node, inputs)
             if isinstance(maker(node.outputs[0]), _COPYING):
                 return results
             return [self._narrowed(old, x) for old, x in zip(node.outputs, results)]
@@ -131,38 +137,10 @@ class Specialiser:
                 f"{error}"
             ) from error
 
-    def is_continuous(self, x: Variable) -> bool:
-        """Whether `x` is computed from a real-valued latent through floats alone."""
-
-        def varies(v: Variable) -> bool:
-            return "float" in getattr(v, "dtype", "") and self.builder.kind(v) == Kind.LATENT
-
-        reached = postorder(filter(varies, [x]), lambda v: filter(varies, arguments(v)))
-        return any(v.owner is None for v in reached)
-
-    def rounds(self, old: Variable, x: Tensor) -> bool:
-        """Whether `x`, which stands for `old`, takes only values of the narrow dtype of `old`."""
-        # A continuous variable would lose its density, for a change in its eighth digit.
-        return self.chosen[old] and not (old.dtype == "float32" and self.is_continuous(x))
-
     def _narrowed(self, old: Variable, x: Tensor) -> Tensor:
-        if not self.rounds(old, x):
-            return x
-        if old.dtype == "uint64":
+        if getattr(old.type, "dtype", None) == "uint64":
             return self._within(old, x, *limits_of(old.dtype), "a uint64 must not wrap around")
-        fits = self.lookups.ranges.whole(x).within(*limits_of(old.dtype))
-        return x if fits else self.builder.elemwise(Narrow(old.dtype), x)
-
-    def as_observed(self, old: Variable, x: Tensor, data: Tensor) -> tuple[Tensor, Tensor]:
-        """`x`, which stands for `old`, and its data, as they are to be compared."""
-        builder = self.builder
-        if "float" not in old.dtype or not self.rounds(old, x):
-            return x, data
-        if isinstance(maker(x), Narrow) and is_integral(x.owner.inputs[0]):
-            large = builder.elemwise(at.ge, builder.elemwise(at.abs, data), limits_of(old.dtype)[1])
-            if not builder.fixed(builder.apply(at.math.Any(), [large])[0], "The data"):
-                x = x.owner.inputs[0]  # no other count rounds to these data
-        return x, builder.elemwise(Narrow(old.dtype), data)
+        return self.rounding(old, x)
 
     def _within(self, old: Variable, x: Tensor, low: int, high: int, demand: str) -> Tensor:
         """`x`, clipped to bounds that a check on behalf of `old` says it keeps."""
@@ -174,8 +152,10 @@ class Specialiser:
         return safe
 
     def _running_total(self, node: Apply, x: Tensor, rule: Rule) -> Tensor:
+        if isinstance(node.op, RunningAny):
+            return rule(node, [x])[0]
         (old,), (total,) = node.outputs, rule(node, [self.builder.cast(x, "int64")])
-        if self.chosen[old] or (old.dtype == "bool" and node.op.mode == "add"):
+        if self.rounding.chosen[old] or (old.dtype == "bool" and node.op.mode == "add"):
             demand = (
                 f"a `cumsum` or `cumprod` of {old.dtype} must fit that dtype, since Aesara's C and "
                 'Python code disagree beyond it; apply `.astype("int64")` first'
@@ -204,6 +184,10 @@ class Specialiser:
         if isinstance(op, basic.ARange):
             op = basic.ARange(wide(op.dtype))
         return self.builder.apply(op, inputs)
+
+    @_rule.register
+    def _cumulative(self, op: extra_ops.CumOp, node: Apply, inputs: Inputs) -> Sequence[Variable]:
+        return [self.builder.accumulate(inputs[0], op.axis, op.mode)]
 
     @register(_rule, *MATRIX_OPS)
     def _matrix_op(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:

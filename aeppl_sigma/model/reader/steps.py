@@ -7,7 +7,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import Narrow
-from aeppl_sigma.model.laws import Bernoulli, Censored, Law, Truncated, elementwise, maps
+from aeppl_sigma.model.laws import Bernoulli, Censored, Check, Law, Truncated, elementwise, maps
 from aeppl_sigma.model.laws.base import NoDistributionFunction
 from aeppl_sigma.model.laws.intervals import Rounded
 from aeppl_sigma.model.laws.patterns import literal
@@ -82,7 +82,13 @@ def _law_after(draws: Draws, law: Law, step: Step) -> Law:
     if isinstance(step.op, _COMPARISONS):
         return _threshold(law, step)
     if step.op == Narrow("int32") and not range_of(draws.builder, law, template_of(law)).finite:
-        return law  # a count has no mass to speak of 2**32 away from its value
+        # A count that stays well inside the dtype has no mass to speak of 2**32 away.
+        centre, spread = law.guess()
+        inside = draws.specialiser.adopt(abs(centre) + 40 * spread < 2**31)
+        if not draws.read_by(inside) & draws.continuous:
+            demand = "a count must stay well inside int32; leave it in int64"
+            draws.builder.require(str(step.op), Check(inside, demand))
+        return law
     result = elementwise(step.op, law, step.position, step.others)
     if result is None or (isinstance(step.op, aes.Mul) and _may_vanish(draws, law, step.others)):
         raise NoDensity(f"of its Op `{step.op}`")

@@ -19,7 +19,6 @@ from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postord
 
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
-from aesara.raise_op import CheckAndRaise
 from aesara.tensor.type import TensorType
 
 _REMEMBERED = 64
@@ -41,6 +40,7 @@ class Translator:
         self._kinds = {leaf: draws.builder.kinds[leaf] for leaf in self._values}
         ranges = draws.lookups.ranges.known
         self._ranges = {leaf: ranges[leaf] for leaf in self._values if leaf in ranges}
+        self._laws = {site.latent: site.law for site in model.sites if site.latent is site.value}
         self._recent: OrderedDict[Variable, tuple[Tensor, Snapshot]] = OrderedDict()
 
     def __call__(self, variable: Variable | str) -> Tensor:
@@ -68,6 +68,7 @@ class Translator:
         builder.kinds.update(self._kinds)
         specialiser = Specialiser(builder)
         specialiser.lookups.ranges.known.update(self._ranges)
+        specialiser.rounding.laws.update(self._laws)
         reached = postorder([flat], lambda v: [] if v in self._new else arguments(v))
         old = [v for v in reached if v in self._new]
         new = dict(zip(old, self._known(old)))
@@ -91,9 +92,9 @@ class Translator:
             raise ModelError(message)
         for _, check in builder.checks.values():
             if builder.kind(check.holds) == Kind.LATENT:
-                op = CheckAndRaise(ModelError, f"{message} One may fail: {check.demand}.")
-                types = [(result.dtype, builder.shape(result))]
-                (result,) = builder.node(op, [result, check.holds.all()], types)
+                result = builder.asserted(
+                    result, check.holds, f"{message} One may fail: {check.demand}."
+                )
         return result
 
 

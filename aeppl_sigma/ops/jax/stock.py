@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial, reduce, singledispatch
 from typing import Any
 
+from aeppl_sigma.backend.jax_linker import jax_funcify
 from aeppl_sigma.backend.numpy_ops import Narrow, NodeFunction, for_node, numpy_function
 from aeppl_sigma.ops.fusion.arrays import functions
 from aeppl_sigma.ops.jax.contract import JaxRunner, erfcx
@@ -16,7 +17,6 @@ from aesara.compile.ops import ViewOp
 from aesara.graph.basic import Apply
 from aesara.graph.op import Op
 from aesara.ifelse import IfElse
-from aesara.link.jax.dispatch import jax_funcify
 from aesara.tensor import basic, extra_ops, nlinalg, slinalg, subtensor
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from aesara.tensor.math import Argmax, MaxAndArgmax, MulWithoutZeros
@@ -45,16 +45,30 @@ def _on_host(op: Op, node: Apply) -> NodeFunction:
         traced = {i: x for i, x in enumerate(values) if isinstance(x, jax.Array)}
 
         def run(arrays: dict[int, Any]) -> list[np.ndarray]:
-            arguments = (np.array(arrays[i]) if i in arrays else x for i, x in enumerate(values))
             with np.errstate(all="ignore"):
-                result = function(*arguments)
+                result = function(*(arrays.get(i, x) for i, x in enumerate(values)))
             return list(map(np.asarray, result if node.nout > 1 else [result], dtypes))
 
+        def run_on_bytes(arrays: dict[int, Any]) -> list[Any]:
+            results = run({i: _from_bytes(np.array(arrays[i]), x) for i, x in traced.items()})
+            return list(map(_bytes, results))
+
         uniform = np.random.default_rng(0).random  # matrices have full rank, and indices are 0
-        trial = run({i: uniform(x.shape).astype(x.dtype) for i, x in traced.items()})
-        return jax.pure_callback(run, trial, traced, vmap_method="sequential")
+        trial = run({i: np.asarray(uniform(x.shape), x.dtype) for i, x in traced.items()})
+        # The callback may run in a thread without `enable_x64`, where JAX would round numbers.
+        like, arrays = jax.tree.map(_bytes, (trial, traced))
+        results = jax.pure_callback(run_on_bytes, like, arrays, vmap_method="sequential")
+        return list(map(_from_bytes, results, trial))
 
     return for_node(call, node)
+
+
+def _bytes(x: Any) -> Any:
+    return x.ravel().view(np.uint8)
+
+
+def _from_bytes(data: Any, like: Any) -> Any:
+    return data.view(like.dtype).reshape(like.shape)
 
 
 for _op in (extra_ops.RavelMultiIndex, extra_ops.UnravelIndex, nlinalg.Eig):
