@@ -45,18 +45,24 @@ class LocalGaussian(NormalConditional):
             residual = tn.entrywise(at.sub, sized(child.site.value), child.intercept)
             weights.append(child.link.collect(tn.entrywise(at.mul, gain, child.slope)))
             sums.append(child.link.collect(tn.entrywise(at.mul, gain, residual)))
-        # The children's log density is a parabola in the latent, which is expanded about `centre`.
-        precision, total = tn.plus(*weights), tn.plus(*sums)
-        centre, gradient = (tn.entrywise(f, total, precision) for f in (_centre, _gradient))
+        # The children amount to one datum of this precision, times their density at that datum.
+        precision, total, tilt = tn.plus(*weights), tn.plus(*sums), tn.filled(0, len(shape))
+        if not all(tn.is_all(child.slope, 1) for child in children):
+            # That datum runs off as the slopes vanish. It can be zero, beside exp(tilt * latent).
+            tilt = tn.entrywise(_if_near_zero, total, precision)
+            total = tn.entrywise(at.sub, total, tilt)
+        datum = tn.entrywise(lambda s, p: s / at.switch(p > 0, p, 1), total, precision)
         mean, sd = (tn.with_ndim(sized(x), len(shape)) for x in site.law.params)
-        operands = mean, sd, centre, gradient, precision
-        self.log_terms = [tn.stretched(tn.entrywise(_log_term, *operands), shape)]
+        tilted = tn.times(tilt, tn.entrywise(_midway_mean, mean, sd, tilt, precision))
+        log_term = tn.plus(tn.entrywise(_log_term, mean, sd, datum, precision), tilted)
+        self.log_terms = [tn.stretched(log_term, shape)]
         for child in children:
-            fitted = child.slope * child.link.spread(centre) + child.intercept
+            fitted = child.slope * child.link.spread(datum) + child.intercept
             density = Normal(fitted, child.site.law.params[1]).log_density(child.site.value)
             self.log_terms.append(child.link.masked(tn.sized(density, child.link.entries.shape)))
-        self._mean = tn.stretched(tn.entrywise(_mean, *operands), shape)
         self._variance = tn.stretched(tn.entrywise(_variance, sd, precision), shape)
+        mean = tn.entrywise(_mean, mean, sd, datum, precision)
+        self._mean = tn.stretched(tn.plus(mean, tn.times(tilt, self._variance)), shape)
 
     def moments(self, expression: Tensor) -> tuple[Tensor, Tensor] | None:
         try:
@@ -76,35 +82,27 @@ class LocalGaussian(NormalConditional):
         return {self.sites[0].latent: mean + np.sqrt(variance) * noise}
 
 
-def _is_far(total: Tensor, precision: Tensor) -> Tensor:
-    """Whether the peak lies so many sds from zero that an expansion there would cancel."""
-    return (precision > 0) & (at.square(total) > 1e6 * precision)
+def _if_near_zero(total: Tensor, precision: Tensor) -> Tensor:
+    """`total` where the datum lies so few sds from zero that no digits would cancel, else zero."""
+    return total * ((at.square(total) <= 1e6 * precision) | (precision <= 0))
 
 
-def _centre(total: Tensor, precision: Tensor) -> Tensor:
-    """Zero if that will do, because the peak runs off to infinity as the slopes vanish."""
-    far = _is_far(total, precision)
-    return at.switch(far, total, 0) / at.switch(far, precision, 1)
-
-
-def _gradient(total: Tensor, precision: Tensor) -> Tensor:
-    return at.switch(_is_far(total, precision), 0, total)
-
-
-def _log_term(
-    mean: Tensor, sd: Tensor, centre: Tensor, gradient: Tensor, precision: Tensor
-) -> Tensor:
-    variance, offset = at.square(sd), mean - centre
-    ratio = precision * variance
-    shrink = 1 / (1 + ratio)
-    misfit = (precision * offset - 2 * gradient) * (offset * shrink)
-    deviance = misfit - at.square(gradient) * (variance * shrink) + at.log1p(ratio)
-    return or_impossible(-0.5 * deviance, (sd > 0) & (ratio < np.inf))
-
-
-def _mean(mean: Tensor, sd: Tensor, centre: Tensor, gradient: Tensor, precision: Tensor) -> Tensor:
+def _midway_mean(mean: Tensor, sd: Tensor, tilt: Tensor, precision: Tensor) -> Tensor:
+    """The mean under half the tilt. Times the tilt, it is what that adds to the log evidence."""
     ratio = precision * at.square(sd)
-    return mean / (1 + ratio) + centre / (1 + 1 / ratio) + gradient * _variance(sd, precision)
+    variance = at.switch(ratio < np.inf, at.square(sd), 0) / (1 + ratio)
+    return mean / (1 + ratio) + tilt * variance / 2
+
+
+def _log_term(mean: Tensor, sd: Tensor, datum: Tensor, precision: Tensor) -> Tensor:
+    ratio = precision * at.square(sd)
+    deviance = precision * at.square(datum - mean) / (1 + ratio) + at.log1p(ratio)
+    return or_impossible(-0.5 * deviance, sd > 0)
+
+
+def _mean(mean: Tensor, sd: Tensor, datum: Tensor, precision: Tensor) -> Tensor:
+    ratio = precision * at.square(sd)
+    return mean / (1 + ratio) + datum / (1 + 1 / ratio)
 
 
 def _variance(sd: Tensor, precision: Tensor) -> Tensor:

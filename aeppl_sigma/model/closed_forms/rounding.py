@@ -14,6 +14,8 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 
 import numpy as np
+from aesara.tensor.elemwise import DimShuffle
+from aesara.tensor.shape import Reshape, SpecifyShape
 
 # Rounding adds about the square of 1e-16 times the ratio of the widest scale to the finest. Beyond
 # a few data, that ratio counts once for each.
@@ -31,8 +33,8 @@ class RoundingCheck:
         self._results: dict[Tensor | None, Callable[[Any], Tensor]] = {}
         self._passed: set[tuple] = set()
         equations, inputs = conditional.equations, set(self._model.inputs)
-        sds = dict.fromkeys(equation.sds() for equation in equations)
-        weights = dict.fromkeys(piece.weights for e in equations for piece in e.mean.pieces)
+        sds = dict.fromkeys(_bare(equation.sds()) for equation in equations)
+        weights = dict.fromkeys(_bare(p.weights) for e in equations for p in e.mean.pieces)
         varying = [x for x in sds | weights if not inputs.isdisjoint(graphs.leaves([x]))]
         fixed = (map(self._model.examples.value, each.keys() - varying) for each in (sds, weights))
         self._fixed = _extremes(next(fixed), next(fixed), math.inf, 0, 1)
@@ -57,7 +59,7 @@ class RoundingCheck:
     def _require(self, variance: Tensor | None, values: Sequence[Any]) -> None:
         arrays = self._varying(*values)
         finest, widest, gain = _extremes(arrays[: self._n_sds], arrays[self._n_sds :], *self._fixed)
-        if not widest * gain > self._safe_ratio * finest:
+        if not float(widest) * gain > self._safe_ratio * float(finest):
             return
         sizes = [finest, *(abs(x).max(initial=0) for x in arrays)]
         if (octaves := (variance, *np.frexp(sizes)[1])) in self._passed:
@@ -93,12 +95,20 @@ class RoundingCheck:
         return Evaluator(self._model.inputs, graphs.replace(outputs, typical))
 
 
+def _bare(x: Tensor) -> Tensor:
+    """Without the changes of shape, which every call would pay for."""
+    while x.owner and isinstance(x.owner.op, (DimShuffle, Reshape, SpecifyShape)):
+        x = x.owner.inputs[0]
+    return x
+
+
 def _extremes(
     sds: Any, weights: Any, finest: float, widest: float, gain: float
 ) -> tuple[float, float, float]:
     """The least positive sd, the largest, and the largest weight, from these starting values."""
     for x in sds:
-        finest, widest = float(x[x > 0].min(initial=finest)), float(x.max(initial=widest))
+        ends = [x.item()] if x.size == 1 else [x[x > 0].min(initial=finest), x.max(initial=widest)]
+        finest, widest = min(finest, ends[0] or finest), max(widest, ends[-1])
     for x in weights:
-        gain = float(abs(x).max(initial=gain))
+        gain = max(gain, abs(x.item()) if x.size == 1 else float(abs(x).max(initial=0)))
     return finest, widest, gain

@@ -273,10 +273,11 @@ def test_slopes_that_vanish_beside_a_plate_of_latents():
     both = aesara.function([slope], [evidence, aesara.grad(evidence, slope)], "FAST_COMPILE")
     for value in (0, 1e-12, 1e-100, 1e-160):
         assert_allclose(both(value), [20 * stats.norm.logpdf(1), 10])
-    post = sg.infer(realized={s.normal(x + 1e9, 1): np.full(20, 1e9 + 0.5)})
-    assert_allclose(post.log_evidence, 20 * stats.norm(0, 2**0.5).logpdf(0.5))
-    far = s.normal(1e9 + at.random.bernoulli(0.5, size=20), 1)
-    assert_allclose(sg.infer(realized={s.normal(far, 1): np.full(20, 1e9 + 0.5)})[far].sd, 0.75)
+    for centre in (0, 400, 1e9):  # on both sides of the change of expansion
+        x = s.normal(centre + at.random.bernoulli(0.5, size=20), 1)
+        post = sg.infer(realized={s.normal(3 * x, 1): np.full(20, 3 * centre + 1.5)})
+        assert_allclose(post.log_evidence, 20 * stats.norm(0, 10**0.5).logpdf(1.5), rtol=1e-6)
+        assert_allclose([post[x].mean[0] - centre, post[x].sd[0]], [0.5, 0.1025**0.5], rtol=1e-6)
 
 
 def test_large_groups_under_vague_priors():
@@ -286,6 +287,7 @@ def test_large_groups_under_vague_priors():
     assert_allclose([post[m].sd, post[m + u[0]].sd], [5e10, 0.007], rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")
 def test_a_flat_prior_is_not_blamed_for_impossible_data():
     s = Symbolic()
     with pytest.raises(sg.ImpossibleEvidence):
