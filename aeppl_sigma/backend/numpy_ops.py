@@ -109,6 +109,7 @@ def _through_thunk(op: Op, node: Apply) -> NodeFunction:
     return for_node(call, node)
 
 
+_BINARY: dict[type, NodeFunction] = {aes.Add: np.add, aes.Mul: np.multiply}
 _SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
     aes.Add: lambda *terms: reduce(np.add, terms),
     aes.Mul: lambda *terms: reduce(np.multiply, terms),
@@ -146,11 +147,8 @@ def scalar_function(op: aes.ScalarOp, n_outputs: int = 1) -> NodeFunction:
 @numpy_function.register
 def _elemwise(op: Elemwise, node: Apply) -> NodeFunction:
     scalar_op = op.scalar_op
-    function: NodeFunction
-    if len(node.inputs) == 2 and type(scalar_op) in (aes.Add, aes.Mul):
-        function = np.add if isinstance(scalar_op, aes.Add) else np.multiply
-    else:
-        function = scalar_function(scalar_op, len(node.outputs))
+    binary = _BINARY.get(type(scalar_op)) if len(node.inputs) == 2 else None
+    function = binary or scalar_function(scalar_op, len(node.outputs))
     dtypes = [np.dtype(output.dtype) for output in node.outputs]
     if len(dtypes) > 1:
         return lambda *values: [np.asarray(r, d) for r, d in zip(function(*values), dtypes)]

@@ -118,7 +118,7 @@ def _intervals(ax: Any, marginal: Marginal) -> None:
     ax.hlines(rows, bounds[1], bounds[2], linewidth=3)
     ax.plot(mean, rows, "o", color="C0", markerfacecolor="white", markersize=4)
     ticks = rows[:: math.ceil(mean.size / 14)]
-    ax.set_yticks(ticks, [entry_label("", shape, row) for row in ticks])
+    ax.set_yticks(ticks, [entry_label("", shape, row) for row in ticks.tolist()])
     ax.set(ylim=(mean.size - 0.5, -0.5), xlabel="mean, 50% and 95%")
 
 

@@ -159,7 +159,7 @@ def exactly(reading: Reading) -> Estimate:
     if reading.states is not None:
         return _of_states(reading.states, mean, np.zeros(mean.shape[:-1]))
     variance = 0 if reading.variance is None else reading.variance[0]
-    sd = np.sqrt(np.maximum(variance, 0))
+    sd: Any = np.sqrt(np.maximum(variance, 0))
     return Estimate(mean, sd if sd.shape == mean.shape else sd + 0 * mean, np.zeros(mean.shape))
 
 

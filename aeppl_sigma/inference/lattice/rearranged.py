@@ -32,7 +32,7 @@ def rearranged(solution: Solution, expression: TensorVariable) -> Estimate | Non
         (block,), own = layout.blocks_of[site], solution.estimates[site]
         entries = ids - numbering.starts[numbering.blocks.index(block)]
         inside = (entries >= 0) & (entries < block.count)
-        sources = [np.ravel(x) for x in (own.mean, own.sd, own.error)]
+        sources: list[np.ndarray] = [np.ravel(x) for x in (own.mean, own.sd, own.error)]
         sources.append(np.asarray(own.probs).reshape(block.count, len(states)))
         for result, source in zip(results, sources):
             result[inside] = source[entries[inside]]

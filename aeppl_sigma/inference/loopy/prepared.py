@@ -105,7 +105,7 @@ class Query:
 
     def numbered(self) -> tuple[FactorGraph, dict[str, np.ndarray]]:
         """The same query as a graph of constants whose states are numbered, and its `realized`."""
-        graph, realized = FactorGraph(), {}
+        graph, realized = FactorGraph(), dict[str, np.ndarray]()
         for name, variable in self.graph.variables.items():
             graph.variables[name] = GraphVariable(range(variable.size), variable.whole)
         for factor, values in zip(self.graph.factors, self.log_values):

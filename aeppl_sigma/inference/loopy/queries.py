@@ -66,7 +66,7 @@ def infer_loopy(
     if not extra < np.inf:
         raise ModelError("The potentials add up to NaN or +inf. Check their inputs.")
     for row in np.flatnonzero(beliefs.log_partition + extra == -np.inf):
-        raise _impossible(list(evidence.states), None if evidence.rows is None else row)
+        raise _impossible(list(evidence.states), None if evidence.rows is None else int(row))
     posterior = LoopyPosterior(query, beliefs, extra)
     beliefs.require_converged(method, posterior)
     return posterior

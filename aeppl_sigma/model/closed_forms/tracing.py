@@ -231,8 +231,8 @@ class Tracer:
             return x.taken(np.where(sources < 0, tn.numbers(x.shape), ABSENT)) + y.taken(sources)
         if size * np.bincount(targets).max(initial=0) > MAX_CELLS:
             raise NotAffine
-        sources = tn.sources_of(targets, size)
-        return x + y.taken(sources.reshape(*x.shape, sources.shape[1])).summed(x.ndim)
+        terms = tn.sources_of(targets, size)
+        return x + y.taken(terms.reshape(*x.shape, terms.shape[1])).summed(x.ndim)
 
     def _running_sum(self, x: Affine, axis: int) -> Affine:
         offset = x.offset

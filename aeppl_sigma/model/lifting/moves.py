@@ -52,7 +52,7 @@ def gather(
     zero = np.zeros((1,) * len(shape), int)
     moved = []
     for axis in x.axes:
-        chosen = tuple(zero if n == 1 else index for index, n in zip(indices, axis.ids.shape))
+        chosen: Any = tuple(zero if n == 1 else index for index, n in zip(indices, axis.ids.shape))
         moved.append(Axis(axis.size, compact(np.asarray(axis.ids[chosen]) + zero)))
     axes, (places, *others) = unify([moved, *(index.axes for index in lookups.values())])
     limits.check(axes, len(shape))

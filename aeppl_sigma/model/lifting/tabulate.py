@@ -88,7 +88,7 @@ def _groups(kinds: list[np.ndarray], count: int) -> Iterator[tuple[np.ndarray | 
     labels = np.unique(patterns, axis=0, return_inverse=True)[1].ravel()
     labels = np.repeat(labels, np.diff(starts, append=count))
     for members in np.split(np.argsort(labels, kind="stable"), np.bincount(labels).cumsum()[:-1]):
-        yield members, members[0]
+        yield members, int(members[0])
 
 
 def _own_axes(

@@ -254,7 +254,8 @@ class Draws:
                 or (positions % width != event).any()
             ):
                 raise NoDensity(f"it takes the vectors of {draw.name!r} apart")
-            positions = positions[(..., *[0] * law.event_ndim)] // width
+            first: tuple[Any, ...] = (..., *[0] * law.event_ndim)
+            positions = positions[first] // width
         pairs = zip(law.params, law.param_ndims)
         return law.with_params(tuple(self.lookups.take(p, batch, positions, n) for p, n in pairs))
 
