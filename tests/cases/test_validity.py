@@ -30,7 +30,11 @@ def inferred(*reported, **model):
 
 
 def symbolic(*reported, **model):
-    return aesara.function([], sg.log_evidence(*reported, **model, seed=0))()
+    return function([], *reported, **model)()
+
+
+def function(inputs, *reported, mode="FAST_COMPILE", **model):
+    return aesara.function(inputs, sg.log_evidence(*reported, **model, seed=0), mode=mode)
 
 
 both_ways = pytest.mark.parametrize("evidence", [inferred, symbolic])
@@ -51,10 +55,33 @@ def test_repeated_counts_with_a_long_tail(srng):
     rng = np.random.default_rng(1)
     counts = rng.binomial(rng.poisson(150, (20, 1)), 0.4, (20, 3))
     log_rate, p = srng.normal(3, 2), srng.uniform()
-    y = srng.binomial(srng.poisson(at.exp(log_rate), size=(20, 1)), p, size=(20, 3))
+    abundance = srng.poisson(at.exp(log_rate), size=(20, 1), name="abundance")
+    y = srng.binomial(abundance, p, size=(20, 3))
     post = sg.infer(realized={y: counts}, seed=0, progress=False)
     assert abs(post.log_evidence + 193.556) < 3 * post.log_evidence_se
     assert_allclose([post[log_rate].mean, post[log_rate].sd], [4.625, 0.211], atol=0.03)
+    # Their sds are a third larger than the particles show.
+    for marginal in post[abundance], post[at.exp(log_rate)]:
+        with pytest.raises(sg.NotConverged, match="long tail"):
+            marginal.sd  # noqa: B018
+        assert "sd=" in repr(marginal)
+    table = post[abundance].summary()
+    assert np.isnan(table["abundance[0, 0]", "sd"]) and table["abundance[0, 0]", "mean"] > 60
+
+
+def test_repeated_counts_with_a_short_tail(srng):
+    rng = np.random.default_rng(2)
+    counts = rng.binomial(rng.poisson(5, (40, 1)), 0.6, (40, 4))
+    abundance = srng.poisson(at.exp(srng.normal(3, 2)), size=(40, 1))
+    y = srng.binomial(abundance, srng.uniform(), size=(40, 4))
+    found = sg.infer(realized={y: counts}, seed=0, progress=False)[abundance].sd[0, 0]
+    rate, p = np.exp(np.linspace(1, 2.6, 25))[:, None, None], np.linspace(0.25, 0.8, 25)[:, None]
+    n = np.arange(40)
+    joint = stats.binom.pmf(counts[..., None, None], n, p).prod(1)[:, None]
+    joint = joint * stats.poisson.pmf(n, rate)
+    weights = joint[1:].sum(-1, keepdims=True).prod(0) * stats.norm.pdf(np.log(rate), 3, 2)
+    probs = (weights * joint[0]).sum((0, 1))
+    assert_allclose(found, np.cov(n, aweights=probs, ddof=0) ** 0.5, rtol=0.05)
 
 
 def test_entries_of_one_variable_rule_out_each_others_faults(srng):
@@ -172,6 +199,26 @@ def invalid_latent(s):
     return {s.normal(effects, 1): np.linspace(-80, 80, 30)}, []
 
 
+def narrow_gap(s):
+    x = s.normal(0, 10)
+    return {s.normal(x, 0.3): 7.0, s.normal(0, at.sqrt(abs(x - 7) - 0.05), name="y"): 0.3}, []
+
+
+def narrow_gap_of_a_potential(s):
+    x = s.normal(0, 10)
+    return {s.normal(x, 0.3): 7.0}, [at.log(abs(x - 7) - 0.05).copy("y")]
+
+
+def narrow_gap_of_a_local_latent(s):
+    x = s.laplace(0, 100, size=2)
+    return {s.normal(x, 0.3): [7, 7], s.poisson(abs(x - 7) - 0.1, name="y"): [0, 0]}, []
+
+
+def one_far_count(s):
+    n = s.poisson(3000)
+    return {s.normal(n, 2): 3111, s.bernoulli(0.5 + at.eq(n, 3111), name="y"): 1}, []
+
+
 INVALID = [
     lambda s: ({s.normal(0, at.as_tensor([1, -1])[s.bernoulli(0.5)], name="y"): 0}, []),
     lambda s: ({s.bernoulli(s.normal(), name="y"): 1}, []),
@@ -185,6 +232,10 @@ INVALID = [
     moved_by_a_potential,
     faults_that_coincide,
     invalid_latent,
+    narrow_gap,
+    narrow_gap_of_a_potential,
+    narrow_gap_of_a_local_latent,
+    one_far_count,
 ]
 
 
@@ -219,13 +270,19 @@ def test_a_probability_that_rounds_to_zero_is_no_fault(srng):
 
 
 def test_a_grid_that_only_loopy_can_solve(srng):
-    z = srng.integers(0, 3, size=(13, 13))
+    z = srng.integers(0, 3, size=(7, 7))
     y = srng.bernoulli(at.as_tensor([0.2, 0.7, 1.5])[z], name="y")
     ties = [0.1 * at.eq(z[1:], z[:-1]), 0.1 * at.eq(z[:, 1:], z[:, :-1])]
-    model = {"realized": {y: np.ones((13, 13))}, "method": sg.Loopy()}
+    model = {"realized": {y: np.ones((7, 7))}, "method": sg.Loopy(memory=50_000)}
     assert not sg.infer(**model, potentials=[*ties, only_if(z < 2)])[z].probs[..., 2].any()
     with pytest.raises(sg.ModelError, match="'y'"):
         sg.infer(**model, potentials=ties)
+
+
+def test_data_cannot_rule_out_an_overflow_that_they_read(srng):
+    total = (srng.bernoulli(0.5, size=3) * 100).astype("int8").cumsum()[-1]
+    with pytest.raises(sg.ModelError, match="int8"):
+        inferred(realized={total < 50: 1})
 
 
 def test_a_factor_graph_is_checked_too(srng):
@@ -269,17 +326,45 @@ def test_a_symbolic_evidence_forgets_earlier_calls(srng):
         (p, {continuous: [1, 1, 1]}, 1.0, 1 / 4),
         (chance, {finite: 1}, 0.0, 1 / 2),
     ]:
-        f = aesara.function([x], sg.log_evidence(realized=realized, seed=0))
+        f = function([x], realized=realized)
         for _ in range(2):
             assert_allclose(np.exp(f(good)), expected, rtol=0.01)
             with pytest.raises(sg.ModelError, match="'y'"):
                 f(good + 0.5)
 
 
+@pytest.mark.parametrize(
+    ("chance", "good", "bad"),
+    [(lambda x: 3 * np.exp(-abs(x - 40)), 0.0, 40.0), (lambda x: x, 0.5, -0.5)],
+)
+def test_faults_that_only_some_inputs_cause(srng, chance, good, bad):
+    x = at.dscalar()
+    f = function([x], realized={srng.bernoulli(srng.uniform() * chance(x), name="y"): 1})
+    assert_allclose(np.exp(f(good)), chance(good) / 2, rtol=0.01)
+    with pytest.raises(sg.ModelError, match="'y'"):
+        f(bad)
+
+
+def test_jax_looks_for_faults_that_inputs_and_counts_cause_together(srng):
+    pytest.importorskip("jax")
+    x = at.dscalar()
+    f = function([x], realized={srng.normal(0, 1 + x * srng.poisson(2)): 0.3}, mode="JAX")
+    assert_allclose(f(0.0), stats.norm.logpdf(0.3))
+    assert np.isnan(f(-0.3))
+
+
+def test_every_draw_of_recover_is_checked(srng):
+    x = srng.normal(0, 3)
+    z = srng.poisson(3)
+    realized = {srng.normal(0, abs(x - 1) + z - 0.02, name="y"): 0.3}
+    with pytest.raises(sg.ModelError, match="'y'.*draw 100"):
+        sg.recover(z, realized=realized, draws={x: np.linspace(-4, 6, 201)})
+
+
 def test_an_input_that_is_nan_is_named_after_valid_calls(srng):
     shift = at.dscalar()
     y = srng.poisson(at.exp(shift + srng.normal()), name="y")
-    f = aesara.function([shift], sg.log_evidence(realized={y: 2}, seed=0))
+    f = function([shift], realized={y: 2})
     assert np.isfinite(f(0.0))
     with pytest.raises(sg.ModelError, match="'y'"):
         f(np.nan)
@@ -288,10 +373,7 @@ def test_an_input_that_is_nan_is_named_after_valid_calls(srng):
 def test_a_value_does_not_depend_on_earlier_windows(srng):
     rate = at.dscalar()
     y = srng.normal(srng.poisson(rate, size=2), 3)
-    first, second = (
-        aesara.function([rate], sg.log_evidence(realized={y.copy(): [4.0, 9.0]}, seed=0))
-        for _ in range(2)
-    )
+    first, second = (function([rate], realized={y.copy(): [4.0, 9.0]}) for _ in range(2))
     second(60.0)
     assert first(5.0) == second(5.0)
 
@@ -306,3 +388,6 @@ def test_a_sampler_sees_no_density_where_a_state_is_invalid(srng):
     assert value == -np.inf and not gradient.any()
     with pytest.raises(sg.ModelError, match="'y'.*draw 1"):
         sg.recover(z, realized=realized, draws={sd: [[1, 2], [1, -2], [3, 1]]})
+    jax = pytest.importorskip("jax")
+    points = np.array([[1, 2], [1, -2.0]])
+    assert_allclose(jax.vmap(target.jax())(points), [target([1, 2]), -np.inf])

@@ -63,7 +63,10 @@ class ModelPosterior(SourcePosterior):
             design = specialised.checked_design(values, method, first_resolution(method))
             with progress_bar("particles", enabled=self._progress) as advance:
                 solver = Solver(design, values, method, Host(self._device), self._seed, advance)
-                self._solved = {specialised: Answers(solver, solver.solve(), specialised.forward)}
+                solution = solver.solve()
+            _, validity = specialised.plan(values, method, first_resolution(method))
+            validity.check_solution(solver, solution)
+            self._solved = {specialised: Answers(solver, solution, specialised.forward)}
         return self._solved[specialised]
 
     @property

@@ -82,8 +82,8 @@ class Validity:
         if not counts:
             return {}
         program = target.program("faults", lambda: list(counts.values()))
-        found = zip(counts, target.call(program, rows, target.grids))
-        return {check: np.broadcast_to(x > 0, len(rows[0])) for check, x in found if x.any()}
+        found = zip(counts, target.each_row(program, rows))
+        return {check: x > 0 for check, x in found if x.any()}
 
     def check_faults(self, values: Sequence[Any], faults: Collection[Check]) -> None:
         """As `check`, for `faults` that the screen may have missed."""
@@ -168,7 +168,7 @@ class _Judge:
                 replace(self.model, checks=[(name, check)]).validate(values)
         solved: dict[Any, Any] = {}
         for name, check in cases:
-            if self._has_weight(check.holds, faulty, values, solved):
+            if self._has_weight(check, faulty, values, solved):
                 raise ModelError(
                     f"Invalid value for {name!r}: {check.demand}, but the latents that it depends "
                     "on can break that. Transform them, or rule such values out by their priors "
@@ -179,18 +179,20 @@ class _Judge:
         return is_discrete(site) and bool(self._design.spans([site])[site].whole)
 
     def _has_weight(
-        self, holds: TensorVariable, faulty: Sequence[Check], values: Any, solved: dict[Any, Any]
+        self, check: Check, faulty: Sequence[Check], values: Any, solved: dict[Any, Any]
     ) -> bool:
-        core = self._core
+        core, holds = self._core, check.holds
         ancestors = frozenset(core.ancestors(holds))
         finite = all(self._is_finite(core.site_of[latent]) for latent in core.reads(holds))
         # Densities that fail together must not rule each other's faults out.
         undefined = frozenset(
-            self._owners[check]
-            for check in faulty
-            if finite or not ancestors.isdisjoint(core.ancestors(check.holds))
+            self._owners[other]
+            for other in faulty
+            if finite or not ancestors.isdisjoint(core.ancestors(other.holds))
         )
-        for with_data in (True, False):
+        # A check that no density owns is about the arithmetic, so data cannot vouch for it.
+        owned = any(check.demand == own.demand for own in self._owners)
+        for with_data in (True, False) if owned else (False,):
             key = ancestors, undefined, finite, with_data
             if key not in self._rests:
                 self._rests[key] = _Rest(self._rest(*key), self._method)
