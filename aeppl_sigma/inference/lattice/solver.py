@@ -140,7 +140,8 @@ class Solver:
         """The windows for `solution`. A tail too long to hold is cut, which adds to its bias."""
         states = widened(self.design, self.states, solution.estimates)
         growing = [len(own) for site, own in self.states.items() if own != states[site]]
-        dear = self.design.shared and solution.layout.cells > _DEAR_ROW
+        layout = solution.layout
+        dear = self.design.shared and layout.dimension > 1 and layout.cells > _DEAR_ROW
         if dear and min(growing, default=0) > _LONG_WINDOW:
             bias = cut_error(self.design, solution)
             if max(bias) < self.tolerance / 2:
