@@ -72,10 +72,12 @@ class Evidence(KernelOp):
     def L_op(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         if any(not isinstance(x.type, DisconnectedType) for x in cotangents[1:]):
             return self.grad(inputs, cotangents)
-        wrt = tuple(i for i, x in enumerate(inputs) if "float" in x.dtype)
-        gradients = dict(zip(wrt, Evidence(self.integrand, wrt).make_node(*inputs).outputs[1:]))
+        real, gradients = [i for i, x in enumerate(inputs) if "float" in x.dtype], {}
+        for fixed in (False, True):  # so that nothing is spent on the gradients in constant data
+            wrt = tuple(i for i in real if isinstance(inputs[i], Constant) == fixed)
+            gradients |= zip(wrt, Evidence(self.integrand, wrt).make_node(*inputs).outputs[1:])
         return [
-            cotangents[0] * gradients[i] if i in wrt else grad_undefined(self, i, x)
+            cotangents[0] * gradients[i] if i in real else grad_undefined(self, i, x)
             for i, x in enumerate(inputs)
         ]
 

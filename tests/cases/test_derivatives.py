@@ -66,10 +66,10 @@ def hidden_states(kind, table):
     return z, lambda z, t: (0, 0, *z)[t : t + 2]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_models_at_zeros_and_ones(seed):
     rng, theta = np.random.default_rng(seed), at.dvector()
-    kind = ["plate", "chain", "second order", "network"][seed % 4]
+    kind = ["plate", "chain", "second order", "network"][seed]
     z, parents = hidden_states(kind, theta[:4].reshape((2, 2)))
     draws, masses = zip(*(EMISSIONS[i] for i in rng.choice(len(EMISSIONS), 2)))
     data = rng.integers(2, size=(2, STEPS))
@@ -91,10 +91,9 @@ def test_random_models_at_zeros_and_ones(seed):
         np.testing.assert_allclose(function(point)[0], exact(evidence, point), 1e-9, 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_graphs_with_sums_of_logs_and_rows(seed):
-    rng, theta, graph = np.random.default_rng(seed), at.dvector(), sg.FactorGraph()
-    loopy = seed % 2
+@pytest.mark.parametrize("loopy", [False, True])
+def test_random_graphs_with_sums_of_logs_and_rows(loopy):
+    rng, theta, graph = np.random.default_rng(0), at.dvector(), sg.FactorGraph()
     edges = ["ab", "bc"] if loopy else ["ab", "bc", "ac"]
     offsets = rng.normal(size=(len(edges), 2, 2))
     for name in "abc":

@@ -57,6 +57,9 @@ MOVING = {
     "bound of the latent": lambda _: srng.normal(srng.uniform(0, 4 * c) > 1, 1),
     "fine rounding": lambda x: srng.normal(at.floor(100 * (x + c)) / 100, 1),
     "remainder": lambda x: srng.normal((x + c) % 3, 1),
+    "scan": lambda x: srng.normal(
+        aesara.scan(lambda s: s / 2 + (x > c + s), outputs_info=np.float64(0), n_steps=4)[0], 1
+    ),
     "support": lambda x: srng.uniform(0, c * at.exp(x)),
     "truncation": lambda x: sg.truncated(srng.normal(0, 1), lower=c * x),
     "mixture": lambda x: at.switch(srng.bernoulli(0.5), srng.uniform(0, c * x**2), srng.normal()),

@@ -17,10 +17,12 @@ from aeppl_sigma.inference.lattice.target import Target
 from aeppl_sigma.model.laws.base import Law
 from aeppl_sigma.model.laws.mixtures import Mixture
 from aeppl_sigma.model.laws.transformed import Transformed
+from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Apply, Variable
 from aesara.tensor.shape import Shape, Shape_i
 from aesara.tensor.var import TensorVariable
 
@@ -32,24 +34,45 @@ _LEAST_HEIGHT = 1e-3
 
 def steps_in(layout: Layout) -> list[TensorVariable]:
     """The step functions of continuous latents at which the density may jump, on the lattice."""
-    return layout.cached("steps", lambda: [layout.lifter(x).value for x in _steps(layout.core)])
+    core = layout.core
+
+    def lifted() -> list[TensorVariable]:
+        steps = _steps(list(_expressions(core)), {site.latent for site in core.continuous})
+        on_lattice = {site.latent for site in core.sites}
+        return [layout.lifter(x).value for x in steps if core.reads(x) <= on_lattice]
+
+    return layout.cached("steps", lifted)
 
 
-def _steps(core: Core) -> list[TensorVariable]:
-    smooth, on_lattice = {s.latent for s in core.continuous}, {s.latent for s in core.sites}
-    steps = []
-    for node in toposort(list(_expressions(core))):
+def _steps(expressions: list[Variable], smooth: set[Any]) -> list[TensorVariable]:
+    """The parts of `expressions` that turn what varies smoothly into whole numbers."""
+    steps, nodes = [], toposort(expressions)
+    used = {*expressions, *(x for node in nodes for x in node.inputs)}
+    for node in nodes:
         if smooth.isdisjoint(node.inputs) or isinstance(node.op, (Shape, Shape_i)):
             continue
         op = getattr(node.op, "scalar_op", None)
         if isinstance(op, aes.Mod):
             steps.append(at.floor(node.inputs[0] / node.inputs[1]))
+        if isinstance(node.op, Recurrence):
+            steps += _steps_of_scan(node)
         for y in node.outputs:
             if is_real(y) and not isinstance(op, (*_ROUNDINGS, aes.FloorDivide, aes.Sgn)):
                 smooth.add(y)
-            elif isinstance(y, TensorVariable):
+            elif y in used and isinstance(y, TensorVariable):
                 steps.append(y)
-    return [x for x in steps if core.reads(x) <= on_lattice]
+    return steps
+
+
+def _steps_of_scan(node: Apply) -> list[TensorVariable]:
+    """The sum of the steps in the body of a `Recurrence`, as one more carry, if there are any."""
+    op = node.op
+    steps = _steps(op.updates, set(filter(is_real, [*op.carries, *op.operands])))
+    if not steps:
+        return []
+    total = at.add(*(as_float(x).sum() for x in steps))
+    longer = Recurrence(op.length, [total.type(), *op.carries], op.operands, [total, *op.updates])
+    return [longer(as_float(0), *node.inputs)[0]]
 
 
 def _expressions(core: Core) -> Iterator[TensorVariable]:
@@ -119,12 +142,13 @@ def moves_a_jump(target: Target, rows: Arrays, wrt: Sequence[int], seed: int) ->
     left, right, falls = [x[:-1] for x in rows], [x[1:] for x in rows], heights[:-1] > heights[1:]
     near, far = choose(falls, left, right), choose(falls, right, left)
     start = [level(near), level(near) == level(far)]
-    ends = target.backend.iterate(halve, start, [*near, *far], 3 * limits.nmant // 4)
+    rounds = 3 * limits.nmant // 4
+    ends = target.backend.iterate(halve, start, [*near, *far], rounds)
     near, far = ends[: len(rows)], ends[len(rows) :]
 
     a, b = log_density(near), log_density(far)
     top = xp.maximum(a, b)
-    jumps = ~start[1] & (abs(a - b) > 1e-6 + 64 * limits.eps * abs(top))
+    jumps = ~start[1] & (abs(a - b) > 0.5 ** (rounds / 2) + 64 * limits.eps * abs(top))
     jumps &= top > heights.max() + np.log(_LEAST_HEIGHT)
     found = []
     for position in wrt:

@@ -153,11 +153,7 @@ class Target:
     def log_density(self, points: Any) -> Any:
         """One value for each row of `points`."""
         parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
-        return self.backend.xp.concatenate([self._values(x) for x in parts])
-
-    def _values(self, rows: Arrays) -> Any:
-        (values,) = self.call(self.value_program, rows, self.grids)
-        return self.backend.xp.broadcast_to(values, len(rows[0]))
+        return self.backend.xp.concatenate([self.each_row(self.value_program, x)[0] for x in parts])
 
     def value_and_slope(self, points: Any, scales: Any) -> tuple[Any, Any]:
         """The log density and its gradient. `scales` say how far it takes to change by about 1."""
