@@ -68,13 +68,13 @@ class RoundingCheck:
         data = [equation.value.offset for equation in self._conditional.equations]
         found = self._function([*results, *data])(*values)
         with np.errstate(all="ignore"):
-            own, *others = found[: len(results)]
-            allowed = _TOLERANCE + 1e-7 * abs(own)
+            own = np.array(found[: len(results)])
+            allowed = _TOLERANCE + 1e-7 * abs(own[0])
             if variance is not None:  # what the data's own last digits hide does not count
-                own, others = np.sqrt(own), np.sqrt(others)
                 hidden = max(abs(x).max(initial=0) for x in found[len(results) :]) / _SAFE_RATIO
-                allowed = _TOLERANCE * (own + finest) + hidden
-            moves = np.any(abs(np.array(others) - own) > allowed)
+                own = np.sqrt(own)
+                allowed = _TOLERANCE * (own[0] + finest) + hidden
+            moves = np.any(abs(own - own[0]) > allowed)
         if moves:
             names = ", ".join(repr(site.name) for site in self._conditional.sites[:6])
             raise ModelError(
