@@ -61,6 +61,20 @@ def test_narrow_floats_at_a_limit(case, narrow):
         assert_allclose(post.log_evidence, np.log(density(1.5, limit)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("case", ["minimum", "clip", "inflated", "limit by state"])
+def test_floats_that_were_widened(case):
+    c = at.dscalar("c")
+    key, data, density = AT_LIMITS[case](1.5, c)
+    for meant in 0.3, 0.7, 1234.567:
+        rounded = float(np.float32(meant))
+        for limit, datum in (meant, rounded), (rounded, meant):
+            post = sg.infer(realized={key: data(datum)}, inputs={c: limit})
+            expected = sg.infer(realized={key: data(limit)}, inputs={c: limit})
+            assert post.log_evidence == expected.log_evidence
+    post = sg.infer(realized={key: data(float(np.float32(0.7)))}, inputs={c: 0.7})
+    assert_allclose(post.log_evidence, np.log(density(1.5, 0.7)))
+
+
 def test_narrow_data_on_a_grid_or_through_a_transform():
     realized = {
         0.1 * srng.poisson(3, size=2): [np.float32(0.1) * k for k in np.float32([3, 9])],
@@ -88,11 +102,10 @@ def test_other_ways_in():
 
 def test_data_beside_a_limit_stay_uncensored():
     beside = np.nextafter(np.float32(0.7), np.float32(0)), np.float16(0.6997), 0.5 - 1e-9
-    for datum, limit in zip(beside, [0.7, 0.7, 0.5]):
+    for datum, limit in zip([*beside, 0.7 - 1e-9, 1e6], [0.7, 0.7, 0.5, 0.7, 1e6 + 0.01]):
         key = at.minimum(np.float16(0) + srng.normal(), limit)
-        assert_allclose(
-            sg.infer(realized={key: datum}).log_evidence, stats.norm.logpdf(float(datum))
-        )
+        found = sg.infer(realized={key: datum}).log_evidence
+        assert_allclose(found, stats.norm.logpdf(float(datum)), rtol=1e-12)
 
 
 def test_the_value_behind_a_censored_float32():

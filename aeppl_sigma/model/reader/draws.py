@@ -273,8 +273,6 @@ class Draws:
     def snapped(self, law: Law, data: Tensor) -> Tensor:
         """`data`, on the points of `law` that they were rounded from."""
         bits = min(self.bits.get(leaf, FULL) for leaf in leaves([data]))
-        if bits >= np.finfo(data.dtype).bits:
-            return data
 
         def usable(point: Tensor) -> bool:
             return not self.read_by(self.specialiser.adopt(point)) & self.continuous & self.open
