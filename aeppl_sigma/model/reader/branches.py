@@ -124,7 +124,7 @@ class Branches:
         """What `x` has become. Where it is undefined it is NaN, or else raises if it is read."""
         builder, result = self.builder, self.new[x]
         ancestors = {v.owner for v in postorder([x], arguments)}
-        for name, check in (named for node, *named in self._checks if node in ancestors):
+        for _, name, check in (own for own in self._checks if own[0] in ancestors):
             if is_real(result):
                 (holds,) = builder.apply(at.math.All(), [check.holds])
                 result = builder.switch(holds, result, np.nan)
@@ -189,7 +189,9 @@ def _plain_values(shape: Sequence[int]) -> Sequence[Any]:
     """Parameters of this shape, of which most families allow one."""
     if not shape:
         return 1, 2, 0.5
-    return [np.eye(*shape) if len(shape) == 2 else np.full(shape, 1 / max(shape[-1], 1))]
+    return [
+        np.eye(shape[0], shape[1]) if len(shape) == 2 else np.full(shape, 1 / max(shape[-1], 1))
+    ]
 
 
 def _allows(op: RandomVariable, values: Sequence[Any]) -> bool:

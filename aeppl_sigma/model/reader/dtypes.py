@@ -33,7 +33,13 @@ def _is_narrow(x: Variable) -> bool:
 
 
 class ChosenDtypes(dict[Variable, bool]):
-    """For any variable of the user's graph, whether it has a narrow dtype by choice."""
+    """For any variable of the user's graph, whether it has a narrow dtype by choice.
+
+    Attributes
+    ----------
+    undecided
+        Variables that have no say in the dtype of what is computed from them.
+    """
 
     undecided: Container[Variable] = ()
 

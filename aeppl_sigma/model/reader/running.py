@@ -40,7 +40,9 @@ def _tests_truth(node: Apply, position: int) -> bool:
 
 
 def _as_running_any(x: Variable) -> Variable | None:
-    op = maker(x) if getattr(x.type, "dtype", None) == "bool" else None
+    if getattr(x.type, "dtype", None) != "bool":
+        return None
+    op = maker(x)
     if type(op) is CumOp and op.mode == "add":
         return RunningAny(op.axis)(*x.owner.inputs)
     moves = isinstance(op, (*READS, DimShuffle, Reshape))
