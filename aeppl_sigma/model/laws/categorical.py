@@ -6,7 +6,7 @@ from aeppl_sigma.backend.graphs import as_float, constant, rebuild
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.family import REAL, Family
 from aeppl_sigma.model.laws.free import Pair, finite_guess
-from aeppl_sigma.model.laws.links import log_of
+from aeppl_sigma.model.laws.links import log_of, may_round
 from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.laws.special import is_finite, log0, or_impossible, precision
 from aeppl_sigma.ops.pick import pick
@@ -53,7 +53,10 @@ def log_probabilities(p: Tensor) -> Tensor:
     if isinstance(p, Constant):
         with np.errstate(divide="ignore"):
             return constant(np.log(np.where(on_simplex(p).data[..., None], p.data, 0)), p.dtype)
-    return log_of(p, lambda x: log0(at.switch(at.shape_padright(on_simplex(p)), x, 0)))
+    if not may_round(p):
+        return log0(at.switch(at.shape_padright(on_simplex(p)), p, 0))
+    logs = log_of(p, lambda x: at.switch(x >= 0, log0(x), np.inf))  # which spoils the sum
+    return at.switch(at.shape_padright(on_simplex(at.exp(logs))), logs, -np.inf)
 
 
 def _is_last_axis(axis: int | None, ndim: int) -> bool:

@@ -25,7 +25,7 @@ from aeppl_sigma.model.laws.gammas import (
     poisson_like,
     times,
 )
-from aeppl_sigma.model.laws.links import log_outcome, log_pair
+from aeppl_sigma.model.laws.links import log_outcome, log_pair, may_round
 from aeppl_sigma.model.laws.patterns import log_argument
 from aeppl_sigma.model.laws.special import log0, log_subtract, or_impossible, precision, xlogy
 
@@ -34,11 +34,11 @@ import numpy as np
 from aesara.tensor.var import TensorVariable as Tensor
 
 
-def countable(total: Tensor, excused: Any = np.False_) -> Check:
-    """That the total is small enough for the counts that it is split into to be exact."""
+def countable(count: Tensor, excused: Any = np.False_) -> Check:
+    """That a count is small enough to be told from its neighbours."""
     bits = precision().nmant + 1
-    demand = f"floats hold counts exactly only below 2**{bits}, so the total must be below that"
-    return Check((total < 2.0**bits) | excused, demand)
+    demand = f"counts must be below 2**{bits}, since floats do not hold larger ones exactly"
+    return Check((count < 2.0**bits) | excused, demand)
 
 
 class Bernoulli(Family):
@@ -66,6 +66,12 @@ class Bernoulli(Family):
 
 class Trials(Family):
     """Counts of trials. For the last parameter, `_log_density` gets log(p) and log(1 - p)."""
+
+    def __init__(self, *params: Any) -> None:
+        super().__init__(*params)
+        if self.domains["probability"] is CHANCE and may_round(self.params[-1]):
+            # A link that underflows to 0 is valid, and `log_pair` has its log.
+            self.domains = self.domains | {"probability": PROBABILITY}  # type: ignore[misc]
 
     def log_density(self, value: Tensor) -> Tensor:
         params = self._guarded[1]
@@ -141,6 +147,9 @@ class Poisson(Family):
     def _log_density(self, k: Tensor, rate: Tensor) -> Tensor:
         return poisson_like(xlogy(k, rate) - rate - at.gammaln(k + 1), k, rate)
 
+    def data_checks(self, value: Tensor) -> list[Check]:
+        return [*super().data_checks(value), countable(value)]
+
     def _log_tail(self, k: Tensor, upper: bool, rate: Tensor) -> Tensor:
         return log_gamma_tail(k + 1, rate, not upper)
 
@@ -157,6 +166,10 @@ class NegativeBinomial(Trials):
 
     def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
         return log_negative_binomial(k, n, log_p, log_q)
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        n = self.params[0]
+        return [*super().data_checks(value), countable(at.minimum(value, n))]
 
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
         return self._beta_tail(k + 1, n, False) if upper else self._beta_tail(n, k + 1, True)
@@ -217,7 +230,9 @@ class Integers(Family):
     domains = {"lower bound": WHOLE, "upper bound": WHOLE}
 
     def _relations(self, low: Tensor, high: Tensor) -> list[Check]:
-        return [Check(low < high, "the lower bound must be below the upper bound")]
+        size = at.maximum(abs(low), abs(high))
+        ordered = Check(low < high, "the lower bound must be below the upper bound")
+        return [countable(size, 2 * abs(high - low) > size), ordered]
 
     def _bounds(self, low: Tensor, high: Tensor) -> tuple[Any, Any]:
         return low, high - 1

@@ -7,7 +7,6 @@ huge, the saddle-point form takes over: the log mass at the best rate, less a de
 from collections.abc import Callable
 from typing import Any
 
-from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.special import (
     FRACTION_DEPTH,
@@ -18,20 +17,25 @@ from aeppl_sigma.model.laws.special import (
     xlog1my,
     xlogy,
 )
-from aeppl_sigma.ops.fusion.speculation import huge as _threshold
+from aeppl_sigma.ops.fusion.speculation import rarely
 
 import aesara.tensor as at
 from aesara.gradient import disconnected_grad
 from aesara.tensor.var import TensorVariable as Tensor
 
 
-def is_huge(k: Any) -> Any:
+def _threshold() -> float:
+    """About 50,000 in float64, where the direct formula of a log mass loses the tenth decimal."""
+    return float(precision().eps) ** -0.3
+
+
+def is_huge(k: Tensor) -> Tensor:
     """Whether direct formulas fail. Fused code skips what depends on this, until it is true."""
-    return k > _threshold(float_dtype())
+    return rarely(k > _threshold())
 
 
 def _may_be_huge(k: Tensor) -> bool:
-    return (entries := literal(k)) is None or bool(is_huge(entries).any())
+    return (entries := literal(k)) is None or bool((entries > _threshold()).any())
 
 
 def times(k: Tensor, log: Tensor) -> Tensor:
@@ -137,18 +141,18 @@ def log_rising(a: Tensor, k: Any) -> Tensor:
 
 
 def log_beta(a: Tensor, b: Tensor) -> Tensor:
+    direct = at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
     if not (_may_be_huge(a) or _may_be_huge(b)):
-        return at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
-    less = a < b
-    rising = log_rising(at.switch(less, b, a), at.switch(less, a, b))
-    return at.switch(less, at.gammaln(a), at.gammaln(b)) - rising
+        return direct
+    small, large = at.switch(a < b, a, b), at.switch(a < b, b, a)
+    return at.switch(is_huge(large), at.gammaln(small) - log_rising(large, small), direct)
 
 
 def log_binomial(k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
     """The log probability of k successes and m failures."""
-    less = k < m
-    rising = log_rising(at.switch(less, m, k) + 1, at.switch(less, k, m))
-    ways = rising - at.switch(less, at.gammaln(k + 1), at.gammaln(m + 1))
+    few, many = at.switch(k < m, k, m), at.switch(k < m, m, k)
+    direct = at.gammaln(k + m + 1) - at.gammaln(many + 1)
+    ways = at.switch(is_huge(many), log_rising(many + 1, few), direct) - at.gammaln(few + 1)
     return binomial_like(times(k, log_p) + times(m, log_q) + ways, k, m, log_p, log_q)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.patterns import is_scalar
 from aeppl_sigma.model.laws.special import is_finite, log0, precision
+from aeppl_sigma.ops.fusion.speculation import rarely
 
 import aesara.tensor as at
 import numpy as np
@@ -61,8 +62,8 @@ def _exponent(x: Scaled) -> Tensor:
     return as_float(0) if x.exponent is None else x.exponent
 
 
-def _size(x: Scaled) -> Tensor:
-    return at.switch(at.eq(x.factor, 0), -np.inf, _exponent(x))
+def _size(x: Scaled, floor: Any = -np.inf) -> Tensor:
+    return at.switch(at.eq(x.factor, 0), floor, _exponent(x))
 
 
 def _shift(largest: Tensor) -> Tensor:
@@ -80,7 +81,9 @@ def total(*parts: Scaled) -> Scaled:
         return parts[0]
     if all(x.exponent is None for x in parts):
         return Scaled(at.add(*(x.factor for x in parts)))
-    shift = _shift(reduce(at.maximum, map(_size, parts)))
+    # With this floor, the shift is a constant if the exponents are.
+    floor = reduce(at.minimum, map(_exponent, parts))
+    shift = _shift(reduce(at.maximum, (_size(x, floor) for x in parts)))
     return Scaled(at.add(*(_over(x, shift) for x in parts)), shift)
 
 
@@ -92,19 +95,37 @@ def summed(x: Scaled, axis: Any, keepdims: bool = False) -> Scaled:
     return Scaled(*(y.sum(axis, keepdims=keepdims) for y in (_over(x, shift), shift)))
 
 
-def logistic_cdf(t: Tensor) -> Scaled:
-    return Scaled(at.sigmoid(at.switch(t < 0, -t, t)), at.switch(t < 0, t, 0))
+def _remote_exponent() -> float:
+    """About -100 in float64. Seven factors above its exponential do not underflow."""
+    return math.log(precision().tiny) / 7
 
 
-def half_erfc(t: Tensor) -> Scaled:
-    """``erfc(-t) / 2``: the normal distribution function at ``sqrt(2) * t``."""
-    infinite = at.isinf(t)
-    size = at.switch(infinite, 0, at.switch(t < 0, -t, t))
-    tail = Scaled(0.5 * at.erfcx(size), at.switch(infinite, -np.inf, -at.square(size)))
-    return choose(t < 0, tail, Scaled(1 - tail.plain()))
+def rescaled(x: Scaled, where: Tensor | None = None) -> Scaled:
+    """`x`, with its factor moved into the exponent `where` that is positive, or else if tiny."""
+    if where is None:
+        where = rarely((x.factor > 0) & (x.factor < math.exp(_remote_exponent())))
+    log = at.log(at.switch(where, x.factor, 1))
+    return Scaled(at.switch(where, 1, x.factor), _exponent(x) + log)
 
 
-def cauchy_cdf(t: Tensor) -> Scaled:
-    far = abs(t) > 1
-    angle = at.arctan(at.switch(far, -1 / at.switch(far, t, 1), t)) / math.pi
-    return Scaled(angle + at.switch(far, t > 0, as_float(0.5)))
+def logistic_tail(size: Tensor) -> Scaled:
+    remote = rarely((size > -_remote_exponent()) & (size < np.inf))
+    return Scaled(at.switch(remote, 1, at.sigmoid(-size)), at.switch(remote, -size, 0))
+
+
+def normal_tail(size: Tensor) -> Scaled:
+    """``erfc(size) / 2``: the normal tail beyond ``sqrt(2) * size``."""
+    finite = at.switch(at.isinf(size), 0, size)
+    return Scaled(0.5 * at.erfcx(finite), at.switch(at.isinf(size), -np.inf, -at.square(finite)))
+
+
+def cauchy_tail(size: Tensor) -> Scaled:
+    far = size > 1
+    angle = at.arctan(at.switch(far, 1 / at.switch(far, size, 1), size)) / math.pi
+    return Scaled(at.switch(far, angle, 0.5 - angle))
+
+
+def distribution(tail: Callable[[Tensor], Scaled], t: Tensor, below: Any) -> Scaled:
+    """The probability `below` t, or else above it, of a symmetric law with this `tail`."""
+    lesser = tail(at.switch(t < 0, -t, t))
+    return choose(at.eq(t < 0, below), lesser, Scaled(1 - lesser.plain()))

@@ -7,7 +7,8 @@ from typing import Any
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
-from aeppl_sigma.model.laws.links import links_in, with_stable_logs
+from aeppl_sigma.model.laws.family import FAMILIES, NONNEGATIVE, POSITIVE
+from aeppl_sigma.model.laws.links import unfoldable, with_stable_differences, with_stable_logs
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.draws import Draws
 from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step
@@ -30,6 +31,7 @@ from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.slinalg import Cholesky
+from aesara.tensor.special import Softmax
 from aesara.tensor.type import TensorType
 
 _FEW_ENTRIES = 16
@@ -91,9 +93,11 @@ class _Reader:
             Loop: self.loops.read,
             CumOp: self.loops.read_cumulative,
             Cholesky: self._cholesky,
-            Elemwise: self._elemwise,
+            Elemwise: self._unfolded,
+            Softmax: self._unfolded,
         }
-        self.links = links_in(_probabilities(source))
+        self.unfoldable = unfoldable(_probabilities(source))
+        self.stable: dict[Tensor, Tensor] = {}
 
     def read(self) -> Model:
         source, specialiser = self.source, self.specialiser
@@ -106,7 +110,7 @@ class _Reader:
         potentials = specialiser.run(source.flatten(source.potentials), self.new)
         for number, (old, new) in enumerate(zip(source.potentials, potentials)):
             name = old.name or f"potential {number}"
-            terms.append(Term(name, with_stable_logs(self.builder.cast(new, wide("float64")))))
+            terms.append(Term(name, with_stable_logs(self.builder.cast(new, wide("float64")), {})))
         done: dict[Variable, Any] = {}
         model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
         model.translator = Translator(source, model, self.draws, self.new, done)
@@ -140,9 +144,14 @@ class _Reader:
             builder.guards[builder.vector(flags, "bool")] = np.zeros(len(flags), bool)
         return known
 
-    def _elemwise(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]:
-        if node.outputs[0] in self.links and isinstance(inputs[0], Constant):
-            inputs = [inputs[0].copy()]  # folded into a constant, it would lose its complement
+    def _unfolded(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]:
+        kept = [(node.outputs[0], old) in self.unfoldable for old in node.inputs]
+        inputs = [
+            x.copy() if keep and isinstance(x, Constant) else x for x, keep in zip(inputs, kept)
+        ]
+        if any(kept) and isinstance(node.op, Softmax):
+            x = self.builder.cast(inputs[0], wide("float64"))
+            return self.builder.node(node.op, [x], [(x.dtype, self.builder.shape(x))])
         return self.specialiser.general(node, inputs)
 
     def _cholesky(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]:
@@ -162,6 +171,13 @@ class _Reader:
         error = 4 * size * np.finfo(matrix.dtype).eps
         return self.builder.elemwise(at.mul, matrix, 1 + error * np.eye(size))
 
+    def _parameter(self, x: Any, domain: Any) -> Any:
+        """`x`, without rounding a link before a log or, if it must be positive, a difference."""
+        new = with_stable_logs(x, self.stable, relative=True)
+        if domain in (POSITIVE, NONNEGATIVE):
+            new = with_stable_differences(new)
+        return x if new is x else self.specialiser.adopt(new)
+
     def _draw(self, node: Apply, inputs: Sequence[Any]) -> list[Variable]:
         rng, size, _, *params = inputs
         old = node.outputs[1]
@@ -169,6 +185,8 @@ class _Reader:
         size = self.builder.fixed(size, f"The size of {name!r}")
         if node.op.name == "multivariate_normal":
             params[-1] = self._definite(node, params[-1])
+        if family := FAMILIES.get(type(node.op)):
+            params = [self._parameter(*pair) for pair in zip(params, family.domains.values())]
         law, shape = _law_and_shape(self.builder, name, node.op, params, tuple(size.tolist()))
         return [rng, self.builder.cast(self._value(old, name, law, shape), wide(old.dtype))]
 

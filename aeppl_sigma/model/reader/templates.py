@@ -97,8 +97,13 @@ def _template(family: type[Family], types: Sequence[TensorType]) -> Template:
     return _family_template(family, tuple(types), graphs.float_dtype())
 
 
+def _has_plain_checks(law: Law) -> bool:
+    """Whether its family and the types of its parameters decide its checks."""
+    return isinstance(law, Family) and law.domains is type(law).domains
+
+
 def template_of(law: Law) -> Template:
-    if isinstance(law, Family):
+    if isinstance(law, Family) and _has_plain_checks(law):
         return _template(type(law), [param.type for param in law.params])
     return Template(law)
 
@@ -149,7 +154,7 @@ def require_valid(
     """Add the checks of the parameters. They are `loose` if the law may never be selected."""
     for number, (check, pattern) in enumerate(template.checks):
         params, table_only = list(law.params), False
-        if isinstance(law, Family) and len(pattern.used) == 1:
+        if isinstance(law, Family) and _has_plain_checks(law) and len(pattern.used) == 1:
             # A parameter that latents look up is checked in its table, and so at all their states.
             (position,) = pattern.used
             table = _table(builder, params[position], law.param_ndims[position])

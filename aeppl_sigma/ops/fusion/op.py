@@ -1,6 +1,7 @@
 """The Ops that run a program."""
 
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -8,7 +9,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
 from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
-from aeppl_sigma.ops.fusion.speculation import without_huge
+from aeppl_sigma.ops.fusion.speculation import speculating
 from aeppl_sigma.ops.fusion.staging import plan
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -29,22 +30,14 @@ class ProgramOp(KernelOp):
         raise NotImplementedError
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return for_node(ArrayRunner(self.program(node)), node)
+        def runner(program: Program) -> NodeFunction:
+            run = ArrayRunner(program)
+            return run if len(program.outputs) > node.nout else for_node(run, node)
+
+        return speculating(self.program(node), runner)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        program, count = self.program(node), node.nout
-        full, ordinary = _planned(program, kernel), without_huge(program)
-        if ordinary is None:
-            return full
-        quick = _planned(ordinary, kernel)
-
-        def call(*values: Any) -> Any:
-            results = quick(*values)
-            if any(map(bool, results[count:])):
-                return full(*values)
-            return results[:count] if count > 1 else results[0]
-
-        return call
+        return speculating(self.program(node), partial(_planned, kernel=kernel))
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.contract import JaxRunner

@@ -1,67 +1,90 @@
-"""Skip the branches for huge numbers, on the bet that there are none.
+"""Skip the branches for extreme numbers, on the bet that there are none.
 
-A `switch` computes both its branches. So a program that tests ``x > huge()`` is first run as if
-that were false everywhere, and again in full only if it was not.
+A `switch` computes both its branches. So a program with conditions that hold `rarely` is first run
+as if they were false everywhere, and again in full only if one was not.
 """
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
-from aeppl_sigma.ops.fusion.program import Output, Program, needed
+from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.fusion import algebra
+from aeppl_sigma.ops.fusion.algebra import ZERO
+from aeppl_sigma.ops.fusion.program import Output, Program
+from aeppl_sigma.ops.fusion.terms import Term, apply, leaf, number, ordered
 
-import numpy as np
+from aesara.tensor.var import TensorVariable
 
-_ZERO = ("constant", (0.0).hex())
+_MARK = 4321 / 8192
+"""Any number between 0 and 1. A model that compares with it by chance loses only time."""
+
+_FOLDING = ("add", "multiply", "switch", "scale", "shrink")
 
 
-def huge(dtype: str) -> float:
-    """About 50,000 in float64, where the direct formula of a log mass loses the tenth decimal."""
-    return float(np.float32(float(np.finfo(dtype).eps) ** -0.3))
+def rarely(condition: TensorVariable) -> TensorVariable:
+    """The boolean `condition`, marked as false in all ordinary models."""
+    return condition > as_float(_MARK)
+
+
+def speculating(program: Program, runner: Callable[[Program], Any]) -> NodeFunction:
+    """The function that `runner` makes of `program`, which first tries its ordinary form."""
+    full, ordinary, count = runner(program), _ordinary(program), len(program.outputs)
+    if ordinary is None:
+        return full
+    quick = runner(ordinary)
+
+    def call(*values: Any) -> Any:
+        results = quick(*values)
+        if any(map(bool, results[count:])):
+            return full(*values)
+        return results[:count] if count > 1 else results[0]
+
+    return call
 
 
 @lru_cache(maxsize=1024)
-def without_huge(program: Program) -> Program | None:
-    """The program for ordinary numbers, if it differs. Its further outputs count the others."""
-    limit = ("constant", huge(program.dtype).hex())
-    if limit not in program.code:
+def _ordinary(program: Program) -> Program | None:
+    """The program without its rare branches, if any. Further outputs count their cells."""
+    mark = number(_MARK)
+    if ("constant", *mark.detail) not in program.code:
         return None
-    code: list[tuple[Any, ...]] = [_ZERO]
-    new: list[int] = []
-    tests = []
-    for name, *old in program.code:
-        leaf = name in ("input", "constant")
-        step = (name, *(old if leaf else (new[position] for position in old)))
-        same = 0 if step == _ZERO else None if leaf else _shortcut(code, *step)
-        if same is None:
-            same = len(code)
-            code.append(step)
-        if name == "less" and code[step[1]] == limit:
-            inputs = tuple(p for p in needed(code, [same]) if code[p][0] == "input")
-            tests.append(Output(same, "sum", (), inputs))
-            same = 0
-        new.append(same)
+    terms: list[Term] = []
+    tests: dict[Term, None] = {}
+    for name, *arguments in program.code:
+        if name in ("input", "constant"):
+            terms.append(leaf(*arguments) if name == "input" else number(float.fromhex(*arguments)))
+        elif name == "less" and terms[arguments[0]] is mark:
+            tests[apply(name, mark, terms[arguments[1]])] = None
+            terms.append(ZERO)
+        else:
+            terms.append(_folded(name, *(terms[position] for position in arguments)))
+    roots = [*(terms[output.value] for output in program.outputs), *tests]
+    position = {x: i for i, x in enumerate(ordered([*_inputs(terms), *roots]))}
+    code = tuple((x.name, *x.detail, *map(position.get, x.operands)) for x in position)
 
-    def moved(positions: Any) -> Any:
-        return positions and tuple(new[position] for position in positions)
+    def moved(old: Any) -> Any:
+        return old and tuple(position[terms[i]] for i in old)
 
     outputs = [
-        x._replace(
-            value=new[x.value], frame=moved(x.frame), like=moved(x.like), extra=moved(x.extra)
-        )
-        for x in program.outputs
+        Output(position[root], x.reduction, x.labels, *map(moved, (x.frame, x.like, x.extra)))
+        for root, x in zip(roots, program.outputs)
     ]
-    return program._replace(code=tuple(code), outputs=(*outputs, *tests)) if tests else None
+    for test in tests:
+        frame = tuple(position[x] for x in _inputs(ordered([test])))
+        outputs.append(Output(position[test], "sum", (), frame))
+    return program._replace(code=code, outputs=tuple(outputs)) if tests else None
 
 
-def _shortcut(code: list[tuple[Any, ...]], name: str, *operands: int) -> int | None:
-    """The position that has an instruction's value already, given that position 0 holds zero."""
-    a, b = operands[0], operands[-1]
-    if name == "switch":
-        return b if not a or operands[1] == b else None
-    if name in ("add", "subtract") and not b:
-        return a
-    if name == "add" and not a:
-        return b
-    by_constant = name in ("multiply", "divide") and code[b][0] == "constant"
-    finite = by_constant and 0 < abs(float.fromhex(code[b][1])) < np.inf
-    return 0 if not a and (finite or name in ("negative", "scale", "shrink")) else None
+def _inputs(terms: list[Term]) -> list[Term]:
+    return [term for term in terms if term.name == "input"]
+
+
+def _folded(name: str, *operands: Term) -> Term:
+    """An instruction, simplified where operands have become constants."""
+    if name == "subtract" and operands[1] is ZERO:
+        return operands[0]
+    simplify = name in _FOLDING and any(x.value is not None for x in operands)
+    term = (getattr(algebra, name) if simplify else partial(apply, name))(*operands)
+    return ZERO if term.value == 0 else term

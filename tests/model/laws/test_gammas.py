@@ -211,8 +211,22 @@ def test_totals_that_floats_cannot_split_are_refused():
         evidence({at.random.binomial(2**60, 1.0): 2**60 + 1})
 
 
-@pytest.mark.parametrize("rate", [1, 1e40])
-def test_a_posterior_between_two_floats_is_refused(rate):
-    counts = at.random.poisson(rate * at.exp(at.random.normal(0, 30)))
+def test_counts_that_floats_cannot_tell_apart_are_refused():
+    srng = at.random.RandomStream(0)
+    assert_allclose(evidence({srng.integers(0, 2**62): 5}), -62 * np.log(2))
+    for variable, value in [
+        (srng.poisson(1e25), 1e25),
+        (srng.poisson(at.exp(srng.normal(60, 1, size=3))), [1e27] * 3),
+        (srng.negative_binomial(1e25, 0.5), 1e25),
+        (srng.integers(2**60, 2**60 + 1000), 2**60 + 3),
+    ]:
+        with pytest.raises(sg.ModelError, match=r"2\*\*53"):
+            evidence({variable: value})
+
+
+@pytest.mark.parametrize("scale", [1, 1e40])
+def test_a_posterior_between_two_floats_is_refused(scale):
+    huge = at.constant(1e40, dtype="float64")
+    waiting = at.random.gamma(huge, at.exp(at.random.normal(0, 30)) / np.array(scale))
     with pytest.raises(sg.NotConverged, match="narrower"):
-        evidence({counts: 1e40})
+        evidence({waiting: 1e40})

@@ -14,6 +14,7 @@ import aesara.tensor as at
 import mpmath as mp
 import numpy as np
 import pytest
+from aesara.ifelse import ifelse
 from aesara.tensor.special import Softmax
 from numpy.testing import assert_allclose
 
@@ -112,16 +113,68 @@ def test_each_family_of_trials(t):
         (srng.multinomial(3, pair), [2, 1], 3 * exact * (1 - exact) ** 2),
         (srng.bernoulli(pair[srng.bernoulli(0.5, size=2)] * p), [1, 1], (exact / 2) ** 2),
         (srng.bernoulli(probit(at, at.constant(t, dtype="float64"))), 0, 1 - exact),
+        (srng.geometric(p), 3, exact * (1 - exact) ** 2),
+        (at.minimum(srng.geometric(p), 3), 3, (1 - exact) ** 2),
+        (srng.negative_binomial(2, p), 1, 2 * exact**2 * (1 - exact)),
     ]
-    if t > -30:
-        cases += [
-            (srng.geometric(p), 3, exact * (1 - exact) ** 2),
-            (at.minimum(srng.geometric(p), 3), 3, (1 - exact) ** 2),
-            (srng.negative_binomial(2, p), 1, 2 * exact**2 * (1 - exact)),
-        ]
     for variable, value, truth in cases:
         inputs = {eta: t} if eta in leaves([variable]) else {}
         assert_allclose(evidence(variable, value, inputs=inputs), float(mp.log(truth)), rtol=1e-10)
+
+
+def shares(v):
+    return at.exp(v) / (1 + at.exp(v).sum())
+
+
+def fixed(value):
+    return at.constant(value, dtype="float64")
+
+
+FAR, TINY = 1.1285884059538324e-19, np.exp(-45)  # the normal tail beyond 9, and a share
+# Each is a probability of v = [9, 9, 0], and its complement.
+COMPLEMENTS = {
+    "maximum": (lambda v: at.maximum(probit(at, v[0]), 0.1), FAR),
+    "minimum": (lambda v: at.minimum(1, probit(at, v[0])), FAR),
+    "ifelse": (lambda v: ifelse(v[0] > 0, probit(at, v[0]), probit(at, -v[0])), FAR),
+    "sqrt": (lambda v: at.sqrt(probit(at, v[0])), FAR / 2),
+    "abs": (lambda v: 1 - abs(probit(at, v[0]) - 1), FAR),
+    "mean": (lambda v: probit(at, v[:2]).mean(), FAR),
+    "long mixture": (lambda v: sum(probit(at, v[0] + 10 * k) for k in range(8)) / 8, FAR / 8),
+    "matrix product": (lambda v: at.dot(np.full((2, 2), 0.5), probit(at, v[:2, None]))[0, 0], FAR),
+    "cumprod": (lambda v: at.cumprod(probit(at, v))[1], 2 * FAR),
+    "cumsum": (lambda v: at.cumsum(Softmax(0)(5 * v))[1], TINY / 2),
+    "normalised": (lambda v: (w := v[1:] ** 20 + 1) / w.sum(), 9.0**-20),
+    "baseline": (lambda v: shares(5 * v).sum(), TINY / 2),
+    "gammainc": (lambda v: at.gammainc(2, 5 * v[0]), 46 * TINY),
+    "betainc": (lambda v: at.betainc(1, 20, v[0] / 10), 1e-20),
+    "log": (lambda v: at.exp(2 * at.log(probit(at, v[0]))), 2 * FAR),
+    "constant ratio": (lambda v: fixed(1e20) / (fixed(1e20) + 3), 3e-20),
+    "constant softmax": (lambda v: Softmax(0)(fixed([45, 0]))[0], TINY),
+    "constant power": (lambda v: (1 - fixed(1e-20)) ** 3, 3e-20),
+}
+
+
+@pytest.mark.parametrize("name", COMPLEMENTS)
+def test_complements_through_other_ops(name):
+    v, (spelling, complement) = at.dvector(), COMPLEMENTS[name]
+    p = spelling(v)
+    inputs = {v: [9.0, 9, 0]} if v in leaves([p]) else {}
+    found = evidence(at.random.bernoulli(p[0] if p.ndim else p), 0, inputs=inputs)
+    assert_allclose(found, np.log(complement), rtol=1e-12)
+
+
+def test_complements_within_rates_and_shapes():
+    srng, t = at.random.RandomStream(0), at.dscalar()
+    p = probit(at, t)
+    cases = [
+        (srng.poisson(100 * (probit(at, t + 10) - p)), 1, 100 * FAR),
+        (srng.poisson(-at.log(1 - p)), 0, FAR),
+        (srng.poisson(-at.log(p)), 1, FAR),
+        (srng.beta(3 * p, 3 * (1 - p)), 0.5, 1.5 * FAR),
+        (srng.betabinom(1, 3 * p, 3 * (1 - p)), 0, FAR),
+    ]
+    for variable, value, truth in cases:
+        assert_allclose(evidence(variable, value, inputs={t: 9.0}), np.log(truth), rtol=1e-12)
 
 
 @pytest.mark.parametrize("spelling", ["diff", "slices", "stack", "infinite cuts"])
