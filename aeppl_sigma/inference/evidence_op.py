@@ -72,7 +72,8 @@ class Evidence(KernelOp):
     def L_op(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         if any(not isinstance(x.type, DisconnectedType) for x in cotangents[1:]):
             return self.grad(inputs, cotangents)
-        real, gradients = [i for i, x in enumerate(inputs) if "float" in x.dtype], {}
+        real = [i for i, x in enumerate(inputs) if "float" in x.dtype]
+        gradients: dict[int, Variable] = {}
         for fixed in (False, True):  # so that nothing is spent on the gradients in constant data
             wrt = tuple(i for i in real if isinstance(inputs[i], Constant) == fixed)
             gradients |= zip(wrt, Evidence(self.integrand, wrt).make_node(*inputs).outputs[1:])
