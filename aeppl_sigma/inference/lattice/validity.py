@@ -90,7 +90,7 @@ class Validity:
         self._weigh(values, [(self._owners[check].name, check) for check in faults])
 
     def check_solution(self, solver: Solver, solution: Solution) -> None:
-        """The same for the faults at a few rows within the posterior's bulk."""
+        """After `check`, the same for new faults at a few rows within the posterior's bulk."""
         target, rows, log_weights = solver.target, solution.rows, solution.log_weights
         chosen = np.zeros(1, int)
         if target.layout.dimension:
@@ -101,7 +101,10 @@ class Validity:
         faults: dict[Check, Any] = {}
         for chunk in target.chunks(len(chosen)):
             faults |= self.faults_on(target, target.with_proposals(rows.points[chosen[chunk]]))
-        self.check_faults(solver.values, faults)
+        found = self.screen.suspects(solver.values) if faults else []
+        weighed = {(name, check.demand) for name, check in found}
+        missed = [c for c in faults if (self._owners[c].name, c.demand) not in weighed]
+        self.check_faults(solver.values, missed)
 
     @cached_property
     def _owners(self) -> dict[Check, Site | Term]:
