@@ -149,8 +149,8 @@ class Integral:
             elif attempt.value > -np.inf and attempt.sparse:
                 shared = self._refined(shared, 4, layout)
             else:
-                faults = self.validity.faults_on(attempt.target, attempt.rows)
-                self.validity.check_faults(values, faults)
+                failing = self.validity.faults_on(attempt.target, attempt.rows)
+                self.validity.check_faults(values, failing)
                 return attempt.results()
 
     def _allowed_gap(self, factor: int, layout: Layout) -> float:

@@ -127,7 +127,7 @@ class Validity:
         """For the checks that read particles or windows, at how many cells of a row each fails."""
         core, spans, counts = layout.core, self._design.spans(self._design.discrete), {}
         watched = {site for site in core.sites if site not in spans or not spans[site].whole}
-        closed = [site.latent for each in core.conditionals for site in each.sites]
+        closed: list[Any] = [site.latent for each in core.conditionals for site in each.sites]
         examples = {x: constant(core.model.examples.value(x), x.dtype) for x in closed}
         for check, owner in self._owners.items() if watched else ():
             parents = {core.site_of[latent] for latent in core.reads(check.holds)}
