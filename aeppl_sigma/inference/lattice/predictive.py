@@ -49,7 +49,7 @@ class Predictive:
         # For each entry, its column in `densities`. The entries of a vector share one.
         event, densities = np.full(values.size, -1), [np.empty((self.count, 0))]
         sites = self.sites_of(data)
-        if any(isinstance(site.law, Noiseless) for site in sites):
+        if any(isinstance(site.law, Noiseless) or self._is_circular(site, data) for site in sites):
             raise _no_pointwise_likelihood(name)
         for site in sites:
             origin, fresh = self._origin(site, data), self._fresh(site)
@@ -71,6 +71,11 @@ class Predictive:
             densities.append(density)
         event_ndim = max((site.law.event_ndim for site in sites), default=0)
         return _by_event(values, predicted, np.concatenate(densities, 1), event, event_ndim)
+
+    def _is_circular(self, site: Site, data: TensorVariable) -> bool:
+        """Whether its parameters descend from its own uncensored value, so that it has no law."""
+        parts = (s for s in self.answers.core.ancestors(*site.law.params) if not s.checked)
+        return site.time_axis is None and any(data in leaves(s.law.params) for s in parts)
 
     def _at(self, expression: TensorVariable, changes: Draws | None = None) -> np.ndarray:
         (found,) = self.answers.evaluate(self.draws | (changes or {}), [expression])
