@@ -20,6 +20,7 @@ from aesara.raise_op import CheckAndRaise
 from aesara.tensor import nlinalg, slinalg
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.math import Dot
 from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
 from aesara.tensor.subtensor import IncSubtensor, Subtensor
 
@@ -173,6 +174,11 @@ def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
     if order == sorted(order):
         return lambda x: x[index]
     return lambda x: x.transpose(order)[index]
+
+
+@numpy_function.register
+def _dot(op: Dot, node: Apply) -> NodeFunction:
+    return np.dot if node.outputs[0].ndim else lambda x, y: np.asarray(np.dot(x, y))
 
 
 @numpy_function.register

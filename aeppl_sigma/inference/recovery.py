@@ -114,7 +114,7 @@ def _all_at_once(
     def design_at(draw: int) -> Design:
         with _in_draw(draw):
             resolution = first_resolution(method)
-            return specialised.checked_design(values_at(draw), method, resolution, varying)
+            return specialised.checked_plan(values_at(draw), method, resolution, varying)[0]
 
     try:
         design = design_at(0)

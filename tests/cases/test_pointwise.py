@@ -77,6 +77,13 @@ def test_a_key_without_a_pointwise_likelihood_is_refused(form):
     assert "mu" in data.posterior and "y" not in data.posterior
 
 
+def test_a_key_whose_parameters_descend_from_its_own_threshold_is_refused():
+    p = srng.beta(2, 2)
+    post = sg.infer(realized={named(srng.bernoulli(p) + (p > 0.5)): 1}, seed=0)
+    with pytest.raises(sg.ModelError, match="no pointwise log-likelihood"):
+        post.to_arviz()
+
+
 def test_names_that_arviz_cannot_hold():
     a, b = srng.normal(name="a/b"), srng.normal(name="draw")
     realized = {srng.normal(a + b, name="y/n"): 0.5}

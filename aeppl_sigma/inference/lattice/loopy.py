@@ -85,7 +85,7 @@ class LoopyPosterior(SourcePosterior):
         """The beliefs, for the current reading."""
         specialised, values, method = self.guarded.specialised, self.guarded.values, self._method
         if specialised not in self._runs:
-            design = specialised.checked_design(values, method, (0, 0))
+            design, _ = specialised.checked_plan(values, method, (0, 0))
             rng = np.random.default_rng(self._seed)
             result = Propagated(design, values, method, rng, self._device, self._progress)
             if result.beliefs.log_partition[0] == -np.inf:

@@ -60,11 +60,10 @@ class ModelPosterior(SourcePosterior):
         """Those of the current reading."""
         specialised, values, method = self.guarded.specialised, self.guarded.values, self._method
         if specialised not in self._solved:
-            design = specialised.checked_design(values, method, first_resolution(method))
+            design, validity = specialised.checked_plan(values, method, first_resolution(method))
             with progress_bar("particles", enabled=self._progress) as advance:
                 solver = Solver(design, values, method, Host(self._device), self._seed, advance)
                 solution = solver.solve()
-            _, validity = specialised.plan(values, method, first_resolution(method))
             validity.check_solution(solver, solution)
             self._solved = {specialised: Answers(solver, solution, specialised.forward)}
         return self._solved[specialised]

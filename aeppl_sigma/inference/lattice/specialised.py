@@ -65,16 +65,16 @@ class Specialised:
         checks = [(name, check) for name, check in self.model.checks if not check.singular]
         replace(self.model, checks=checks).validate(values)
 
-    def checked_design(
+    def checked_plan(
         self,
         values: Sequence[Any],
         method: Method,
         resolution: tuple[int, int],
         varying: Sequence[Variable] = (),
-    ) -> Design:
-        """The design for `method`, once `values` have passed every check."""
+    ) -> tuple[Design, Validity]:
+        """As `plan`, once `values` have passed every check."""
         if not self._designs:
             self.check_inputs(values)
         design, validity = self.plan(values, method, resolution, varying)
         validity.check(values)
-        return design
+        return design, validity

@@ -92,6 +92,8 @@ class Validity:
     def check_solution(self, solver: Solver, solution: Solution) -> None:
         """After `check`, the same for new faults at a few rows within the posterior's bulk."""
         target, rows, log_weights = solver.target, solution.rows, solution.log_weights
+        if not target.layout.cached("faults", lambda: self._fault_counts(target.layout)):
+            return
         chosen = np.zeros(1, int)
         if target.layout.dimension:
             bulk = rows.log_proposal[log_weights > log_weights.max() - 10].min()
