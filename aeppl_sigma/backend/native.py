@@ -76,14 +76,20 @@ def load_kernel(source: str | Path) -> ModuleType | None:
             path = SOURCES / source
             command = _command(compiler)
             library = _library_path(path, command)
-            found = (
-                _import(folder / library.name) for folder in (library.parent, *read_only_caches)
-            )
-            module = next(filter(None, found), None)
+            for folder in (library.parent, *read_only_caches):
+                with suppress(ImportError):
+                    module = module or _import(folder / library.name)
             if module is None and not _may_compile.get():
                 return None
-            if module is None and _build(path, command, library):
-                module = _import(library)
+            try:
+                module = module or _import(_build(path, command, library))
+            except ImportError as error:
+                warnings.warn(
+                    f"{compiler} could not build {path.name}, so its slower NumPy form is used:\n"
+                    + str(error)[:4000],
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
         _modules[key] = module
     return _modules[key]
 
@@ -137,22 +143,19 @@ def _library_path(source: Path, command: list[str]) -> Path:
     return Path(aesara.config.compiledir) / f"aeppl_sigma_{source.stem}_{digest}.so"
 
 
-def _import(library: Path) -> ModuleType | None:
+def _import(library: Path) -> ModuleType:
     global _thread_pool
     spec = importlib.util.spec_from_file_location(library.stem, library)
     if spec is None or not os.path.exists(library):
-        return None
-    try:
-        module = importlib.util.module_from_spec(spec)
-    except ImportError:
-        return None
+        raise ImportError(f"{library} is missing")
+    module = importlib.util.module_from_spec(spec)
     with _importing:
         shared = [_thread_pool] if _thread_pool else [thread_count(), blas_thread_counter()]
         _thread_pool = module.share_threads(*shared)
     return module
 
 
-def _build(source: Path, command: list[str], library: Path) -> bool:
+def _build(source: Path, command: list[str], library: Path) -> Path:
     """Compile to a private name and rename, so that no process ever sees half a library."""
     handle, draft = tempfile.mkstemp(".part", library.stem, library.parent)
     os.close(handle)
@@ -164,15 +167,9 @@ def _build(source: Path, command: list[str], library: Path) -> bool:
             if run.returncode == 0:
                 os.chmod(draft, 0o755)
                 os.replace(draft, library)
-                return True
+                return library
             if b"native" not in run.stderr:
                 break
     finally:
         Path(draft).unlink(missing_ok=True)
-    warnings.warn(
-        f"{command[0]} could not build {source.name}, so its slower NumPy form is used:\n"
-        + run.stderr.decode(errors="replace")[:4000],
-        RuntimeWarning,
-        stacklevel=3,
-    )
-    return False
+    raise ImportError(run.stderr.decode(errors="replace"))

@@ -135,12 +135,15 @@ def test_a_compiler_that_is_turned_off_or_missing(compiler):
 
 
 @needs_compiler
-def test_no_waiting_when_asked_and_a_warning_when_the_build_fails(tmp_path):
+@pytest.mark.parametrize(
+    "code", ["#error not_today", "extern int not_today; [[gnu::used]] int* x = &not_today;"]
+)
+def test_no_waiting_when_asked_and_a_warning_when_the_build_fails(tmp_path, code):
     source = tmp_path / "broken.cpp"
-    source.write_text("#error not today")
+    source.write_text(code)
     with native.compiling(False):
         assert native.load_kernel(source) is None
-    with pytest.warns(RuntimeWarning, match="not today"):
+    with pytest.warns(RuntimeWarning, match="not_today"):
         assert native.load_kernel(source) is None
 
 
