@@ -6,7 +6,7 @@ The `numpy` module stays as it is: Aesara's modules get a copy that has the name
 import copy
 import re
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from aeppl_sigma.backend.patching import lending, patch
@@ -41,6 +41,8 @@ def _wrapping(convert: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
 class _Casts:
     def __getitem__(self, dtype: Any) -> Any:
+        if isinstance(getattr(dtype, "dtype", None), str):  # one of Aesara's types
+            dtype = dtype.dtype
         return lambda x: np.asarray(x).astype(dtype)
 
 
@@ -87,6 +89,14 @@ def _types_and_variables_as_dtypes(module: Any) -> Iterator[None]:
     base.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
 
 
+@patch("gradient")
+def _zero_gradients(module: Any) -> Iterator[None]:
+    """These Ops pass a variable as a dtype, and NumPy 2.3 does not yet ask ``__numpy_dtype__``."""
+    yield
+    for op in (module.ZeroGrad, module.ConsiderConstant):
+        op.grad = lambda self, inputs, gradients: [g.zeros_like() for g in gradients]
+
+
 def _strong(x: Any) -> Any:
     """NumPy 2 narrows a Python number to the dtype beside it, so that 0.1 == float32(0.1)."""
     return np.asarray(x)[()] if type(x) in (int, float) else x
@@ -125,6 +135,16 @@ def _generators_compare_by_state(module: Any) -> Iterator[None]:
     module.RandomGeneratorType.values_eq = staticmethod(
         lambda *pair: equal(*(x if isinstance(x, dict) else x.bit_generator.state for x in pair))
     )
+
+
+@patch("link.jax.dispatch.random")
+def _generators_give_jax_their_state(module: Any) -> Iterator[None]:
+    yield
+
+    @module.jax_typify.register(np.random.Generator)
+    def typify(generator: np.random.Generator, **options: Any) -> Any:
+        as_before = SimpleNamespace(__getstate__=lambda: generator.bit_generator.state)
+        return module.jax_typify_Generator(as_before, **options)
 
 
 # Aesara's C still speaks of Python 2, through a header that NumPy no longer fills.

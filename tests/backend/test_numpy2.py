@@ -56,6 +56,15 @@ def test_gradients_through_indices_scans_and_inverse_functions():
     assert_allclose(aesara.function([x], aesara.grad(cost, x))([2, 3]), [1.2, 0.4 + 0.1**0.5])
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="Aesara is not patched")
+def test_gradients_need_no_variable_to_pass_for_a_dtype(monkeypatch):
+    for base in (aesara.graph.Variable, aesara.graph.Type):
+        monkeypatch.delattr(base, "__numpy_dtype__")  # as NumPy 2.3 ignores it
+    x = at.dscalar()
+    gradient = aesara.grad(at.arcsinh(x) + aesara.gradient.zero_grad(x), x)
+    assert_allclose(aesara.function([x], gradient, mode="FAST_COMPILE")(3), 0.1**0.5)
+
+
 def test_joint_logprob():
     srng = at.random.RandomStream(0)
     scale = srng.exponential(0.7)
@@ -74,6 +83,20 @@ def test_a_draw_advances_its_generator_only_through_an_update():
     moving = aesara.function([], draw, updates={rng: draw.owner.outputs[0]}, mode="FAST_COMPILE")
     assert_array_equal([moving(), moving()], expected)
     assert not rng.type.values_eq(rng.get_value(), generator)
+
+
+@pytest.mark.filterwarnings("ignore:The RandomType SharedVariables")
+def test_jax_mode_draws_from_the_state_of_a_generator():
+    pytest.importorskip("jax")
+    import aeppl_sigma.backend.jax_linker  # noqa: F401  (it leaves JAX's precision alone)
+
+    def two_draws(seed):
+        draw = at.random.RandomStream(seed).normal(dtype="float32")
+        function = aesara.function([], draw, mode="JAX")
+        return float(function()), float(function())
+
+    first, second = two_draws(0)
+    assert first != second and two_draws(0) == (first, second) != two_draws(1)
 
 
 def test_the_inverse_of_unique_is_flat():
