@@ -147,6 +147,15 @@ def _generators_give_jax_their_state(module: Any) -> Iterator[None]:
         return module.jax_typify_Generator(as_before, **options)
 
 
+@patch("compile.debugmode")
+def _no_itemset(module: Any) -> Iterator[None]:
+    """DebugMode overwrites a 0-d array with this removed method. It replaces any other scalar."""
+    yield
+    module.isinstance = lambda x, kinds: (
+        isinstance(x, kinds) and (kinds != (np.ndarray, np.memmap) or x.ndim > 0)
+    )
+
+
 # Aesara's C still speaks of Python 2, through a header that NumPy no longer fills.
 _C_PREFIX = """
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION

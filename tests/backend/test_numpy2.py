@@ -99,6 +99,14 @@ def test_jax_mode_draws_from_the_state_of_a_generator():
     assert first != second and two_draws(0) == (first, second) != two_draws(1)
 
 
+def test_debug_mode_updates_a_scalar_in_place():
+    total = aesara.shared(np.array(0.1))
+    with aesara.config.change_flags(cxx=""):
+        step = aesara.function([], updates={total: total * 2}, mode="DebugMode")
+    step(), step()
+    assert total.get_value() == 0.4
+
+
 def test_the_inverse_of_unique_is_flat():
     x = at.dmatrix()
     _, inverse = at.extra_ops.unique(x, return_inverse=True)
