@@ -68,6 +68,29 @@ def _python_scan(module: Any) -> Iterator[None]:
     yield
 
 
+@patch("link.c.op")
+def _python_form_where_c_fails(module: Any) -> Iterator[None]:
+    """Users' own Ops may hold C for NumPy 1, and `BatchedDot` does not link without a BLAS."""
+    yield
+    from aesara.link.c import cmodule
+
+    make_c_thunk = module.COp.make_c_thunk
+
+    def tried(op: Any, *args: Any, **options: Any) -> Any:
+        try:
+            return make_c_thunk(op, *args, **options)
+        except (cmodule.CompileError, ImportError) as error:
+            if isinstance(op, (module._NoPythonCOp, module._NoPythonExternalCOp)):
+                raise
+            raise NotImplementedError(str(error)) from error
+
+    def quiet_print(*parts: Any, **options: Any) -> None:
+        if options or "You can find the C code" not in str(parts):
+            print(*parts, **options)
+
+    module.COp.make_c_thunk, cmodule.print = tried, quiet_print
+
+
 @patch("link.utils")
 def _others_excepthook(module: Any) -> Iterator[None]:
     hook = sys.excepthook

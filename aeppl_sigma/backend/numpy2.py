@@ -204,26 +204,3 @@ def _no_map_iterator(module: Any) -> Iterator[None]:
         raise NotImplementedError
 
     module.AdvancedIncSubtensor1.c_code = c_code
-
-
-@patch("link.c.op")
-def _python_form_where_c_fails(module: Any) -> Iterator[None]:
-    """Users' own Ops may hold C for NumPy 1 too."""
-    yield
-    from aesara.link.c import cmodule
-
-    make_c_thunk = module.COp.make_c_thunk
-
-    def tried(op: Any, *args: Any, **options: Any) -> Any:
-        try:
-            return make_c_thunk(op, *args, **options)
-        except cmodule.CompileError as error:
-            if isinstance(op, (module._NoPythonCOp, module._NoPythonExternalCOp)):
-                raise
-            raise NotImplementedError(str(error)) from error
-
-    def quiet_print(*parts: Any, **options: Any) -> None:
-        if options or "You can find the C code" not in str(parts):
-            print(*parts, **options)
-
-    module.COp.make_c_thunk, cmodule.print = tried, quiet_print

@@ -139,5 +139,7 @@ class Double(COp):
 
 def test_an_op_whose_c_no_longer_builds_uses_its_python_form(capfd):
     x = at.dmatrix()
-    assert_array_equal(aesara.function([x], Double()(x))(X), 2 * X)
+    doubled, products = aesara.function([x], [Double()(x), at.batched_dot(x, x)])(X)
+    assert_array_equal(doubled, 2 * X)
+    assert_allclose(products, (X * X).sum(1))
     assert capfd.readouterr() == ("", "")
