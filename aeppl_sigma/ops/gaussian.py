@@ -14,6 +14,7 @@ from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.gaussian_arrays import Arrays, Goal, Staged
 from aeppl_sigma.ops.gaussian_plan import Compression, Placed, Plan, Rows, compression
+from aeppl_sigma.ops.gaussian_scales import Scales
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -24,18 +25,19 @@ Solve = Callable[[Goal, Plan, Any, Placed, Any, Any, Any], Any]
 """(goal, plan, fixed, probes, their fixed, varying, given) to a matrix, with the batch first."""
 
 _CHUNK_CELLS = 1 << 21
+_NUMPY = Arrays()
 
 
 class System:
     """Rows, and the plans that were made for them."""
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows = rows
+    def __init__(self, rows: Rows, scales: Scales | None = None) -> None:
+        self.rows, self.scales = rows, scales
         self._plans: dict[Rows | None, tuple[Plan, Placed]] = {}
         self._latest: tuple[np.ndarray, np.ndarray] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.rows,)
+        return type(self), (self.rows, self.scales)
 
     @cached_property
     def _compression(self) -> Compression | None:
@@ -57,9 +59,9 @@ class System:
             self._plans[probes] = plan, placed
         return self._plans[probes]
 
-    def _compressed(self, solve: Solve, xp: Any, fixed: Any) -> Any:
+    def _compressed(self, solve: Solve, arrays: Arrays, fixed: Any) -> Any:
         """The fixed values of the planned rows. Particles and samplers ask again and again."""
-        short, latest = self._compression, self._latest
+        short, latest, xp = self._compression, self._latest, arrays.xp
         if short is None:
             return fixed
         if xp is np and latest is not None and np.array_equal(latest[0], fixed):
@@ -74,7 +76,7 @@ class System:
     def solve(
         self,
         solve: Solve,
-        xp: Any,
+        arrays: Arrays,
         goal: Goal,
         fixed: Any,
         varying: Any,
@@ -83,13 +85,22 @@ class System:
         probe_fixed: Any = None,
     ) -> Any:
         """`goal` for each row of the matrix `varying`, through any form of the kernel."""
+        scales, undivided = self.scales, varying
+        if scales and goal != Goal.VARYING_GRADIENT:
+            varying = scales.divided(varying)
         if goal == Goal.FIXED_GRADIENT and self._compression:
             plan = self._uncompressed
             return solve(goal, plan, fixed, plan.rows, fixed, varying, given)
-        fixed, (plan, placed) = self._compressed(solve, xp, fixed), self.plan(probes)
+        fixed, (plan, placed) = self._compressed(solve, arrays, fixed), self.plan(probes)
         probe_fixed = fixed if probes is None else probe_fixed
         given = varying[:, :1] if given is None else given
-        return solve(goal, plan, fixed, placed, probe_fixed, varying, given)
+        run = partial(solve, goal, plan, fixed, placed, probe_fixed)
+        if scales and goal == Goal.VARYING_GRADIENT:
+            return scales.gradient(arrays, run, varying, given)
+        if scales and goal == Goal.LOG_INTEGRAL:
+            logs = arrays.xp.log(undivided.take(scales.sds, 1)) @ scales.counts
+            return run(varying, given) - logs[:, None]
+        return run(varying, given)
 
 
 def _native_solve(kernel: ModuleType, goal: Goal, plan: Plan, *arguments: Any) -> np.ndarray:
@@ -97,7 +108,7 @@ def _native_solve(kernel: ModuleType, goal: Goal, plan: Plan, *arguments: Any) -
 
 
 def _numpy_solver() -> Solve:
-    staged = cache(lambda plan: Staged(plan, Arrays()))
+    staged = cache(lambda plan: Staged(plan, _NUMPY))
 
     def solve(
         goal: Goal, plan: Plan, fixed: Any, probes: Placed, own: Any, varying: Any, given: Any
@@ -128,13 +139,13 @@ class GaussianOp(KernelOp):
     def __str__(self) -> str:
         return f"{type(self).__name__}{{{self.system.rows.n} unknowns}}"
 
-    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
-        """The result, for any form of the kernel and its array module."""
+    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+        """The result, for any form of the kernel and its `arrays`."""
         raise NotImplementedError
 
     def _form(self, solve: Solve, node: Apply) -> NodeFunction:
         dtype = node.outputs[0].dtype
-        return lambda *values: np.asarray(self.compute(solve, np, *values), dtype)
+        return lambda *values: np.asarray(self.compute(solve, _NUMPY, *values), dtype)
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         return self._form(_numpy_solver(), node)
@@ -164,9 +175,9 @@ class LogIntegral(GaussianOp):
     def make_node(self, fixed: Any, varying: Any) -> Apply:
         return self._apply([fixed, varying], varying.type.shape[:-1])
 
-    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying = values
-        result = self.system.solve(solve, xp, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
+        result = self.system.solve(solve, arrays, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
         return result.reshape(varying.shape[:-1]) + self.system.rows.n * np.log(2 * np.pi) / 2
 
     def gradients(self) -> list["LogIntegralGradient"]:
@@ -191,10 +202,10 @@ class LogIntegralGradient(GaussianOp):
         like = fixed if self.goal == Goal.FIXED_GRADIENT else varying
         return self._apply([fixed, varying, weights], like.type.shape)
 
-    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying, weights = values
-        weights = xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
-        result = self.system.solve(solve, xp, self.goal, fixed, _matrix(varying), weights)
+        weights = arrays.xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
+        result = self.system.solve(solve, arrays, self.goal, fixed, _matrix(varying), weights)
         return result.sum(0) if self.goal == Goal.FIXED_GRADIENT else result.reshape(varying.shape)
 
 
@@ -215,10 +226,10 @@ class RowMoments(GaussianOp):
         shape = (*varying.type.shape[:-1], 2, len(self.probes))
         return self._apply([fixed, varying, probe_fixed], shape)
 
-    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
+    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying, own = values
         result = self.system.solve(
-            solve, xp, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
+            solve, arrays, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
         )
         return result.reshape(*varying.shape[:-1], 2, len(self.probes))
 
@@ -234,5 +245,5 @@ class Draws(GaussianOp):
     def make_node(self, fixed: Any, varying: Any, noise: Any) -> Apply:
         return self._apply([fixed, varying, noise], noise.type.shape)
 
-    def compute(self, solve: Solve, xp: Any, *values: Any) -> Any:
-        return self.system.solve(solve, xp, Goal.DRAWS, *values)
+    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+        return self.system.solve(solve, arrays, Goal.DRAWS, *values)

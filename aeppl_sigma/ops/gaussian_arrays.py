@@ -47,6 +47,12 @@ class Arrays:
             state = step(i, state)
         return state
 
+    def until_none(self, step: Callable[[Any], Any], state: Any) -> Any:
+        """`state` after as many steps as it takes for its first array to be all false."""
+        while state[0].any():
+            state = step(state)
+        return state
+
 
 def triangularize(arrays: Arrays, block: Any, height: int) -> tuple[Any, Any]:
     """The first `height` rows of R, for each matrix of `block`: (count, rows, width, batch).

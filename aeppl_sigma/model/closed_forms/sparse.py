@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -19,6 +20,7 @@ from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.model.vectorize import batch_rule
 from aeppl_sigma.ops.gaussian import Draws, GaussianOp, LogIntegral, RowMoments, System
 from aeppl_sigma.ops.gaussian_plan import Rows, offsets
+from aeppl_sigma.ops.gaussian_scales import Scales
 
 import numpy as np
 from aesara.graph.basic import Apply, Constant
@@ -67,11 +69,12 @@ class _Entries:
     def __init__(self, n: int, separate: Separator, varying: _Vector) -> None:
         self.n, self.separate, self.varying = n, separate, varying
         self._fixed = _Vector()
+        self.divisors: list[tuple[np.ndarray, int]] = []
         self._tables: list[list[np.ndarray]] = [[np.zeros(0, np.int64)] * 3]
         self._lengths = [np.zeros(0, np.int64)]
 
-    def add(self, x: Affine, mask: np.ndarray | bool = True) -> None:
-        """Append a row for each element of `x` where `mask` is true."""
+    def add(self, x: Affine, mask: np.ndarray | bool = True, sd: int = 0) -> None:
+        """Append a row for each element of `x` in `mask`, divided by the factor at `sd`."""
         if x.cells > MAX_CELLS:
             raise TooLarge(
                 f"A normal mean has {x.cells:,} terms in latents, and the limit is {MAX_CELLS:,}. "
@@ -81,7 +84,7 @@ class _Entries:
             np.full((1,) * (x.ndim + 1), self.n), tn.shuffled(x.offset, [*range(x.ndim), "x"])
         )
         found = [
-            [np.broadcast_to(a, (*x.shape, piece.terms)) for a in self._term(piece, *product)]
+            [np.broadcast_to(a, (*x.shape, piece.terms)) for a in self._term(piece, sd, *product)]
             for piece in (*x.pieces, constant)
             for product in self.separate(piece.weights)
         ]
@@ -90,10 +93,11 @@ class _Entries:
         used = (columns != ABSENT) & mask[..., None]
         self._lengths.append(used.sum(-1)[mask].ravel())
         self._tables.append([array[used] for array in (columns, varying, fixed)])
+        self.divisors.append((self._tables[-1][1], sd))
 
-    def _term(self, piece: Piece, scalars: tuple, tensor: Tensor) -> list[np.ndarray]:
+    def _term(self, piece: Piece, sd: int, scalars: tuple, tensor: Tensor) -> list[np.ndarray]:
         """The columns, and the positions of the fixed and of the varying factors."""
-        key = frozenset(Counter(scalars).items())
+        key = (sd, frozenset(Counter(scalars).items())) if sd or scalars else "one"
         shape, columns = tn.shape_of(tensor), piece.columns
         if self.separate.structure.reads(tensor):
             scaled = self.varying.positions(
@@ -102,7 +106,7 @@ class _Entries:
             return [columns, np.zeros((), np.int64), scaled]
         if isinstance(tensor, Constant):
             columns = np.where(tensor.data == 0, ABSENT, columns)
-        factor = self.varying.positions(key or "one", lambda: _product(scalars), ())
+        factor = self.varying.positions(key, lambda: _product(scalars), ())
         return [columns, self._fixed.positions(tensor, lambda: tensor, shape), factor]
 
     def finish(self) -> tuple[Rows, Tensor]:
@@ -130,11 +134,28 @@ class SparseSystem:
         entries = _Entries(self.n, self._separate, self._varying)
         self._constants = []
         for equation in equations:
+            sd, equation = self._split_sd(equation)
             residual, constant = equation.whitened()
-            entries.add(residual, equation.mask)
+            entries.add(residual, equation.mask, sd)
             self._constants.append(constant)
         rows, self.fixed = entries.finish()
-        self.system, self.varying = System(rows), self._varying.tensor()
+        self.varying = self._varying.tensor()
+        divisors, counts = np.zeros((2, tn.size_of(self.varying)), np.int64)
+        for equation, (factors, sd) in zip(equations, entries.divisors):
+            divisors[factors] = sd
+            counts[sd] += equation.mask.sum() if sd else 0
+        self.system = System(rows, Scales(divisors, counts) if counts.any() else None)
+
+    def _split_sd(self, equation: Equation) -> tuple[int, Equation]:
+        """The position of a scalar factor of the noise, or 0, and the equation without it."""
+        (scalars, rest), *others = self._separate(equation.noise)
+        plain = scalars and not others and isinstance(rest, Constant) and np.all(rest.data > 0)
+        # A latent's sd is explored in its log, where the rounding does no harm.
+        latent = self._separate.structure.reads(equation.noise)
+        if not plain or latent or equation.is_vector or equation.is_noiseless:
+            return 0, equation
+        sd = self._varying.positions(("sd", scalars), lambda: _product(scalars), ())
+        return int(sd), replace(equation, noise=rest)
 
     def log_terms(self) -> list[Tensor]:
         """Tensors whose entries add up to the log of the integral over the unknowns."""

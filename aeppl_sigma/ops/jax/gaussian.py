@@ -28,6 +28,9 @@ class JaxArrays(Arrays):
     def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         return jax.lax.fori_loop(0, count, step, state) if count else state
 
+    def until_none(self, step: Callable[[Any], Any], state: Any) -> Any:
+        return jax.lax.while_loop(lambda state: state[0].any(), step, state)
+
 
 def _solve(
     goal: Goal, plan: Plan, fixed: Any, probes: Placed, own: Any, varying: Any, given: Any
@@ -45,7 +48,7 @@ def _solve(
 
 
 def _plain_form(op: GaussianOp, dtype: str) -> Callable[..., Any]:
-    return lambda *values: op.compute(_solve, jnp, *values).astype(dtype)
+    return lambda *values: op.compute(_solve, JaxArrays(), *map(jnp.asarray, values)).astype(dtype)
 
 
 def jax_form(op: GaussianOp, node: Any) -> Callable[..., Any]:

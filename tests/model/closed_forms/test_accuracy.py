@@ -390,3 +390,24 @@ def test_affine_functions_without_a_density_are_refused():
         sg.infer(realized={y: [1.0, 1]}, inputs={a: 1.0})
     with pytest.raises(sg.ModelError, match="closed form"):
         sg.infer(realized={x.sum(): 1.0}, method=sg.Lattice())
+
+
+@pytest.mark.parametrize(("centred", "mode"), [(False, "fast_compile"), (True, "JAX")])
+def test_the_gradient_in_a_variance_component_near_zero(centred, mode):
+    normal, variances = Symbolic().normal, at.dvector()
+    groups, data = np.arange(40) % 8, np.random.default_rng(0).normal(size=40)
+    mean, (between, within) = normal(0, 10), (at.sqrt(variances[i]) for i in (0, 1))
+    effects = normal(mean, between, size=8) if centred else mean + normal(0, between, size=8)
+    value = sg.log_evidence(realized={normal(effects[groups], within): data})
+    if mode == "JAX":
+        pytest.importorskip("jax")
+    else:
+        mode = aesara.Mode("py", mode)
+    gradient = aesara.function([variances], aesara.grad(value, variances), mode=mode)
+
+    parts = np.array([groups[:, None] == groups, np.eye(40)])
+    # The second variance is near its peak, where its derivative is small for another reason.
+    for point in ([small, data.var(ddof=1)] for small in (1, 1e-8, 1e-14, 1e-40)):
+        precision = np.linalg.inv(100 + np.tensordot(point, parts, 1))
+        score = np.outer(precision @ data, precision @ data) - precision
+        assert_allclose(gradient(point), (score * parts).sum((1, 2)) / 2, rtol=1e-4, atol=1e-9)
