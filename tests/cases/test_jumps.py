@@ -53,6 +53,7 @@ def test_steps_that_move_without_a_jump_or_without_weight():
 
 MOVING = {
     "threshold": lambda x: srng.normal(at.switch(x > c, 1, 0), 1),
+    "complements": lambda x: srng.normal(2.0 * (x > c) - (x <= c), 1),
     "plate": lambda _: srng.normal(srng.normal(0, 1, size=4) > c, 1),
     "bound of the latent": lambda _: srng.normal(srng.uniform(0, 4 * c) > 1, 1),
     "fine rounding": lambda x: srng.normal(at.floor(100 * (x + c)) / 100, 1),

@@ -4,7 +4,7 @@ A gradient that is taken particle by particle misses the mass that crosses a jum
 must not move across one, and an input that moves the jump itself has no gradient here.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
@@ -70,9 +70,14 @@ def _steps_of_scan(node: Apply) -> list[TensorVariable]:
     steps = _steps(op.updates, set(filter(is_real, [*op.carries, *op.operands])))
     if not steps:
         return []
-    total = at.add(*(as_float(x).sum() for x in steps))
+    total = _level(as_float(x).sum() for x in steps)
     longer = Recurrence(op.length, [total.type(), *op.carries], op.operands, [total, *op.updates])
     return [longer(as_float(0), *node.inputs)[0]]
+
+
+def _level(steps: Iterable[TensorVariable]) -> TensorVariable:
+    """Their sum with unequal weights, so that ``x > c`` and ``x <= c`` do not cancel."""
+    return at.add(*(x * as_float(np.sqrt(np.pi + i)) for i, x in enumerate(steps)))
 
 
 def _expressions(core: Core) -> Iterator[TensorVariable]:
@@ -116,7 +121,7 @@ def moves_a_jump(target: Target, rows: Arrays, wrt: Sequence[int], seed: int) ->
     if not steps:
         return [False] * len(wrt)
     sums = (as_float(x).sum(list(range(1, x.ndim))) for x in steps)
-    program = target.program(("steps", wrt), lambda: [at.add(*sums)])
+    program = target.program(("steps", wrt), lambda: [_level(sums)])
 
     def level(rows: Arrays, on: Target = target) -> Any:
         """A number for each row, which changes when a particle crosses a step."""
