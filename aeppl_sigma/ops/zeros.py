@@ -13,7 +13,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from aeppl_sigma.backend.building import building
-from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.gradients import NoDerivative, gradient, is_real
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, rebuild, replace
 from aeppl_sigma.backend.numpy_ops import NodeFunction
@@ -29,6 +29,7 @@ from aeppl_sigma.ops.probabilities import (
     scalar_op_of,
     under_guard,
 )
+from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -36,8 +37,10 @@ import numpy as np
 from aesara.compile.mode import optdb
 from aesara.gradient import DisconnectedType, NullTypeGradError
 from aesara.graph.basic import Apply, Constant, Variable
+from aesara.graph.op import HasInnerGraph
 from aesara.graph.rewriting.basic import in2out, node_rewriter
 from aesara.raise_op import CheckAndRaise
+from aesara.scalar.math import Erfcinv, Erfinv, GammaLn
 from aesara.tensor.random.type import RandomType
 from aesara.tensor.xlogx import XlogY0
 
@@ -45,13 +48,17 @@ _LOGS = dict.fromkeys([aes.Log, aes.Log1p, aes.Log1mexp, XlogY0], math.e)
 _LOGS |= {aes.Log2: 2, aes.Log10: 10}
 """The Ops that take a log of their last input, and its base."""
 
+_POLES = (GammaLn, aes.ArcTanh, Erfinv, Erfcinv, HasInnerGraph, Recurrence)
+"""Other Ops that may act as a log. A derivative through their infinities is refused."""
+
 _STEP = 10
 """By how many nats ε is varied."""
 
 _found = CheckAndRaise(
     NoDerivative,
     "The derivative at a probability or rate of exactly zero is out of reach: it is near "
-    "overflow, or that of a fractional power. Evaluate it slightly above zero.",
+    "overflow, that of a fractional power, or passes through a scan or a special function in "
+    "place of a log. Evaluate it slightly above zero.",
 )
 _flat = CheckAndRaise(
     NoDerivative, "There is no second derivative at a probability or rate of exactly zero."
@@ -77,7 +84,7 @@ def completed(
 ) -> list[Variable]:
     """The ordinary `gradients` of the sum of ``seed * value``, plus what passes through zeros."""
     limit = _Limit(value, wrt)
-    if not limit.logs:
+    if not (limit.logs or limit.poles):
         return list(gradients)
     parts = ThroughZeros(limit).make_node(limit.count(), seed, *limit.inputs[1:]).outputs
     return [a + _found(b, ~at.isnan(b).any()) for a, b in zip(gradients, parts)]
@@ -86,7 +93,7 @@ def completed(
 def one_sided(value: Variable) -> Variable:
     """`value`, whose gradient under ``aesara.grad`` is true at probabilities of zero."""
     roots = [x for x in leaves([value]) if not isinstance(x, Constant)]
-    arguments = dict.fromkeys(node.inputs[-1] for node in _Limit(value, roots).logs)
+    arguments = dict.fromkeys(_Limit(value, roots).arguments)
     return OneSided()(value, *arguments) if arguments else value
 
 
@@ -132,7 +139,26 @@ def _streams(node: Apply) -> bool:
 
 
 def _guards(node: Apply) -> bool:
-    return is_guarded(node) or under_guard(node.outputs[0]) is not None
+    x = node.outputs[0]
+    return is_guarded(node) or under_guard(x) is not None or _log_of_power(x) is not None
+
+
+def _may_hide_a_pole(node: Apply) -> bool:
+    """Whether it chooses by another test than the value itself, as a density's formula does."""
+    if not isinstance(scalar_op_of(node.outputs[0]), aes.Switch):
+        return is_guarded(node)
+    test, value, _ = node.inputs
+    return test.owner is None or value not in test.owner.inputs
+
+
+def _log_of_power(x: Variable) -> tuple[Variable, Variable] | None:
+    """`p` and `k`, if `x` is ``log(p ** k)`` and k > 1, which a factor may yet undo."""
+    power = x.owner.inputs[0] if isinstance(scalar_op_of(x), aes.Log) else x
+    if power is x or not isinstance(scalar_op_of(power), (aes.Pow, aes.Sqr)):
+        return None
+    p, k = (*power.owner.inputs, as_float(2))[:2]
+    known = all(isinstance(leaf, Constant) for leaf in leaves([k]))
+    return (p, k) if known and np.all(value_of(k) > 1) else None
 
 
 class _Limit:
@@ -142,6 +168,10 @@ class _Limit:
     ----------
     logs
         The nodes that take the log of what depends on `wrt`, and may be zero.
+    poles
+        The outputs of other nodes that may turn what depends on `wrt` into an infinity.
+    arguments
+        What the logs read, and the inputs from which the poles are computed.
     operands
         What each node is computed from, parents first. That includes what is not among its inputs:
         the table that a chain computes as it goes, and the plain log that a guard stands for.
@@ -158,16 +188,26 @@ class _Limit:
             elif (p := under_guard(node.outputs[0])) is not None:
                 operands = [at.log(p), *node.inputs]
                 self.operands[operands[0].owner] = [p]
+            elif power := _log_of_power(node.outputs[0]):
+                operands = [at.log(power[0]) * power[1], *node.inputs]
+                self.operands |= {x: x.inputs for x in toposort(operands[:1], set(power))}
             self.operands[node] = operands
         varying = _reading(self.operands, wrt)
         # Behind a guard there is only the same log again, on a harmless argument.
         live, self.logs = {value}, []
+        bare, self.poles = {value}, []
         for node in reversed(self.operands):
+            if not (bare.isdisjoint(node.outputs) or _may_hide_a_pole(node)):
+                bare.update(node.inputs)
+                if isinstance(scalar_op_of(node.outputs[0]) or node.op, _POLES):
+                    self.poles += [y for y in node.outputs if y in varying and is_real(y)]
             if not live.isdisjoint(node.outputs):
                 live.update(self.operands[node][: 1 if _guards(node) else None])
                 x = node.inputs[-1] if type(scalar_op_of(node.outputs[0])) in _LOGS else None
                 if x in varying and is_real(x) and not is_positive(x):
                     self.logs.append(node)
+        sources = [x for x in leaves(self.poles) if x in varying and is_real(x)]
+        self.arguments = [*(node.inputs[-1] for node in self.logs), *sources]
 
     @cached_property
     def zeros(self) -> list[Variable]:
@@ -179,7 +219,17 @@ class _Limit:
         """A cheap number that is 0 only if no zero can move: ``mask * p`` needs a zero in `p`."""
         probabilities = [_probability(node, node.inputs[-1]) for node in self.logs]
         varying = _reading(self.operands, [*self.wrt, *probabilities])
-        return _count_zeros(factors_of(probabilities, varying, set(self.wrt)))
+        factors = factors_of(probabilities, varying, set(self.wrt))
+        return _count_zeros([*factors, *(~at.isinf(y) for y in self.poles)])
+
+    def _leaves_a_pole(self, x: Variable) -> Variable:
+        """Whether a small change of `x`, up or down, makes one of the infinities finite."""
+        step = as_float(np.finfo(float_dtype()).eps ** 0.5) * (1 + abs(x))
+        changes = [constant(False)]
+        for other in (x + step, x - step) if is_real(x) else ():
+            nudged = replace(self.poles, {x: other.astype(x.dtype)})
+            changes += [(at.isinf(a) & (abs(b) < np.inf)).any() for a, b in zip(self.poles, nudged)]
+        return at.stack(changes).any()
 
     @cached_property
     def inputs(self) -> list[Variable]:
@@ -208,7 +258,7 @@ class _Limit:
 
     def moves(self) -> tuple[list[Variable], list[Variable]]:
         """The graph of whether `wrt` moves any zero."""
-        return self.inputs, [_any_nonzero(self.motion)]
+        return self.inputs, [_any_nonzero([*self.motion, *map(self._leaves_a_pole, self.wrt)])]
 
     def gradients(self) -> tuple[list[Variable], list[Variable]]:
         """The graph of the gradients. It takes `inputs`, and then `wrt` a second time."""
@@ -226,11 +276,14 @@ class _Limit:
         wrong = abs(found - other) > digits * (abs(found) + digits)  # a limit does not depend on ε
         # Where a zero moves infinitely fast, as ``sqrt(p)`` does, its higher powers count too.
         wrong |= at.isinf(self.motion[self.wrt.index(x)]) & ~at.isinf(found)
+        wrong |= self._leaves_a_pole(x)
         if x.owner:
             # Aesara takes the gradient on from here, and may multiply it by the zeros of a mask.
             factors = factors_of([x], _reading(self.operands, self.inputs))
             wrong &= _count_zeros(factors) > 0
             roots = [y for y in factors if isinstance(scalar_op_of(y), aes.Sqrt)]
+            powers = [y for y in factors if isinstance(scalar_op_of(y), aes.Pow)]
+            roots += [at.switch(y.owner.inputs[1] < 1, y, 1) for y in powers]
             wrong |= (_count_zeros(roots) > 0) & at.eq(x, 0) & at.eq(found, 0)
         return at.switch(wrong, np.nan, found).astype(found.dtype)
 
@@ -254,7 +307,7 @@ class _Limit:
                     tangent /= as_float(math.log(_LOGS[type(node.op.scalar_op)]))
                     results = [at.switch(zero, at.mul(tangent, *operands[:-1]), results[0])]
                 new.update(zip(node.outputs, results))
-        return [new[self.value] for new in graphs.values()]
+        return [new.get(self.value, self.value) for new in graphs.values()]
 
 
 def _first_order(node: Apply, twins: list[list[Variable]]) -> list[list[Variable]]:

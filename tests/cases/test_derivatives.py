@@ -219,11 +219,27 @@ def test_a_derivative_near_overflow_is_refused_in_a_model():
 
 
 @pytest.mark.parametrize(
-    "log", [at.log(p) + 600, at.log(p) / 2, at.log(p**2) / 2, 2 * at.log(at.sqrt(p))], ids=str
+    "log",
+    [at.log(p) + 600, at.log(p) / 2, at.log(p**2) / 2, 2 * at.log(at.sqrt(p)), 2 * at.log(p**0.5)],
+    ids=str,
 )
 def test_a_derivative_that_is_out_of_reach_is_refused(log):
     with pytest.raises(sg.NoDerivative, match="out of reach"):
         gradient_at(sg.log_evidence(plate_graph(log)), p, 0)
+
+
+@pytest.mark.parametrize("log", [-at.gammaln(p), 2 * at.arctanh(p - 1)], ids=["gammaln", "arctanh"])
+def test_a_function_that_stands_for_a_log_is_refused_at_its_pole(log):
+    potential = at.stack([log, 0.0])[srng.bernoulli(0.5)]
+    for value in (sg.log_evidence(plate_graph(log)), sg.log_evidence(potentials=[potential])):
+        assert gradient_at(value, p, 0.1) > 0
+        with pytest.raises(sg.NoDerivative, match="out of reach"):
+            gradient_at(value, p, 0)
+
+
+def test_the_root_of_a_square_at_zero():
+    potential = at.stack([at.log(p**2) / 2, 0.0])[srng.bernoulli(0.5)]
+    assert gradient_at(sg.log_evidence(potentials=[potential]), p, 0) == pytest.approx(1)
 
 
 def test_a_masked_entry_of_a_table_may_be_favoured_by_any_amount():
