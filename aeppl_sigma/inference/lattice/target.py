@@ -195,7 +195,7 @@ class Target:
 
     def gradient_program(self, inputs: tuple[int, ...], fixed_particles: bool) -> Any:
         """Given a weight for each row: the weighted gradient of the values in some inputs."""
-        layout, weights = self.layout, placeholder((None,))
+        layout, weights = self.layout, self.layout.cached("by row", lambda: placeholder((None,)))
         wrt = [layout.core.model.inputs[position] for position in inputs]
         moving = [] if fixed_particles else layout.locals
 
@@ -218,7 +218,7 @@ class Target:
 
     def opening_program(self, inputs: tuple[int, ...]) -> Any:
         """Given a log scale for each row of density zero: the gradient of their scaled sum."""
-        layout, log_scales = self.layout, placeholder((None,))
+        layout, log_scales = self.layout, self.layout.cached("by row", lambda: placeholder((None,)))
         wrt = [layout.core.model.inputs[position] for position in inputs]
 
         def outputs() -> list[TensorVariable]:
