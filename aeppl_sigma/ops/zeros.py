@@ -56,7 +56,7 @@ _STEP = 10
 
 _found = CheckAndRaise(
     NoDerivative,
-    "The derivative at a probability or rate of exactly zero is out of reach: it is near "
+    "The derivative at a probability or rate of exactly zero is out of reach: it is beside an "
     "overflow, that of a fractional power, or passes through a scan or a special function in "
     "place of a log. Evaluate it slightly above zero.",
 )
@@ -268,12 +268,19 @@ class _Limit:
         values = self._with_epsilon(dict(zip(self.logs, moving)))
         seed = at.switch(self.value > -np.inf, self.seed, 0)
         found, others = (gradient({value: seed}, copies) for value in values)
-        return [*self.inputs, *copies], list(map(self._judged, self.wrt, found, others))
+        overflows = _any_nonzero(list(map(_is_capped, found, others)))
+        return [*self.inputs, *copies], [
+            self._judged(*parts, overflows) for parts in zip(self.wrt, found, others)
+        ]
 
-    def _judged(self, x: Variable, found: Variable, other: Variable) -> Variable:
+    def _judged(self, x: Variable, found: Variable, other: Variable, overflows: Any) -> Variable:
         """The gradient `found` in `x`, but NaN where it is not the limit that is sought."""
         digits = np.finfo(float_dtype()).eps ** 0.25
-        wrong = abs(found - other) > digits * (abs(found) + digits)  # a limit does not depend on ε
+        # A limit does not depend on ε. Beside an overflow, a small result may be a crushed one.
+        negligible = at.switch(overflows, as_float(0), as_float(digits))
+        wrong = (abs(found - other) > digits * (abs(found) + negligible)) & ~_is_capped(
+            found, other
+        )
         # Where a zero moves infinitely fast, as ``sqrt(p)`` does, its higher powers count too.
         wrong |= at.isinf(self.motion[self.wrt.index(x)]) & ~at.isinf(found)
         wrong |= self._leaves_a_pole(x)
@@ -308,6 +315,12 @@ class _Limit:
                     results = [at.switch(zero, at.mul(tangent, *operands[:-1]), results[0])]
                 new.update(zip(node.outputs, results))
         return [new.get(self.value, self.value) for new in graphs.values()]
+
+
+def _is_capped(found: Variable, other: Variable) -> Variable:
+    """Where a derivative is so large that ε holds all the weight, and so it goes as 1 / ε."""
+    digits = as_float(np.finfo(float_dtype()).eps ** 0.5)
+    return abs(found - other * as_float(math.exp(_STEP))) < digits * abs(found)
 
 
 def _first_order(node: Apply, twins: list[list[Variable]]) -> list[list[Variable]]:
