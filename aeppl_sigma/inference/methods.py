@@ -27,7 +27,7 @@ class Method:
     Parameters
     ----------
     memory : int, optional
-        The bytes that a plan may use. The default is half of the machine's.
+        The bytes that a plan may use. The default is half of what the process may.
     """
 
     memory: int | None = field(default=None, kw_only=True)

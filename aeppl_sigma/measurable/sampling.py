@@ -288,12 +288,10 @@ class LogDensity:
 
     def jax(self) -> Callable[[Any], Any]:
         """The log density as a plain JAX function of the vector, for `grad`, `jit` and `vmap`."""
-        from aeppl_sigma.backend.jax_linker import match_precision
         from aeppl_sigma.ops.jax.tracing import in_any_mode, jax_function
 
         import jax
 
-        match_precision()
         value = jax_function([self._x], [self._value_alone])
         both = in_any_mode(jax_function([self._x], [self._value, self._gradient]))
 

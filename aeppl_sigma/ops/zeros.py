@@ -206,6 +206,8 @@ class _Limit:
                 x = node.inputs[-1] if type(scalar_op_of(node.outputs[0])) in _LOGS else None
                 if x in varying and is_real(x) and not is_positive(x):
                     self.logs.append(node)
+                    if isinstance(scalar_op_of(x), (aes.TrueDivide, aes.Reciprocal)):
+                        self.poles += [x] * (node.outputs[0] in bare)  # as in ``-log(1 / p)``
         sources = [x for x in leaves(self.poles) if x in varying and is_real(x)]
         self.arguments = [*(node.inputs[-1] for node in self.logs), *sources]
 

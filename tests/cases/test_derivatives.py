@@ -228,7 +228,11 @@ def test_a_derivative_that_is_out_of_reach_is_refused(log):
         gradient_at(sg.log_evidence(plate_graph(log)), p, 0)
 
 
-@pytest.mark.parametrize("log", [-at.gammaln(p), 2 * at.arctanh(p - 1)], ids=["gammaln", "arctanh"])
+@pytest.mark.parametrize(
+    "log",
+    [-at.gammaln(p), 2 * at.arctanh(p - 1), -at.log(1 / p)],
+    ids=["gammaln", "arctanh", "inverse"],
+)
 def test_a_function_that_stands_for_a_log_is_refused_at_its_pole(log):
     potential = at.stack([log, 0.0])[srng.bernoulli(0.5)]
     for value in (sg.log_evidence(plate_graph(log)), sg.log_evidence(potentials=[potential])):
