@@ -30,10 +30,12 @@ from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.math import Dot, Prod, Sum
 from aesara.tensor.shape import Reshape, SpecifyShape
 from aesara.tensor.special import LogSoftmax, Softmax
+from aesara.tensor.subtensor import Subtensor, get_idx_list
 from aesara.tensor.var import TensorConstant
 from aesara.tensor.var import TensorVariable as Tensor
 
 _MAX_DEPTH = 40
+_CLASSES = range(1, 101)  # the lengths of an axis that is read entry by entry
 _SHALLOW = 5  # the risk of a difference of two complements; a recurrence soon has more
 
 # Each of these Ops of t is ``offset + scale * cdf(stretch * t)``, for the law with this tail.
@@ -99,6 +101,31 @@ def _shares_of(x: Tensor) -> Sum | None:
     top, bottom = x.owner.inputs
     kept = top.sum(total.owner.op.axis, keepdims=True) if total.owner.inputs[0] is top else None
     return total.owner.op if kept is not None and kept.owner.op == scalar_maker(bottom) else None
+
+
+def _cuts(x: Tensor) -> dict[int, Any]:
+    if not isinstance(scalar_maker(x), Subtensor) or None in map(literal, x.owner.inputs[1:]):
+        return {}
+    index = get_idx_list(list(map(literal, x.owner.inputs)), x.owner.op.idx_list)
+    return {axis: i for axis, i in enumerate(index) if i != slice(None)}
+
+
+def _entries(x: Tensor, axis: int, depth: int = 5) -> list[Tensor]:
+    """`x` along `axis`, from the arrays that were cut, joined or subtracted, so that they meet."""
+    op, length = scalar_maker(x), x.type.shape[axis]
+    if isinstance(x, Constant) or isinstance(op, MakeVector):
+        return x.owner.inputs if op else list(map(as_float, np.moveaxis(x.data, axis, 0)))
+    parts = x.owner.inputs[_followed(x)] if isinstance(op, (Join, aes.Sub, Subtensor)) else []
+    if depth and parts and all(v.ndim == x.ndim and v.type.shape[axis] in _CLASSES for v in parts):
+        below = [_entries(v, axis, depth - 1) for v in parts]
+        if isinstance(op, Join) and sum(map(len, below)) == length:
+            return [entry for part in below for entry in part]
+        if isinstance(op, aes.Sub) and len(below[0]) == len(below[1]):
+            return list(map(at.sub, *below))
+        if list(_cuts(x)) == [axis]:
+            return below[0][_cuts(x)[axis]]
+    cut = (x[(slice(None),) * axis + (k,)] for k in range(length))
+    return list(cut) if length > 1 else [x.dimshuffle([a for a in range(x.ndim) if a != axis])]
 
 
 def _respelled(x: Tensor, op: Any) -> Tensor | None:
@@ -216,6 +243,18 @@ class _Reader:
             return pl.plus({(): value_of(shuffled(data))})
         op = scalar_maker(x) if self._depth < _MAX_DEPTH and "float" in x.dtype else None
         inputs = x.owner.inputs if op else []
+        if isinstance(op, (Sum, Subtensor, DimShuffle)) and self.risk(x) > 1:
+            y, cuts = inputs[0], _cuts(x)
+            kept = tuple(a for a in range(y.ndim) if a not in _cuts(y))
+            if isinstance(op, Sum) and isinstance(scalar_maker(y), (Join, MakeVector, aes.Sub)):
+                cuts = {op.axis[0] if op.axis else 0: slice(None)}  # an ordinal's classes telescope
+            elif isinstance(op, DimShuffle) and op.new_order == kept:
+                cuts = dict.fromkeys(_cuts(y), 0)
+            if len(cuts) == 1 == y.ndim - x.ndim and y.type.shape[axis := min(cuts)] in _CLASSES:
+                terms = list(map(as_float, _entries(y, axis)))
+                new = reduce(at.add, terms) if isinstance(op, Sum) else terms[cuts[axis]]
+                if self._original(new) is not x and len(pl.atoms_of(self.read(new, order))) <= 2:
+                    return self.read(new, order)
         if isinstance(op, DimShuffle):
             return self.read(inputs[0], tuple(a if a == "x" else op.new_order[a] for a in order))
         if isinstance(op, (Alloc, SpecifyShape)) and inputs[0].ndim == x.ndim:

@@ -200,6 +200,24 @@ def test_ordinal_regression(spelling):
     assert_allclose(found, float(truth), rtol=1e-11)
 
 
+@pytest.mark.parametrize("last", ["sum", "one by one"])
+@pytest.mark.parametrize("spelling", ["diff", "slices", "stack"])
+def test_an_ordinal_whose_last_class_is_the_rest(spelling, last):
+    eta, cuts = at.dvector(), np.array([-1.0, 0.5, 2])
+    below = probit(at, cuts - eta[:, None])
+    if spelling == "diff":
+        p = at.diff(at.concatenate([at.zeros((3, 1)), below], 1))
+    elif spelling == "slices":
+        p = at.concatenate([below[:, :1], below[:, 1:] - below[:, :-1]], -1)
+    else:
+        a, b, c = (probit(at, cut - eta) for cut in cuts)
+        p = at.stack([a, b - a, c - b], -1)
+    rest = 1 - p.sum(-1) if last == "sum" else 1 - p[:, 0] - p[:, 1] - p[:, -1]
+    y, points = at.random.categorical(at.concatenate([p, rest[:, None]], 1)), [-41.0, 0.25, 43.0]
+    truth = sum(mp.log(probit(EXACT, mp.mpf(point - 2))) for point in points)
+    assert_allclose(evidence(y, [3, 3, 3], inputs={eta: points}), float(truth), rtol=1e-11)
+
+
 def test_logs_in_a_potential():
     t, w = at.dscalar(), at.dscalar()
     cases = [
