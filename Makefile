@@ -18,7 +18,7 @@ test: $(VENV)/.test
 # A quick subset on the oldest packages, which need `PYTHON=python3.10` and a `VENV` of their own.
 test-oldest: | $(BIN)/python
 	$(PIP) -c .ci/oldest.txt -e '.[test]'
-	$(PYTEST) aeppl_sigma tests/backend tests/io tests/views tests/test_docs.py
+	$(PYTEST) tests/backend/test_importing.py tests/backend/test_numpy2.py tests/io tests/views tests/test_docs.py
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -55,7 +55,7 @@ vars(_numpy1).update(
     array=_wrapping(np.array),
     asarray=_wrapping(np.asarray),
     cast=_Casts(),
-    core=vars(np)["_core"],
+    core=getattr(np, "_core", None),
     obj2sctype=_scalar_type,
     sctype2char=lambda dtype: np.dtype(dtype).char,
     unique=_unique,
