@@ -8,6 +8,8 @@ import aesara
 import aesara.tensor as at
 import numpy as np
 import pytest
+from aeppl.logprob import _logprob
+from aesara.tensor.random.op import RandomVariable
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
@@ -391,3 +393,43 @@ def test_a_sampler_sees_no_density_where_a_state_is_invalid(srng):
     jax = pytest.importorskip("jax")
     points = np.array([[1, 2], [1, -2.0]])
     assert_allclose(jax.vmap(target.jax())(points), [target([1, 2]), -np.inf])
+
+
+@both_ways
+def test_an_index_may_be_out_of_range_in_states_without_weight(srng, evidence):
+    means = np.array([0.5, 1.0, 2.0])
+    n, k = srng.binomial(5, 0.6, name="n"), srng.categorical([0.2, 0.3, 0.5, 0])
+    table, caught = at.as_tensor(means), srng.binomial(n, 0.4)
+    left, each = srng.normal(table[n - caught], 1), stats.norm.pdf(0.3, means)
+    weights = stats.binom.pmf([3, 4, 5], 5, 0.6) * stats.binom.pmf(3, [3, 4, 5], 0.4)
+    assert_allclose(evidence(realized={caught: 3, left: 0.3}), np.log(weights @ each))
+    found = evidence(realized={srng.normal(table[k], 1): 0.3})
+    assert_allclose(found, np.log(each @ [0.2, 0.3, 0.5]))
+    weights = stats.binom.pmf([3, 4, 5], 5, 0.6)
+    found = evidence(realized={srng.normal(table[5 - n], 1): 0.3}, potentials=[only_if(n > 2)])
+    assert_allclose(found, np.log(weights @ each[::-1]))
+    with pytest.raises(sg.ModelError, match="3 entries"):
+        evidence(realized={caught: 2, left: 0.3})
+    with pytest.raises(sg.ModelError, match="'n'.*3 entries"):  # the last must not stand in
+        evidence(realized={srng.bernoulli(at.as_tensor([0.5, 0.5, 0])[n]): 1})
+
+
+class RootRV(RandomVariable):
+    name, ndim_supp, ndims_params, dtype = "root", 0, [0], "floatX"
+
+
+@_logprob.register
+def _root_logprob(op: RootRV, values, rng, size, dtype, square, **kwargs):
+    return -((values[0] - at.sqrt(square) / 20) ** 2) / 2
+
+
+@both_ways
+def test_a_users_density_must_be_defined_where_there_is_weight(srng, evidence):
+    x = srng.normal(1.9, 1)
+    realized = {srng.gen(RootRV(), x, name="y"): 0.1}
+    with pytest.raises(sg.ModelError, match="'y'.*NaN"):
+        evidence(realized=realized)
+    truth = log_integral(
+        lambda x: stats.norm.pdf(x, 1.9) * np.exp(-((0.1 - x**0.5 / 20) ** 2) / 2), 0, 12
+    )
+    assert_allclose(evidence(realized=realized, potentials=[only_if(x > 0)]), truth, atol=0.01)

@@ -13,6 +13,7 @@ from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
 from aeppl_sigma.inference.lattice.answers import Answers
@@ -39,6 +40,7 @@ from aeppl_sigma.model.laws import Bernoulli, Check
 from aeppl_sigma.model.laws.lenient import Lenient, where_valid
 from aeppl_sigma.model.laws.special import all_of
 
+import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Variable
@@ -195,10 +197,10 @@ class _Judge:
             for other in faulty
             if finite or not ancestors.isdisjoint(core.ancestors(other.holds))
         )
-        # A check that no density owns is about the arithmetic, so data cannot vouch for it.
+        # Data cannot vouch for arithmetic that no density owns, but for an index they never read.
         owned = any(check.demand == own.demand for own in self._owners)
-        for with_data in (True, False) if owned else (False,):
-            key = ancestors, undefined, finite, with_data
+        for with_data in (True, False) if owned or check.clipped else (False,):
+            key = ancestors, undefined, finite, with_data, check.clipped
             if key not in self._rests:
                 self._rests[key] = _Rest(self._rest(*key), self._method)
             with suppress(TooLarge):  # then the prior has to do
@@ -207,12 +209,13 @@ class _Judge:
         return True
 
     def _rest(
-        self, ancestors: frozenset[Site], undefined: frozenset[Any], finite: bool, with_data: bool
+        self, ancestors: frozenset[Site], undefined: Any, finite: bool, with_data: bool, clips: bool
     ) -> Model:
         """The model for a check that reads `ancestors`, without the `undefined` densities.
 
         Where those are defined, their zeros stay. What descends from an undefined latent is
         undefined too: it keeps its zeros if that latent's states can be listed, and else goes.
+        If the model `clips` the index checked, all that may read it goes, but for the `ancestors`.
         """
         core, sites, terms = self._core, [], []
         latents = [site for site in core.site_of.values() if site in undefined]
@@ -222,9 +225,12 @@ class _Judge:
         def descends(roots: set[Site], *expressions: TensorVariable) -> bool:
             return bool(roots) and not roots.isdisjoint(core.ancestors(*expressions))
 
+        def vouches(*own: TensorVariable) -> bool:
+            return with_data and not (clips and _may_clip([*own, *_params(core.ancestors(*own))]))
+
         for site in self.model.sites:
             own = [site.value, *site.law.params]
-            if descends(gone, *own) or not (with_data or site in ancestors):
+            if descends(gone, *own) or not (site in ancestors or vouches(*own)):
                 continue
             if site.latent is None and (site in undefined or descends(listed, *own)):
                 terms += [Term(site.name, x) for x in _zeros(site)]
@@ -232,8 +238,8 @@ class _Judge:
                 sites.append(replace(site, law=Lenient(site.law, flat=site in listed)))
             else:
                 sites.append(site)
-        for term in self.model.terms if with_data else ():
-            for x in (x for x in summands(term.log_values) if not descends(gone, x)):
+        for term in self.model.terms:
+            for x in (x for x in summands(term.log_values) if vouches(x) and not descends(gone, x)):
                 if term in undefined or descends(listed, x):
                     x = _log_indicator(at.neq(x, -np.inf))
                 terms.append(Term(term.name, x))
@@ -244,6 +250,15 @@ class _Judge:
         sites = [site for site in sites if site.latent in kept]
         chains = [c for c in self.model.chains if core.reads(*(d.path for d in c.draws)) <= kept]
         return replace(self.model, sites=sites, terms=terms, checks=[], chains=chains)
+
+
+def _may_clip(expressions: Sequence[TensorVariable]) -> bool:
+    """Whether these clip whole numbers, or have a loop whose step does."""
+    return any(
+        (isinstance(getattr(node.op, "scalar_op", None), aes.Clip) and "int" in node.out.dtype)
+        or _may_clip(getattr(node.op, "updates", ()))
+        for node in toposort(expressions)
+    )
 
 
 def _log_indicator(allowed: TensorVariable) -> TensorVariable:

@@ -56,6 +56,8 @@ class Check:
         How many last axes of `holds` belong to one event.
     loose
         Whether it also covers what may never be read: all of a table, or of a mixture's components.
+    clipped
+        Whether it is about an index, which the model reads clipped into range.
     """
 
     holds: TensorVariable
@@ -63,6 +65,7 @@ class Check:
     singular: bool = False
     ndim: int = 0
     loose: bool = False
+    clipped: bool = False
 
     @property
     def by_event(self) -> TensorVariable:

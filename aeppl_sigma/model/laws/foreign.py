@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.graphs import as_float, constant, replace
+from aeppl_sigma.backend.graphs import as_float, constant, leaves, replace
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.special import log_subtract, or_impossible
@@ -13,6 +13,7 @@ import aesara.tensor as at
 import numpy as np
 from aeppl import transforms
 from aeppl.logprob import _logcdf, _logprob
+from aesara.graph.basic import Constant
 from aesara.raise_op import CheckAndRaise
 from aesara.tensor.math import All
 from aesara.tensor.random.op import RandomVariable
@@ -36,6 +37,17 @@ def _without_checks(graph: Tensor) -> tuple[Tensor, list[Check]]:
             checks.append(Check(at.neq(condition, 0), f"its parameters need {node.op.msg}"))
         (graph,) = replace([graph], {node.outputs[0]: node.inputs[0]})
     return graph, checks
+
+
+def _parameter_parts(score: Tensor, value: Tensor) -> list[Tensor]:
+    """The floats in `score` that do not read `value`, and that no switch on parameters guards."""
+    reached = [score]
+    for node in reversed(toposort([score])):
+        if any(x in reached and "float" in x.dtype and value in leaves([x]) for x in node.outputs):
+            tested = leaves(node.inputs[:1]) if node.op == at.switch else []
+            if all(x is value or isinstance(x, Constant) for x in tested):
+                reached += [x for x in node.inputs if isinstance(x, Tensor)]
+    return [x for x in dict.fromkeys(reached) if "float" in x.dtype and value not in leaves([x])]
 
 
 class Foreign(Law):
@@ -80,7 +92,11 @@ class Foreign(Law):
 
     def checks(self) -> list[Check]:
         probe = at.TensorType("float64", (None,) * self._node.outputs[1].ndim)()
-        found = self._score(_logprob, probe)[1]
+        score, found = self._score(_logprob, probe)
+        # A NaN counts as a value outside the support, unless the parameters alone cause it.
+        for x in _parameter_parts(score, probe):
+            ndim = x.ndim if any(self.param_ndims) or self.event_ndim else 0
+            found.append(Check(~at.isnan(x), "its parameters must not make it NaN", ndim=ndim))
         return [c for c in found if not any(probe in n.inputs for n in toposort([c.holds]))]
 
     def data_checks(self, value: Tensor) -> list[Check]:

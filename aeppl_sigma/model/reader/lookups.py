@@ -237,13 +237,13 @@ class Lookups:
                     inside = builder.elemwise(at.eq, v, builder.elemwise(at.clip, v, low, high))
                     builder.fixed(builder.apply(at.math.All(), [inside])[0], "An index")
                 return index
-        if found.tight and not self.lazy:
+        # Finitely many states are weighed later. A window could miss the rest of an endless range.
+        if found.tight and not (self.lazy or (found.finite and builder.kind(index) == Kind.LATENT)):
             raise _out_of_range(x, size, found, _culprit(builder, index))
         safe = builder.elemwise(at.clip, index, -size, size - 1)
         demand = f"as an index, it must select one of {size} entries"
-        builder.require(
-            _culprit(builder, index), Check(builder.elemwise(at.eq, safe, index), demand)
-        )
+        inside = builder.elemwise(at.eq, safe, index)
+        builder.require(_culprit(builder, index), Check(inside, demand, clipped=True))
         return safe
 
 

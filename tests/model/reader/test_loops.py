@@ -2,7 +2,7 @@
 
 import itertools
 
-from aeppl_sigma import ModelError
+from aeppl_sigma import ModelError, infer
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.model.chains import markov_chain
 from aeppl_sigma.model.recurrence import as_sites
@@ -111,7 +111,7 @@ def test_input_driven_transitions_and_a_symbolic_start(srng):
     truth = forward_algorithm([0, 1], tables[[0, 1, 1, 0]], N(Y[:, None], MEANS))
     assert_allclose(log_joint(model), truth)
     with pytest.raises(ModelError, match="2 entries"):
-        read({y: Y}, inputs={u: [0, 1, 1, 0], start: 2})
+        infer(realized={y: Y}, inputs={u: [0, 1, 1, 0], start: 2})
 
 
 def test_states_that_are_functions_of_their_noise(srng):
