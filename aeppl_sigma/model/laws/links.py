@@ -27,7 +27,7 @@ from aesara.graph.basic import Constant
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.extra_ops import CumOp
-from aesara.tensor.math import Dot, Prod, Sum
+from aesara.tensor.math import Dot, MaxAndArgmax, Prod, Sum
 from aesara.tensor.shape import Reshape, SpecifyShape
 from aesara.tensor.special import LogSoftmax, Softmax
 from aesara.tensor.subtensor import Subtensor, get_idx_list
@@ -77,7 +77,7 @@ def _followed(x: Tensor) -> slice:
         return slice(1, None)
     if isinstance(op, WRITES):
         return slice(2 * op.set_instead_of_inc)
-    shaping = (*READS, Alloc, DimShuffle, Reshape, SpecifyShape)
+    shaping = (*READS, Alloc, DimShuffle, Reshape, SpecifyShape, MaxAndArgmax)
     return slice(int(isinstance(op, (*shaping, Sum, Prod, CumOp, aes.Pow, aes.Sqrt, aes.Abs))))
 
 
@@ -261,6 +261,18 @@ class _Reader:
             return self.read(inputs[0], order)
         if op and self.risk(x) > 1 and (other := _respelled(x, op)) is not None:
             return self.read(other, order)
+        total = _denominator(x) if op else None
+        if total is not None and isinstance(scalar_maker(inputs[0]), READS):
+            top, whole = inputs[0], inputs[0].owner.inputs[0]
+            axes, bottom = (list(_cuts(top)), inputs[-1]) if total.ndim else (None, total)
+            own = whole.sum(axes, keepdims=bool(axes) and top.ndim == whole.ndim)
+            if self._original(own) is self._original(bottom):  # entries over their sum are shares
+                return self.read(_move(top, whole / whole.sum(axes, keepdims=True)), order)
+        if isinstance(op, MaxAndArgmax) and self.risk(x) > 1:
+            for sign, p in ((1, self.read(inputs[0])), (-1, pl.minus({}, self.read(inputs[0])))):
+                if (found := pl.link_of(p))[0]:  # which is monotone; a minimum is -max(-p)
+                    t = sign * op(sign * _spread(found[1], inputs[0]))[0]
+                    return pl.times({(): sign}, pl.linked(found[0], shuffled(t)))
         if type(op) in _ARITHMETIC and _shares_of(x) is None:
             return _ARITHMETIC[type(op)](*(self.read(v, order) for v in inputs))
         if type(op) in _LINKS:
