@@ -122,7 +122,7 @@ def _processor() -> str:
         for line in lines:
             if line.startswith(("flags", "Features")):
                 return line
-    return platform.machine() + str(np.show_config("dicts").get("SIMD Extensions"))
+    return platform.machine() + str(vars(np.__config__)["CONFIG"].get("SIMD Extensions"))
 
 
 def _texts(source: Path) -> list[bytes]:

@@ -178,7 +178,9 @@ def _dimshuffle(op: DimShuffle, node: Apply) -> NodeFunction:
 
 @numpy_function.register
 def _dot(op: Dot, node: Apply) -> NodeFunction:
-    return np.dot if node.outputs[0].ndim else lambda x, y: np.asarray(np.dot(x, y))
+    if node.outputs[0].ndim:
+        return np.dot
+    return lambda x, y: np.asarray(np.dot(x, y))
 
 
 @numpy_function.register
