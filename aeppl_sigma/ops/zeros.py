@@ -270,7 +270,10 @@ class _Limit:
         values = self._with_epsilon(dict(zip(self.logs, moving)))
         seed = at.switch(self.value > -np.inf, self.seed, 0)
         found, others = (gradient({value: seed}, copies) for value in values)
-        overflows = _any_nonzero(list(map(_is_capped, found, others)))
+        # ε adds log(1 + ε d) to the value, which tells the size of a derivative d beyond 1 / ε.
+        gain = at.switch(self.value > -np.inf, values[0] - self.value, 0)
+        room = math.log(np.finfo(float_dtype()).max) + _log_epsilon()
+        overflows = (gain > as_float(room)).any()
         return [*self.inputs, *copies], [
             self._judged(*parts, overflows) for parts in zip(self.wrt, found, others)
         ]
@@ -280,9 +283,8 @@ class _Limit:
         digits = np.finfo(float_dtype()).eps ** 0.25
         # A limit does not depend on ε. Beside an overflow, a small result may be a crushed one.
         negligible = at.switch(overflows, as_float(0), as_float(digits))
-        wrong = (abs(found - other) > digits * (abs(found) + negligible)) & ~_is_capped(
-            found, other
-        )
+        wrong = abs(found - other) > digits * (abs(found) + negligible)
+        wrong &= ~(overflows & _is_capped(found, other))
         # Where a zero moves infinitely fast, as ``sqrt(p)`` does, its higher powers count too.
         wrong |= at.isinf(self.motion[self.wrt.index(x)]) & ~at.isinf(found)
         wrong |= self._leaves_a_pole(x)
@@ -298,8 +300,7 @@ class _Limit:
 
     def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> list[Variable]:
         """The value, for two sizes of ε."""
-        # This leaves room below ε for the beliefs of small derivatives.
-        log_epsilon = 0.85 * math.log(np.finfo(float_dtype()).tiny)
+        log_epsilon = _log_epsilon()
         movable = dict(zip(self.logs, self._movable()))
         # A twin graph with a larger ε tells the power of ε in each cell.
         graphs: dict[float, dict] = {log_epsilon: {}, log_epsilon + _STEP: {}}
@@ -317,6 +318,11 @@ class _Limit:
                     results = [at.switch(zero, at.mul(tangent, *operands[:-1]), results[0])]
                 new.update(zip(node.outputs, results))
         return [new.get(self.value, self.value) for new in graphs.values()]
+
+
+def _log_epsilon() -> float:
+    """This leaves room below ε for the beliefs of small derivatives."""
+    return 0.85 * math.log(np.finfo(float_dtype()).tiny)
 
 
 def _is_capped(found: Variable, other: Variable) -> Variable:
