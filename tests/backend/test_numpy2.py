@@ -9,6 +9,7 @@ import aesara
 import aesara.tensor as at
 import numpy as np
 import pytest
+from aesara.compile.debugmode import DebugMode
 from aesara.graph.basic import Apply
 from aesara.link.c.op import COp
 from numpy.testing import assert_allclose, assert_array_equal
@@ -101,8 +102,7 @@ def test_jax_mode_draws_from_the_state_of_a_generator():
 
 def test_debug_mode_updates_a_scalar_in_place():
     total = aesara.shared(np.array(0.1))
-    with aesara.config.change_flags(cxx=""):
-        step = aesara.function([], updates={total: total * 2}, mode="DebugMode")
+    step = aesara.function([], updates={total: total * 2}, mode=DebugMode(check_c_code=False))
     step(), step()
     assert total.get_value() == 0.4
 
