@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
 from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.model.indexing import ShapeOf, padded
+from aeppl_sigma.model.indexing import ShapeOf
 from aeppl_sigma.model.ir import Batched, Chain, Examples, Model, Site
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.laws.lenient import where_valid

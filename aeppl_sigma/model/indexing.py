@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import constant, leaves, placeholder
+from aeppl_sigma.backend.graphs import constant, leaves
+from aeppl_sigma.backend.shapes import compact, padded, pinned, typed  # noqa: F401
+from aeppl_sigma.backend.shapes import shuffled as rearranged  # noqa: F401
 
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
-from aesara.graph.op import Op
-from aesara.tensor.shape import specify_broadcastable
 from aesara.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedIncSubtensor1,
@@ -94,32 +94,6 @@ def placed(indices: Sequence[Index], shape: Sequence[int]) -> tuple[list[tuple[I
     return result, ndim
 
 
-def padded(x: Any, left: int, right: int = 0, after: int = 0) -> Any:
-    """`x` with `left` new axes after its first `after`, and `right` new axes at its end."""
-    if isinstance(x, np.ndarray):
-        return x.reshape(x.shape[:after] + (1,) * left + x.shape[after:] + (1,) * right)
-    if not left and not right:
-        return x
-    return x.dimshuffle([*range(after), *["x"] * left, *range(after, x.ndim), *["x"] * right])
-
-
-def rearranged(array: np.ndarray, order: Sequence[int | str]) -> np.ndarray:
-    """``dimshuffle`` for NumPy."""
-    kept = [axis for axis in order if not isinstance(axis, str)]
-    moved = array.transpose(kept + [axis for axis in range(array.ndim) if axis not in kept])
-    return moved.reshape([1 if isinstance(axis, str) else array.shape[axis] for axis in order])
-
-
-def compact(array: np.ndarray) -> np.ndarray:
-    """`array` with length 1 along every axis on which it is constant."""
-    for axis, size in enumerate(array.shape):
-        if size > 1 and array.size:
-            first, second = (array[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
-            if (first == second).all() and (array == first).all():
-                array = first
-    return array
-
-
 def positions_along(x: TensorVariable, axis: int, ndim: int) -> Index:
     """The index that keeps `axis` of `x` where it is, among the `ndim` axes of a result."""
     size = x.type.shape[axis]
@@ -133,18 +107,6 @@ def index_with(x: TensorVariable, indices: Sequence[Index]) -> TensorVariable:
     shapes = zip(*(tensor.type.shape for tensor in tensors))
     shape = [None if None in sizes else (0 if 0 in sizes else max(sizes)) for sizes in shapes]
     return typed(AdvancedSubtensor(), [x, *tensors], shape, x.dtype)
-
-
-def typed(op: Op, inputs: Sequence[Variable], shape: Sequence[Any], dtype: str) -> TensorVariable:
-    """The output of `op`, with the static shape that Aesara does not infer. Fusion relies on it."""
-    static = [None if size is None or isinstance(size, Variable) else int(size) for size in shape]
-    return Apply(op, inputs, [placeholder(static, dtype)]).outputs[0]
-
-
-def pinned(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
-    """`x`, with a type that knows which axes have length 1: gradients rely on that."""
-    ones = [axis for axis, size in enumerate(shape) if size == 1 and x.type.shape[axis] != 1]
-    return specify_broadcastable(x, *ones) if ones else x
 
 
 ShapeOf = Callable[[Variable], tuple[int, ...]]

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.model.indexing import padded, pinned
+from aeppl_sigma.backend.shapes import broadcast, common_size, padded, pinned
 from aeppl_sigma.model.ir import Examples, Model, Site, State, Term
 from aeppl_sigma.model.laws import Noiseless
-from aeppl_sigma.model.vectorize import batch_rule, broadcast, common_size, vectorize
+from aeppl_sigma.model.vectorize import batch_rule, vectorize
 from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.tensor as at

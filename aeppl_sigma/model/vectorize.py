@@ -6,8 +6,9 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.shapes import broadcast, common_size, padded, pinned, reshaped
 from aeppl_sigma.model import indexing
-from aeppl_sigma.model.indexing import ShapeOf, padded, pinned, typed
+from aeppl_sigma.model.indexing import ShapeOf
 from aeppl_sigma.ops.map_rows import MapRows
 
 import aesara.tensor as at
@@ -112,38 +113,6 @@ def register(dispatcher: Any, *ops: type) -> Any:
 
 def _with_rows(inputs: Tensors, batched: Flags) -> list[TensorVariable]:
     return [x if flag else padded(x, 1) for x, flag in zip(inputs, batched)]
-
-
-def _size(x: TensorVariable, axis: int) -> Any:
-    static = x.type.shape[axis]
-    return x.shape[axis] if static is None else static
-
-
-def common_size(tensors: Tensors, axis: int = 0) -> Any:
-    """The length of an axis that `tensors` share or broadcast along."""
-    return next((_size(x, axis) for x in tensors if x.type.shape[axis] != 1), 1)
-
-
-def broadcast(x: TensorVariable, shape: Sequence[Any]) -> TensorVariable:
-    """`x` with its axes of static length 1 stretched to `shape`, which may be symbolic."""
-    grows = [
-        x.type.shape[axis] == 1 and (isinstance(size, Variable) or size != 1)
-        for axis, size in enumerate(shape)
-    ]
-    if not any(grows):
-        return x
-    sizes = [size if grows[axis] else _size(x, axis) for axis, size in enumerate(shape)]
-    lengths = [n if isinstance(n, Variable) else constant(n, "int64") for n in sizes]
-    return typed(Alloc(), [x, *lengths], sizes, x.dtype)
-
-
-def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
-    """`x` in another shape, in which None stands for the length of its first axis."""
-    sizes = [_size(x, 0) if size is None else size for size in shape]
-    if any(isinstance(size, Variable) for size in sizes) and 0 in shape:
-        return x.reshape(sizes, ndim=len(sizes))
-    static = [-1 if isinstance(size, Variable) else size for size in sizes]
-    return typed(Reshape(len(static)), [x, constant(static, "int64")], sizes, x.dtype)
 
 
 @register(batch_rule, Elemwise)

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from aeppl_sigma.backend.shapes import broadcast_shapes, padded
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -27,15 +28,9 @@ class BatchedOp(KernelOp):
     def make_node(self, *inputs: Any) -> Apply:
         pairs = list(zip(map(at.as_tensor, inputs), self.core_ndims))
         depth = max(x.ndim - core for x, core in pairs)
-        aligned = [
-            x if x.ndim - core == depth else at.shape_padleft(x, depth + core - x.ndim)
-            for x, core in pairs
-        ]
-        shape = []
-        for axis in range(depth):
-            sizes = {x.type.shape[axis] for x in aligned} - {1}
-            shape.append(max(sizes - {None}, default=None if sizes else 1))
-        return Apply(self, aligned, [TensorType(self.dtype or aligned[0].dtype, tuple(shape))()])
+        aligned = [padded(x, depth + core - x.ndim) for x, core in pairs]
+        shape = broadcast_shapes(x.type.shape[:depth] for x in aligned)
+        return Apply(self, aligned, [TensorType(self.dtype or aligned[0].dtype, shape)()])
 
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         depth = node.outputs[0].ndim

@@ -5,6 +5,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.shapes import broadcast_shapes
 from aeppl_sigma.ops.fusion.op import ProgramOp
 from aeppl_sigma.ops.fusion.program import Labels, Output, Program
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -71,16 +72,6 @@ def _normalized(axes: Iterable[int], ndim: int) -> tuple[int, ...]:
     return tuple(sorted({axis % ndim for axis in axes}))
 
 
-def _static_shape(tensors: Sequence[Variable]) -> tuple[int | None, ...]:
-    shape = []
-    for lengths in zip(*(x.type.shape for x in tensors)):
-        known = set(lengths) - {None, 1}
-        if len(known) > 1:
-            raise ValueError(f"The shapes {[x.type.shape for x in tensors]} do not broadcast.")
-        shape.append(known.pop() if known else None if None in lengths else 1)
-    return tuple(shape)
-
-
 def _dtype(tensors: Sequence[Variable]) -> str:
     floats = {x.dtype for x in tensors} & {"float32", "float64"}
     return max(floats) if floats else float_dtype()
@@ -119,7 +110,7 @@ class LogContract(ProgramOp):
         return tuple(axis for axis in range(ndim) if axis not in self.axes)
 
     def make_node(self, *operands: Variable) -> Apply:
-        cells = _static_shape(operands)
+        cells = broadcast_shapes(x.type.shape for x in operands)
         shape = [cells[axis] for axis in self.kept(len(cells))]
         return Apply(self, operands, [TensorType(_dtype(operands), shape)()])
 
@@ -154,7 +145,8 @@ class Belief(ProgramOp):
 
     def make_node(self, weight: Variable, whole: Variable, *operands: Variable) -> Apply:
         inputs = [weight, whole, *operands]
-        return Apply(self, inputs, [TensorType(whole.dtype, _static_shape(inputs))()])
+        shape = broadcast_shapes(x.type.shape for x in inputs)
+        return Apply(self, inputs, [TensorType(whole.dtype, shape)()])
 
     def program(self, node: Apply) -> Program:
         code = _inputs(node)

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.shapes import padding, squeezing
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, invalid
 from aeppl_sigma.model.laws import Check
@@ -208,17 +209,14 @@ class Builder:
         """`x` with `left` new axes after its first `after`, and `right` new axes at its end."""
         if not left and not right:
             return x
-        return self.shuffle(
-            x, [*range(after), *["x"] * left, *range(after, x.ndim), *["x"] * right]
-        )
+        return self.shuffle(x, padding(x.ndim, left, right, after))
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor:
         own = self.shape(x)
-        if [n for n in own if n != 1] == [n for n in shape if n != 1] and own != shape:
-            long = iter(axis for axis, n in enumerate(own) if n != 1)
-            return self.shuffle(x, ["x" if n == 1 else next(long) for n in shape])
         if own == shape:
             return x
+        if (order := squeezing(own, shape)) is not None:
+            return self.shuffle(x, order)
         sizes = constant(shape, "int64")
         return self.node(Reshape(len(shape)), [x, sizes], [(x.dtype, shape)])[0]
 

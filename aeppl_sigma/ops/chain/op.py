@@ -6,6 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder, replace
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.shapes import StaticShape, broadcast_shapes
 from aeppl_sigma.ops.chain.native import Native
 from aeppl_sigma.ops.chain.reference import Reference
 from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape, result_shapes
@@ -126,9 +127,8 @@ def _stored(x: TensorVariable) -> TensorVariable:
     return x if x.owner is None else log_contract([x], ())
 
 
-def _static_batch(tensors: Sequence[Variable], ndim: int) -> list[int | None]:
-    lengths = [{x.type.shape[axis] for x in tensors} - {1} for axis in range(ndim)]
-    return [next(iter(found - {None}), None) if found else 1 for found in lengths]
+def _static_batch(tensors: Sequence[Variable], ndim: int) -> StaticShape:
+    return broadcast_shapes(x.type.shape[:ndim] for x in tensors)
 
 
 class ChainOp(KernelOp):
