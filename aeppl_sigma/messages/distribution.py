@@ -9,12 +9,12 @@ from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.booleans import decide, guards
 from aeppl_sigma.messages.contents import PARTICLE_FIELDS
 from aeppl_sigma.messages.events import EventOperations
-from aeppl_sigma.messages.families import Family, family_name, get_family
-from aeppl_sigma.messages.families.base import weighted_moments
+from aeppl_sigma.messages.families import FlatFamily, draw, family_name, get_family
 from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import conform, merge, zeros
 from aeppl_sigma.messages.tensors import as_tensor, fold, run
 from aeppl_sigma.messages.weights import LogWeights, log_count
+from aeppl_sigma.model.laws.exponential import weighted_moments
 from aeppl_sigma.ops.zeros import one_sided
 
 import aesara.tensor as at
@@ -29,7 +29,7 @@ def _result(tensor: TensorVariable) -> TensorVariable:
     return one_sided(fold(tensor))
 
 
-def proper(family: Family, eta: TensorVariable) -> TensorVariable:
+def proper(family: FlatFamily, eta: TensorVariable) -> TensorVariable:
     """`eta`, checked to be the natural parameters of distributions."""
     complaint = f"Expected the parameters of a proper {family.name} distribution, got others."
     return sum(guards(decide(at.all(family.is_proper(eta))), complaint), eta)
@@ -39,7 +39,7 @@ class Distribution(EventOperations):
     """The part of `Message` that gives parameters their meaning through ``dist_info``."""
 
     @property
-    def family(self) -> Family:
+    def family(self) -> FlatFamily:
         """The exponential family that ``dist_info={"family": name}`` names."""
         return get_family(family_name(self.attr))
 
@@ -63,8 +63,8 @@ class Distribution(EventOperations):
 
     def standard_parameters(self) -> dict[str, TensorVariable]:
         """The family's usual parameters by name, such as ``loc`` and ``scale``."""
-        values = self.family.parameters(self._natural("standard_parameters"))
-        return dict(zip(self.family.parameter_names, map(_result, values)))
+        values = self.family.law(self._natural("standard_parameters")).standard()
+        return dict(zip(self.family.kind.standard_names, map(_result, values)))
 
     def log_normalizer(self) -> TensorVariable:
         """For each batch entry, the log integral of ``exp(parameter · statistics(x))``."""
@@ -90,7 +90,8 @@ class Distribution(EventOperations):
         if not self._particles or (self._parameter is not None and family_name(self.attr)):
             mean, variance = self.family.moments(self._natural("moments"))
             return _result(mean), _result(variance)
-        parts = [weighted_moments(*self._marginal(j)) for j in range(self.num_rvs)]
+        marginals = map(self._marginal, range(self.num_rvs))
+        parts = [weighted_moments(x, weight[..., None], -2) for x, weight in marginals]
         mean, variance = (fold(at.concatenate(columns, -1)) for columns in zip(*parts))
         return mean, variance
 
@@ -112,8 +113,8 @@ class Distribution(EventOperations):
         """
         if not isinstance(n, numbers.Integral) or n < 0:
             raise MessageError(f"Expected a whole number of draws, got {n!r}.")
-        values = run(list(self.standard_parameters().values()), inputs, self.device)
-        return self.family.draw(np.random.default_rng(seed), n, *values)
+        law = self.family.law(self._natural("sample"))
+        return draw(law, np.random.default_rng(seed), n, run(law.params, inputs, self.device))
 
     def to_particles(
         self, particles: Any = None, seed: Any = None, inputs: Mapping | None = None
@@ -177,8 +178,7 @@ class Distribution(EventOperations):
         if chosen.name == "categorical" and size is None:
             same = self._param and family_name(self.attr) == chosen.name
             size = self.p_shape[0] if same else int(run([x])[0].max()) + 1
-        scalar = chosen.name == "categorical" or not any(chosen.parameter_ndims)
-        event = (1,) if scalar else joint._event
+        event = joint._event if chosen.kind.event_ndim else (1,)
         x, _ = conform(x, (None,) * (x.ndim - 1) + event, f"the particles of a {chosen.name}")
         eta = fold(chosen.match(x, weight, size))
         eta, sizes = conform(eta, (None,) * (eta.ndim - 1) + (size,), "the matched parameter")

@@ -15,7 +15,9 @@ from aeppl_sigma.messages.families import get_family
 from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import Shape, Sizes, as_shape, conform, conform_lazily, sizes_of
 from aeppl_sigma.messages.tensors import as_tensor, computed, fold
-from aeppl_sigma.messages.weights import LogWeights, log_of
+from aeppl_sigma.messages.weights import LogWeights
+from aeppl_sigma.model.laws.exponential import ExponentialFamily
+from aeppl_sigma.model.laws.special import log_or_nan
 from aeppl_sigma.ops.compiling import check_device
 
 from aesara.graph.basic import Constant, Variable
@@ -96,7 +98,7 @@ class Message(Arithmetic, BatchOperations, Distribution):
         if not _is_number(weight, 1):
             if log_weight is not None:
                 raise MessageError("Expected one of weight and log_weight, got both.")
-            log_weight = log_of(as_tensor(weight, "weight"))
+            log_weight = log_or_nan(as_tensor(weight, "weight"))
         if not _is_number(parameter, 0) and self._takes(MessageType.Parameter, "parameter"):
             self._take_parameter(as_tensor(parameter, "parameter"))
         given = any(value is not None for value in (particles, log_densities, log_weight))
@@ -173,20 +175,16 @@ class Message(Arithmetic, BatchOperations, Distribution):
         """
         chosen = get_family(family)
         tensors = [as_tensor(value, f"a parameter of {chosen!r}") for value in parameters]
-        ndims = chosen.parameter_ndims
+        ndims = chosen.kind.param_ndims
         if len(tensors) != len(ndims) or any(t.ndim < n for t, n in zip(tensors, ndims)):
             shapes = [tensor.type.shape for tensor in tensors]
             raise MessageError(f"Expected the parameters {chosen!r}, got shapes {shapes}.")
         try:
-            eta = fold(chosen.natural(*tensors))
+            return message_of(chosen.kind.from_standard(*tensors), **kwargs)
+        except MessageError:
+            raise
         except ValueError as error:
             raise MessageError(f"Expected parameters {chosen!r} that broadcast: {error}") from None
-        eta = eta if eta.ndim > 1 else eta[None]
-        message = Message(MessageType.Parameter, dist_info={"family": chosen.name}, **kwargs)
-        sizes = sizes_of(eta)
-        return message._replace(
-            _parameter=proper(chosen, eta), _batch=sizes[:-1], _param=sizes[-1:]
-        )
 
     @staticmethod
     def compose(msg1: "Message", msg2: "Message") -> "Message":
@@ -286,6 +284,16 @@ class Message(Arithmetic, BatchOperations, Distribution):
         parts = [f"{label}={shape}" for label, shape in zip(labels, self.shape) if shape]
         parts += ["identity"] * self.isid + [f"device={self.device!r}"] * (self.device != "cpu")
         return f"Message({', '.join([self.type.name, *parts])})"
+
+
+def message_of(law: ExponentialFamily, **kwargs: Any) -> Message:
+    """The ``Parameter`` message of a law. It is symbolic if the law's parameters are."""
+    family = get_family(law.name)
+    eta = fold(family.flattened(law.natural()))
+    eta = eta if eta.ndim > 1 else eta[None]
+    message = Message(MessageType.Parameter, dist_info={"family": law.name}, **kwargs)
+    sizes = sizes_of(eta)
+    return message._replace(_parameter=proper(family, eta), _batch=sizes[:-1], _param=sizes[-1:])
 
 
 def _is_number(value: Any, number: int) -> bool:

@@ -11,7 +11,6 @@ from aeppl_sigma.messages.sizes import Sizes
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.ops import log_contract
 from aeppl_sigma.ops.normalize import INVALID_WEIGHTS, Normalize
-from aeppl_sigma.ops.probabilities import guarded
 
 import aesara.tensor as at
 import numpy as np
@@ -108,16 +107,6 @@ class LogWeights:
 def pad_right(tensor: TensorVariable, ndim: int) -> TensorVariable:
     """`tensor` with trailing axes of length 1, up to `ndim` axes."""
     return tensor if tensor.ndim == ndim else at.shape_padright(tensor, ndim - tensor.ndim)
-
-
-def log_of(weight: TensorVariable) -> TensorVariable:
-    """The log of non-negative numbers, which sends no NaN into a gradient at a zero."""
-    if isinstance(weight, Constant):
-        with np.errstate(all="ignore"):
-            return as_float(np.log(weight.data))
-    zero = at.eq(weight, 0)
-    safe = at.switch(zero, as_float(-np.inf), at.log(at.switch(zero, as_float(1), weight)))
-    return guarded(at.log(weight), safe)
 
 
 def power(log_weight: TensorVariable, exponent: TensorVariable) -> TensorVariable:

@@ -18,6 +18,7 @@ LAWS = {
     "categorical": ((P,), stats.rv_discrete(values=(range(3), P))),
     "bernoulli": ((0.3,), stats.bernoulli(0.3)),
     "gamma": ((2.5, 4.0), stats.gamma(2.5, scale=0.25)),
+    "invgamma": ((12.0, 4.0), stats.invgamma(12, scale=4)),
     "beta": ((0.7, 3.0), stats.beta(0.7, 3)),
     "dirichlet": (([0.8, 2.0, 3.0],), stats.dirichlet([0.8, 2, 3])),
 }
@@ -107,6 +108,18 @@ def test_off_the_support_the_density_is_zero():
     for name, x in [("gamma", [-1]), ("beta", [1.5]), ("categorical", [0.5]), ("bernoulli", [2])]:
         assert message_of(name).log_prob([x]).data == -np.inf
     assert message_of("dirichlet").log_prob([[0.5, 0.5, 0.5]]).data == -np.inf
+
+
+def test_densities_on_the_bounds_of_the_support():
+    shapes = np.array([0.5, 1, 2])
+    for name, law in [("gamma", stats.gamma(shapes, scale=1 / 3)), ("beta", stats.beta(shapes, 3))]:
+        found = Message.from_family(name, shapes, 3).log_prob([[0.0]])
+        np.testing.assert_allclose(found.data[:, 0], law.logpdf(0))
+
+
+def test_a_nearly_certain_bernoulli_keeps_its_variance():
+    message = Message.from_family("bernoulli", 0.75) * 50
+    np.testing.assert_allclose(message.moments()[1].data, 3.0**-50)
 
 
 def test_draws_for_tiny_concentrations_keep_finite_densities():

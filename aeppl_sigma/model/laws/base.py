@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.free import constrain, constrain_simplex
-from aeppl_sigma.model.laws.special import is_finite, is_whole, or_impossible
+from aeppl_sigma.model.laws.special import all_of, is_finite, is_whole, or_impossible
 
 import aesara.tensor as at
 import numpy as np
@@ -138,6 +138,11 @@ class Law(ABC):
     @abstractmethod
     def checks(self) -> list[Check]:
         """What the parameters must satisfy."""
+
+    def where_valid(self) -> TensorVariable:
+        """For each event, whether the parameters pass all checks."""
+        valid = all_of(check.by_event for check in self.checks())
+        return constant(True) if valid is None else valid
 
     def data_checks(self, value: TensorVariable) -> list[Check]:
         """What well-formed data satisfy, even those of probability zero."""

@@ -5,9 +5,11 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.base import Check
+from aeppl_sigma.model.laws.exponential import ConjugatePrior, Parts
 from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Family
 from aeppl_sigma.model.laws.free import Pair, guess_within
-from aeppl_sigma.model.laws.gammas import beta_like, log_beta, log_beta_cdf
+from aeppl_sigma.model.laws.gammas import beta_like, log_beta, log_beta_cdf, log_polya
+from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.positive import log_gamma_spread
 from aeppl_sigma.model.laws.special import (
     LOG_2,
@@ -50,6 +52,10 @@ class Uniform(Family):
     def _guess(self, low: Tensor, high: Tensor) -> tuple[Any, Any]:
         return 0, LOGISTIC_SD
 
+    def as_conjugate_prior(self) -> "Beta | None":
+        low, high = map(literal, self.params)
+        return Beta(1, 1) if np.all(low == 0) and np.all(high == 1) else None
+
 
 class Triangular(Family):
     op = at.random.triangular
@@ -62,7 +68,7 @@ class Triangular(Family):
     def _bounds(self, left: Tensor, mode: Tensor, right: Tensor) -> tuple[Any, Any]:
         return left, right
 
-    def _slope(self, x: Tensor, left: Tensor, mode: Tensor, right: Tensor) -> list[Tensor]:
+    def _side(self, x: Tensor, left: Tensor, mode: Tensor, right: Tensor) -> list[Tensor]:
         """Whether x is on the rising side, its distance from that side's foot, and the height."""
         rising = (x < mode) | at.eq(mode, right)
         distance = at.switch(rising, x - left, right - x)
@@ -70,10 +76,10 @@ class Triangular(Family):
         return [rising, distance, log0(distance) - log0(base * (right - left))]
 
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
-        return self._slope(x, *params)[2] + LOG_2
+        return self._side(x, *params)[2] + LOG_2
 
     def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
-        rising, distance, height = self._slope(x, *params)
+        rising, distance, height = self._side(x, *params)
         corner = height + log0(distance)
         return at.switch(~rising if upper else rising, corner, log_subtract(0, corner))
 
@@ -88,11 +94,10 @@ class Triangular(Family):
 class BetaLike(Family):
     """A beta law in some parametrisation."""
 
+    bounds = (0, 1)
+
     def _shapes(self, *params: Any, **_: Any) -> tuple[Tensor, Tensor]:
         return params[0], params[1]
-
-    def _bounds(self, *params: Any) -> tuple[Any, Any]:
-        return 0, 1
 
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         a, b = self._shapes(*params)
@@ -106,7 +111,7 @@ class BetaLike(Family):
 
     def _moments(self, *params: Any) -> tuple[Any, Any]:
         a, b = self._shapes(*params)
-        return a / (a + b), a * b / (at.square(a + b) * (a + b + 1))
+        return a / (a + b), a / (a + b) * (b / (a + b)) / (a + b + 1)
 
     def _guess(self, *params: Any) -> tuple[Any, Any]:
         a, b = self._shapes(*params)
@@ -125,9 +130,33 @@ def log_ratio_spread(a: Tensor, b: Tensor) -> Tensor:
     return at.sqrt(at.square(log_gamma_spread(a)) + at.square(log_gamma_spread(b)))
 
 
-class Beta(BetaLike):
+class Beta(BetaLike, ConjugatePrior):
     op = at.random.beta
+    name = kernel = "beta"
+    standard_names, base_measure = ("alpha", "beta"), (-1, -1)
     domains = {"alpha": POSITIVE, "beta": POSITIVE}
+
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return at.log(x), at.log1p(-x)
+
+    @classmethod
+    def log_normalizer(cls, a: Tensor, b: Tensor) -> Tensor:
+        return log_beta(a, b)
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        total = mean * (1 - mean) / variance - 1
+        return mean * total, (1 - mean) * total
+
+    @classmethod
+    def maximizer(cls, successes: Tensor, failures: Tensor) -> Tensor:
+        successes = at.switch(successes + failures > 0, successes, 1)
+        return successes / (successes + failures)
+
+    def log_relative_evidence(self, *likelihood: Tensor) -> Tensor:
+        a, b = self.params
+        return or_impossible(log_polya([a, b], list(likelihood)), (a > 0) & (b > 0))
 
 
 class Power(BetaLike):

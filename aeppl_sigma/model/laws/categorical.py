@@ -4,11 +4,13 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, rebuild
 from aeppl_sigma.model.laws.base import Check, Law, Support
-from aeppl_sigma.model.laws.family import REAL, Family
+from aeppl_sigma.model.laws.exponential import ExponentialFamily, Parts, weighted_moments
+from aeppl_sigma.model.laws.family import REAL, Conjugacy
 from aeppl_sigma.model.laws.free import Pair, finite_guess
 from aeppl_sigma.model.laws.links import log_of, may_round
 from aeppl_sigma.model.laws.patterns import is_integral
-from aeppl_sigma.model.laws.special import is_finite, log0, or_impossible, precision
+from aeppl_sigma.model.laws.special import is_finite, log0, log_or_nan, or_impossible, precision
+from aeppl_sigma.ops import log_contract
 from aeppl_sigma.ops.pick import pick
 
 import aesara.tensor as at
@@ -75,12 +77,10 @@ def draw_index(rng: np.random.Generator, p: np.ndarray, shape: tuple[int, ...]) 
     point = rng.random(shape) * cumulative[..., -1]
     if p.size == p.shape[-1]:
         return np.searchsorted(cumulative.ravel()[:-1], point, side="right").reshape(shape)
+    if point.size > 100 * p.shape[-1]:  # state by state, so that memory does not grow with both
+        passed = (level <= point for level in np.moveaxis(cumulative, -1, 0)[:-1])
+        return sum(passed, np.zeros(shape, np.int64))
     return (cumulative[..., :-1] <= point[..., None]).sum(axis=-1)
-
-
-def _weighted_moments(states: Tensor, p: Tensor) -> Pair:
-    mean = (states * p).sum(axis=-1)
-    return mean, (at.square(states - at.shape_padright(mean)) * p).sum(axis=-1)
 
 
 def _weighted_tail(states: Tensor, p: Tensor, value: Tensor, upper: bool) -> Tensor:
@@ -89,9 +89,13 @@ def _weighted_tail(states: Tensor, p: Tensor, value: Tensor, upper: bool) -> Ten
     return or_impossible(log0(mass), on_simplex(p))
 
 
-class Categorical(Family):
+class Categorical(ExponentialFamily):
+    """Its natural parameters are the log probabilities, up to a constant."""
+
     op = at.random.categorical
+    name, standard_names, statistic_ndims = "categorical", ("p",), (1,)
     domains = {"probabilities": REAL}
+    conjugacy = Conjugacy("dirichlet", 0)
 
     def checks(self) -> list[Check]:
         return [simplex_check(*self.params)]
@@ -122,10 +126,32 @@ class Categorical(Family):
         return _weighted_tail(self._states(), self.params[0], value, upper)
 
     def _moments(self, p: Tensor) -> tuple[Any, Any]:
-        return _weighted_moments(self._states(), p)
+        return weighted_moments(self._states(), p)
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], p: np.ndarray) -> Any:
         return draw_index(rng, p, shape)
+
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return (at.eq(value[..., None], self._states()),)
+
+    def natural(self) -> Parts:
+        return (log_or_nan(*self.params),)
+
+    @classmethod
+    def from_natural(cls, logits: Tensor) -> "Categorical":
+        return cls(Softmax(logits.ndim - 1)(logits))
+
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return (x,)
+
+    @classmethod
+    def log_normalizer(cls, logits: Tensor) -> Tensor:
+        return log_contract([logits], (logits.ndim - 1,))
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        return (log_or_nan(mean),)
 
 
 class Choice(Law):
@@ -163,7 +189,7 @@ class Choice(Law):
         return Support("integer" if self.whole else "other", states.min(-1), states.max(-1))
 
     def moments(self) -> Pair:
-        return _weighted_moments(self.params[0], self.params[1])
+        return weighted_moments(self.params[0], self.params[1])
 
     def guess(self) -> Pair:
         mean, variance = self.moments()

@@ -4,6 +4,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.base import Check
+from aeppl_sigma.model.laws.exponential import ExponentialFamily, Parts
 from aeppl_sigma.model.laws.family import (
     ABOVE_ONE,
     CHANCE,
@@ -13,6 +14,7 @@ from aeppl_sigma.model.laws.family import (
     POSITIVE,
     PROBABILITY,
     WHOLE,
+    Conjugacy,
     Family,
 )
 from aeppl_sigma.model.laws.gammas import (
@@ -25,9 +27,16 @@ from aeppl_sigma.model.laws.gammas import (
     poisson_like,
     times,
 )
-from aeppl_sigma.model.laws.links import log_outcome, log_pair, may_round
+from aeppl_sigma.model.laws.links import complement, log_outcome, log_pair, may_round
 from aeppl_sigma.model.laws.patterns import log_argument
-from aeppl_sigma.model.laws.special import log0, log_subtract, or_impossible, precision, xlogy
+from aeppl_sigma.model.laws.special import (
+    log0,
+    log_or_nan,
+    log_subtract,
+    or_impossible,
+    precision,
+    xlogy,
+)
 
 import aesara.tensor as at
 import numpy as np
@@ -41,12 +50,15 @@ def countable(count: Tensor, excused: Any = np.False_) -> Check:
     return Check((count < 2.0**bits) | excused, demand)
 
 
-class Bernoulli(Family):
+class Bernoulli(ExponentialFamily):
     op = at.random.bernoulli
+    name, standard_names, statistic_ndims = "bernoulli", ("p",), (0,)
     domains = {"probability": PROBABILITY}
+    bounds = (0, 1)
+    conjugacy = Conjugacy("beta", 0)
 
-    def _bounds(self, p: Tensor) -> tuple[Any, Any]:
-        return 0, 1
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return at.maximum(value, 0), at.maximum(1 - value, 0)
 
     def log_density(self, value: Tensor) -> Tensor:
         return self._log_density(as_float(value), *self.params)
@@ -62,6 +74,30 @@ class Bernoulli(Family):
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], p: np.ndarray) -> Any:
         return rng.binomial(1, p, shape)
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        (p,) = self.params
+        return p, p * complement(p)
+
+    def natural(self) -> Parts:
+        (p,) = self.params
+        return (log_or_nan(p) - log_or_nan(1 - p),)
+
+    @classmethod
+    def from_natural(cls, log_odds: Tensor) -> "Bernoulli":
+        return cls(at.sigmoid(log_odds))
+
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return (x[..., 1],)
+
+    @classmethod
+    def log_normalizer(cls, log_odds: Tensor) -> Tensor:
+        return at.softplus(log_odds)
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        return (log_or_nan(mean[..., 1]) - log_or_nan(mean[..., 0]),)
 
 
 class Trials(Family):
@@ -90,6 +126,10 @@ class Trials(Family):
 class Binomial(Trials):
     op = at.random.binomial
     domains = {"number of trials": COUNT, "probability": PROBABILITY}
+    conjugacy = Conjugacy("beta", 1)
+
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return at.maximum(value, 0), at.maximum(self.params[0] - value, 0)
 
     def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
         return 0, n
@@ -131,9 +171,11 @@ class BetaBinomial(Family):
 class Poisson(Family):
     op = at.random.poisson
     domains = {"rate": NONNEGATIVE}
+    bounds = (0, None)
+    conjugacy = Conjugacy("gamma", 0)
 
-    def _bounds(self, rate: Tensor) -> tuple[Any, Any]:
-        return 0, None
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return at.maximum(value, 0), -self.params[0]
 
     def log_density(self, value: Tensor) -> Tensor:
         (rate,) = self.params
@@ -160,9 +202,11 @@ class Poisson(Family):
 class NegativeBinomial(Trials):
     op = at.random.nbinom
     domains = {"number of successes": POSITIVE, "probability": CHANCE}
+    bounds = (0, None)
+    conjugacy = Conjugacy("beta", 1)
 
-    def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
-        return 0, None
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return self.params[0], at.maximum(value, 0)
 
     def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
         return log_negative_binomial(k, n, log_p, log_q)
@@ -181,9 +225,11 @@ class NegativeBinomial(Trials):
 class Geometric(Trials):
     op = at.random.geometric
     domains = {"probability": CHANCE}
+    bounds = (1, None)
+    conjugacy = Conjugacy("beta", 0)
 
-    def _bounds(self, p: Tensor) -> tuple[Any, Any]:
-        return 1, None
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return 1, at.maximum(value - 1, 0)
 
     def _log_density(self, k: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
         return log_p + times(k - 1, log_q)
@@ -262,9 +308,7 @@ def _zeta_from(start: Any, s: Tensor) -> Tensor:
 class Zipf(Family):
     op = at.random.zipf
     domains = {"exponent": ABOVE_ONE}
-
-    def _bounds(self, s: Tensor) -> tuple[Any, Any]:
-        return 1, None
+    bounds = (1, None)
 
     def _log_density(self, k: Tensor, s: Tensor) -> Tensor:
         return -s * at.log(k) - at.log(_zeta_from(as_float(1), s))

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import ModelError
@@ -17,6 +17,9 @@ import aesara.tensor as at
 import numpy as np
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.var import TensorVariable
+
+if TYPE_CHECKING:
+    from aeppl_sigma.model.laws.exponential import ConjugatePrior
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,14 @@ FAMILIES: dict[type, type["Family"]] = {}
 """The family of each class of `RandomVariable`."""
 
 
+class Conjugacy(NamedTuple):
+    """The parameter at `position` has a conjugate prior, as a power of a variable of `kernel`."""
+
+    kernel: str
+    position: int
+    exponent: float = 1
+
+
 class Family(Law):
     """The law of one `RandomVariable`, built from that Op's parameters.
 
@@ -64,13 +75,19 @@ class Family(Law):
 
     Attributes
     ----------
+    bounds
+        Those of the support, None where there is none. `_bounds` may compute them instead.
     closed
         Whether `_log_density` may be given the bounds of the support.
+    conjugacy
+        The parameter that `likelihood` is about, if any.
     """
 
     op: ClassVar[RandomVariable]
     domains: ClassVar[dict[str, Domain]]
+    bounds: ClassVar[tuple[Any, Any]] = (None, None)
     closed: ClassVar[bool] = True
+    conjugacy: ClassVar[Conjugacy | None] = None
 
     def __init_subclass__(cls) -> None:
         if "op" in vars(cls):
@@ -96,7 +113,7 @@ class Family(Law):
         return Law.log_tail(self, x, upper)
 
     def _bounds(self, *params: Any, **_: Any) -> tuple[Any, Any]:
-        return None, None
+        return self.bounds
 
     def _relations(self, *params: Any, **_: Any) -> list[Check]:
         """The demands that involve several parameters, or several entries of one."""
@@ -109,6 +126,17 @@ class Family(Law):
         moments = self._moments(*params)
         assert moments is not None
         return moments[0], at.sqrt(moments[1])
+
+    def likelihood(self, value: TensorVariable) -> tuple[Any, ...]:
+        """What `value` adds to the natural parameters of the prior that `conjugacy` names.
+
+        The parameter in question must hold its factor alone, with the prior's variable set to 1.
+        """
+        raise NotImplementedError
+
+    def as_conjugate_prior(self) -> "ConjugatePrior | None":
+        """This law as a member of a family that conjugate updates stay in, if it is one."""
+        return None
 
     @cached_property
     def _guarded(self) -> tuple[TensorVariable | None, list[TensorVariable]]:
@@ -155,6 +183,10 @@ class Family(Law):
         if inside is None:
             return None, x
         return inside, at.switch(inside, x, lower if self.closed else _interior(lower, upper))
+
+    def contains(self, value: TensorVariable) -> TensorVariable | None:
+        """For each event, whether it is in the support. None if every value is."""
+        return self._enclose(value, *self.params)[0]
 
     def log_density(self, value: TensorVariable) -> TensorVariable:
         valid, params = self._guarded

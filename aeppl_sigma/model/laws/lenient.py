@@ -2,21 +2,16 @@
 
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.base import Law, Support
 from aeppl_sigma.model.laws.composite import Composite, rough_bump
 from aeppl_sigma.model.laws.free import Pair
-from aeppl_sigma.model.laws.special import all_of
 
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
-
-def where_valid(law: Law) -> TensorVariable:
-    """For each event, whether the parameters pass all checks."""
-    valid = all_of(check.by_event for check in law.checks())
-    return constant(True) if valid is None else valid
+where_valid = Law.where_valid
 
 
 class Lenient(Composite):
@@ -33,7 +28,7 @@ class Lenient(Composite):
             scale = 4 * (spread + int(self.discrete))
             stand_in = -abs(value - centre) / scale - at.log(2 * scale)
             stand_in = stand_in.sum(list(range(-self.event_ndim, 0)))
-        return at.switch(where_valid(self.base), self.base.log_density(value), stand_in)
+        return at.switch(self.base.where_valid(), self.base.log_density(value), stand_in)
 
     def support(self) -> Support:
         return self.base.support()

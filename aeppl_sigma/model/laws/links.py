@@ -419,6 +419,11 @@ def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     return at.switch(low, small, large), at.switch(low, large, small), valid
 
 
+def complement(p: Tensor) -> Tensor:
+    """``1 - p``, to full relative precision. It may lack axes along which it repeats."""
+    return _Reader().side(p, False).plain()
+
+
 def may_round(p: Tensor) -> bool:
     """Whether `p` may be exactly 0 or 1 through rounding alone."""
     return _Reader().risk(p) > 1

@@ -7,7 +7,8 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check
-from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Family
+from aeppl_sigma.model.laws.exponential import ExponentialFamily, Parts
+from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Conjugacy, Family
 from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.gammas import log_beta_cdf, log_rising
 from aeppl_sigma.model.laws.patterns import is_scalar, log_argument
@@ -77,10 +78,12 @@ class LocationScale(Family):
         return super().from_free(free)
 
 
-class Normal(LocationScale):
+class Normal(LocationScale, ExponentialFamily):
     op = at.random.normal
+    name, standard_names = "normal", ("loc", "scale")
     domains = {"mean": REAL, "sd": POSITIVE}
     log_constant = -LOG_ROOT_2PI
+    conjugacy = Conjugacy("gamma", 1, -0.5)
 
     def _kernel(self, z: TensorVariable) -> TensorVariable:
         return -0.5 * at.square(z)
@@ -96,6 +99,32 @@ class Normal(LocationScale):
             (POSITIVE.test(sd), "the sd must be positive and finite", True),
         ]
         return [Check(*demand) for demand in demands if demand[0] is not None]
+
+    def likelihood(self, value: TensorVariable) -> tuple[Any, ...]:
+        mean, sd = self.params
+        return 0.5, self._kernel((value - mean) / sd)
+
+    def natural(self) -> Parts:
+        mean, sd = self.params
+        return self.match_moments(mean, sd * abs(sd))
+
+    @classmethod
+    def from_natural(cls, linear: TensorVariable, quadratic: TensorVariable) -> "Normal":
+        variance = -0.5 / quadratic
+        return cls(linear * variance, at.sqrt(variance))
+
+    @classmethod
+    def statistics(cls, x: TensorVariable) -> Parts:
+        return x, at.square(x)
+
+    @classmethod
+    def log_normalizer(cls, linear: TensorVariable, quadratic: TensorVariable) -> TensorVariable:
+        mean, sd = cls.from_natural(linear, quadratic).params
+        return mean * linear / 2 + at.log(sd) - cls.log_constant
+
+    @classmethod
+    def match_moments(cls, mean: TensorVariable, variance: TensorVariable) -> Parts:
+        return mean / variance, -0.5 / variance
 
 
 class Noiseless(Normal):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import aesara.scalar as aes
+import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
 from aesara.tensor.elemwise import DimShuffle, Elemwise
@@ -39,3 +40,8 @@ def is_integral(x: TensorVariable) -> bool:
 def log_argument(x: TensorVariable) -> TensorVariable | None:
     """t, if `x` is ``exp(t)``."""
     return x.owner.inputs[0] if isinstance(scalar_maker(x), aes.Exp) else None
+
+
+def reciprocal(x: TensorVariable) -> TensorVariable:
+    """``1 / x``, without rounding if `x` is itself a reciprocal."""
+    return x.owner.inputs[0] if isinstance(scalar_maker(x), aes.Reciprocal) else at.reciprocal(x)

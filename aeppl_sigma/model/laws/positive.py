@@ -5,16 +5,20 @@ from abc import abstractmethod
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
-from aeppl_sigma.model.laws.family import POSITIVE, REAL, Family
+from aeppl_sigma.model.laws.exponential import ConjugatePrior, Parts
+from aeppl_sigma.model.laws.family import POSITIVE, REAL, Conjugacy, Family
 from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.gammas import (
     beta_like,
     log_beta,
     log_beta_cdf,
     log_gamma_tail,
+    log_negative_binomial,
+    log_peak,
     log_rising,
     poisson_like,
 )
+from aeppl_sigma.model.laws.patterns import reciprocal
 from aeppl_sigma.model.laws.special import (
     LOG_2,
     LOG_ROOT_2PI,
@@ -50,10 +54,14 @@ def log_gamma_spread(shape: Tensor) -> Tensor:
     return at.minimum(at.sqrt(shape + 0.6) / shape, WIDEST_LOG_SPREAD)
 
 
+def _log_gamma_integral(shape: Tensor, log_scale: Tensor) -> Tensor:
+    return at.gammaln(shape) + shape * log_scale
+
+
 class Positive(Family):
     """A family given by the density of its log, which stays finite where the value underflows."""
 
-    closed = False
+    bounds, closed = (0, None), False
 
     @abstractmethod
     def _free_density(self, u: Tensor, x: Tensor, *params: Any, **_: Any) -> Tensor:
@@ -62,9 +70,6 @@ class Positive(Family):
     def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         u = at.log(x)
         return self._free_density(u, x, *params) - u
-
-    def _bounds(self, *params: Any) -> tuple[Any, Any]:
-        return 0, None
 
     def from_free(self, free: Tensor) -> Pair:
         valid, params = self._guarded
@@ -81,7 +86,7 @@ class GammaLike(Positive):
         return params[0], params[1]
 
     def _remainder(self, x: Tensor, shape: Any, scale: Any) -> Tensor:
-        return x * at.reciprocal(scale) + (at.gammaln(shape) + shape * at.log(scale))
+        return x * at.reciprocal(scale) + _log_gamma_integral(shape, at.log(scale))
 
     def _free_density(self, u: Tensor, x: Tensor, *params: Any) -> Tensor:
         shape, scale = self._shape_and_scale(*params)
@@ -106,11 +111,61 @@ class GammaLike(Positive):
         return at.log(shape * scale), log_gamma_spread(shape)
 
 
-class Gamma(GammaLike):
-    """Its parameters are the shape and the scale, although users give the rate."""
+class GammaPrior(ConjugatePrior):
+    """The law of a variable whose `power` is gamma. Its standard parameters are that gamma's."""
+
+    kernel = "gamma"
+
+    def natural(self) -> Parts:
+        shape, rate = self.standard()
+        return shape, -rate
+
+    @classmethod
+    def from_natural(cls, shape: Tensor, minus_rate: Tensor) -> "GammaPrior":
+        return cls.from_standard(shape, -minus_rate)
+
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return cls.power * at.log(x), x**cls.power
+
+    @classmethod
+    def log_normalizer(cls, shape: Tensor, minus_rate: Tensor) -> Tensor:
+        return _log_gamma_integral(shape, -at.log(-minus_rate))
+
+    @classmethod
+    def maximizer(cls, count: Tensor, minus_exposure: Tensor) -> Tensor:
+        # Without exposure no rate is best, and the count stands in.
+        return count / at.switch(minus_exposure < 0, -minus_exposure, 1)
+
+    def log_relative_evidence(self, count: Tensor, minus_exposure: Tensor) -> Tensor:
+        (shape, rate), t = self.standard(), -minus_exposure
+        log_q = at.switch(t > 0, -at.log1p(rate / at.switch(t > 0, t, 1)), -at.log(rate + t))
+        log_mass = log_negative_binomial(count, shape, -at.log1p(t / rate), log_q)
+        log_ratio = log_mass - log_peak(count) + at.switch(t > 0, 0, count * (t - 1))
+        return or_impossible(log_ratio, (shape > 0) & (rate > 0))
+
+
+class Gamma(GammaLike, GammaPrior):
+    """The Op's parameters are the shape and the scale, although users give the rate."""
 
     op = at.random.gamma
+    name, standard_names, base_measure = "gamma", ("shape", "rate"), (-1, 0)
     domains = {"shape": POSITIVE, "rate": POSITIVE}
+    conjugacy = Conjugacy("gamma", 1, -1)
+
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return self.params[0], -at.maximum(value, 0) / self.params[1]
+
+    @classmethod
+    def from_standard(cls, *standard: Tensor) -> "Gamma":
+        return cls(standard[0], reciprocal(standard[1]))
+
+    def standard(self) -> tuple[Tensor, ...]:
+        return self.params[0], reciprocal(self.params[1])
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        return at.square(mean) / variance, -mean / variance
 
 
 class ChiSquare(GammaLike):
@@ -125,6 +180,13 @@ class Exponential(Positive):
     op = at.random.exponential
     domains = {"scale": POSITIVE}
     closed = True
+    conjugacy = Conjugacy("gamma", 0, -1)
+
+    def as_conjugate_prior(self) -> Gamma:
+        return Gamma(1, *self.params)
+
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return self.as_conjugate_prior().likelihood(value)
 
     def _log_density(self, x: Tensor, scale: Tensor) -> Tensor:
         return x * (-1 / scale) - at.log(scale)
@@ -146,12 +208,13 @@ def _from_hazard(cumulative: Tensor, upper: bool) -> Tensor:
     return -cumulative if upper else log_subtract(0, -cumulative)
 
 
-class InverseGamma(Positive):
+class InverseGamma(Positive, GammaPrior):
     op = at.random.invgamma
+    name, standard_names, base_measure, power = "invgamma", ("shape", "scale"), (1, 0), -1
     domains = {"shape": POSITIVE, "scale": POSITIVE}
 
     def _free_density(self, u: Tensor, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
-        direct = (shape * at.log(scale) - at.gammaln(shape)) - shape * u - scale / x
+        direct = -_log_gamma_integral(shape, -at.log(scale)) - shape * u - scale / x
         return poisson_like(direct, shape, scale / x, at.log(shape))
 
     def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
@@ -163,6 +226,11 @@ class InverseGamma(Positive):
 
     def _guess(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
         return at.log(scale / shape), log_gamma_spread(shape)
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        shape = at.square(mean) / variance + 2
+        return shape, -mean * (shape - 1)
 
 
 class LogNormal(Positive):

@@ -14,6 +14,7 @@ from aeppl_sigma.ops.probabilities import guarded
 
 import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
 
 LOG_2 = math.log(2)
@@ -52,6 +53,16 @@ def log0(x: TensorVariable) -> TensorVariable:
     """``log(x)``, which is ``-inf`` unless x is positive."""
     positive = x > 0
     return guarded(at.log(x), at.switch(positive, at.log(at.switch(positive, x, 1)), -np.inf))
+
+
+def log_or_nan(x: TensorVariable) -> TensorVariable:
+    """``log(x)``, which is NaN for a negative x, but sends no NaN into a gradient at a zero."""
+    if isinstance(x, Constant):
+        with np.errstate(all="ignore"):
+            return as_float(np.log(x.data))
+    zero = at.eq(x, 0)
+    safe = at.switch(zero, as_float(-np.inf), at.log(at.switch(zero, as_float(1), x)))
+    return guarded(at.log(x), safe)
 
 
 def xlogy(a: TensorVariable, x: TensorVariable) -> TensorVariable:

@@ -12,10 +12,19 @@ from aeppl_sigma.model.laws.categorical import (
     simplex_check,
 )
 from aeppl_sigma.model.laws.counts import countable
-from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Family
+from aeppl_sigma.model.laws.exponential import ConjugatePrior, ExponentialFamily, Parts
+from aeppl_sigma.model.laws.family import COUNT, POSITIVE, REAL, Conjugacy, Family
 from aeppl_sigma.model.laws.free import Pair, constrain_simplex
-from aeppl_sigma.model.laws.gammas import multinomial_entry, multinomial_total
-from aeppl_sigma.model.laws.special import is_whole, log0, or_impossible, xlogy
+from aeppl_sigma.model.laws.gammas import log_polya, multinomial_entry, multinomial_total
+from aeppl_sigma.model.laws.special import (
+    LOG_ROOT_2PI,
+    is_finite,
+    is_whole,
+    log0,
+    or_impossible,
+    xlogy,
+)
+from aeppl_sigma.ops.definite_inverse import DefiniteInverse, matrix_product
 from aeppl_sigma.ops.mvnormal import IsCovariance, mvnormal_log_density
 
 import aesara.tensor as at
@@ -31,8 +40,15 @@ def _masked_sum(x: Tensor, mask: Tensor) -> Tensor:
     return at.switch(mask, x, 0).sum(axis=-1)
 
 
-class MvNormal(Family):
+def _applied(matrix: Tensor, vector: Tensor) -> Tensor:
+    return (matrix * vector[..., None, :]).sum(-1)
+
+
+class MvNormal(ExponentialFamily):
+    """Its natural parameters are ``precision @ mean`` and ``-precision / 2``."""
+
     op = at.random.multivariate_normal
+    name, standard_names, statistic_ndims = "mvnormal", ("mean", "cov"), (1, 2)
     domains = {"mean": REAL, "covariance": REAL}
 
     def checks(self) -> list[Check]:
@@ -70,9 +86,50 @@ class MvNormal(Family):
             root = axes * np.sqrt(np.maximum(variances, 0))[..., None, :]
         return mean + np.einsum("...ij,...j->...i", root, rng.standard_normal(shape))
 
+    def natural(self) -> Parts:
+        return self.match_moments(*self.params)
 
-class Dirichlet(Family):
+    @classmethod
+    def from_natural(cls, linear: Tensor, quadratic: Tensor) -> "MvNormal":
+        cov, _ = DefiniteInverse()(-2 * quadratic)
+        return cls(_applied(cov, linear), cov)
+
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return x, x[..., :, None] * x[..., None, :]
+
+    @classmethod
+    def natural_log_density(cls, x: Tensor, linear: Tensor, quadratic: Tensor) -> Tensor:
+        # The precision is at hand, and a covariance would have to be inverted back.
+        cov, log_determinant = DefiniteInverse()(-2 * quadratic)
+        deviation = x - _applied(cov, linear)
+        terms = deviation * _applied(quadratic, deviation) - LOG_ROOT_2PI
+        return terms.sum(-1) + log_determinant / 2
+
+    @classmethod
+    def log_normalizer(cls, linear: Tensor, quadratic: Tensor) -> Tensor:
+        return -cls.natural_log_density(as_float(0), linear, quadratic)
+
+    @classmethod
+    def is_proper(cls, linear: Tensor, quadratic: Tensor) -> Tensor:
+        return is_finite(cls.log_normalizer(linear, quadratic))
+
+    @classmethod
+    def sample_moments(cls, x: Tensor, weight: Tensor) -> Pair:
+        mean, _ = super().sample_moments(x, weight)
+        deviation = x - mean[..., None, :]
+        return mean, matrix_product((weight[..., None] * deviation).swapaxes(-1, -2), deviation)
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        precision, _ = DefiniteInverse()(variance)
+        return _applied(precision, mean), -precision / 2
+
+
+class Dirichlet(ConjugatePrior):
     op = at.random.dirichlet
+    name = kernel = "dirichlet"
+    standard_names, statistic_ndims, base_measure = ("alpha",), (1,), (-1,)
     domains = {"concentrations": POSITIVE}
 
     def support(self) -> Support:
@@ -132,10 +189,35 @@ class Dirichlet(Family):
         weights = np.exp(logs - logs.max(axis=-1, keepdims=True))
         return weights / weights.sum(axis=-1, keepdims=True)
 
+    @classmethod
+    def statistics(cls, x: Tensor) -> Parts:
+        return (at.log(x),)
+
+    @classmethod
+    def log_normalizer(cls, alpha: Tensor) -> Tensor:
+        return at.gammaln(alpha).sum(-1) - at.gammaln(alpha.sum(-1))
+
+    @classmethod
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
+        return (mean * (_total(mean * (1 - mean)) / _total(variance) - 1),)
+
+    @classmethod
+    def maximizer(cls, counts: Tensor) -> Tensor:
+        counts = at.switch(_total(counts) > 0, counts, 1)
+        return counts / _total(counts)
+
+    def log_relative_evidence(self, counts: Tensor) -> Tensor:
+        (alpha,) = self.params
+        return or_impossible(log_polya([alpha], [counts], _total)[..., 0], at.all(alpha > 0, -1))
+
 
 class Multinomial(Family):
     op = at.random.multinomial
     domains = {"number of trials": COUNT, "probabilities": REAL}
+    conjugacy = Conjugacy("dirichlet", 1)
+
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
+        return (at.maximum(value, 0),)
 
     def checks(self) -> list[Check]:
         return [*super().checks(), simplex_check(self.params[1])]

@@ -64,6 +64,14 @@ def test_pairs_match_quadrature(name):
     assert np.all(abs(draws.mean(0) - means) < 0.04 * np.sqrt(variances))
 
 
+def test_the_posterior_message_is_the_prior_plus_the_likelihood():
+    srng = at.random.RandomStream(0)
+    found = Collapsed({srng.poisson(EXPOSURE * PRIORS["gamma"](srng)[GROUPS]): COUNTS})
+    message = found.conditionals[0].message.eval(found.values)
+    assert message.family.name == "gamma"
+    assert_allclose(message.parameter.data, [[1 + 3, -1.5 - 2], [2 + 8, -1.5 - 4]])
+
+
 def test_rows_of_a_dirichlet_matrix():
     srng, alpha = at.random.RandomStream(0), np.array([[1.0, 2, 3], [0.5, 0.5, 4]])
     p = srng.dirichlet(alpha, name="p")
