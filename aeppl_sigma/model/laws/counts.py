@@ -135,7 +135,7 @@ class Binomial(Trials):
         return 0, n
 
     def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-        return log_binomial(k, n - k, log_p, log_q)
+        return log_binomial(k, n, log_p, log_q)
 
     def data_checks(self, value: Tensor) -> list[Check]:
         n = self.params[0]
@@ -260,8 +260,8 @@ class Hypergeometric(Family):
         # Any probability gives the same ratio, and this one keeps each mass moderate.
         drawn, left = n + 0.5, good + bad - n + 0.5
         logs = -at.log1p(left / drawn), -at.log1p(drawn / left)
-        both = log_binomial(k, good - k, *logs) + log_binomial(n - k, bad - (n - k), *logs)
-        return both - log_binomial(n, good + bad - n, *logs)
+        both = log_binomial(k, good, *logs) + log_binomial(n - k, bad, *logs)
+        return both - log_binomial(n, good + bad, *logs)
 
     def _moments(self, good: Tensor, bad: Tensor, n: Tensor) -> tuple[Any, Any]:
         total = at.maximum(good + bad, 1)

@@ -4,9 +4,10 @@ The terms of a density of a count k are of size ``k * log(k)``, and so is their 
 huge, the saddle-point form takes over: the log mass at the best rate, less a deviance.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.special import (
     FRACTION_DEPTH,
@@ -57,9 +58,19 @@ def log_peak(k: Tensor) -> Tensor:
     return at.switch(k > 1000, _stirling(safe), k * (at.log(safe) - 1) - at.gammaln(k + 1))
 
 
-def _descent(where: Tensor, k: Tensor, log_ratio: Tensor) -> Tensor:
+def _where_huge(
+    huge: Tensor, formula: Callable[..., Tensor], arguments: Sequence[Any], direct: Tensor
+) -> Tensor:
+    """`formula` of the `arguments` where `huge`, and `direct` elsewhere.
+
+    Elsewhere the formula is given ones. Fused code then skips its gradient as well as its value.
+    """
+    return at.switch(huge, formula(*(at.switch(huge, x, as_float(1)) for x in arguments)), direct)
+
+
+def _descent(k: Tensor, log_ratio: Tensor, where: Tensor | None = None) -> Tensor:
     """How the log Poisson mass of k changes as the rate goes from k to ``k * exp(log_ratio)``."""
-    log_ratio = at.switch(where, log_ratio, 0)
+    log_ratio = log_ratio if where is None else at.switch(where, log_ratio, 0)
     return k * (log_ratio - at.expm1(log_ratio))
 
 
@@ -71,24 +82,27 @@ def poisson_like(
     direct: Tensor, k: Tensor, rate: Tensor, rest: Any = 0, in_logs: bool = False
 ) -> Tensor:
     """`direct`, which must be `rest` plus the log Poisson mass of a real k."""
+
+    def saddle_point(k: Tensor, rate: Tensor, rest: Tensor) -> Tensor:
+        return _descent(k, rate - at.log(k) if in_logs else at.log(rate / k)) + _stirling(k) + rest
+
     if not _may_be_huge(k):
         return direct
-    huge, safe = is_huge(k), _or_one(k)
-    log_ratio = rate - at.log(safe) if in_logs else _log_ratio(huge, rate, safe)
-    return at.switch(huge, _descent(huge, k, log_ratio) + (_stirling(safe) + rest), direct)
+    return _where_huge(is_huge(k), saddle_point, [k, rate, rest], direct)
 
 
 def binomial_like(
     direct: Tensor, k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor, rest: Any = 0
 ) -> Tensor:
     """`direct`, which must be `rest` plus the log binomial mass of k successes and m failures."""
+
+    def saddle_point(k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor, rest: Tensor) -> Tensor:
+        descent = _descent(k, log_p + at.log1p(m / k)) + _descent(m, log_q + at.log1p(k / m))
+        return descent + (_stirling(k) + _stirling(m) - _stirling(k + m) + rest)
+
     if not (_may_be_huge(k) and _may_be_huge(m)):
         return direct
-    huge, k, m = is_huge(at.minimum(k, m)), _or_one(k), _or_one(m)
-    first = _descent(huge, k, log_p + at.log1p(m / k))
-    second = _descent(huge, m, log_q + at.log1p(k / m))
-    peak = _stirling(k) + _stirling(m) - _stirling(k + m) + rest
-    return at.switch(huge, first + second + peak, direct)
+    return _where_huge(is_huge(at.minimum(k, m)), saddle_point, [k, m, log_p, log_q, rest], direct)
 
 
 def multinomial_entry(
@@ -126,7 +140,7 @@ def log_polya(shapes: list[Tensor], counts: list[Tensor], add: Callable = at.add
         own = at.log1p(k / a)
         prior, data = own - growth, own + log_share + (at.log(a) - at.log(_or_one(k)))
         none = -n * (a / (weight + n))
-        descent = _descent(huge, a, prior) + at.switch(k > 0, _descent(huge, k, data), none)
+        descent = _descent(a, prior, huge) + at.switch(k > 0, _descent(k, data, huge), none)
         return at.switch(huge, descent, a * prior + k * data) + log_peak(a) - log_peak(a + k) - own
 
     return add(*map(category, shapes, counts)) + log_peak(weight + n) - log_peak(weight) + growth
@@ -141,27 +155,49 @@ def log_rising(a: Tensor, k: Any) -> Tensor:
 
 
 def log_beta(a: Tensor, b: Tensor) -> Tensor:
+    """The log of the beta function."""
+
+    def by_rising(a: Tensor, b: Tensor) -> Tensor:
+        small, large = _ordered(a, b)
+        return at.gammaln(small) - log_rising(large, small)
+
     direct = at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
     if not (_may_be_huge(a) or _may_be_huge(b)):
         return direct
-    small, large = at.switch(a < b, a, b), at.switch(a < b, b, a)
-    return at.switch(is_huge(large), at.gammaln(small) - log_rising(large, small), direct)
+    return _where_huge(is_huge(a) | is_huge(b), by_rising, [a, b], direct)
 
 
-def log_binomial(k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-    """The log probability of k successes and m failures."""
-    few, many = at.switch(k < m, k, m), at.switch(k < m, m, k)
-    direct = at.gammaln(k + m + 1) - at.gammaln(many + 1)
-    ways = at.switch(is_huge(many), log_rising(many + 1, few), direct) - at.gammaln(few + 1)
+def _ordered(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    # Unlike `minimum` and `maximum`, these have the right gradient at a tie.
+    return at.switch(a < b, a, b), at.switch(a < b, b, a)
+
+
+def _log_huge_binomial(k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+    few, many = _ordered(k, m)
+    ways = log_rising(many + 1, few) - at.gammaln(few + 1)
     return binomial_like(times(k, log_p) + times(m, log_q) + ways, k, m, log_p, log_q)
+
+
+def log_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+    """The log probability of k successes in n trials."""
+    ways = at.gammaln(n + 1) - at.gammaln(k + 1) - at.gammaln(n - k + 1)
+    direct = times(k, log_p) + times(n - k, log_q) + ways
+    if not _may_be_huge(n):
+        return direct
+    return _where_huge(is_huge(n), _log_huge_binomial, [k, n - k, log_p, log_q], direct)
 
 
 def log_negative_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
     """The log probability of k failures before n successes."""
-    direct = n * log_p + times(k, log_q) + (log_rising(n, k) - at.gammaln(k + 1))
-    if not _may_be_huge(k):
+
+    def by_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
+        return _log_huge_binomial(n, k, log_p, log_q) - at.log1p(k / n)
+
+    ways = at.gammaln(n + k) - at.gammaln(n) - at.gammaln(k + 1)
+    direct = n * log_p + times(k, log_q) + ways
+    if not (_may_be_huge(k) or _may_be_huge(n)):
         return direct
-    return at.switch(is_huge(k), log_binomial(n, k, log_p, log_q) - at.log1p(k / n), direct)
+    return _where_huge(is_huge(k) | is_huge(n), by_binomial, [k, n, log_p, log_q], direct)
 
 
 def beta_like(
@@ -189,7 +225,7 @@ def log_gamma_tail(a: Tensor, x: Tensor, upper: bool) -> Tensor:
         return _log_gamma_tail(a, x, upper)
     huge = is_huge(at.switch(x > 0, a, 0))  # library functions give up on these
     ratio, root = _log_ratio(huge, x, a), at.sqrt(a)
-    z = _normal_score(root * at.expm1(ratio), _descent(huge, a, ratio), 1 / (3 * root), a)
+    z = _normal_score(root * at.expm1(ratio), _descent(a, ratio), 1 / (3 * root), a)
     direct = _log_gamma_tail(at.switch(huge, 1, a), at.switch(huge, 1, x), upper)
     return at.switch(huge, log_normal_cdf(-z if upper else z), direct)
 
@@ -223,7 +259,7 @@ def log_beta_cdf(a: Tensor, b: Tensor, x: Tensor, log_x: Tensor | None = None) -
     log_x = at.switch(x > 0, log_x, -1)
     first = at.switch(both, log_x + at.log1p(b / a), 0)
     second = _log_ratio(both, -at.expm1(log_x), b / n)
-    descent, sd = _descent(both, a, first) + _descent(both, b, second), at.sqrt(a * b / n)
+    descent, sd = _descent(a, first) + _descent(b, second), at.sqrt(a * b / n)
     gap = at.switch(a < b, a * at.expm1(first), -b * at.expm1(second))
     z = _normal_score(gap / sd, descent, (b - a) / (3 * n * sd), sd * sd)
     # As a alone grows, -a * log(x) tends to a gamma variable of shape b.

@@ -4,7 +4,7 @@ It is read as a polynomial, whose atoms are links such as ``sigmoid(t)`` or ``r 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -13,10 +13,10 @@ from aeppl_sigma.backend.graphs import as_float, rebuild
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import polynomials as pl
 from aeppl_sigma.model.laws import scaled as sc
-from aeppl_sigma.model.laws.patterns import is_scalar, literal, log_argument, scalar_maker
+from aeppl_sigma.model.laws.patterns import is_scalar, literal, scalar_maker
 from aeppl_sigma.model.laws.polynomials import ONE, Polynomial
 from aeppl_sigma.model.laws.scaled import Scaled
-from aeppl_sigma.model.laws.special import log0, log_sigmoid, precision
+from aeppl_sigma.model.laws.special import LOG_2, is_finite, log0, log_sigmoid, precision
 from aeppl_sigma.ops.fusion.speculation import rarely
 
 import aesara.scalar as aes
@@ -29,6 +29,7 @@ from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.math import Dot, MaxAndArgmax, Prod, Sum
 from aesara.tensor.shape import Reshape, SpecifyShape
+from aesara.tensor.sort import SortOp
 from aesara.tensor.special import LogSoftmax, Softmax
 from aesara.tensor.subtensor import Subtensor, get_idx_list
 from aesara.tensor.var import TensorConstant
@@ -36,7 +37,7 @@ from aesara.tensor.var import TensorVariable as Tensor
 
 _MAX_DEPTH = 40
 _CLASSES = range(1, 101)  # the lengths of an axis that is read entry by entry
-_SHALLOW = 5  # the risk of a difference of two complements; a recurrence soon has more
+SHALLOW = 5  # the risk of a difference of two complements; a recurrence soon has more
 
 # Each of these Ops of t is ``offset + scale * cdf(stretch * t)``, for the law with this tail.
 _LINKS: dict[type, tuple[float, float, Callable[[Tensor], Scaled], float]] = {
@@ -51,9 +52,11 @@ _COMPLEMENTS: dict[type, Callable[..., Tensor]] = {
     aes.GammaIncC: at.gammainc,
     aes.BetaInc: lambda a, b, x: at.betainc(b, a, 1 - x),
 }
-_SATURATING = (*_LINKS, *_COMPLEMENTS, aes.Exp, aes.Expm1, Softmax)
+SATURATING = (*_LINKS, *_COMPLEMENTS, aes.Exp, aes.Exp2, aes.Expm1, Softmax)
 _SUBTRACTING = (aes.Sub, aes.Neg, aes.Pow, aes.Tanh, aes.Erf, aes.ArcTan, aes.Expm1, Prod)
 _CHOICES = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum)
+_COMPARISONS = (aes.LT, aes.LE, aes.GT, aes.GE)
+_ORDERING = (MaxAndArgmax, SortOp)
 _MOVES = (*READS, *WRITES, Join, MakeVector, Reshape, aes.Switch)
 
 
@@ -68,7 +71,7 @@ _ARITHMETIC: dict[type, Callable[..., Polynomial]] = {
 }
 
 
-def _followed(x: Tensor) -> slice:
+def followed_inputs(x: Tensor) -> slice:
     """The inputs through which the rules follow `x`."""
     op = scalar_maker(x) if "float" in x.dtype else None
     if isinstance(op, (*_ARITHMETIC, *_CHOICES, Dot, MakeVector)):
@@ -77,25 +80,25 @@ def _followed(x: Tensor) -> slice:
         return slice(1, None)
     if isinstance(op, WRITES):
         return slice(2 * op.set_instead_of_inc)
-    shaping = (*READS, Alloc, DimShuffle, Reshape, SpecifyShape, MaxAndArgmax)
+    shaping = (*READS, Alloc, DimShuffle, Reshape, SpecifyShape, *_ORDERING)
     return slice(int(isinstance(op, (*shaping, Sum, Prod, CumOp, aes.Pow, aes.Sqrt, aes.Abs))))
 
 
-def _denominator(x: Tensor) -> Tensor | None:
+def denominator(x: Tensor) -> Tensor | None:
     """If `x` is a ratio to a sum, that sum."""
     if not isinstance(scalar_maker(x), (aes.TrueDivide, aes.Reciprocal)):
         return None
-    bottom = _unshuffled(x.owner.inputs[-1])
+    bottom = unshuffled(x.owner.inputs[-1])
     return bottom if isinstance(scalar_maker(bottom), (aes.Add, Sum)) else None
 
 
-def _unshuffled(x: Tensor) -> Tensor:
+def unshuffled(x: Tensor) -> Tensor:
     return x.owner.inputs[0] if isinstance(scalar_maker(x), DimShuffle) else x
 
 
-def _shares_of(x: Tensor) -> Sum | None:
+def shares_of(x: Tensor) -> Sum | None:
     """The Op that adds up w, if `x` is ``w / w.sum(axis, keepdims=True)``."""
-    total = _denominator(x)
+    total = denominator(x)
     if total is None or not isinstance(total.owner.op, Sum) or x.owner.nin == 1:
         return None
     top, bottom = x.owner.inputs
@@ -115,7 +118,7 @@ def _entries(x: Tensor, axis: int, depth: int = 5) -> list[Tensor]:
     op, length = scalar_maker(x), x.type.shape[axis]
     if isinstance(x, Constant) or isinstance(op, MakeVector):
         return x.owner.inputs if op else list(map(as_float, np.moveaxis(x.data, axis, 0)))
-    parts = x.owner.inputs[_followed(x)] if isinstance(op, (Join, aes.Sub, Subtensor)) else []
+    parts = x.owner.inputs[followed_inputs(x)] if isinstance(op, (Join, aes.Sub, Subtensor)) else []
     if depth and parts and all(v.ndim == x.ndim and v.type.shape[axis] in _CLASSES for v in parts):
         below = [_entries(v, axis, depth - 1) for v in parts]
         if isinstance(op, Join) and sum(map(len, below)) == length:
@@ -143,11 +146,13 @@ def _respelled(x: Tensor, op: Any) -> Tensor | None:
         return last if x.owner.inputs[1].owner.inputs[0] is last else None
     if isinstance(op, aes.Pow) and is_scalar(last, 2):
         return at.square(first)
+    if isinstance(op, aes.Exp2):
+        return at.exp(first * as_float(LOG_2))
     if isinstance(op, aes.Sqrt):
         return first**0.5
     if isinstance(op, Dot) and last.ndim == 1:
         return (first * last).sum(-1)
-    if isinstance(op, Sum) and _denominator(first) is not None and first.owner.nin == 2:
+    if isinstance(op, Sum) and denominator(first) is not None and first.owner.nin == 2:
         top, bottom = first.owner.inputs
         kept = [a for a in range(first.ndim) if op.axis is not None and a not in op.axis]
         common = all(length == 1 or a in kept for a, length in enumerate(bottom.type.shape))
@@ -158,18 +163,18 @@ def _respelled(x: Tensor, op: Any) -> Tensor | None:
     return None
 
 
-def _spread(x: Tensor, like: Tensor) -> Tensor:
+def spread_like(x: Tensor, like: Tensor) -> Tensor:
     return x if x.type == like.type and None not in x.type.shape else at.second(like, x)
 
 
 def _move(x: Tensor, *parts: Tensor) -> Tensor:
     """The Op that makes `x`, on `parts` in place of the inputs that are followed."""
-    inputs, followed = list(x.owner.inputs), _followed(x)
-    inputs[followed] = map(_spread, parts, inputs[followed])
+    inputs, followed = list(x.owner.inputs), followed_inputs(x)
+    inputs[followed] = map(spread_like, parts, inputs[followed])
     return rebuild(x.owner, inputs)[0]
 
 
-class _Reader:
+class PolynomialReader:
     """Reads expressions as polynomials."""
 
     def __init__(self) -> None:
@@ -195,8 +200,8 @@ class _Reader:
         """From 2 on, `x` may lose digits: a subtraction follows another, or there is a link."""
         if x not in self._risks and x.owner and depth < _MAX_DEPTH:
             op, inputs = scalar_maker(x), x.owner.inputs
-            risk = max((self.risk(v, depth + 1) for v in inputs[_followed(x)]), default=0)
-            saturates = isinstance(op, _SATURATING) or _denominator(x) is not None
+            risk = max((self.risk(v, depth + 1) for v in inputs[followed_inputs(x)]), default=0)
+            saturates = isinstance(op, SATURATING) or denominator(x) is not None
             self._risks[x] = risk + 2 * saturates + isinstance(op, _SUBTRACTING)
         return self._risks.get(x, 0)
 
@@ -215,13 +220,17 @@ class _Reader:
         rest = pl.minus(ONE, self.read(x))
         return -1 not in pl.signs_of(self.read(x)) or (len(rest) == 1 and bool(pl.atoms_of(rest)))
 
+    def _sign(self, a: Tensor, b: Tensor) -> Tensor:
+        """The sign of ``a - b``, also where both have been rounded to the same number."""
+        return at.sgn(pl.evaluate(pl.minus(self.read(a), self.read(b))).factor)
+
     def in_logs(self, x: Tensor) -> Scaled:
         """`x` in full shape, with a factor of 1 where it is positive. Near 1, by its complement."""
         value, gap = self.side(x, True), self.side(x, False).plain()
         near = abs(gap) < 0.5
         exact = sc.exponential(at.log1p(-at.switch(near, gap, 0)))
         result = sc.choose(near, exact, sc.rescaled(value, value.factor > 0))
-        return sc.moved(partial(_spread, like=x), result)
+        return sc.moved(partial(spread_like, like=x), result)
 
     def read(self, x: Tensor, order: tuple[Any, ...] | None = None) -> Polynomial:
         """``x.dimshuffle(order)``. The shuffle goes to the atoms, so that equal ones meet."""
@@ -261,19 +270,20 @@ class _Reader:
             return self.read(inputs[0], order)
         if op and self.risk(x) > 1 and (other := _respelled(x, op)) is not None:
             return self.read(other, order)
-        total = _denominator(x) if op else None
+        test = scalar_maker(inputs[0]) if isinstance(op, aes.Switch) and self.risk(x) > 1 else None
+        if isinstance(test, _COMPARISONS) and min(map(self.risk, inputs[0].owner.inputs)) > 1:
+            exact = inputs[0].owner.op(self._sign(*inputs[0].owner.inputs), 0)
+            return self.read(at.switch(exact, *inputs[1:]), order)
+        total = denominator(x) if op else None
         if total is not None and isinstance(scalar_maker(inputs[0]), READS):
             top, whole = inputs[0], inputs[0].owner.inputs[0]
             axes, bottom = (list(_cuts(top)), inputs[-1]) if total.ndim else (None, total)
             own = whole.sum(axes, keepdims=bool(axes) and top.ndim == whole.ndim)
             if self._original(own) is self._original(bottom):  # entries over their sum are shares
                 return self.read(_move(top, whole / whole.sum(axes, keepdims=True)), order)
-        if isinstance(op, MaxAndArgmax) and self.risk(x) > 1:
-            for sign, p in ((1, self.read(inputs[0])), (-1, pl.minus({}, self.read(inputs[0])))):
-                if (found := pl.link_of(p))[0]:  # which is monotone; a minimum is -max(-p)
-                    t = sign * op(sign * _spread(found[1], inputs[0]))[0]
-                    return pl.times({(): sign}, pl.linked(found[0], shuffled(t)))
-        if type(op) in _ARITHMETIC and _shares_of(x) is None:
+        if isinstance(op, _ORDERING) and self.risk(x) > 1:
+            return self._ordered(x, shuffled)
+        if type(op) in _ARITHMETIC and shares_of(x) is None:
             return _ARITHMETIC[type(op)](*(self.read(v, order) for v in inputs))
         if type(op) in _LINKS:
             offset, scale, link, stretch = _LINKS[type(op)]
@@ -286,9 +296,26 @@ class _Reader:
         rule = cache(partial(self._side_of_atom, x, op if self.risk(x) else None))
         return pl.atom(*(lambda s=side: sc.moved(shuffled, rule(s)) for side in (True, False)))
 
+    def _ordered(self, x: Tensor, shuffled: Callable[[Tensor], Tensor]) -> Polynomial:
+        """A maximum or a sorting, which commutes with every rising function."""
+        y = x.owner.inputs[0]
+        # Aesara writes a minimum as -max(-y).
+        sign, y = (-1, y.owner.inputs[0]) if isinstance(scalar_maker(y), aes.Neg) else (1, y)
+
+        def side(side: bool) -> Scaled:
+            direction = sign if side else -sign
+            log = direction * _move(x, direction * self.side(y, side).log())
+            plain = Scaled(sign * x if side else 1 - sign * x)
+            return sc.moved(shuffled, sc.choose(is_finite(log), sc.exponential(log), plain))
+
+        link, t = pl.link_of(self.read(y))
+        if link:
+            return pl.times({(): sign}, pl.linked(link, shuffled(sign * _move(x, sign * t))))
+        return pl.times({(): sign}, pl.atom(partial(side, True), partial(side, False)))
+
     def _moved_link(self, x: Tensor) -> tuple[Any, Tensor] | None:
         """A link and its argument, if `x` only rearranges values of that link, zeros and ones."""
-        parts = [self.read(v) for v in x.owner.inputs[_followed(x)] if self.risk(x) > 1]
+        parts = [self.read(v) for v in x.owner.inputs[followed_inputs(x)] if self.risk(x) > 1]
         links, arguments = set(), []
         for part in parts:
             if not pl.atoms_of(part) and np.isin(weight := part.get((), 0), (0, 1)).all():
@@ -302,14 +329,14 @@ class _Reader:
     def _side_of_atom(self, x: Tensor, op: Any, side: bool) -> Scaled:
         plain = Scaled(as_float(x) if side else 1 - as_float(x))
         y = x.owner.inputs[0] if op else x
-        if isinstance(op, _MOVES) and (parts := x.owner.inputs[_followed(x)]):
+        if isinstance(op, _MOVES) and (parts := x.owner.inputs[followed_inputs(x)]):
             return sc.moved(partial(_move, x), *(self.side(v, side) for v in parts))
         if isinstance(op, aes.Exp):
             return sc.exponential(as_float(y)) if side else self._one_minus_exp(y)
         if isinstance(op, Softmax):
             return _side_of_share(x, sc.exponential(LogSoftmax(op.axis)(y)), op.axis, side)
-        if op and (adding := _shares_of(x)):
-            parts = sc.moved(partial(_spread, like=y), self.side(y, True))
+        if op and (adding := shares_of(x)):
+            parts = sc.moved(partial(spread_like, like=y), self.side(y, True))
             shares = sc.quotient(parts, sc.summed(parts, adding.axis, True))
             return _side_of_share(x, shares, adding.axis, side)
         if isinstance(op, Sum):
@@ -340,14 +367,14 @@ class _Reader:
 
     def _one_minus_exp(self, t: Tensor) -> Scaled:
         direct = Scaled(-at.expm1(as_float(t)))
-        if not 2 <= self.risk(t) <= _SHALLOW or len(self.read(t)) != 1:
+        if not 2 <= self.risk(t) <= SHALLOW or len(self.read(t)) != 1:
             return direct
         tiny = rarely(abs(t) < math.sqrt(precision().tiny))
         return sc.choose(tiny, pl.evaluate(pl.minus({}, self.read(t))), direct)
 
     def _side_of_sum(self, x: Tensor, axis: Any, side: bool) -> Scaled:
         def summed(y: Scaled) -> Scaled:
-            return sc.summed(sc.moved(partial(_spread, like=x), y), axis)
+            return sc.summed(sc.moved(partial(spread_like, like=x), y), axis)
 
         if side:
             return summed(self.side(x, True))
@@ -376,39 +403,39 @@ def _rest_of_cumsum(x: Tensor, axis: int) -> Scaled:
 
 def log_of(x: Tensor, log: Callable[[Tensor], Tensor] = log0) -> Tensor:
     """``log(x)``, in the shape of `x`, without the rounding or the underflow of `x` itself."""
-    reader = _Reader()
+    reader = PolynomialReader()
     joined = isinstance(scalar_maker(x), Join) and reader.risk(x)
     logs = [reader.side(part, True).log(log) for part in (x.owner.inputs[1:] if joined else [x])]
-    return _move(x, *logs) if joined else _spread(logs[0], x)
+    return _move(x, *logs) if joined else spread_like(logs[0], x)
 
 
 def log_outcome(p: Tensor, success: Tensor) -> Tensor:
     """``log(p)`` where `success`, and else ``log(1 - p)``. Invalid ones give ``-inf`` or NaN."""
-    reader = _Reader()
+    reader = PolynomialReader()
     if not reader.risk(p):
         return log0(at.switch((p >= 0) & (p <= 1), at.switch(success, p, 1 - p), -1))
     link, t = pl.link_of(reader.read(p))
     if link is sc.logistic_tail:
-        return log_sigmoid(_spread(t, p) * at.switch(success, 1, -1))
+        return log_sigmoid(spread_like(t, p) * at.switch(success, 1, -1))
     if link:
-        return sc.distribution(link, _spread(t, p), success).log(at.log)
+        return sc.distribution(link, spread_like(t, p), success).log(at.log)
     value, rest = reader.side(p, True), reader.side(p, False)
     factor, exponent = sc.choose(success, value, rest)
     valid = at.minimum(value.factor, rest.factor) >= 0
-    return Scaled(at.switch(valid, _spread(factor, p + success), -1), exponent).log()
+    return Scaled(at.switch(valid, spread_like(factor, p + success), -1), exponent).log()
 
 
 def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """``log(p)`` and ``log(1 - p)``, each to full relative precision, and where `p` is valid."""
-    reader = _Reader()
+    reader = PolynomialReader()
     link, t = pl.link_of(reader.read(p) if reader.risk(p) else {})
     if link:
-        low = _spread(t, p) < 0
+        low = spread_like(t, p) < 0
         t = at.switch(low, t, -t)
         lesser, valid = link(-t), None
     else:
         value = reader.side(p, True)
-        low = _spread(value.plain(), p) < 0.5
+        low = spread_like(value.plain(), p) < 0.5
         lesser = sc.choose(low, value, reader.side(p, False))
         valid = lesser.factor >= 0
     if link is sc.logistic_tail:
@@ -421,69 +448,9 @@ def log_pair(p: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
 
 def complement(p: Tensor) -> Tensor:
     """``1 - p``, to full relative precision. It may lack axes along which it repeats."""
-    return _Reader().side(p, False).plain()
+    return PolynomialReader().side(p, False).plain()
 
 
 def may_round(p: Tensor) -> bool:
     """Whether `p` may be exactly 0 or 1 through rounding alone."""
-    return _Reader().risk(p) > 1
-
-
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    x, y = literal(a), literal(b)
-    return _unshuffled(a) is _unshuffled(b) if x is None or y is None else np.array_equal(x, y)
-
-
-def unfoldable(expressions: Iterable[Tensor]) -> set[tuple[Tensor, Tensor]]:
-    """The variables, each with an operand, that would lose their complements as constants."""
-    seen, stack, found = set[Tensor](), list(expressions), set[tuple[Tensor, Tensor]]()
-    while stack:
-        if (x := stack.pop()) in seen or not x.owner:
-            continue
-        seen.add(x)
-        op, inputs = scalar_maker(x), x.owner.inputs
-        stack += inputs[_followed(x)]
-        if isinstance(op, _SATURATING):
-            found.add((x, inputs[0]))
-        elif (total := _denominator(x)) is not None:
-            # The numerator must still cancel against its twin.
-            found.update((total, v) for v in total.owner.inputs if not _is_same(v, inputs[0]))
-        elif isinstance(op, (aes.Pow, Prod)) and isinstance(scalar_maker(inputs[0]), aes.Sub):
-            found.add((inputs[0], inputs[0].owner.inputs[1]))
-    return found
-
-
-def with_stable_logs(x: Tensor, new: dict[Tensor, Tensor], relative: bool = False) -> Tensor:
-    """`x`, in which no log rounds its argument first. `new` holds what was rewritten before.
-
-    A `relative` log, for a parameter, also keeps its digits near 0.
-    """
-    for node in toposort([x], new):
-        inputs, op = [new.get(v, v) for v in node.inputs], scalar_maker(node.outputs[0])
-        outputs = node.outputs if inputs == node.inputs else rebuild(node, inputs)
-        if isinstance(op, (aes.Log, aes.Log1p)) and _Reader().risk(inputs[0]) > 1 + relative:
-            y = inputs[0] if isinstance(op, aes.Log) else 1 + inputs[0]
-            log = _Reader().in_logs(y).log(at.log) if relative else log_of(y, at.log)
-            if isinstance(op, aes.Log1p):
-                log = at.switch(y < 0.5, log, at.log1p(at.switch(y < 0.5, 0, inputs[0])))
-            outputs = [log]
-        new.update(zip(node.outputs, outputs))
-    return new.get(x, x)
-
-
-def with_stable_differences(x: Tensor) -> Tensor:
-    """`x`, in which a complement or a difference of two links does not cancel."""
-    reader = _Reader()
-
-    @cache
-    def rewritten(x: Tensor) -> Tensor:
-        if reader.risk(x) < 3 or all(log_argument(v) is not None for v in x.owner.inputs):
-            return x
-        shallow = isinstance(scalar_maker(x), (aes.Add, aes.Sub)) and reader.risk(x) <= _SHALLOW
-        if shallow and len(pl.atoms_of(reader.read(x))) <= 2:
-            return _spread(reader.side(x, True).plain(), x)
-        inputs = list(x.owner.inputs)
-        inputs[_followed(x)] = map(rewritten, inputs[_followed(x)])
-        return x if inputs == x.owner.inputs else rebuild(x.owner, inputs)[0]
-
-    return rewritten(x)
+    return PolynomialReader().risk(p) > 1

@@ -38,8 +38,11 @@ def is_integral(x: TensorVariable) -> bool:
 
 
 def log_argument(x: TensorVariable) -> TensorVariable | None:
-    """t, if `x` is ``exp(t)``."""
-    return x.owner.inputs[0] if isinstance(scalar_maker(x), aes.Exp) else None
+    """t, if `x` is ``exp(t)``, possibly with its axes shuffled."""
+    op = scalar_maker(x)
+    if isinstance(op, DimShuffle) and (t := log_argument(x.owner.inputs[0])) is not None:
+        return t.dimshuffle(op.new_order)
+    return x.owner.inputs[0] if isinstance(op, aes.Exp) else None
 
 
 def reciprocal(x: TensorVariable) -> TensorVariable:

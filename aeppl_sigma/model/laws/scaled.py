@@ -108,9 +108,12 @@ def rescaled(x: Scaled, where: Tensor | None = None) -> Scaled:
     return Scaled(at.switch(where, 1, x.factor), _exponent(x) + log)
 
 
-def logistic_tail(size: Tensor) -> Scaled:
-    remote = rarely((size > -_remote_exponent()) & (size < np.inf))
-    return Scaled(at.switch(remote, 1, at.sigmoid(-size)), at.switch(remote, -size, 0))
+def logistic_tail(t: Tensor, lower: bool = False) -> Scaled:
+    """The logistic tail above t, or the `lower` one. It is accurate for a t of either sign."""
+    extreme = rarely((abs(t) > -_remote_exponent()) & is_finite(t))  # one test for both tails
+    log_odds = t if lower else -t
+    remote = at.switch(extreme, log_odds < 0, np.False_)
+    return Scaled(at.switch(remote, 1, at.sigmoid(log_odds)), at.switch(remote, log_odds, 0))
 
 
 def normal_tail(size: Tensor) -> Scaled:
@@ -127,5 +130,7 @@ def cauchy_tail(size: Tensor) -> Scaled:
 
 def distribution(tail: Callable[[Tensor], Scaled], t: Tensor, below: Any) -> Scaled:
     """The probability `below` t, or else above it, of a symmetric law with this `tail`."""
+    if tail is logistic_tail and isinstance(below, np.bool_):
+        return logistic_tail(t, bool(below))
     lesser = tail(at.switch(t < 0, -t, t))
     return choose(at.eq(t < 0, below), lesser, Scaled(1 - lesser.plain()))

@@ -8,7 +8,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
 from aeppl_sigma.model.laws.family import FAMILIES, NONNEGATIVE, POSITIVE
-from aeppl_sigma.model.laws.links import unfoldable, with_stable_differences, with_stable_logs
+from aeppl_sigma.model.laws.stable import unfoldable, with_stable_differences, with_stable_logs
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.draws import Draws
 from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step

@@ -12,6 +12,7 @@ from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.ir import invalid
 from aeppl_sigma.model.laws import Check, Law, Support
 from aeppl_sigma.model.laws.family import Family
+from aeppl_sigma.model.laws.stable import rounding_check
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor
 from aeppl_sigma.model.reader.ranges import Range
 from aeppl_sigma.model.reader.walks import maker, twin
@@ -170,6 +171,10 @@ def require_data(builder: Builder, name: str, law: Law, template: Template, data
     """Add the checks of the data."""
     for check, pattern in template.data_checks(data.type):
         _require(builder, name, check, pattern, [*law.params, data])
+    # With latents, rounding matters only where the posterior has weight.
+    known = all(builder.kind(x) < Kind.LATENT for x in (*law.params, data))
+    if known and (check := rounding_check(law, data)):
+        builder.require(name, check)
 
 
 def _require(

@@ -126,6 +126,10 @@ def shares(v):
     return at.exp(v) / (1 + at.exp(v).sum())
 
 
+def guessing(t):
+    return 0.25 + 0.75 * probit(at, t)
+
+
 def fixed(value):
     return at.constant(value, dtype="float64")
 
@@ -153,6 +157,17 @@ COMPLEMENTS = {
     ),
     "max": (lambda v: probit(at, v).max(), FAR),
     "min": (lambda v: probit(at, at.stack([v + 9, 9 - v], 1)).min(1)[2], FAR),
+    "max of a sum": (lambda v: guessing(v * [1, 0.95, 1]).max(), 0.75 * FAR),
+    "min of a sum": (lambda v: guessing(v[:2] + np.arange(2)).min(), 0.75 * FAR),
+    "sort": (lambda v: at.sort(guessing(v + np.arange(3)))[1], 0.75 * FAR),
+    "maximum of two": (lambda v: at.maximum(guessing(v[0] - 0.5), guessing(v[1])), 0.75 * FAR),
+    "minimum of two": (lambda v: at.minimum(guessing(v[0] + 1), guessing(v[1])), 0.75 * FAR),
+    "comparison": (
+        lambda v: at.switch((a := probit(at, v[0] - 0.5)) >= (b := probit(at, v[1])), a, b),
+        FAR,
+    ),
+    "exp2": (lambda v: at.exp2(-at.exp(-5 * v[0])), np.log(2) * TINY),
+    "softplus": (lambda v: at.exp(-at.softplus(-5 * v[0])), TINY),
     "baseline": (lambda v: shares(5 * v).sum(), TINY / 2),
     "gammainc": (lambda v: at.gammainc(2, 5 * v[0]), 46 * TINY),
     "betainc": (lambda v: at.betainc(1, 20, v[0] / 10), 1e-20),
@@ -170,6 +185,24 @@ def test_complements_through_other_ops(name):
     inputs = {v: [9.0, 9, 0]} if v in leaves([p]) else {}
     found = evidence(at.random.bernoulli(p[0] if p.ndim else p), 0, inputs=inputs)
     assert_allclose(found, np.log(complement), rtol=1e-12)
+
+
+# Each is a probability of t that tends to 1, and its complement at t = 1.
+ROUNDED = {
+    "sin": (lambda t: at.sin(np.pi / 2 * at.sigmoid(t)), 1 - np.sin(np.pi / 2 / (1 + np.exp(-1)))),
+    "cos": (lambda t: 0.5 + at.cos(t**-4) / 2, (1 - np.cos(1)) / 2),
+    "logsumexp": (lambda t: at.exp(t - at.logsumexp(t * np.arange(2))), 1 / (1 + np.e)),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDED)
+def test_a_complement_that_no_rule_follows_is_refused_once_rounding_decides_it(name):
+    t, (spelling, complement) = at.dscalar(), ROUNDED[name]
+    y = at.random.bernoulli(spelling(t))
+    assert_allclose(evidence(y, 0, inputs={t: 1.0}), np.log(complement))
+    assert_allclose(evidence(y, 1, inputs={t: 60.0}), 0, atol=1e-12)
+    with pytest.raises(sg.ModelError, match="rounding in"):
+        evidence(y, 0, inputs={t: 60.0})
 
 
 def test_complements_within_rates_and_shapes():

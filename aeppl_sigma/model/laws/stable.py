@@ -1,0 +1,260 @@
+"""Rewrites of a model's expressions that avoid overflow and rounding, and a check for the rest.
+
+None of Aesara's stabilising rewrites runs on our graphs, and constants are folded before any could.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.graphs import as_float, rebuild
+from aeppl_sigma.model.laws.base import Check, Law
+from aeppl_sigma.model.laws.family import Family
+from aeppl_sigma.model.laws.links import (
+    SATURATING,
+    SHALLOW,
+    PolynomialReader,
+    denominator,
+    followed_inputs,
+    log_of,
+    shares_of,
+    spread_like,
+    unshuffled,
+)
+from aeppl_sigma.model.laws.patterns import is_scalar, literal, log_argument, scalar_maker
+from aeppl_sigma.model.laws.polynomials import atoms_of
+from aeppl_sigma.model.laws.special import precision
+from aeppl_sigma.ops.recurrence import Recurrence
+
+import aesara.scalar as aes
+import aesara.tensor as at
+import numpy as np
+from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.math import Prod, Sum
+from aesara.tensor.special import LogSoftmax, Softmax
+from aesara.tensor.var import TensorVariable as Tensor
+
+_EXACT = (aes.Cast, aes.Identity, aes.Second, aes.Sgn, aes.Floor, aes.Ceil, aes.Mod)
+
+
+def stable_form(x: Tensor) -> Tensor | None:
+    """A better expression for `x`, if its last operation has one."""
+    rule = _RULES.get(type(scalar_maker(x)))
+    better = rule(x) if rule else None
+    return better if better is not None and better.ndim == x.ndim else None
+
+
+def _operands(x: Tensor, kind: type) -> list[Tensor]:
+    return x.owner.inputs if isinstance(scalar_maker(x), kind) else []
+
+
+def _beside_one(x: Tensor) -> Tensor | None:
+    """t, if `x` is ``1 + t``."""
+    terms = _operands(x, aes.Add)
+    others = [term for term in terms if not is_scalar(term, 1)]
+    return others[0] if len(terms) == 2 and len(others) == 1 else None
+
+
+def _floating(x: Tensor) -> Tensor:
+    return x if "float" in x.dtype else as_float(x)
+
+
+def _shift(largest: Tensor) -> Tensor:
+    return at.switch(at.isinf(largest), 0, largest)
+
+
+def _log(x: Tensor) -> Tensor | None:
+    op = scalar_maker(x)
+    if (exponent := log_argument(x)) is not None:
+        return _floating(exponent)
+    if isinstance(op, aes.Sigmoid):
+        return -at.softplus(-x.owner.inputs[0])
+    if isinstance(op, Softmax):
+        return LogSoftmax(op.axis)(x.owner.inputs[0])
+    if (rest := _beside_one(x)) is not None:
+        return _log1p(rest)
+    if isinstance(op, aes.Sub) and is_scalar(x.owner.inputs[0], 1):
+        return _log_one_minus(x.owner.inputs[1])
+    if isinstance(op, aes.Add):
+        return _log_add(x)
+    if isinstance(op, DimShuffle) and isinstance(scalar_maker(x.owner.inputs[0]), Sum):
+        inner = _log(x.owner.inputs[0])
+        return None if inner is None else inner.dimshuffle(op.new_order)
+    if isinstance(op, Sum) and (exponent := log_argument(x.owner.inputs[0])) is not None:
+        shift = _shift(exponent.max(op.axis, keepdims=True))
+        return at.log(at.exp(exponent - shift).sum(op.axis)) + shift.sum(op.axis)
+    return None
+
+
+def _log_add(x: Tensor) -> Tensor | None:
+    exponents, pending = [], [x]
+    while pending:
+        term = pending.pop()
+        if isinstance(scalar_maker(term), aes.Add):
+            pending.extend(term.owner.inputs)
+        elif (exponent := log_argument(term)) is None:
+            return None
+        else:
+            exponents.append(exponent)
+    shift = _shift(reduce(at.maximum, exponents))
+    return at.log(at.add(*(at.exp(exponent - shift) for exponent in exponents))) + shift
+
+
+def _log_one_minus(x: Tensor) -> Tensor | None:
+    if isinstance(scalar_maker(x), aes.Sigmoid):
+        return -at.softplus(x.owner.inputs[0])
+    exponent = log_argument(x)
+    return None if exponent is None else at.log1mexp(exponent)
+
+
+def _log1p(x: Tensor) -> Tensor | None:
+    if isinstance(scalar_maker(x), aes.Neg):
+        return _log_one_minus(x.owner.inputs[0])
+    exponent = log_argument(x)
+    return None if exponent is None else at.softplus(exponent)
+
+
+def _ratio(x: Tensor) -> Tensor | None:
+    top, bottom = x.owner.inputs
+    if (rest := _beside_one(bottom)) is not None and (exponent := log_argument(rest)) is not None:
+        if is_scalar(top, 1):
+            negated = _operands(exponent, aes.Neg)
+            return at.sigmoid(negated[0] if negated else -exponent)
+        return at.sigmoid(exponent) if top is rest else None
+    if (adding := shares_of(x)) is None or (exponent := log_argument(top)) is None:
+        return None
+    axes = range(top.ndim) if adding.axis is None else adding.axis
+    return Softmax(axes[0] % top.ndim)(_floating(exponent)) if len(axes) == 1 else None
+
+
+_RULES: dict[type, Callable[[Tensor], Tensor | None]] = {
+    aes.Log: lambda x: _log(*x.owner.inputs),
+    aes.Log1p: lambda x: _log1p(*x.owner.inputs),
+    aes.TrueDivide: _ratio,
+}
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    x, y = literal(a), literal(b)
+    return unshuffled(a) is unshuffled(b) if x is None or y is None else np.array_equal(x, y)
+
+
+def unfoldable(expressions: Iterable[Tensor]) -> set[tuple[Tensor, Tensor]]:
+    """The variables, each with an operand, that would lose their complements as constants."""
+    seen, stack, found = set[Tensor](), list(expressions), set[tuple[Tensor, Tensor]]()
+    while stack:
+        if (x := stack.pop()) in seen or not x.owner:
+            continue
+        seen.add(x)
+        op, inputs = scalar_maker(x), x.owner.inputs
+        stack += inputs[followed_inputs(x)]
+        if isinstance(op, SATURATING):
+            found.add((x, inputs[0]))
+        elif (total := denominator(x)) is not None:
+            # The numerator must still cancel against its twin.
+            found.update((total, v) for v in total.owner.inputs if not _is_same(v, inputs[0]))
+        elif isinstance(op, (aes.Pow, Prod)) and isinstance(scalar_maker(inputs[0]), aes.Sub):
+            found.add((inputs[0], inputs[0].owner.inputs[1]))
+    return found
+
+
+def with_stable_logs(x: Tensor, new: dict[Tensor, Tensor], relative: bool = False) -> Tensor:
+    """`x`, in which no log rounds its argument first. `new` holds what was rewritten before.
+
+    A `relative` log, for a parameter, also keeps its digits near 0.
+    """
+    for node in toposort([x], new):
+        inputs, op = [new.get(v, v) for v in node.inputs], scalar_maker(node.outputs[0])
+        outputs = node.outputs if inputs == node.inputs else rebuild(node, inputs)
+        if (
+            isinstance(op, (aes.Log, aes.Log1p))
+            and PolynomialReader().risk(inputs[0]) > 1 + relative
+        ):
+            y = inputs[0] if isinstance(op, aes.Log) else 1 + inputs[0]
+            log = PolynomialReader().in_logs(y).log(at.log) if relative else log_of(y, at.log)
+            if isinstance(op, aes.Log1p):
+                log = at.switch(y < 0.5, log, at.log1p(at.switch(y < 0.5, 0, inputs[0])))
+            outputs = [log]
+        new.update(zip(node.outputs, outputs))
+    return new.get(x, x)
+
+
+def with_stable_differences(x: Tensor) -> Tensor:
+    """`x`, in which a complement or a difference of two links does not cancel."""
+    reader = PolynomialReader()
+
+    @cache
+    def rewritten(x: Tensor) -> Tensor:
+        if reader.risk(x) < 3 or all(log_argument(v) is not None for v in x.owner.inputs):
+            return x
+        shallow = isinstance(scalar_maker(x), (aes.Add, aes.Sub)) and reader.risk(x) <= SHALLOW
+        if shallow and len(atoms_of(reader.read(x))) <= 2:
+            return spread_like(reader.side(x, True).plain(), x)
+        inputs = list(x.owner.inputs)
+        inputs[followed_inputs(x)] = map(rewritten, inputs[followed_inputs(x)])
+        return x if inputs == x.owner.inputs else rebuild(x.owner, inputs)[0]
+
+    return rewritten(x)
+
+
+def _rounds(x: Tensor, in_exponent: bool) -> bool:
+    """Whether `x` is rounded by an Op through which no complement is followed."""
+    op = scalar_maker(x)
+    if op is None or "float" not in x.dtype or x.owner.inputs[followed_inputs(x)]:
+        return False
+    if isinstance(op, aes.Log):  # of a sum that has been rounded
+        return isinstance(scalar_maker(x.owner.inputs[0]), (aes.Add, Sum))
+    if in_exponent:  # where only an absolute error matters
+        return isinstance(op, LogSoftmax)
+    if isinstance(x.owner.op, Elemwise):
+        return not isinstance(op, (*SATURATING, *_EXACT))
+    makers = (scalar_maker(node.outputs[0]) for node in toposort([x]))
+    if isinstance(op, Recurrence):
+        return True
+    return not isinstance(op, Softmax) and any(isinstance(m, SATURATING) for m in makers)
+
+
+def _path(p: Tensor) -> dict[Tensor, bool]:
+    """What the value of `p` comes from, parents first; and for each, if it is in an exponent."""
+    path = {p: False}
+    for node in reversed(toposort([p])):
+        for x in filter(path.__contains__, node.outputs):
+            is_exp = isinstance(scalar_maker(x), aes.Exp) and not path[x]
+            for v in node.inputs if is_exp else node.inputs[followed_inputs(x)]:
+                path[v] = path.get(v, True) and (is_exp or path[x])
+    return {x: path[x] for node in toposort([p]) for x in node.outputs if x in path}
+
+
+def _nudged(path: Iterable[Tensor], rounded: list[Tensor], error: float) -> Tensor:
+    """The end of a `_path`, with this `error` in each of its `rounded` parts."""
+    new: dict[Tensor, Tensor] = {}
+    for x in path:
+        if x not in rounded:
+            new[x] = rebuild(x.owner, [new.get(v, v) for v in x.owner.inputs])[x.index]
+        elif isinstance(scalar_maker(x), (aes.Log, LogSoftmax)):
+            new[x] = x + as_float(error)
+        else:
+            new[x] = x * as_float(1 + error)
+    return new[x]
+
+
+def rounding_check(law: Law, value: Tensor) -> Check | None:
+    """That rounding does not decide the probability of `value`. None if it never can."""
+    conjugacy = law.conjugacy if isinstance(law, Family) else None
+    if conjugacy is None or conjugacy.kernel == "gamma":  # the others are about probabilities
+        return None
+    params, densities = list(law.params), []
+    path = _path(params[conjugacy.position])
+    if not (rounded := [x for x, in_exponent in path.items() if _rounds(x, in_exponent)]):
+        return None
+    for error in (64 * float(precision().eps), -64 * float(precision().eps)):
+        params[conjugacy.position] = _nudged(path, rounded, error)
+        densities.append(law.with_params(tuple(params)).log_density(value))
+    # Only a gain counts, since a nudge may also take a valid probability past 1.
+    best, own = at.maximum(*densities), law.log_density(value)
+    gains = best - own > 0.01 + 1e-6 * abs(best)
+    demand = (
+        f"rounding in `{scalar_maker(rounded[0])}` must not decide its probability, or the "
+        "complement of that. Write it with a link such as `sigmoid`, `erfc` or `softmax`"
+    )
+    return Check(~gains, demand)
