@@ -8,9 +8,11 @@ from aeppl_sigma.ops.fusion import algebra
 from aeppl_sigma.ops.fusion.program import Labels
 from aeppl_sigma.ops.fusion.terms import Term, leaf, relabelled
 
+from aesara.graph.basic import Variable
+
 Leaves = frozenset[Term]
 
-MAX_DEPTH, MAX_LEAVES, MAX_PIECES = 48, 48, 8
+MAX_DEPTH, MAX_LEAVES, MAX_PIECES = 96, 48, 8
 """Past these, an expression is stored and started afresh, which keeps rewriting linear."""
 LATTICE_ALLOWANCE = 40
 """How many times larger an expression may grow when storing it would take a whole lattice."""
@@ -58,6 +60,12 @@ class Piece(NamedTuple):
             )
         return outline._replace(frame=frozenset(frame))
 
+    def spans(self, others: Sequence["Piece"]) -> bool:
+        """Whether static shapes show that broadcasting with `others` would change nothing."""
+        known = static_axes(self.frame if self.like is None else self.like | self.extra)
+        pairs = (pair for other in others for pair in zip(self.labels, other.labels))
+        return all(theirs is None or own in known for own, theirs in pairs)
+
     def along(self, labels: Labels) -> "Piece":
         """The same values along other axes. No sum may be pending."""
         renames = {a: b for a, b in zip(self.labels, labels) if a is not None and a != b}
@@ -84,6 +92,17 @@ class Job(NamedTuple):
     piece: Piece
     reduction: str
     dtype: str
+
+
+def static_axes(leaves: Leaves) -> set[int]:
+    """The axes along which some variable's length is static, and so is not 1."""
+    return {
+        label
+        for source, labels in (term.detail for term in leaves)
+        if isinstance(source, Variable)
+        for label, length in zip(labels, source.type.shape)
+        if length is not None and label is not None
+    }
 
 
 def stored(source: Any, varying: Iterable[bool]) -> Piece:
@@ -200,5 +219,6 @@ def summed(addends: Sequence[Lazy]) -> Lazy:
     pieces = [*joined.values(), *([combined(_add_all, plain, keep=True)] if plain else [])]
     if len(pieces) > 1:
         outlines = [piece.early_outline() for piece in pieces]
-        pieces = [piece.widened(outlines)[0] for piece in pieces]
+        # A piece that waited for the others' arrays only for their shape would get a later kernel.
+        pieces = [p if p.spans(outlines) else p.widened(outlines)[0] for p in pieces]
     return Lazy(tuple(pieces), max(addend.dtype for addend in addends), cotangent=True)

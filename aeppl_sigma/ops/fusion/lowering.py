@@ -8,7 +8,17 @@ from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.ops.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion import algebra
 from aeppl_sigma.ops.fusion.algebra import ZERO
-from aeppl_sigma.ops.fusion.lazy import Lazy, Piece, combined, linear, settled, stored, summed
+from aeppl_sigma.ops.fusion.lazy import (
+    Lazy,
+    Piece,
+    combined,
+    linear,
+    settled,
+    static_axes,
+    stored,
+    summed,
+)
+from aeppl_sigma.ops.fusion.speculation import is_rare
 from aeppl_sigma.ops.fusion.terms import Term, apply, leaf, number
 
 import aesara.scalar as aes
@@ -129,6 +139,10 @@ def _never(*terms: Term) -> bool:
     return False
 
 
+def _is_common(cotangent: Term, condition: Term) -> bool:
+    return not is_rare(condition)
+
+
 def _linear_step(kind: type, inputs: Sequence[Lazy]) -> Lazy | None:
     """The result of a scalar Op, if that is linear in a cotangent."""
     first, last = inputs[0], inputs[-1]
@@ -149,8 +163,10 @@ def _linear_step(kind: type, inputs: Sequence[Lazy]) -> Lazy | None:
         return linear(last, lambda t, _: t, [first.pieces[0].outline()], inside=_never)
     if kind is aes.Switch and (inputs[1].cotangent or last.cotangent):
         condition = [first.plain()]
-        then = linear(inputs[1], lambda t, c: algebra.switch(c, t, ZERO), condition)
-        return summed([then, linear(last, lambda t, c: algebra.switch(c, ZERO, t), condition)])
+        # Outside a pending sum, a rare condition spares the kernels that follow their rare branch.
+        then = linear(inputs[1], lambda t, c: algebra.switch(c, t, ZERO), condition, _is_common)
+        other = linear(last, lambda t, c: algebra.switch(c, ZERO, t), condition, _is_common)
+        return summed([then, other])
     return None
 
 
@@ -256,19 +272,8 @@ def _sum_like(op: SumLike, node: Apply, inputs: Sequence[Lazy]) -> Lazy:
     def change(piece: Piece) -> Piece:
         piece, _ = (piece if piece.like is None else settled(piece, x.dtype)).widened([like])
         target = like.along(piece.labels)
-        certain = _known_lengths(target.frame) >= target.spanned or target.frame >= piece.frame
+        certain = static_axes(target.frame) >= target.spanned or target.frame >= piece.frame
         return piece._replace(labels=target.labels, like=None if certain else target.frame)
 
     result = x.each(change)
     return result if x.cotangent else result._replace(pieces=(result.plain(),))
-
-
-def _known_lengths(leaves: frozenset[Term]) -> set[int]:
-    """The axes along which some variable's length is static, and so is not 1."""
-    return {
-        label
-        for source, labels in (term.detail for term in leaves)
-        if isinstance(source, Variable)
-        for label, length in zip(labels, source.type.shape)
-        if length is not None and label is not None
-    }

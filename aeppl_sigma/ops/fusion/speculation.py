@@ -28,6 +28,11 @@ def rarely(condition: TensorVariable) -> TensorVariable:
     return condition > as_float(_MARK)
 
 
+def is_rare(condition: Term) -> bool:
+    """Whether `condition` is marked by `rarely`."""
+    return condition.name == "less" and condition.operands[0].value == _MARK
+
+
 def speculating(program: Program, runner: Callable[[Program], Any]) -> NodeFunction:
     """The function that `runner` makes of `program`, which first tries its ordinary form."""
     full, ordinary, count = runner(program), _ordinary(program), len(program.outputs)
