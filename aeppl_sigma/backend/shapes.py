@@ -138,3 +138,9 @@ def compact(array: np.ndarray) -> np.ndarray:
             if (first == second).all() and (array == first).all():
                 array = first
     return array
+
+
+def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
+    """The NumPy or JAX array `x`, summed over the axes on which `shape` has length 1."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size == 1 and x.shape[axis] != 1)
+    return x.sum(axis=axes, keepdims=True) if axes else x

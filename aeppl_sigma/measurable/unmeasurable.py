@@ -3,33 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.kernel_op import PassThrough
 
-import numpy as np
 from aeppl.abstract import UnmeasurableVariable, assign_custom_measurable_outputs
 from aesara.gradient import grad_undefined
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.random.op import RandomVariable
 
 
-class Forwarding(KernelOp):
+class Forwarding(PassThrough):
     """Passes on a draw, its first input."""
 
     default_output = 0
     forwards_first_input = True
-
-    def make_node(self, draw: Variable, *given: Variable) -> Apply:
-        return Apply(self, [draw, *given], [draw.type()])
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return lambda draw, *given: np.array(draw)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return lambda draw, *given: draw
-
-    def infer_shape(self, fgraph: Any, node: Apply, shapes: Sequence[Any]) -> list[Any]:
-        return [shapes[0]]
 
     def grad(self, inputs: Sequence[Variable], gradients: Any) -> list[Any]:
         return [grad_undefined(self, i, x, "It is a random draw.") for i, x in enumerate(inputs)]

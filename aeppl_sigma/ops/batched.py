@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from aeppl_sigma.backend.shapes import broadcast_shapes, padded
+from aeppl_sigma.backend.shapes import broadcast_shapes, padded, sum_to  # noqa: F401
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -36,12 +36,6 @@ class BatchedOp(KernelOp):
         depth = node.outputs[0].ndim
         leading = [shape[:depth] for shape in shapes]
         return [at.extra_ops.broadcast_shape_iter(leading, arrays_are_shapes=True) if depth else ()]
-
-
-def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
-    """The NumPy or JAX array `x`, summed over the axes on which `shape` has length 1."""
-    axes = tuple(axis for axis, size in enumerate(shape) if size == 1 and x.shape[axis] != 1)
-    return x.sum(axis=axes, keepdims=True) if axes else x
 
 
 def leading_positions(shape: tuple[int, ...]) -> np.ndarray:

@@ -11,7 +11,7 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction, numpy_function
 
 import numpy as np
 from aesara.compile.mode import optdb
-from aesara.graph.basic import Apply
+from aesara.graph.basic import Apply, Variable
 from aesara.graph.fg import FunctionGraph
 from aesara.graph.op import Op
 from aesara.graph.rewriting.basic import GraphRewriter
@@ -101,6 +101,22 @@ class KernelOp(Op):
 
         vars(run).update(inputs=inputs, outputs=outputs, lazy=False)
         return run
+
+
+class PassThrough(KernelOp):
+    """A copy of the first input. The others only record what it depends on."""
+
+    def make_node(self, value: Variable, *others: Variable) -> Apply:
+        return Apply(self, [value, *others], [value.type()])
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return lambda value, *_: np.array(value)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        return lambda value, *_: value
+
+    def infer_shape(self, fgraph: Any, node: Apply, shapes: Sequence[Any]) -> list[Any]:
+        return [shapes[0]]
 
 
 @numpy_function.register

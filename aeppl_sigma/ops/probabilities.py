@@ -5,7 +5,9 @@ are common there, and this spares them the second pass of `zeros`.
 """
 
 from collections.abc import Container, Sequence
+from typing import Any
 
+from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
 from aeppl_sigma.ops.gather import Take
 from aeppl_sigma.ops.pick import Pick, pick
@@ -58,7 +60,7 @@ def is_positive(x: Variable) -> bool:
 def factors_of(
     products: Sequence[Variable], varying: Container, stop: Container = ()
 ) -> list[Variable]:
-    """The `varying` tensors from which a zero can reach `products`, by products and choices."""
+    """The `varying` tensors whose zeros reach `products`, through products, powers and choices."""
     found, seen, stack = [], set(), list(products)
     while stack:
         x = stack.pop()
@@ -70,13 +72,30 @@ def factors_of(
             stack += x.owner.inputs
         elif isinstance(op, (aes.Switch, Join)):
             stack += x.owner.inputs[1:]
-        elif isinstance(op, (aes.TrueDivide, *_MOVERS)):
+        elif isinstance(op, (aes.TrueDivide, aes.Pow, aes.Sqr, aes.Sqrt, *_MOVERS)):
             stack += x.owner.inputs[:1]
         elif getattr(op, "set_instead_of_inc", False):
             stack += x.owner.inputs[:2]
         elif not is_positive(x):
             found.append(x)
     return found
+
+
+def fractional_powers(x: Variable) -> list[tuple[Variable, Variable]]:
+    """The powers behind `x` that may rise from zero infinitely fast, each with its exponent."""
+    found = []
+    for node in () if is_positive(x) else toposort([x]):
+        if isinstance(scalar_op_of(node.outputs[0]), (aes.Pow, aes.Sqrt)):
+            base, exponent = (*node.inputs, as_float(0.5))[:2]
+            whole = isinstance(k := _unmoved(exponent), Constant) and np.all(k.data >= 1)
+            if not (whole or is_positive(base) or isinstance(_unmoved(base), Constant)):
+                found.append((node.outputs[0], exponent))
+    return found
+
+
+def largest_gradient(dtype: Any) -> float:
+    """Where a derivative at a probability of zero saturates, so that times 0 it is still 0."""
+    return 1e36 if dtype == "float32" else 1e300
 
 
 def _keeps_positive(test: Variable, x: Variable) -> bool:
@@ -97,6 +116,9 @@ def _unmoved(x: Variable) -> Variable:
 
 def probabilities_of(log_values: Variable) -> TensorVariable | None:
     """`p` rearranged, if `log_values` is ``log(p)`` reshaped, indexed or stacked; else None.
+
+    A product of roots can be of first order where each is zero, which a derivative in `p` misses.
+    So a `p` with `fractional_powers` gives None too.
 
     Examples
     --------
@@ -122,13 +144,13 @@ def _undo(variable: Variable, depth: int) -> TensorVariable | None:
     if node is None or depth == 0 or not variable.dtype.startswith("float"):
         return None
     if isinstance(scalar_op, aes.Log):
-        return as_float(node.inputs[0])
+        return None if fractional_powers(node.inputs[0]) else as_float(node.inputs[0])
     if isinstance(scalar_op, aes.Cast):
         return _undo(node.inputs[0], depth - 1)
     if is_guarded(node):
         return _undo(node.inputs[1], depth - 1)
     if (p := under_guard(variable)) is not None:
-        return as_float(p * (p >= 0))
+        return None if fractional_powers(p) else as_float(p * (p >= 0))
     if isinstance(node.op, Pick):
         table = _undo(node.inputs[0], depth - 1)
         # An index out of range picks -inf.

@@ -20,10 +20,11 @@ from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.chain.op import ChainOp, streamed_chain, streamed_table
 from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.contract import LogContract, cotangent
-from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.kernel_op import KernelOp, PassThrough
 from aeppl_sigma.ops.network.op import NetworkOp
 from aeppl_sigma.ops.probabilities import (
     factors_of,
+    fractional_powers,
     is_guarded,
     is_positive,
     scalar_op_of,
@@ -97,19 +98,10 @@ def one_sided(value: Variable) -> Variable:
     return OneSided()(value, *arguments) if arguments else value
 
 
-class OneSided(KernelOp):
+class OneSided(PassThrough):
     """Its first input. The others are the arguments of the logs that it was computed from."""
 
     __props__ = ()
-
-    def make_node(self, value: Variable, *arguments: Variable) -> Apply:
-        return Apply(self, [value, *arguments], [value.type()])
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return lambda value, *_: np.array(value)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return lambda value, *_: value
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         (value, *arguments), (seed,) = inputs, cotangents
@@ -290,12 +282,11 @@ class _Limit:
         wrong |= self._leaves_a_pole(x)
         if x.owner:
             # Aesara takes the gradient on from here, and may multiply it by the zeros of a mask.
-            factors = factors_of([x], _reading(self.operands, self.inputs))
-            wrong &= _count_zeros(factors) > 0
-            roots = [y for y in factors if isinstance(scalar_op_of(y), aes.Sqrt)]
-            powers = [y for y in factors if isinstance(scalar_op_of(y), aes.Pow)]
-            roots += [at.switch(y.owner.inputs[1] < 1, y, 1) for y in powers]
-            wrong |= (_count_zeros(roots) > 0) & at.eq(x, 0) & at.eq(found, 0)
+            varying = _reading(self.operands, self.inputs)
+            wrong &= _count_zeros(factors_of([x], varying)) > 0
+            for root, exponent in fractional_powers(x):
+                vanishes = (_count_zeros(factors_of([root], varying)) > 0) & (exponent < 1).any()
+                wrong |= vanishes & at.eq(x, 0) & at.eq(found, 0)
         return at.switch(wrong, np.nan, found).astype(found.dtype)
 
     def _with_epsilon(self, moving: Mapping[Apply, Variable]) -> list[Variable]:

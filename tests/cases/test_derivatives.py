@@ -256,6 +256,27 @@ def test_a_masked_entry_of_a_table_may_be_favoured_by_any_amount():
     )
 
 
+@pytest.mark.parametrize("batch_shape", [(), (3,)])
+@pytest.mark.parametrize("root", [p**0.5, at.sqrt(p) + at.sqrt(p)], ids=["power", "sum"])
+def test_roots_whose_product_is_of_first_order_are_refused(root, batch_shape):
+    graph = sg.FactorGraph()
+    for name in "ab":
+        graph.add_variable(name, 2, batch_shape=batch_shape)
+    graph.add_factor(["a"], at.log(at.stack([root, 1.0])))
+    graph.add_factor(["a", "b"], at.log(at.stack([root, root, 1.0, 1.0])).reshape((2, 2)))
+    with pytest.raises(sg.NoDerivative, match="out of reach"):
+        gradient_at(sg.log_evidence(graph), p, 0)
+
+
+@pytest.mark.parametrize("power", [1, 2, 0.5])
+def test_another_factor_may_favour_a_structural_zero_by_any_amount(power):
+    graph = sg.FactorGraph()
+    graph.add_variable("a", 2)
+    graph.add_factor(["a"], at.log((p * np.array([0.0, 1])) ** power))
+    graph.add_factor(["a"], np.array([800.0, 0]))
+    assert gradient_at(sg.log_evidence(graph), p, 0.5) == pytest.approx(2 * power)
+
+
 def test_two_zeros_in_a_product_have_no_derivative():
     z = sg.markov_chain(lambda z: srng.bernoulli(0.5 + 0 * z), 0, 2)
     realized = {srng.bernoulli(at.switch(z, p, 0.5)): [1, 1] for _ in range(2)}

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.ops.chain.shape import Form, batch_shape, largest_gradient, result_shapes
+from aeppl_sigma.ops.chain.shape import Form, batch_shape, result_shapes
+from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
 

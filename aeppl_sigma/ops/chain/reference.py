@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aeppl_sigma.ops.chain.shape import Form, batch_shape, largest_gradient, result_shapes
+from aeppl_sigma.ops.chain.shape import Form, batch_shape, result_shapes
 from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
 

@@ -69,11 +69,6 @@ def batch_shape(linked: Any, *arrays: Any) -> tuple[int, ...]:
     return np.broadcast_shapes(*(array.shape[:ndim] for array in (linked, *arrays)))
 
 
-def largest_gradient(dtype: Any) -> float:
-    """Where a derivative at a probability of zero saturates, so that times 0 it is still 0."""
-    return 1e36 if dtype == "float32" else 1e300
-
-
 def result_shapes(
     form: Form,
     wanted: Sequence[int],

@@ -7,12 +7,13 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.native import NativeSolver
 from aeppl_sigma.ops.network.reference import NumpySolver
 from aeppl_sigma.ops.network.structure import Solver, Structure, count_rows
-from aeppl_sigma.ops.probabilities import probabilities_of
+from aeppl_sigma.ops.probabilities import largest_gradient, probabilities_of
 
 import aesara.tensor as at
 import numpy as np
@@ -205,7 +206,11 @@ class NetworkOp(KernelOp):
             return solver.gradient(tables, evidence, xp.ones(1), shapes, ())
         shapes = {g: tables[g].shape[:2] for g in self.wanted}
         results = solver.gradient(tables, evidence, own[0], shapes, self.linear)
-        return [_summed_to(x, given[g].shape) for g, x in zip(self.wanted, results)]
+        cap = largest_gradient(tables[0].dtype)
+        return [
+            sum_to(x.clip(-cap, cap) if g in self.linear else x, given[g].shape)
+            for g, x in zip(self.wanted, results)
+        ]
 
 
 def _filled(table: Any, shape: tuple[int, ...], xp: Any) -> Any:
@@ -215,9 +220,3 @@ def _filled(table: Any, shape: tuple[int, ...], xp: Any) -> Any:
     if table.shape[2:] == shape[1:] or shape[0] == 0:
         return table
     return xp.broadcast_to(table, table.shape[:2] + shape[1:])
-
-
-def _summed_to(x: Any, shape: tuple[int, ...]) -> Any:
-    if x.shape == shape:
-        return x
-    return x.sum(tuple(a for a, size in enumerate(shape) if size != x.shape[a]), keepdims=True)
