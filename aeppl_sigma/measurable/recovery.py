@@ -80,6 +80,12 @@ def _by_variable(source: Source, draws: Any) -> dict[Variable, np.ndarray]:
     if hasattr(draws, "data_vars"):
         # A sampler's dataset also holds quantities that this model does not know.
         names = {spell(name): name for spell in (arviz_name, str) for name in _names(source)}
+        hidden = source.variables.get("sample") if "sample" in draws.dims else None
+        if hidden is not None and hidden not in source.observed:
+            raise ModelError(
+                "The model has a variable named 'sample', whose draws `az.extract` overwrites with "
+                "its dimension of that name. Pass the posterior itself, or `combined=False`."
+            )
         draws = {names[k]: draws[k] for k in draws.data_vars if k in names}
     elif hasattr(draws, "dims"):
         draws = {str(draws.name): draws}

@@ -101,6 +101,16 @@ def test_a_continuous_variable_is_rounded_where_float32_is_too_coarse_for_it(srn
         assert_allclose([mean_of(unmoved, seed=0), sg.infer(x, seed=0)[unmoved].mean], 1, 1e-6)
 
 
+def test_a_continuous_variable_is_rounded_where_its_data_resolve_float32(srng):
+    x, floats = srng.normal(np.float64(1e8), 1000), 1e8 + 8 * np.arange(-2, 3)
+    y = srng.normal(x.astype("float32"), 1)
+    post = sg.infer(realized={y: 1e8 + 3}, seed=0)
+    truth = np.log(8 * N(floats, 1e8, 1000) @ N(1e8 + 3, floats))
+    assert abs(post.log_evidence - truth) < 4 * post.log_evidence_se + 0.01
+    post = sg.infer(realized={srng.normal(x, HALF): 1e8 + 1}, seed=0)
+    assert_allclose(post[at.eq(x.astype("float32"), np.float32(1e8))].mean, 1)
+
+
 def test_a_continuous_variable_in_float32_keeps_its_density(srng):
     mu = srng.normal()
     post = sg.infer(realized={srng.normal(2 * mu.astype("float32"), 1).astype("float32"): 1.0})
@@ -317,15 +327,19 @@ def test_a_matrix_that_is_singular_at_the_edge_of_its_domain(srng, function):
             sg.infer(realized={y: 0}, inputs={given: bad})
 
 
+@pytest.mark.parametrize("in_scan", [False, True])
 @pytest.mark.parametrize("centred", [False, True])
-def test_a_kernel_matrix_that_only_rounding_makes_singular(srng, centred):
+def test_a_kernel_matrix_that_only_rounding_makes_singular(srng, centred, in_scan):
     times = np.linspace(0, 1, 12)
     squares, data = (times[:, None] - times) ** 2 / 2, np.sin(3 * times)
     kernel = at.exp(-squares / srng.uniform(0.2, 2) ** 2)
-    if centred:
-        curve = srng.multivariate_normal(np.zeros(12), kernel)
-    else:
-        curve = slinalg.cholesky(kernel) @ srng.normal(size=12)
+
+    def process(scale):
+        if centred:
+            return srng.multivariate_normal(np.zeros(12), scale * kernel)
+        return slinalg.cholesky(scale * kernel) @ srng.normal(size=12)
+
+    curve = aesara.scan(process, [at.ones(1, "float64")])[0][0] if in_scan else process(1)
     post = sg.infer(realized={srng.normal(curve, HALF): data}, seed=0)
 
     def likelihood(scale):

@@ -95,3 +95,11 @@ def test_draws_on_a_boundary_and_pickled_results(srng):
     for draws, message in [([], "no parameter draws"), ([0.5, 1.5], "between 0 and 1")]:
         with pytest.raises(sg.ModelError, match=message):
             sg.recover(z, realized=realized, draws={weight: draws})
+
+
+def test_a_variable_that_arviz_overwrites_is_not_summed_out(srng):
+    xarray = pytest.importorskip("xarray")
+    mean, sample = srng.normal(name="mean"), srng.normal(name="sample")
+    extracted = xarray.Dataset({"mean": ("sample", [0.0, 1.0])})
+    with pytest.raises(sg.ModelError, match="named 'sample'"):
+        sg.recover(sample, realized={srng.normal(mean + sample): 1.0}, draws=extracted)

@@ -3,12 +3,13 @@
 All values are held in 64 bits. Where a narrow dtype was chosen, they are rounded or wrapped to it.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from copy import copy
 
+from aeppl_sigma.backend.graphs import as_float, constant, leaves, replace
 from aeppl_sigma.backend.numpy_ops import Narrow
-from aeppl_sigma.model.ir import Examples
+from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.laws.patterns import is_integral, literal
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
@@ -25,6 +26,7 @@ from aesara.tensor.math import Prod, Sum
 
 _FEW_FLOATS = 32
 """A variable whose prior draws span fewer floats than this is visibly changed by rounding."""
+_NUDGE = 2.0**-20
 
 
 def _is_narrow(x: Variable) -> bool:
@@ -100,11 +102,17 @@ class Rounding:
     ----------
     laws
         The law of each latent.
+    unrounded
+        The functions of continuous latents that were left as they are, though they are float32.
+    always
+        Whether to round those too.
     """
 
     def __init__(self, builder: Builder, ranges: Ranges) -> None:
         self.builder, self.ranges, self.chosen = builder, ranges, ChosenDtypes()
         self.laws: dict[Variable, Law] = {}
+        self.unrounded: list[Tensor] = []
+        self.always = False
         self._sources: dict[Variable, list[Variable]] = {}
 
     def enter(self, scan: Apply) -> None:
@@ -148,11 +156,16 @@ class Rounding:
     def _applies(self, old: Variable, x: Tensor) -> bool:
         if not self.chosen[old] or old.dtype != "float32" or not self.is_continuous(old, x):
             return self.chosen[old]
+        if self.always:
+            return True
         # It would lose its density and its closed forms, most often for a change in its 8th digit.
         with np.errstate(all="ignore"):
             draws = np.array([self._prior_draw(x, seed) for seed in range(8)])
             floats = np.ptp(draws, axis=0) / np.spacing(np.float32(abs(draws).max(0)))
-        return 0 < np.max(floats, initial=0) < _FEW_FLOATS
+        if 0 < np.max(floats, initial=0) < _FEW_FLOATS:
+            return True
+        self.unrounded.append(x)
+        return False
 
     def _prior_draw(self, x: Tensor, seed: int) -> np.ndarray:
         builder, laws, rng = self.builder, self.laws, np.random.default_rng(seed)
@@ -163,6 +176,30 @@ class Rounding:
                 params = [trial.value(param) for param in laws[v].params]
                 trial.values[v] = np.asarray(laws[v].draw(rng, params, builder.shape(v)), v.dtype)
         return trial.value(x)
+
+
+def data_resolve_float32(model: Model, values: Sequence[Tensor]) -> Tensor:
+    """Whether the data fix one of `values`, or a latent in it, to within a few float32.
+
+    The result reads the inputs alone. Each observed mean is taken to be linear in the value, so
+    that it does not matter where the latents are put.
+    """
+    latents = {site.latent for site in model.sites} - {None}
+    information = [as_float(0)]
+    for site in model.sites:
+        moments = site.law.moments() if site.observed and not site.law.discrete else None
+        if moments is None:
+            continue
+        mean, variance = moments
+        if not latents.isdisjoint(leaves([variance])):
+            variance = at.switch(site.value.var() > 0, site.value.var(), np.inf)
+        for x in {*values, *leaves(values)}.intersection(postorder([mean], arguments)):
+            if _is_float(x) and not latents.isdisjoint(leaves([x])):
+                gain = (replace([mean], {x: x * as_float(1 + _NUDGE)})[0] - mean) / _NUDGE
+                counts = at.neq(gain, 0) & constant(True if site.mask is None else site.mask)
+                information.append(((gain + site.value - mean) ** 2 / variance * counts).sum())
+    resolves = at.stack(information).sum() * as_float(np.finfo("float32").eps) ** 2 > 1 / 64
+    return replace([resolves], {x: constant(model.examples.value(x)) for x in latents})[0]
 
 
 def _is_float(x: Variable) -> bool:

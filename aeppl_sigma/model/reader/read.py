@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from aeppl_sigma.backend.graphs import replace
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
@@ -11,6 +12,7 @@ from aeppl_sigma.model.laws.family import FAMILIES, NONNEGATIVE, POSITIVE
 from aeppl_sigma.model.laws.stable import unfoldable, with_stable_differences, with_stable_logs
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.draws import Draws
+from aeppl_sigma.model.reader.dtypes import data_resolve_float32
 from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
@@ -55,7 +57,16 @@ def read_model(source: Source, values: Sequence[Any]) -> Model:
     >>> [(site.name, site.law.family, site.observed) for site in model.sites]
     [('mu', 'normal', False), ('y', 'normal', True)]
     """
-    return _Reader(source, values).read()
+    reader = _Reader(source, values)
+    model = reader.read()
+    if unrounded := reader.unrounded:
+        resolves, inputs = data_resolve_float32(model, unrounded), model.inputs
+        if value := model.examples.value(resolves):
+            reader = _Reader(source, values)
+            reader.specialiser.rounding.always = True
+            model = reader.read()
+        model.guards.append((replace([resolves], dict(zip(inputs, model.inputs)))[0], value))
+    return model
 
 
 class _Reader:
@@ -81,7 +92,8 @@ class _Reader:
         self.exposed = source.exposed(surely=False)
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
         self.specialiser.exposed = self.exposed
-        terms = postorder(source.flatten(source.potentials), _unless_drawn)
+        steps = [per_step(x) for x in self.exposed if isinstance(maker(x), Loop)]
+        terms = postorder([*source.flatten(source.potentials), *steps], _unless_drawn)
         self.in_densities = self.exposed.union(terms)
         self.first_steps = first_steps(scored)
         self.read_by_entry = read_by_entry(scored)
@@ -113,6 +125,7 @@ class _Reader:
             terms.append(Term(name, with_stable_logs(self.builder.cast(new, wide("float64")), {})))
         done: dict[Variable, Any] = {}
         model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
+        self.unrounded = self.draws.bindings.resolve(specialiser.rounding.unrounded, done)
         model.translator = Translator(source, model, self.draws, self.new, done)
         return model
 
@@ -163,9 +176,8 @@ class _Reader:
         A kernel matrix is singular in floating point over much of a prior, and those particles
         would be lost. Where a density divides by the factor, it is better that they are.
         """
-        in_step = not self.specialiser.lookups.proving
         continuous = self.specialiser.rounding.is_continuous(node.inputs[-1], matrix)
-        if in_step or node.outputs[-1] in self.in_densities or not continuous:
+        if node.outputs[-1] in self.in_densities or not continuous:
             return matrix
         size = self.builder.shape(matrix)[-1]
         error = 4 * size * np.finfo(matrix.dtype).eps
@@ -218,7 +230,9 @@ class _Reader:
 
 
 def _unless_drawn(x: Variable) -> list[Variable]:
-    return [] if is_draw(x) else arguments(x)
+    """What `x` is computed from, also within the step of a loop, but not through a draw."""
+    step = [per_step(x)] if isinstance(maker(x), Loop) else []
+    return [] if is_draw(x) else [*arguments(x), *step]
 
 
 def _probabilities(source: Source) -> Iterator[Variable]:

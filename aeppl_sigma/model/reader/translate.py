@@ -1,7 +1,7 @@
 """The user's variables, also those made after the model was read, in the model's terms."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from aeppl_sigma.backend.gaps import require_no_gaps
@@ -10,6 +10,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
 from aeppl_sigma.model.reader.draws import Draws
+from aeppl_sigma.model.reader.dtypes import data_resolve_float32
 from aeppl_sigma.model.reader.flat import Loop, is_draw
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.snapshot import Snapshot
@@ -20,6 +21,7 @@ from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postord
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.type import TensorType
+from cachetools import FIFOCache
 
 _REMEMBERED = 64
 
@@ -36,12 +38,13 @@ class Translator:
         done: dict[Variable, Any],
     ) -> None:
         self._source, self._new, self._done, self._bindings = source, new, done, draws.bindings
+        self._model = copy(model)  # without this translator, so that it pickles with no cycle
         self._values = dict(model.examples.values)
         self._kinds = {leaf: draws.builder.kinds[leaf] for leaf in self._values}
         ranges = draws.lookups.ranges.known
         self._ranges = {leaf: ranges[leaf] for leaf in self._values if leaf in ranges}
         self._laws = {site.latent: site.law for site in model.sites if site.latent is site.value}
-        self._recent: OrderedDict[Variable, tuple[Tensor, Snapshot]] = OrderedDict()
+        self._recent: FIFOCache[Variable, tuple[Tensor, Snapshot]] = FIFOCache(_REMEMBERED)
 
     def __call__(self, variable: Variable | str) -> Tensor:
         source = self._source
@@ -56,19 +59,18 @@ class Translator:
             (flat,) = source.flatten([variable])
             result = self._known([flat])[0] if flat in self._new else self._rebuild(flat)
         self._recent[variable] = result, snapshot
-        if len(self._recent) > _REMEMBERED:
-            self._recent.popitem(last=False)
         return result
 
     def _known(self, variables: Sequence[Variable]) -> list[Tensor]:
         return self._bindings.resolve([self._new[v] for v in variables], self._done)
 
-    def _rebuild(self, flat: Variable) -> Tensor:
+    def _rebuild(self, flat: Variable, always_round: bool = False) -> Tensor:
         builder = Builder(Examples(self._values))
         builder.kinds.update(self._kinds)
         specialiser = Specialiser(builder)
         specialiser.lookups.ranges.known.update(self._ranges)
         specialiser.rounding.laws.update(self._laws)
+        specialiser.rounding.always = always_round
         reached = postorder([flat], lambda v: [] if v in self._new else arguments(v))
         old = [v for v in reached if v in self._new]
         new = dict(zip(old, self._known(old)))
@@ -84,6 +86,9 @@ class Translator:
             MATRIX_OPS, lambda node, inputs: builder.apply(node.op, inputs)
         )
         (result,) = specialiser.run([flat], new)
+        unrounded = specialiser.rounding.unrounded
+        if unrounded and builder.examples.value(data_resolve_float32(self._model, unrounded)):
+            return self._rebuild(flat, always_round=True)
         message = (
             f"{flat.name or 'This expression'} has sizes, indices or assertions that the "
             "model was not read for. Pass it to `infer`, as a variable to report."
