@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node, numpy_function
 
 import numpy as np
+from aesara.compile.builders import OpFromGraph
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.utils import MissingInputError
@@ -102,3 +103,8 @@ class Evaluator:
         lines.append(f" return [{', '.join(name_of(variable) for variable in self.outputs)}]")
         exec("\n".join(lines), scope)
         return scope.pop("run")
+
+
+@numpy_function.register
+def _inner_graph(op: OpFromGraph, node: Apply) -> NodeFunction:
+    return for_node(Evaluator(op.inner_inputs, op.inner_outputs), node)

@@ -24,7 +24,7 @@ def is_gap(item: Any) -> bool:
 
 
 def has_gaps(value: Any) -> bool:
-    """Whether any entry of a number, an array or nested lists is."""
+    """Whether any entry of a number, an array or nested lists is None, ``pd.NA`` or masked."""
     if type(value) is np.ndarray:
         return value.dtype.kind == "O" and any(map(is_gap, value.flat))
     return any(np.ma.is_masked(part) or has_gaps(_entries(part)) for part in parts_of(value))

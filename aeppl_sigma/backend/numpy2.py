@@ -41,8 +41,7 @@ def _wrapping(convert: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
 class _Casts:
     def __getitem__(self, dtype: Any) -> Any:
-        if isinstance(getattr(dtype, "dtype", None), str):  # one of Aesara's types
-            dtype = dtype.dtype
+        dtype = getattr(dtype, "__numpy_dtype__", dtype)  # NumPy asks for this only from 2.4 on
         return lambda x: np.asarray(x).astype(dtype)
 
 

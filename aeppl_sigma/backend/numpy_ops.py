@@ -11,7 +11,6 @@ import aesara.scalar as aes
 import numpy as np
 import scipy.linalg
 import scipy.special
-from aesara.compile.builders import OpFromGraph
 from aesara.compile.ops import ViewOp
 from aesara.graph.basic import Apply, Constant
 from aesara.graph.op import HasInnerGraph, Op
@@ -112,38 +111,51 @@ def _through_thunk(op: Op, node: Apply) -> NodeFunction:
 
 
 _BINARY: dict[type, NodeFunction] = {aes.Add: np.add, aes.Mul: np.multiply}
-_SCALAR_FUNCTIONS: dict[type, NodeFunction] = {
-    aes.Add: lambda *terms: reduce(np.add, terms),
-    aes.Mul: lambda *terms: reduce(np.multiply, terms),
-    aes.Second: lambda x, y: np.broadcast_to(y, np.broadcast_shapes(np.shape(x), np.shape(y))),
-    aes.Identity: np.asarray,
-    aes.Cast: np.asarray,
-    aes.Clip: lambda x, low, high: np.where(x < low, low, np.where(x > high, high, x)),
+
+
+def scalar_functions(xp: Any, special: Any) -> dict[type, NodeFunction]:
+    """The scalar Ops that name no function of their own, in NumPy and SciPy or their JAX twins."""
+
+    def log1mexp(x: Any) -> Any:
+        return xp.where(x < -math.log(2), xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
+
+    return {
+        aes.Add: lambda *terms: reduce(xp.add, terms),
+        aes.Mul: lambda *terms: reduce(xp.multiply, terms),
+        aes.Second: lambda x, y: xp.broadcast_to(y, np.broadcast_shapes(xp.shape(x), xp.shape(y))),
+        aes.Identity: xp.asarray,
+        aes.Cast: xp.asarray,
+        aes.Clip: lambda x, low, high: xp.where(x < low, low, xp.where(x > high, high, x)),
+        aes.Reciprocal: lambda x: 1.0 / x,
+        aes.Softplus: lambda x: xp.logaddexp(x, 0.0),
+        aes.Log1mexp: log1mexp,
+        aes.TriGamma: partial(special.polygamma, 1),
+        aes.GammaInc: special.gammainc,
+        aes.GammaIncC: special.gammaincc,
+        aes.BetaInc: special.betainc,
+    }
+
+
+def named_function(op: aes.ScalarOp, xp: Any, special: Any) -> NodeFunction | None:
+    """The function that a scalar Op names as its NumPy or SciPy form, if these modules have it."""
+    name = (getattr(op, "nfunc_spec", None) or ("",))[0]
+    library = special if name.startswith("scipy.special.") else xp
+    return getattr(library, name.rpartition(".")[2], None)
+
+
+_SCALAR_FUNCTIONS = scalar_functions(np, scipy.special) | {
     aes.Complex: lambda x, y: x + 1j * y,
     aes.ComplexFromPolar: lambda r, angle: r * np.exp(1j * angle),
-    aes.Reciprocal: lambda x: 1.0 / x,
-    aes.Softplus: lambda x: np.logaddexp(0.0, x),
-    aes.Log1mexp: lambda x: np.where(x < -np.log(2), np.log1p(-np.exp(x)), np.log(-np.expm1(x))),
-    aes.TriGamma: lambda x: scipy.special.polygamma(1, x),
-    aes.GammaInc: scipy.special.gammainc,
-    aes.GammaIncC: scipy.special.gammaincc,
-    aes.BetaInc: scipy.special.betainc,
     aes.Chi2SF: lambda x, k: np.where(k > 0, scipy.special.chdtrc(k, np.maximum(x, 0)), np.nan),
 }
 
 
 def scalar_function(op: aes.ScalarOp, n_outputs: int = 1) -> NodeFunction:
     """The broadcasting NumPy form of a scalar Op."""
-    if type(op) in _SCALAR_FUNCTIONS:
-        return _SCALAR_FUNCTIONS[type(op)]
     if isinstance(op, Narrow):
         return op.impl
-    name = (getattr(op, "nfunc_spec", None) or ("",))[0]
-    if name.startswith("scipy.special."):
-        return getattr(scipy.special, name.rpartition(".")[2])
-    if name:
-        return getattr(np, name)
-    return lambda *values: np.frompyfunc(op.impl, len(values), n_outputs)(*values)
+    known = _SCALAR_FUNCTIONS.get(type(op)) or named_function(op, np, scipy.special)
+    return known or (lambda *values: np.frompyfunc(op.impl, len(values), n_outputs)(*values))
 
 
 @numpy_function.register
@@ -326,13 +338,6 @@ def _if_else(op: IfElse, node: Apply) -> NodeFunction:
     if count == 1:
         return lambda condition, then, otherwise: then if condition else otherwise
     return lambda condition, *values: values[:count] if condition else values[count:]
-
-
-@numpy_function.register
-def _inner_graph(op: OpFromGraph, node: Apply) -> NodeFunction:
-    from aeppl_sigma.backend.evaluator import Evaluator
-
-    return for_node(Evaluator(op.inner_inputs, op.inner_outputs), node)
 
 
 @numpy_function.register(ViewOp)

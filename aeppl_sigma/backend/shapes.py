@@ -130,6 +130,11 @@ def reshaped(x: TensorVariable, shape: Sequence[int | None]) -> TensorVariable:
     return typed(Reshape(len(static)), [x, constant(static, "int64")], sizes, x.dtype)
 
 
+def without_repeats(array: np.ndarray) -> np.ndarray:
+    """A view with length 1 along each axis that is broadcast."""
+    return array[(*(slice(None if step else 1) for step in array.strides), ...)]
+
+
 def compact(array: np.ndarray) -> np.ndarray:
     """`array` with length 1 along every axis on which it is constant."""
     for axis, size in enumerate(array.shape):

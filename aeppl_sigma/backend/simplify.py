@@ -7,6 +7,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.backend.numpy_ops import basic_index, numpy_function
+from aeppl_sigma.backend.walks import maker, twin
 
 import aesara.scalar as aes
 import numpy as np
@@ -62,7 +63,7 @@ def with_inputs(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
     """The outputs of `node`, of the same types, on inputs that have the same values."""
     if all(new is old for new, old in zip(inputs, node.inputs)):
         return node.outputs
-    return Apply(node.op, inputs, [output.type.make_variable() for output in node.outputs]).outputs
+    return twin(node, inputs).outputs
 
 
 def _op_key(op: Any) -> Any:
@@ -120,7 +121,7 @@ def _shortcut(node: Apply, inputs: list[Variable]) -> Variable | None:
     if isinstance(op, Reshape):
         return x if shape == tuple(values[0]) else None
     index = basic_index(op, *values)[:-1]
-    if isinstance(op, Subtensor) and x.owner and isinstance(x.owner.op, Shape) and index:
+    if isinstance(op, Subtensor) and isinstance(maker(x), Shape) and index:
         lengths = np.array(x.owner.inputs[0].type.shape, object)[(*index, ...)]
         return None if None in lengths else constant(lengths, "int64")
     if not all(map(_takes_all, index, shape)):
@@ -138,7 +139,7 @@ def _takes_all(part: Any, length: int | None) -> bool:
 
 
 def _is_zero(x: Variable) -> bool:
-    if x.owner and isinstance(getattr(x.owner.op, "scalar_op", None), aes.Second):
+    if isinstance(maker(x), aes.Second):
         x = x.owner.inputs[1]
     return isinstance(x, Constant) and x.data.size <= SMALL and not x.data.any()
 

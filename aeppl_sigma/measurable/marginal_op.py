@@ -7,26 +7,24 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.graphs import leaves, replace
+from aeppl_sigma.backend.walks import is_rng
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.evidence import log_evidence
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.measurable.unmeasurable import Forwarding
 from aeppl_sigma.model.laws import law_of
 from aeppl_sigma.model.reader.snapshot import Snapshot
-from aeppl_sigma.model.reader.walks import is_rng
 
 import aesara.tensor as at
 import numpy as np
 from aeppl import transforms
 from aeppl.abstract import (
     MeasurableVariable,
-    UnmeasurableMeta,
     UnmeasurableVariable,
     ValuedVariable,
 )
 from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
-from aesara.graph.op import Op
 from aesara.tensor.random.basic import VonMisesRV
 from aesara.tensor.random.op import RandomVariable
 
@@ -78,7 +76,6 @@ class Marginal(Forwarding):
     Each Op has one output, because aeppl pairs values with outputs in its caller's order.
     """
 
-    kind = ""
     default_transform: transforms.RVTransform | None = None
 
     def __init__(self, siblings: Any = None, position: int = 0) -> None:
@@ -103,9 +100,6 @@ class Marginal(Forwarding):
 
     def __str__(self) -> str:
         return type(self).__name__
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__name__, self.kind), vars(self)
 
     def __copy__(self) -> "Marginal":
         twin = object.__new__(type(self))
@@ -133,26 +127,6 @@ class _Summed(transforms.RVTransform):
         if isinstance(self.inner, transforms.ScaleTransform):
             terms = at.fill(value, terms)  # it leaves this to broadcasting
         return at.sum(terms)
-
-
-def _blank(name: str, kind: str) -> Marginal:
-    from aeppl_sigma.measurable.safeguard import guard_aeppl  # it imports this module
-
-    guard_aeppl()  # here, since a process may come by its marginals through a pickle
-    # The identity is text: `UnmeasurableMeta` compares hashes, and those of -1 and -2 are equal.
-    return UnmeasurableMeta(name, (Marginal,), {"id_obj": f"marginal {kind}", "kind": kind})()
-
-
-def marginal_op(op: Op, siblings: Siblings, position: int) -> Marginal:
-    """The Op for one of `siblings`, whose own Op is `op`.
-
-    Its class is made anew, and equals every other that was made for `op`. None is registered
-    anywhere: aeppl finds the density through the base class.
-    """
-    made_by = next(k for k in type(op).__mro__ if not issubclass(k, UnmeasurableVariable))
-    result = _blank(f"Marginal{made_by.__name__}", f"{made_by.__module__}.{made_by.__name__} {op}")
-    result.siblings, result.position = siblings, position
-    return result
 
 
 def is_random(node: Apply) -> bool:

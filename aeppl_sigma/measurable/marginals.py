@@ -7,23 +7,25 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.walks import copy_node, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.measurable.marginal_op import (
     Marginal,
     Siblings,
     is_random,
-    marginal_op,
     summed_out_of,
 )
-from aeppl_sigma.measurable.rewiring import Changes, Closures, copy_node, rewire, with_draws_merged
+from aeppl_sigma.measurable.rewiring import Changes, Closures, rewire, with_draws_merged
+from aeppl_sigma.measurable.safeguard import guard_aeppl
 from aeppl_sigma.measurable.structure import Region, own_noise
 from aeppl_sigma.measurable.unmeasurable import Veil, unmeasurable
 from aeppl_sigma.model.reader.flat import Flattener
-from aeppl_sigma.model.reader.walks import is_rng, maker, twin
 
 import numpy as np
+from aeppl.abstract import UnmeasurableMeta, UnmeasurableVariable
 from aesara.graph.basic import Apply, Variable
+from aesara.graph.op import Op
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.var import TensorVariable
 
@@ -117,6 +119,29 @@ def _latent_nodes(over: Sequence[Variable], opened: Changes, kept: list[Variable
     return latents
 
 
+def _blank(name: str, kind: str) -> Marginal:
+    """An Op of a new class, which is made anew when it is unpickled."""
+    guard_aeppl()  # here, since a process may come by its marginals through a pickle
+    members = {
+        # The identity is text: `UnmeasurableMeta` compares hashes, and -1 and -2 have the same.
+        "id_obj": f"marginal {kind}",
+        "__reduce_ex__": lambda op, protocol: (_blank, (type(op).__name__, kind), vars(op)),
+    }
+    return UnmeasurableMeta(name, (Marginal,), members)()
+
+
+def _marginal_op(op: Op, siblings: Siblings, position: int) -> Marginal:
+    """The Op for one of `siblings`, whose own Op is `op`.
+
+    Its class is made anew, and equals every other that was made for `op`. None is registered
+    anywhere: aeppl finds the density through the base class.
+    """
+    made_by = next(k for k in type(op).__mro__ if not issubclass(k, UnmeasurableVariable))
+    result = _blank(f"Marginal{made_by.__name__}", f"{made_by.__module__}.{made_by.__name__} {op}")
+    result.siblings, result.position = siblings, position
+    return result
+
+
 def _token(variable: Variable) -> uuid.UUID:
     """What stands for `variable` in an Op's identity, which then survives a pickle."""
     return _tokens.setdefault(variable, uuid.uuid4())
@@ -170,7 +195,7 @@ def sum_out(
         siblings, parents = _siblings(region, group, method, fixed, request)
         for position, child in enumerate(group):
             given = [*group[:position], *parents[: siblings.parent_counts[position]]]
-            places[child] = marginal_op(child.owner.op, siblings, position), given
+            places[child] = _marginal_op(child.owner.op, siblings, position), given
 
     moved: Changes = {}
     drawn: Changes = {}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.gaps import require_no_gaps
+from aeppl_sigma.backend.walks import forgetting
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.methods import Method
 from aeppl_sigma.inference.posterior import arviz_name
@@ -15,7 +16,6 @@ from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.model.reader import Source
 from aeppl_sigma.model.reader.labels import axes_of, require_same_order
-from aeppl_sigma.model.reader.walks import forgetting
 
 import numpy as np
 from aesara.graph.basic import Variable

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.walks import copy_node, is_rng, postorder, substitute
 from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.structure import generators
 from aeppl_sigma.model.reader.flat import Flattener
-from aeppl_sigma.model.reader.walks import is_rng, postorder, twin
 
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.scan.op import Scan
@@ -17,11 +17,6 @@ from aesara.tensor.random.op import RandomVariable
 
 Changes = dict[Variable, Variable]
 StandIn = Callable[[Apply], Sequence[Variable] | None]
-
-
-def copy_node(node: Apply, changes: Changes) -> None:
-    """Add to `changes` a copy of `node` on its changed inputs."""
-    changes.update(zip(node.outputs, twin(node, [changes.get(x, x) for x in node.inputs]).outputs))
 
 
 def rewire(outputs: Iterable[Variable], stand_in: StandIn) -> Changes:
@@ -103,8 +98,7 @@ class Closures:
         slots: Changes = {}
         for inner in toposort(results):
             if not all(x in outside or isinstance(x, Constant) for x in inner.inputs):
-                if any(x in slots for x in inner.inputs):
-                    copy_node(inner, slots)
+                substitute([inner], slots)
                 continue
             copy_node(inner, outside)
             outside.update({x: self._original(outside[x]) for x in inner.outputs})

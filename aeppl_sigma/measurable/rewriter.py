@@ -4,13 +4,13 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.walks import maker, twin
 from aeppl_sigma.inference.methods import Method, as_method
 from aeppl_sigma.measurable.marginal_op import Marginal, is_random
 from aeppl_sigma.measurable.marginals import sum_out
 from aeppl_sigma.measurable.rewiring import Closures, rewire, with_draws_merged
 from aeppl_sigma.measurable.safeguard import Safeguard, require_own_values
 from aeppl_sigma.measurable.structure import Region
-from aeppl_sigma.model.reader.walks import maker, twin
 
 import aesara.tensor as at
 from aeppl.abstract import ValuedVariable, valued_variable
@@ -93,7 +93,7 @@ def _suits_aeppl(variable: Variable) -> bool:
 
 
 def _widened(variable: Variable) -> Variable:
-    """The same draw, without the int8 and float32 literals in which aeppl's densities overflow."""
+    """A copy of a draw without the int8 and float32 literals in which aeppl's densities overflow."""
     node = variable.owner
 
     def widen(param: Variable) -> Variable:

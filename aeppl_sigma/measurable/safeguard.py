@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from functools import cache
 
+from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.measurable.marginal_op import Marginal, label, summed_out_of
 from aeppl_sigma.measurable.structure import data_inputs, generators
-from aeppl_sigma.model.reader.walks import maker, postorder
 
 from aeppl.abstract import ValuedVariable
 from aeppl.rewriting import logprob_rewrites_db

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.walks import age, is_rng, maker
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.measurable.marginal_op import is_random, label
 from aeppl_sigma.model.indexing import READS
-from aeppl_sigma.model.reader.walks import age, is_rng, maker
 
 import aesara.scalar as aes
 from aesara.graph.basic import Apply, Constant, Variable

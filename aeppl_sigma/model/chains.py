@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.walks import age, substitute
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.reader.builder import wide
-from aeppl_sigma.model.reader.walks import age, twin
 
 import aesara
 import aesara.tensor as at
@@ -79,10 +79,7 @@ def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = 
     def body(*arguments: Tensor) -> Any:
         changes = dict(zip([time, *previous] if timed else previous, arguments))
         # Only what reads the arguments is copied, names included.
-        for node in toposort([*following, *generators.values()]):
-            if any(variable in changes for variable in node.inputs):
-                copy = twin(node, [changes.get(variable, variable) for variable in node.inputs])
-                changes.update(zip(node.outputs, copy.outputs))
+        substitute(toposort([*following, *generators.values()]), changes)
         outputs = [changes.get(v, v) for v in (*following, *generators.values())]
         return outputs[: len(starts)], dict(zip(generators, outputs[len(starts) :]))
 

@@ -2,24 +2,22 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias
 
-from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
-from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.evaluator import Evaluator, evaluate
+from aeppl_sigma.backend.graphs import leaves, placeholder
 from aeppl_sigma.backend.shapes import padded
+from aeppl_sigma.backend.walks import arguments, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import ShapeOf
 from aeppl_sigma.model.ir import Batched, Chain, Examples, Model, Site
 from aeppl_sigma.model.laws import Law
-from aeppl_sigma.model.laws.lenient import where_valid
-from aeppl_sigma.model.reader.walks import arguments, postorder
 from aeppl_sigma.model.recurrence import invariants
-from aeppl_sigma.model.vectorize import apply_rule
+from aeppl_sigma.model.vectorize import Vectorizer
 
 import numpy as np
 from aesara.graph.basic import Variable
-from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
 Tensor: TypeAlias = TensorVariable
@@ -28,24 +26,9 @@ Arrays = Mapping[Variable, np.ndarray]
 _REMEMBERED = 64
 
 
-class _Rows:
-    """Graphs again, with a leading axis of draws on `varying` and on whatever reads those."""
-
-    def __init__(self, varying: Sequence[Variable], shape_of: ShapeOf) -> None:
-        self.new = {x: TensorType(x.dtype, (None, *x.type.shape)).make_variable() for x in varying}
-        self._shape_of, self._seen = shape_of, set(varying)
-
-    def __call__(self, expressions: Sequence[Tensor]) -> list[Tensor]:
-        """Those that read nothing varying are returned as they are."""
-        for node in toposort(expressions, self._seen):
-            self._seen.update(node.outputs)
-            batched = [variable in self.new for variable in node.inputs]
-            if any(batched):
-                inputs = [self.new.get(variable, variable) for variable in node.inputs]
-                self.new.update(
-                    zip(node.outputs, apply_rule(node, inputs, batched, self._shape_of))
-                )
-        return [self.new.get(x, x) for x in expressions]
+def _over_draws(varying: Sequence[Variable], shape_of: ShapeOf) -> Vectorizer:
+    """What gives graphs a leading axis of draws on `varying`, and on whatever reads those."""
+    return Vectorizer({x: placeholder((None, *x.type.shape), x.dtype) for x in varying}, shape_of)
 
 
 def _with_rows(expressions: Sequence[Tensor], values: Sequence[Any]) -> list[np.ndarray]:
@@ -57,7 +40,7 @@ def _spread(rows: np.ndarray, n: int) -> np.ndarray:
 
 
 def _compile(model: Model, expressions: Sequence[Tensor], read: Sequence[Variable]) -> Evaluator:
-    rows = _Rows(read, model.examples.shape)
+    rows = _over_draws(read, model.examples.shape)
     return Evaluator([*model.inputs, *(rows.new[leaf] for leaf in read)], rows(expressions))
 
 
@@ -67,8 +50,7 @@ def _sample(
     """Draws of `shape`, whose leading axis is that of each parameter; 0 where not `valid`."""
     aligned = []
     for param, ndim in zip(_with_rows(law.params, params), law.param_ndims):
-        missing = len(shape) - law.event_ndim + ndim - param.ndim
-        aligned.append(param.reshape(len(param), *[1] * missing, *param.shape[1:]))
+        aligned.append(padded(param, len(shape) - law.event_ndim + ndim - param.ndim, after=1))
     try:
         if valid is not None and not valid.all():
             missing = len(shape) - law.event_ndim - valid.ndim
@@ -90,11 +72,11 @@ class Forward:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._sites = {site.latent: site for site in model.sites if site.latent is not None}
-        self._rows: dict[frozenset[Variable], _Rows] = {}
+        self._rows: dict[frozenset[Variable], Vectorizer] = {}
         self._leaves = lru_cache(_REMEMBERED)(leaves)
         self._compiled = lru_cache(_REMEMBERED)(partial(_compile, model))
-        self._where_valid = lru_cache(None)(where_valid)
-        self._steppers: dict[Chain, _Stepper] = {}
+        self._where_valid = cache(lambda law: law.where_valid())
+        self._stepper = cache(partial(_Stepper, examples=model.examples))
         self._chains = {
             draw.path: chain
             for chain in model.chains
@@ -122,7 +104,7 @@ class Forward:
         draws = {x: _spread(np.asarray(value, x.dtype), n) for x, value in known.items()}
         varying = frozenset(x for x in self.model.inputs if x in known)
         if varying not in self._rows:
-            self._rows[varying] = _Rows([*self._sites, *varying], self.model.examples.shape)
+            self._rows[varying] = _over_draws([*self._sites, *varying], self.model.examples.shape)
         rows = self._rows[varying]
         found = dict(zip(self.model.inputs, values))
         found.update({rows.new[x]: value for x, value in draws.items() if x in rows.new})
@@ -161,11 +143,6 @@ class Forward:
     def batched(self, values: Sequence[Any], draws: Arrays) -> Batched:
         """`evaluate`, at these draws."""
         return partial(self.evaluate, values, draws)
-
-    def _stepper(self, chain: Chain) -> "_Stepper":
-        if chain not in self._steppers:
-            self._steppers[chain] = _Stepper(chain, self.model.examples)
-        return self._steppers[chain]
 
     def _parents(self, known: Arrays, item: Any) -> Sequence[Any]:
         if isinstance(item, Chain):
@@ -233,7 +210,9 @@ class _Stepper:
         self.outer = [*self._fixed, *chain.sequences.values(), *(s.initial for s in chain.states)]
 
         stand_ins = {x: np.zeros(x.type.shape, x.dtype) for x in self._inner}
-        rows = _Rows([*self._fixed, *self._inner], Examples(examples.values | stand_ins).shape)
+        rows = _over_draws(
+            [*self._fixed, *self._inner], Examples(examples.values | stand_ins).shape
+        )
         inputs = [rows.new[x] for x in (*self._fixed, *self._inner)]
         self._stages = [Evaluator(inputs, rows(stage)) for stage in stages]
 

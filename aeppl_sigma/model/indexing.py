@@ -7,10 +7,15 @@ from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, leaves
 from aeppl_sigma.backend.shapes import compact, padded, pinned, typed  # noqa: F401
 from aeppl_sigma.backend.shapes import shuffled as rearranged  # noqa: F401
+from aeppl_sigma.backend.walks import maker
 
+import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
+from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.elemwise import DimShuffle
+from aesara.tensor.shape import Reshape
 from aesara.tensor.subtensor import (
     AdvancedIncSubtensor,
     AdvancedIncSubtensor1,
@@ -42,9 +47,9 @@ def _folded(variable: Any) -> Any:
     if all(isinstance(leaf, Constant) for leaf in leaves([variable])):
         value = value_of(variable)
         return value if isinstance(value, slice) else np.asarray(value)
-    if variable.owner and isinstance(variable.owner.op, MakeSlice):
+    if isinstance(maker(variable), MakeSlice):
         return slice(*variable.owner.inputs)
-    if variable.owner and isinstance(variable.owner.op, at.basic.ScalarFromTensor):
+    if isinstance(maker(variable), at.basic.ScalarFromTensor):
         return variable.owner.inputs[0]
     return variable if isinstance(variable.type, SliceType) else at.as_tensor_variable(variable)
 
@@ -92,6 +97,17 @@ def placed(indices: Sequence[Index], shape: Sequence[int]) -> tuple[list[tuple[I
             result.append((np.arange(*index.indices(shape[len(result)])), ndim - own - 1))
         axis += 1
     return result, ndim
+
+
+def copied_inputs(x: Variable) -> range:
+    """The positions of the inputs that all entries of `x` are copies from. Empty for other Ops."""
+    op = maker(x)
+    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc)):
+        return range(1)
+    if isinstance(op, WRITES):
+        return range(2 if op.set_instead_of_inc else 0)
+    gathers = isinstance(op, (Join, MakeVector, aes.Switch))
+    return range(not isinstance(op, MakeVector), x.owner.nin) if gathers else range(0)
 
 
 def positions_along(x: TensorVariable, axis: int, ndim: int) -> Index:

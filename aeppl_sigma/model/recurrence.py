@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.shapes import broadcast, common_size, padded, pinned
+from aeppl_sigma.backend.walks import dependents
 from aeppl_sigma.model.ir import Examples, Model, Site, State, Term
 from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.vectorize import batch_rule, vectorize
@@ -23,11 +25,8 @@ Tensor: TypeAlias = TensorVariable
 
 def invariants(outputs: Sequence[Variable], varying: Iterable[Variable]) -> list[Tensor]:
     """The largest parts of `outputs` that read nothing in `varying`, other than constants."""
-    inside, read = set(varying), list(outputs)
-    for node in toposort(outputs):
-        if any(variable in inside for variable in node.inputs):
-            inside.update(node.outputs)
-            read += node.inputs
+    inside = dependents(nodes := toposort(outputs), varying)
+    read = [*outputs, *(x for n in nodes if not inside.isdisjoint(n.inputs) for x in n.inputs)]
     return [v for v in dict.fromkeys(read) if v not in inside and not isinstance(v, Constant)]
 
 
@@ -118,13 +117,9 @@ def as_sites(model: Model) -> tuple[Model, dict[Variable, Tensor]]:
         *(p for site in model.sites for p in site.law.params),
         *(t.log_values for t in model.terms),
     ]
-    uncertain = {site.latent for site in model.sites}
-    nodes = []
-    for node in toposort(roots):
-        if any(variable in uncertain for variable in node.inputs):
-            uncertain.update(node.outputs)
-            if isinstance(node.op, Recurrence) and all("float" in v.dtype for v in node.outputs):
-                nodes.append(node)
+    uncertain = dependents(order := toposort(roots), (site.latent for site in model.sites))
+    nodes = [node for node in order if isinstance(node.op, Recurrence)]
+    nodes = [node for node in nodes if all(v in uncertain and is_real(v) for v in node.outputs)]
     if not nodes:
         return model, {}
     changes = {output: output.type() for node in nodes for output in node.outputs}

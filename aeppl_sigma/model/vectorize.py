@@ -51,14 +51,33 @@ def vectorize(
     list of TensorVariable
         With that leading axis, of static length 1 where they depend on nothing in `changes`.
     """
-    new = dict(changes)
-    for node in toposort(outputs, changes):
-        batched = [variable in new for variable in node.inputs]
-        if any(batched):
-            inputs = [new.get(variable, variable) for variable in node.inputs]
-            for old, result in zip(node.outputs, apply_rule(node, inputs, batched, shape_of)):
-                new.setdefault(old, result)
-    return [new[v] if v in new else padded(at.as_tensor_variable(v), 1) for v in outputs]
+    new = Vectorizer(changes, shape_of)(outputs)
+    return [padded(at.as_tensor_variable(x), 1) if x is old else x for x, old in zip(new, outputs)]
+
+
+class Vectorizer:
+    """Vectorises graphs over the rows of the tensors in `changes`, each shared part once.
+
+    Attributes
+    ----------
+    new
+        `changes`, and what has become of each variable that reads one of them.
+    """
+
+    def __init__(self, changes: Mapping[Variable, TensorVariable], shape_of: ShapeOf) -> None:
+        self.new, self._shape_of, self._seen = dict(changes), shape_of, set(changes)
+
+    def __call__(self, outputs: Sequence[Variable]) -> list[TensorVariable]:
+        """`outputs` with the leading axis, or as they are if they read nothing in `changes`."""
+        for node in toposort(outputs, self._seen):
+            self._seen.update(node.outputs)
+            batched = [x in self.new for x in node.inputs]
+            if any(batched):
+                inputs = [self.new.get(x, x) for x in node.inputs]
+                rows = apply_rule(node, inputs, batched, self._shape_of)
+                for old, row in zip(node.outputs, rows):
+                    self.new.setdefault(old, row)
+        return [self.new.get(x, x) for x in outputs]
 
 
 def apply_rule(node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> list[Any]:

@@ -6,7 +6,6 @@ from aeppl_sigma.backend.shapes import broadcast_shapes, padded, sum_to  # noqa:
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
-import numpy as np
 from aesara.graph.basic import Apply
 from aesara.tensor.type import TensorType
 
@@ -36,8 +35,3 @@ class BatchedOp(KernelOp):
         depth = node.outputs[0].ndim
         leading = [shape[:depth] for shape in shapes]
         return [at.extra_ops.broadcast_shape_iter(leading, arrays_are_shapes=True) if depth else ()]
-
-
-def leading_positions(shape: tuple[int, ...]) -> np.ndarray:
-    """The flat position at which each vector along the last axis of `shape` starts."""
-    return np.arange(0, int(np.prod(shape)), max(shape[-1], 1)).reshape(shape[:-1])

@@ -8,12 +8,14 @@ from typing import Any
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.native import build_together, compiling
-from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops.fusion.rewrite import fuse
 from aeppl_sigma.ops.kernel_op import KernelOp
 
+from aesara.compile.mode import optdb
 from aesara.graph.basic import Variable
+from aesara.graph.fg import FunctionGraph
+from aesara.graph.rewriting.basic import GraphRewriter
 
 
 def check_device(device: str) -> None:
@@ -63,7 +65,7 @@ def compile_graph(
     """
     check_device(device)
     with building():
-        fused = fuse(inputs, simplify(inputs, outputs))
+        fused = fuse(inputs, outputs)
         if device == "cpu":
             with compiling(wait):
                 ops = (node.op for node in toposort(fused, set(inputs)))
@@ -72,3 +74,15 @@ def compile_graph(
     from aeppl_sigma.ops.jax.devices import DeviceFunction
 
     return DeviceFunction(inputs, fused, device, fetch)
+
+
+class _PrepareJax(GraphRewriter):
+    """Runs in JAX mode alone, so that JAX is imported only for those who ask for it."""
+
+    def apply(self, fgraph: FunctionGraph) -> None:
+        from aeppl_sigma.ops.jax.linking import prepare_for_linker
+
+        prepare_for_linker(fgraph)
+
+
+optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=0.005)

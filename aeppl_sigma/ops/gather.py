@@ -6,15 +6,14 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.contract import SumLike
+from aeppl_sigma.ops.fusion.contract import SumLike
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.leaves import map_leaves
 
 import aesara.tensor as at
 import numpy as np
 from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply, Constant, Variable
-from aesara.raise_op import CheckAndRaise
-from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
@@ -35,49 +34,8 @@ def take(x: TensorVariable, index: Any, axis: int) -> TensorVariable:
         index = constant(index, "int64")
     if not isinstance(index, slice) and index.ndim != 1:
         raise ValueError(f"The index must be a slice or a vector, but has {index.ndim} axes.")
-    root = (x, range(x.ndim)[axis])
-    done: dict[tuple[Variable, int], Variable] = {}
-    stack = [root]
-    while stack:
-        variable, position = key = stack[-1]
-        sources = _sources(variable, position)
-        missing = [source for source in sources if source and source not in done]
-        if missing:
-            stack.extend(missing)
-            continue
-        stack.pop()
-        if key in done:
-            continue
-        if sources:
-            pairs = zip(sources, variable.owner.inputs)
-            inputs = [done[source] if source else old for source, old in pairs]
-            done[key] = _again(variable.owner, inputs)
-        else:
-            done[key] = _gather(variable, index, position)
-    return done[root]
-
-
-def _sources(x: Variable, axis: int) -> list[tuple[Variable, int] | None]:
-    """For each input of `x`'s node, where to gather from it. Empty, to gather from `x` itself."""
-    node = x.owner
-    if node is None or node.nout > 1 or x.type.shape[axis] == 1:
-        return []
-    if isinstance(node.op, DimShuffle):
-        return [(node.inputs[0], node.op.new_order[axis])]
-    if isinstance(node.op, CheckAndRaise):
-        return [(node.inputs[0], axis)] + [None] * (node.nin - 1)
-    if isinstance(node.op, Elemwise):
-        # An input of unknown length beside another might turn out to broadcast.
-        lengths = [v.type.shape[axis] for v in node.inputs if v.type.shape[axis] != 1]
-        if len(lengths) == 1 or None not in lengths:
-            return [(v, axis) if v.type.shape[axis] != 1 else None for v in node.inputs]
-    return []
-
-
-def _again(node: Apply, inputs: list[Variable]) -> Variable:
-    if isinstance(node.op, DimShuffle):
-        return inputs[0].dimshuffle(node.op.new_order)
-    return node.op(*inputs)
+    axis = range(x.ndim)[axis]
+    return map_leaves(x, lambda leaf: _gather(leaf, index, axis), axis)
 
 
 def _gather(x: Variable, index: Any, axis: int) -> Variable:
@@ -125,13 +83,8 @@ class Take(KernelOp):
         shape = _with_length(x, self.axis, index.type.shape[0])
         return Apply(self, [x, index], [TensorType(x.dtype, shape)()])
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return lambda x, index: x.take(index, self.axis)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        import jax.numpy as jnp
-
-        return lambda x, index: jnp.take(x, index, self.axis)
+    def compute(self, xp: Any, x: Any, index: Any) -> Any:
+        return xp.asarray(x).take(index, self.axis)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True], [False]]

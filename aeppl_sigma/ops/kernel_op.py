@@ -1,7 +1,7 @@
 """The base of our Ops: one computation in a NumPy, a native and a JAX form."""
 
-import importlib
 from collections.abc import Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -10,11 +10,8 @@ from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction, numpy_function
 
 import numpy as np
-from aesara.compile.mode import optdb
 from aesara.graph.basic import Apply, Variable
-from aesara.graph.fg import FunctionGraph
 from aesara.graph.op import Op
-from aesara.graph.rewriting.basic import GraphRewriter
 
 
 class KernelOp(Op):
@@ -29,17 +26,23 @@ class KernelOp(Op):
     source: ClassVar[str | None] = None
     """The file in ``ops/c`` that `native_form` calls, if there is one."""
 
+    def compute(self, xp: Any, *values: Any) -> Any:
+        """Both the NumPy and the JAX form, for an Op that is written in either library `xp`."""
+        raise NotImplementedError(f"{self} has no form in {xp.__name__}.")
+
     def numpy_form(self, node: Apply) -> NodeFunction:
         """The oracle for the other forms, and what runs where there is no compiler."""
-        raise NotImplementedError
+        return partial(self.compute, np)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         """The form that calls `kernel`, the module built from `source`."""
         raise NotImplementedError
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        """The form that JAX traces. It imports its module of ``ops.jax`` when called."""
-        raise NotImplementedError(f"{self} has no JAX form.")
+        """The form that JAX traces. JAX is imported only when this is called."""
+        import jax.numpy as jnp
+
+        return partial(self.compute, jnp)
 
     def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
         raise NoDerivative(
@@ -122,13 +125,3 @@ class PassThrough(KernelOp):
 @numpy_function.register
 def _kernel_op(op: KernelOp, node: Apply) -> NodeFunction:
     return op.fastest_form(node)
-
-
-class _PrepareJax(GraphRewriter):
-    """Runs in JAX mode alone, so that JAX is imported only for those who ask for it."""
-
-    def apply(self, fgraph: FunctionGraph) -> None:
-        importlib.import_module("aeppl_sigma.ops.jax").prepare_for_linker(fgraph)
-
-
-optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=0.005)

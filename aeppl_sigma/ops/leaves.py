@@ -1,8 +1,11 @@
 """Rearranging an elementwise expression at its leaves, so that it stays fit to fuse."""
 
 from collections.abc import Callable
+from functools import cache, partial
 
 from aeppl_sigma.backend.graphs import rebuild
+from aeppl_sigma.backend.shapes import shuffled
+from aeppl_sigma.backend.walks import postorder
 
 from aesara.graph.basic import Variable
 from aesara.raise_op import CheckAndRaise
@@ -14,11 +17,14 @@ _View = tuple[Variable, tuple[int | str, ...]]
 
 
 def map_leaves(
-    x: TensorVariable, function: Callable[[TensorVariable], TensorVariable]
+    x: TensorVariable,
+    function: Callable[[TensorVariable], TensorVariable],
+    along: int | None = None,
 ) -> TensorVariable:
     """The expression `x` on ``function(leaf)`` for each of its leaves, given the axes of `x`.
 
     The first axis holds rows: operands that do not broadcast there are taken to be equally long.
+    If `function` changes only the axis `along`, whatever does not vary there counts as a leaf.
 
     Examples
     --------
@@ -27,30 +33,20 @@ def map_leaves(
     (False, False, True)
     """
     root: _View = (x, tuple(range(x.ndim)))
+    sources = cache(partial(_sources, along=along))
     done: dict[_View, Variable] = {}
-    stack = [root]
-    while stack:
-        view = stack.pop()
-        if view in done:
-            continue
-        sources = _sources(view)
-        missing = [source for source in sources if source not in done]
-        if missing:
-            stack += [view, *missing]
-        elif sources:
-            done[view] = _again(view[0], [done[source] for source in sources])
-        else:
-            variable, order = view
-            aligned = order == tuple(range(variable.ndim))
-            done[view] = function(variable if aligned else variable.dimshuffle(order))
+    for view in postorder([root], sources):
+        operands = [done[source] for source in sources(view)]
+        done[view] = _again(view[0], operands) if operands else function(shuffled(*view))
     return done[root]
 
 
-def _sources(view: _View) -> list[_View]:
+def _sources(view: _View, along: int | None) -> list[_View]:
     """The operands to descend to; none at a leaf."""
     variable, order = view
-    node = variable.owner
-    if node is None or node.nout > 1 or all(variable.broadcastable):
+    node, axes = variable.owner, set(order[1:] if along is None else [order[along]]) - {"x"}
+    relevant = range(variable.ndim) if along is None else axes
+    if node is None or node.nout > 1 or all(variable.broadcastable[axis] for axis in relevant):
         return []
     if isinstance(node.op, DimShuffle):
         inner = node.op.new_order
@@ -59,7 +55,7 @@ def _sources(view: _View) -> list[_View]:
         return [(node.inputs[0], order)]
     if not isinstance(node.op, Elemwise):
         return []
-    for axis in set(order[1:]) - {"x"}:
+    for axis in axes:
         # An operand of unknown length beside another might turn out to broadcast.
         lengths = [v.type.shape[axis] for v in node.inputs if v.type.shape[axis] != 1]
         if len(lengths) > 1 and None in lengths:

@@ -17,6 +17,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -211,10 +212,7 @@ class ArraySweep:
         for slot in others:
             table = table + along_slot(incoming[slot], slot, len(incoming))
         axes = tuple(slot + 1 for slot in others)
-        if self.maximise:
-            return table.max(axes)
-        top = _top(self.xp, table, axes)
-        return top.squeeze(axes) + self.xp.log(self.xp.exp(table - top).sum(axes))
+        return table.max(axes) if self.maximise else log_sum(table, axes, self.xp)
 
 
 def _add_at(values: np.ndarray, segments: np.ndarray, n: int) -> np.ndarray:
@@ -278,6 +276,28 @@ class LoopySweeps(KernelOp):
         return partial(kernel.run, *arrays, self.maximise, MAX_SWEEPS)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.loopy import loopy_sweeps
+        import jax
+        import jax.numpy as jnp
 
-        return partial(loopy_sweeps, self.schedule, self.maximise)
+        segments = jax.ops.segment_sum, jax.ops.segment_max
+        sweep = ArraySweep(self.schedule, self.maximise, jnp, *segments)
+
+        def run(*inputs: Any) -> tuple[Any, ...]:
+            prior, tables, memories, damping, epsilon, limit = map(jnp.asarray, inputs)
+
+            def unsettled(state: tuple[Any, ...]) -> Any:
+                number, _, residuals = state
+                settled = (number > 0) & (residuals[number - 1] <= epsilon)
+                return (number < jnp.minimum(limit, MAX_SWEEPS)) & ~settled
+
+            def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
+                number, memories, residuals = state
+                memories, residual = sweep.step(prior, tables, memories, damping)
+                return number + 1, memories, residuals.at[number].set(residual)
+
+            start = 0, memories, jnp.full(MAX_SWEEPS, jnp.nan, prior.dtype)
+            _, memories, residuals = jax.lax.while_loop(unsettled, advance, start)
+            log_partition = sweep.log_partition(prior, tables, memories)
+            return memories, sweep.totals(prior, memories), residuals, log_partition
+
+        return run

@@ -6,7 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import MessageError
-from aeppl_sigma.ops.contract import cotangent
+from aeppl_sigma.ops.fusion.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -35,21 +35,14 @@ class Normalize(KernelOp):
     def make_node(self, log_weights: TensorVariable) -> Apply:
         return Apply(self, [log_weights], [log_weights.type()])
 
-    def _normalize(self, xp: Any, x: Any) -> tuple[Any, Any]:
+    def compute(self, xp: Any, x: Any) -> Any:
         axes = tuple(range(self.n_batch, x.ndim))
         shifted = x - x.max(axes, keepdims=True, initial=-np.inf)
         weights = xp.exp(shifted)
         total = weights.sum(axes, keepdims=True)
-        return shifted - xp.log(total) if self.log else weights / total, total
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        def normalize(x: np.ndarray) -> np.ndarray:
-            result, total = self._normalize(np, x)
-            if not (total > 0).all():
-                raise MessageError(INVALID_WEIGHTS)
-            return result
-
-        return normalize
+        if xp is np and not (total > 0).all():
+            raise MessageError(INVALID_WEIGHTS)
+        return shifted - xp.log(total) if self.log else weights / total
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         def normalize(x: np.ndarray) -> np.ndarray:
@@ -59,11 +52,6 @@ class Normalize(KernelOp):
             return result
 
         return normalize
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        import jax.numpy as jnp
-
-        return lambda x: self._normalize(jnp, x)[0]
 
     def L_op(self, inputs: Any, outputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         (result,), (gradient,) = outputs, cotangents

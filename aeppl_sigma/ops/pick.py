@@ -1,9 +1,9 @@
 """Look up one entry along the last axis of a table of logs."""
 
+import math
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.batched import BatchedOp, leading_positions
+from aeppl_sigma.ops.batched import BatchedOp
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -15,26 +15,8 @@ from aesara.graph.basic import Apply
 def _locate(shape: tuple[int, ...], index: Any, xp: Any) -> tuple[Any, Any]:
     """Where `index` is in range, and its flat position in a table of `shape`."""
     inside = (index >= 0) & (index < shape[-1])
-    return inside, leading_positions(shape) + xp.where(inside, index, 0)
-
-
-def _pick(table: Any, index: Any, xp: Any = np) -> Any:
-    inside, position = _locate(table.shape, index, xp)
-    return xp.where(inside, xp.take(table.reshape(-1), position), -np.inf).astype(table.dtype)
-
-
-def _scatter(table: Any, index: Any, weights: Any, xp: Any = np) -> Any:
-    inside, position = _locate(table.shape, index, xp)
-    position, weights = xp.broadcast_arrays(position, xp.where(inside, weights, 0))
-    size = {"minlength" if xp is np else "length": table.size}
-    sums = xp.bincount(position.reshape(-1), weights.reshape(-1), **size)
-    return sums.reshape(table.shape).astype(table.dtype)
-
-
-def _with_jax(function: Any) -> NodeFunction:
-    import jax.numpy as jnp
-
-    return lambda *values: function(*values, xp=jnp)
+    starts = np.arange(0, math.prod(shape), max(shape[-1], 1)).reshape(shape[:-1])
+    return inside, starts + xp.where(inside, index, 0)
 
 
 class Pick(BatchedOp):
@@ -43,11 +25,9 @@ class Pick(BatchedOp):
     __props__ = ()
     core_ndims = (1, 0)
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return _pick
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return _with_jax(_pick)
+    def compute(self, xp: Any, table: Any, index: Any) -> Any:
+        inside, position = _locate(table.shape, index, xp)
+        return xp.where(inside, xp.take(table.reshape(-1), position), -np.inf).astype(table.dtype)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True], [False]]
@@ -67,11 +47,12 @@ class PickGradient(KernelOp):
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         return [shapes[0]]
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return _scatter
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return _with_jax(_scatter)
+    def compute(self, xp: Any, table: Any, index: Any, weights: Any) -> Any:
+        inside, position = _locate(table.shape, index, xp)
+        position, weights = xp.broadcast_arrays(position, xp.where(inside, weights, 0))
+        size = {"minlength" if xp is np else "length": table.size}
+        sums = xp.bincount(position.reshape(-1), weights.reshape(-1), **size)
+        return sums.reshape(table.shape).astype(table.dtype)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [False], [True]]

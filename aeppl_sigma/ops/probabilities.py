@@ -9,6 +9,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, float_dtype, rebuild
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.ops.gather import Take
 from aeppl_sigma.ops.pick import Pick, pick
 from aeppl_sigma.ops.reshaping import CheckedReshape
@@ -42,19 +43,19 @@ Only the derivative at zero, which the guards hide, is taken from `raw`.
 
 def is_guarded(node: Apply) -> bool:
     """Whether `guarded` made it."""
-    return getattr(scalar_op_of(node.outputs[0]), "name", None) == "guarded"
+    op = maker(node.outputs[0])
+    return isinstance(op, aes.Second) and op.name == "guarded"
 
 
 def is_positive(x: Variable) -> bool:
     """Whether it is plain from the graph of `x` that it is never zero."""
     x = _unmoved(x)
-    if isinstance(scalar_op_of(x), aes.Switch):
+    if isinstance(maker(x), aes.Switch):
         test, value, filler = map(_unmoved, x.owner.inputs)
         return is_positive(filler) and _keeps_positive(test, value)
     if isinstance(x, Constant):
         return bool(np.all(x.data > 0))
-    kinds = (aes.Exp, aes.Sigmoid, aes.Softplus, Softmax)
-    return x.owner is not None and isinstance(scalar_op_of(x) or x.owner.op, kinds)
+    return isinstance(maker(x), (aes.Exp, aes.Sigmoid, aes.Softplus, Softmax))
 
 
 def factors_of(
@@ -67,7 +68,7 @@ def factors_of(
         if x in seen or x not in varying:
             continue
         seen.add(x)
-        op = None if x in stop else scalar_op_of(x) or (x.owner and x.owner.op)
+        op = None if x in stop else maker(x)
         if isinstance(op, (aes.Mul, MakeVector)):
             stack += x.owner.inputs
         elif isinstance(op, (aes.Switch, Join)):
@@ -85,7 +86,7 @@ def fractional_powers(x: Variable) -> list[tuple[Variable, Variable]]:
     """The powers behind `x` that may rise from zero infinitely fast, each with its exponent."""
     found = []
     for node in () if is_positive(x) else toposort([x]):
-        if isinstance(scalar_op_of(node.outputs[0]), (aes.Pow, aes.Sqrt)):
+        if isinstance(maker(node.outputs[0]), (aes.Pow, aes.Sqrt)):
             base, exponent = (*node.inputs, as_float(0.5))[:2]
             whole = isinstance(k := _unmoved(exponent), Constant) and np.all(k.data >= 1)
             if not (whole or is_positive(base) or isinstance(_unmoved(base), Constant)):
@@ -99,17 +100,17 @@ def largest_gradient(dtype: Any) -> float:
 
 
 def _keeps_positive(test: Variable, x: Variable) -> bool:
-    operands = [_unmoved(v) for v in test.owner.inputs] if scalar_op_of(test) else []
-    if isinstance(scalar_op_of(test), aes.AND):
+    operands = [_unmoved(v) for v in test.owner.inputs] if test.owner else []
+    if isinstance(maker(test), aes.AND):
         return any(_keeps_positive(part, x) for part in operands)
-    if not isinstance(scalar_op_of(test), (aes.GT, aes.GE)) or operands[0] is not x:
+    if not isinstance(maker(test), (aes.GT, aes.GE)) or operands[0] is not x:
         return False
-    strict = isinstance(scalar_op_of(test), aes.GT)
+    strict = isinstance(maker(test), aes.GT)
     return is_positive(operands[1]) or (strict and _is_constant(operands[1], 0))
 
 
 def _unmoved(x: Variable) -> Variable:
-    while x.owner and isinstance(x.owner.op, _MOVERS):
+    while isinstance(maker(x), _MOVERS):
         x = x.owner.inputs[0]
     return x
 
@@ -130,17 +131,11 @@ def probabilities_of(log_values: Variable) -> TensorVariable | None:
     return None if log_values.owner is None else _undo(log_values, _DEEPEST)
 
 
-def scalar_op_of(variable: Variable) -> aes.ScalarOp | None:
-    """The scalar Op that makes it, if it is elementwise."""
-    op = variable.owner and variable.owner.op
-    return op.scalar_op if isinstance(op, Elemwise) else None
-
-
 def _undo(variable: Variable, depth: int) -> TensorVariable | None:
     if isinstance(variable, Constant):
         moderate = (np.abs(variable.data) < 80) | (variable.data == -np.inf)
         return as_float(np.exp(variable.data, dtype=float)) if moderate.all() else None
-    node, scalar_op = variable.owner, scalar_op_of(variable)
+    node, scalar_op = variable.owner, maker(variable)
     if node is None or depth == 0 or not variable.dtype.startswith("float"):
         return None
     if isinstance(scalar_op, aes.Log):
@@ -168,25 +163,25 @@ def _undo(variable: Variable, depth: int) -> TensorVariable | None:
 
 
 def _is_constant(variable: Variable, value: float) -> bool:
-    while variable.owner and isinstance(variable.owner.op, DimShuffle):
+    while isinstance(maker(variable), DimShuffle):
         variable = variable.owner.inputs[0]
     return isinstance(variable, Constant) and bool(np.all(variable.data == value))
 
 
 def under_guard(x: Variable) -> TensorVariable | None:
     """`p`, if `x` is ``switch(p > 0, log(p), -inf)`` in one of its usual spellings."""
-    if not isinstance(scalar_op_of(x), aes.Switch):
+    if not isinstance(maker(x), aes.Switch):
         return None
     test, log, otherwise = x.owner.inputs
-    if isinstance(scalar_op_of(test), (aes.EQ, aes.LE)):
+    if isinstance(maker(test), (aes.EQ, aes.LE)):
         log, otherwise = otherwise, log
-    compares = isinstance(scalar_op_of(test), (aes.GT, aes.EQ, aes.LE))
-    if not (compares and isinstance(scalar_op_of(log), aes.Log)):
+    compares = isinstance(maker(test), (aes.GT, aes.EQ, aes.LE))
+    if not (compares and isinstance(maker(log), aes.Log)):
         return None
     (p, zero), inner = test.owner.inputs, log.owner.inputs[0]
-    if isinstance(scalar_op_of(inner), aes.Switch) and inner is not p:
+    if isinstance(maker(inner), aes.Switch) and inner is not p:
         again = inner.owner.inputs[0]
-        same = scalar_op_of(again) == scalar_op_of(test) and again.owner.inputs[0] is p
+        same = maker(again) == maker(test) and again.owner.inputs[0] is p
         same = same and _is_constant(again.owner.inputs[1], 0)
         inner = inner.owner.inputs[x.owner.inputs.index(log)] if same else inner
     return p if inner is p and _is_constant(zero, 0) and _is_constant(otherwise, -np.inf) else None

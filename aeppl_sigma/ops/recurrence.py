@@ -77,9 +77,28 @@ class Recurrence(KernelOp):
         return run
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.recurrence import recurrence
+        from aeppl_sigma.ops.jax import jax_function
 
-        return recurrence(self)
+        import jax
+        import jax.numpy as jnp
+
+        step, count = jax_function([*self.carries, *self.operands], self.updates), len(self.carries)
+
+        def run(*values: Any) -> Any:
+            def advance(carries: Any, t: Any) -> Any:
+                rows = [jnp.asarray(x)[t % len(x)] for x in values[count:]]
+                new = [
+                    jnp.broadcast_to(x, c.shape).astype(c.dtype)
+                    for x, c in zip(step(*carries, *rows), carries)
+                ]
+                return new, [None if last else x for x, last in zip(new, self.last_only)]
+
+            starts = [jnp.asarray(x, carry.dtype) for x, carry in zip(values, self.carries)]
+            ends, paths = jax.lax.scan(advance, starts, jnp.arange(self.length))
+            outputs = [end[None] if path is None else path for end, path in zip(ends, paths)]
+            return outputs if count > 1 else outputs[0]
+
+        return run
 
     def L_op(self, inputs: Sequence[Any], outputs: Sequence[Any], cotangents: Any) -> list[Any]:
         """The adjoint recurrence, which runs backwards."""

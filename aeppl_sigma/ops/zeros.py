@@ -8,7 +8,7 @@ rest of the gradient, always come from the true ``-inf``.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -17,9 +17,10 @@ from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.gradients import NoDerivative, gradient, is_real
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, rebuild, replace
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.walks import dependents, maker
 from aeppl_sigma.ops.chain.op import ChainOp, streamed_chain, streamed_table
 from aeppl_sigma.ops.compiling import compile_graph
-from aeppl_sigma.ops.contract import LogContract, cotangent
+from aeppl_sigma.ops.fusion.contract import LogContract, cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp, PassThrough
 from aeppl_sigma.ops.network.op import NetworkOp
 from aeppl_sigma.ops.probabilities import (
@@ -27,7 +28,6 @@ from aeppl_sigma.ops.probabilities import (
     fractional_powers,
     is_guarded,
     is_positive,
-    scalar_op_of,
     under_guard,
 )
 from aeppl_sigma.ops.recurrence import Recurrence
@@ -137,7 +137,7 @@ def _guards(node: Apply) -> bool:
 
 def _may_hide_a_pole(node: Apply) -> bool:
     """Whether it chooses by another test than the value itself, as a density's formula does."""
-    if not isinstance(scalar_op_of(node.outputs[0]), aes.Switch):
+    if not isinstance(maker(node.outputs[0]), aes.Switch):
         return is_guarded(node)
     test, value, _ = node.inputs
     return test.owner is None or value not in test.owner.inputs
@@ -145,8 +145,8 @@ def _may_hide_a_pole(node: Apply) -> bool:
 
 def _log_of_power(x: Variable) -> tuple[Variable, Variable] | None:
     """`p` and `k`, if `x` is ``log(p ** k)`` and k > 1, which a factor may yet undo."""
-    power = x.owner.inputs[0] if isinstance(scalar_op_of(x), aes.Log) else x
-    if power is x or not isinstance(scalar_op_of(power), (aes.Pow, aes.Sqr)):
+    power = x.owner.inputs[0] if isinstance(maker(x), aes.Log) else x
+    if power is x or not isinstance(maker(power), (aes.Pow, aes.Sqr)):
         return None
     p, k = (*power.owner.inputs, as_float(2))[:2]
     known = all(isinstance(leaf, Constant) for leaf in leaves([k]))
@@ -184,21 +184,21 @@ class _Limit:
                 operands = [at.log(power[0]) * power[1], *node.inputs]
                 self.operands |= {x: x.inputs for x in toposort(operands[:1], set(power))}
             self.operands[node] = operands
-        varying = _reading(self.operands, wrt)
+        varying = dependents(self.operands, wrt)
         # Behind a guard there is only the same log again, on a harmless argument.
         live, self.logs = {value}, []
         bare, self.poles = {value}, []
         for node in reversed(self.operands):
             if not (bare.isdisjoint(node.outputs) or _may_hide_a_pole(node)):
                 bare.update(node.inputs)
-                if isinstance(scalar_op_of(node.outputs[0]) or node.op, _POLES):
+                if isinstance(maker(node.outputs[0]), _POLES):
                     self.poles += [y for y in node.outputs if y in varying and is_real(y)]
             if not live.isdisjoint(node.outputs):
                 live.update(self.operands[node][: 1 if _guards(node) else None])
-                x = node.inputs[-1] if type(scalar_op_of(node.outputs[0])) in _LOGS else None
+                x = node.inputs[-1] if type(maker(node.outputs[0])) in _LOGS else None
                 if x in varying and is_real(x) and not is_positive(x):
                     self.logs.append(node)
-                    if isinstance(scalar_op_of(x), (aes.TrueDivide, aes.Reciprocal)):
+                    if isinstance(maker(x), (aes.TrueDivide, aes.Reciprocal)):
                         self.poles += [x] * (node.outputs[0] in bare)  # as in ``-log(1 / p)``
         sources = [x for x in leaves(self.poles) if x in varying and is_real(x)]
         self.arguments = [*(node.inputs[-1] for node in self.logs), *sources]
@@ -212,7 +212,7 @@ class _Limit:
     def count(self) -> Variable:
         """A cheap number that is 0 only if no zero can move: ``mask * p`` needs a zero in `p`."""
         probabilities = [_probability(node, node.inputs[-1]) for node in self.logs]
-        varying = _reading(self.operands, [*self.wrt, *probabilities])
+        varying = dependents(self.operands, [*self.wrt, *probabilities])
         factors = factors_of(probabilities, varying, set(self.wrt))
         return _count_zeros([*factors, *(~at.isinf(y) for y in self.poles)])
 
@@ -282,7 +282,7 @@ class _Limit:
         wrong |= self._leaves_a_pole(x)
         if x.owner:
             # Aesara takes the gradient on from here, and may multiply it by the zeros of a mask.
-            varying = _reading(self.operands, self.inputs)
+            varying = dependents(self.operands, self.inputs)
             wrong &= _count_zeros(factors_of([x], varying)) > 0
             for root, exponent in fractional_powers(x):
                 vanishes = (_count_zeros(factors_of([root], varying)) > 0) & (exponent < 1).any()
@@ -349,15 +349,6 @@ def _rebuilt(node: Apply, operands: Sequence[Variable]) -> Sequence[Variable]:
         # It sees to its finite entries itself.
         return [at.switch(at.eq(node.outputs[0], -np.inf), operands[0], node.outputs[0])]
     return rebuild(node, operands)
-
-
-def _reading(nodes: Iterable[Apply], variables: Iterable[Variable]) -> set[Variable]:
-    """`variables`, and the outputs of `nodes` that depend on them."""
-    found = set(variables)
-    for node in nodes:
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
 
 
 def _count_zeros(tensors: Sequence[Variable]) -> Variable:

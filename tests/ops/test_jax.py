@@ -25,8 +25,8 @@ from tests.ops.test_fusion import gradients, lattice, random_graph
 
 jax = pytest.importorskip("jax")
 
+from aeppl_sigma.ops.fusion.jax_runner import JaxRunner  # noqa: E402
 from aeppl_sigma.ops.jax import jax_function  # noqa: E402
-from aeppl_sigma.ops.jax.contract import JaxRunner  # noqa: E402
 
 from jax import export  # noqa: E402
 

@@ -13,7 +13,8 @@ from tests.networks import grid_edges, random_case
 jax = pytest.importorskip("jax")
 export = pytest.importorskip("jax.export")
 
-from aeppl_sigma.ops.jax import jax_function, network, network_waves  # noqa: E402
+from aeppl_sigma.ops.jax import jax_function  # noqa: E402
+from aeppl_sigma.ops.network import jax_solver, jax_waves  # noqa: E402
 
 
 @pytest.mark.parametrize(
@@ -21,8 +22,8 @@ from aeppl_sigma.ops.jax import jax_function, network, network_waves  # noqa: E4
     [({"seed": 30, "rows": 3}, 8), ({"seed": 7, "spread": 400.0}, 4096)],
 )
 def test_every_query_agrees_with_the_native_form(options, wave, monkeypatch):
-    monkeypatch.setattr(network_waves, "WAVE", wave)
-    monkeypatch.setattr(network, "_CELLS_AT_ONCE", wave * 1200)
+    monkeypatch.setattr(jax_waves, "WAVE", wave)
+    monkeypatch.setattr(jax_solver, "_CELLS_AT_ONCE", wave * 1200)
     case = random_case(**options, zeros=0.05)
     net = Network(case.sizes, case.groups, 1e9, case.columns, case.optional)
     tables = [placeholder(table.shape) for table in case.tables]

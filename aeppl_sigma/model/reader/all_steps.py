@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from aeppl_sigma.backend.walks import arguments, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Chain, State, StepDraw
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws
 from aeppl_sigma.model.reader.states import reach
-from aeppl_sigma.model.reader.walks import arguments, postorder
 from aeppl_sigma.model.recurrence import recurrence_of
 from aeppl_sigma.model.vectorize import vectorize
 
@@ -74,7 +74,7 @@ class AllSteps:
         return self.draws.bindings.resolve(expressions, self._done)
 
     def _rows(self, expressions: Sequence[Tensor]) -> list[Tensor]:
-        """As `over_time`, but with a leading axis of length 1 where nothing varies."""
+        """The values at all steps, along a leading axis that has length 1 where nothing varies."""
         order = postorder(expressions, arguments, self._paths)
         varying = dict.fromkeys(self._paths)
         varying.update((v, None) for v in order if any(a in varying for a in arguments(v)))

@@ -4,17 +4,19 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import permutations, product
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import constant, leaves
 from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
+from aeppl_sigma.backend.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws import Check, law_of
-from aeppl_sigma.model.reader.builder import Kind, Tensor
+from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
+from aeppl_sigma.model.reader.dtypes import Rounding
 from aeppl_sigma.model.reader.flat import is_draw
-from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
+from aeppl_sigma.model.reader.lookups import Lookups
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -25,9 +27,6 @@ from aesara.ifelse import IfElse
 from aesara.tensor.math import Dot, MatMul, Prod
 from aesara.tensor.random.op import RandomVariable
 
-if TYPE_CHECKING:
-    from aeppl_sigma.model.reader.specialise import Specialiser
-
 Case = frozenset[tuple[Variable, bool]]
 """Conditions of `ifelse`, each with the truth value that it must have."""
 
@@ -35,6 +34,19 @@ _ALWAYS: set[Case] = {frozenset()}
 _MOST_CASES = 16
 _LINEAR = (aes.Add, aes.Sub, aes.Neg, aes.Cast, aes.Identity, aes.Second, aes.Switch)
 _PRODUCTS = (aes.Mul, aes.TrueDivide, Dot, MatMul)
+
+
+class Rebuilder(Protocol):
+    """What `Branches` needs of the `Specialiser` that calls it."""
+
+    builder: Builder
+    lookups: Lookups
+    rounding: Rounding
+    exposed: set[Variable]
+
+    def compute(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Variable]: ...
+
+    def adopt(self, expression: Tensor) -> Tensor: ...
 
 
 class Branches:
@@ -46,7 +58,7 @@ class Branches:
 
     def __init__(
         self,
-        specialiser: "Specialiser",
+        specialiser: Rebuilder,
         outputs: Sequence[Variable],
         order: Sequence[Variable],
         new: dict[Variable, Any],
@@ -167,7 +179,7 @@ class Branches:
         return [*inputs[:3], *safe]
 
     def _gated(self, node: Apply, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The same values, but a gradient, which may be NaN, reaches them only if it is needed."""
+        """`inputs`, which a gradient (it may be NaN) now reaches only if their branch is taken."""
         builder, op = self.builder, maker(node.outputs[0])
         case = frozenset.intersection(*self._cases[node])
         curved = isinstance(op, (aes.ScalarOp, Prod, *_PRODUCTS, *MATRIX_OPS))

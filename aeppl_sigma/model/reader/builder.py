@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.backend.numpy_ops import numpy_function
-from aeppl_sigma.backend.shapes import padding, squeezing
+from aeppl_sigma.backend.shapes import compact, padding, squeezing, without_repeats
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, invalid
 from aeppl_sigma.model.laws import Check
-from aeppl_sigma.model.reader.walks import maker
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -96,7 +96,9 @@ class Builder:
 
     def constant(self, value: Any) -> Tensor:
         value = np.asarray(value)
-        narrow = _narrowed(value).astype(wide(value.dtype), copy=False)
+        narrow = without_repeats(value) if value.size else value
+        narrow = compact(narrow) if narrow.size >= _WORTH_NARROWING else narrow
+        narrow = narrow.astype(wide(value.dtype), copy=False)
         return constant(
             narrow if narrow.shape == value.shape else np.broadcast_to(narrow, value.shape)
         )
@@ -238,9 +240,8 @@ class Builder:
     def core(self, x: Tensor) -> Tensor:
         """`x` before it was broadcast, with length 1 on the axes along which it only repeats."""
         if isinstance(x, Constant):
-            repeats = [not step and n > 1 for step, n in zip(x.data.strides, x.data.shape)]
-            index = tuple(slice(1 if flag else None) for flag in repeats)
-            return constant(x.data[index]) if any(repeats) and x.data.size else x
+            core = without_repeats(x.data) if 0 in x.data.strides else x.data
+            return constant(core) if 0 < core.size < x.data.size else x
         source = x.owner.inputs[0] if isinstance(maker(x), Alloc) else x
         return source if source.ndim == x.ndim else x
 
@@ -277,16 +278,3 @@ def _run(node: Apply, values: Sequence[Any]) -> Sequence[Any]:
     with np.errstate(all="ignore"):
         result = numpy_function(node.op, node)(*values)
     return result if node.nout > 1 else [result]
-
-
-def _narrowed(array: np.ndarray) -> np.ndarray:
-    """`array` with length 1 on each axis along which it repeats, if that is worth finding out."""
-    for axis in range(array.ndim):
-        if array.shape[axis] > 1:
-            first, second = (array[(slice(None),) * axis + (slice(i, i + 1),)] for i in (0, 1))
-            large = array.size >= _WORTH_NARROWING
-            if not array.strides[axis] or (
-                large and np.array_equal(first, second) and (array == first).all()
-            ):
-                array = first if array.size else array
-    return array

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.model.indexing import READS, placed
 from aeppl_sigma.model.laws import Law, MvNormal, Normal, PointMass, mixture
 from aeppl_sigma.model.reader.builder import Shape, Tensor
@@ -14,7 +15,6 @@ from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
 from aeppl_sigma.model.reader.paths import Forks, Path, Tracer, broadcast_positions, laid_out
 from aeppl_sigma.model.reader.steps import Inverse, Step, transform
-from aeppl_sigma.model.reader.walks import maker
 
 import aesara.scalar as aes
 import aesara.tensor as at

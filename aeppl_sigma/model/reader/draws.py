@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, leaves
+from aeppl_sigma.backend.walks import arguments, forgetting, postorder, twin
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor
 from aeppl_sigma.model.reader.lookups import Lookups, Positions
@@ -17,7 +18,6 @@ from aeppl_sigma.model.reader.precision import FULL, snapped
 from aeppl_sigma.model.reader.ranges import Range
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.templates import Template, example_of, range_of, template_of
-from aeppl_sigma.model.reader.walks import arguments, forgetting, postorder, twin
 
 import aesara.tensor as at
 import numpy as np
@@ -39,7 +39,7 @@ class Draw:
     ----------
     bit
         Its bit in the sets of draws, which are integers.
-    named, shared, exposed
+    named, reused, exposed
         Whether the user named it, uses it twice or more, and observes a function of it.
     group
         If it feeds back into itself: all the draws of its scan that do, in the step's order.
@@ -57,7 +57,7 @@ class Draw:
     variable: Tensor
     bit: int
     named: bool = False
-    shared: bool = False
+    reused: bool = False
     exposed: bool = False
     time_axis: int | None = None
     group: tuple["Draw", ...] = field(default=(), repr=False)

@@ -7,15 +7,16 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from copy import copy
 
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, replace
 from aeppl_sigma.backend.numpy_ops import Narrow
+from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.laws.patterns import is_integral, literal
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
 from aeppl_sigma.model.reader.flat import Loop, is_draw
 from aeppl_sigma.model.reader.ranges import Ranges, limits_of
-from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -147,10 +148,10 @@ class Rounding:
                 return [loop.results[v.index]]
             return self._sources.get(v) or arguments(v)
 
-        reached = postorder([old], lambda v: parents(v) if _is_float(v) else ())
-        drawn = any(is_draw(v) and _is_float(v) for v in reached)
-        reached = postorder([x], lambda v: arguments(v) if _is_float(v) else ())
-        leaves = (v for v in reached if v.owner is None and _is_float(v))
+        reached = postorder([old], lambda v: parents(v) if is_real(v) else ())
+        drawn = any(is_draw(v) and is_real(v) for v in reached)
+        reached = postorder([x], lambda v: arguments(v) if is_real(v) else ())
+        leaves = (v for v in reached if v.owner is None and is_real(v))
         return drawn and any(self.builder.kind(v) == Kind.LATENT for v in leaves)
 
     def _applies(self, old: Variable, x: Tensor) -> bool:
@@ -194,13 +195,9 @@ def data_resolve_float32(model: Model, values: Sequence[Tensor]) -> Tensor:
         if not latents.isdisjoint(leaves([variance])):
             variance = at.switch(site.value.var() > 0, site.value.var(), np.inf)
         for x in {*values, *leaves(values)}.intersection(postorder([mean], arguments)):
-            if _is_float(x) and not latents.isdisjoint(leaves([x])):
+            if is_real(x) and not latents.isdisjoint(leaves([x])):
                 gain = (replace([mean], {x: x * as_float(1 + _NUDGE)})[0] - mean) / _NUDGE
                 counts = at.neq(gain, 0) & constant(True if site.mask is None else site.mask)
                 information.append(((gain + site.value - mean) ** 2 / variance * counts).sum())
     resolves = at.stack(information).sum() * as_float(np.finfo("float32").eps) ** 2 > 1 / 64
     return replace([resolves], {x: constant(model.examples.value(x)) for x in latents})[0]
-
-
-def _is_float(x: Variable) -> bool:
-    return "float" in getattr(x.type, "dtype", "")

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.walks import age, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.stable import stable_form
 from aeppl_sigma.model.reader.running import with_running_any
 from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
-from aeppl_sigma.model.reader.walks import age, is_rng, maker, twin
 
 import aesara.tensor as at
 import numpy as np

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import WRITES, Index, placed
 from aeppl_sigma.model.laws import Check
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.ranges import Range, Ranges, range_of_array
-from aeppl_sigma.model.reader.walks import maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at

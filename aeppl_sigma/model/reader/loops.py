@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from aeppl_sigma.backend.walks import maker, truncate
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Chain, State
 from aeppl_sigma.model.reader.all_steps import AllSteps
@@ -17,7 +18,6 @@ from aeppl_sigma.model.reader.flat import Loop
 from aeppl_sigma.model.reader.sequences import Sequences
 from aeppl_sigma.model.reader.sites import in_order
 from aeppl_sigma.model.reader.states import StateSolver
-from aeppl_sigma.model.reader.walks import maker, truncate
 
 import aesara.tensor as at
 import numpy as np

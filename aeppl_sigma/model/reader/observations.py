@@ -3,6 +3,7 @@
 import math
 
 from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms.tracing import affine_operands
 from aeppl_sigma.model.indexing import READS
@@ -14,7 +15,6 @@ from aeppl_sigma.model.reader.changes import Changer, inverted
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions
 from aeppl_sigma.model.reader.paths import Path, laid_out
-from aeppl_sigma.model.reader.walks import maker, postorder
 from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes

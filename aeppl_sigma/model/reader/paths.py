@@ -6,20 +6,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import numpy_function
-from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.backend.walks import arguments, maker, postorder
+from aeppl_sigma.model.indexing import copied_inputs
 from aeppl_sigma.model.laws.patterns import is_scalar
 from aeppl_sigma.model.reader.builder import Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions, is_identity
 from aeppl_sigma.model.reader.steps import Step
-from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 
 import aesara.scalar as aes
 import numpy as np
 from aesara.graph.basic import Constant, Variable
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
-from aesara.tensor.shape import Reshape
 
 
 @dataclass
@@ -129,7 +128,7 @@ class Tracer:
             draw.data is None and size >= count,
             size == count,
             not draw.group,
-            not draw.shared,
+            not draw.reused,
             (support.lower is None) + (support.upper is None),
             not draw.named,
             draw.bit,
@@ -150,8 +149,8 @@ class Tracer:
         elif isinstance(op, aes.Mul) and len(inputs) == 2 and inputs[0] is inputs[1]:
             base, steps = inputs[0], [Step(aes.square, 0, [])]
         else:
-            base, slope, offset = self._affine(x, pivot)
-            steps = [Step(aes.add, 0, [offset]), Step(aes.mul, 0, [slope])]
+            base, scale, offset = self._affine(x, pivot)
+            steps = [Step(aes.add, 0, [offset]), Step(aes.mul, 0, [scale])]
         path.steps += [(step, x, path.positions) for step in steps]
         own, shape = self.builder.shape(base), self.builder.shape(x)
         if math.prod(own) < math.prod(path.layout):
@@ -159,7 +158,7 @@ class Tracer:
         path.end, path.positions = base, broadcast_positions(path.positions, own, shape)
 
     def _affine(self, x: Tensor, pivot: Draw) -> tuple[Tensor, Tensor, Tensor]:
-        """`x`, which reads `pivot` more than once, as a base times a slope plus an offset."""
+        """`x`, which reads `pivot` more than once, as a base times a scale plus an offset."""
         follow, apply = self.draws.bindings.follow, self.builder.elemwise
 
         def parts(v: Variable) -> list[Tensor]:
@@ -181,8 +180,8 @@ class Tracer:
             operands = [follow(a) for a in v.owner.inputs]
             adds = not isinstance(maker(v), (aes.Mul, aes.TrueDivide))
             pairs = [lines.get(a, (zero if adds else a, a)) for a in operands]
-            slopes, offsets = zip(*pairs)
-            lines[v] = apply(maker(v), *slopes), apply(maker(v), *offsets)
+            factors, offsets = zip(*pairs)
+            lines[v] = apply(maker(v), *factors), apply(maker(v), *offsets)
         return bases[0], *lines[x]
 
     def _as_clip(self, x: Tensor) -> bool:
@@ -276,16 +275,9 @@ class Tracer:
 
 def _moved_inputs(x: Tensor) -> list[int]:
     """Which inputs the Op of `x` moves, if it does nothing else and the rest are constants."""
-    op, count = maker(x), len(x.owner.inputs)
-    moved: list[int] = []
-    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc)):
-        moved = [0]
-    elif isinstance(op, WRITES) and op.set_instead_of_inc:
-        moved = [0, 1]
-    elif isinstance(op, (Join, MakeVector, aes.Switch)):
-        moved = list(range(0 if isinstance(op, MakeVector) else 1, count))
-    rest = set(range(count)) - set(moved)
-    return moved if all(isinstance(x.owner.inputs[i], Constant) for i in rest) else []
+    moved = copied_inputs(x)
+    rest = (v for position, v in enumerate(x.owner.inputs) if position not in moved)
+    return list(moved) if all(isinstance(v, Constant) for v in rest) else []
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 from aeppl_sigma.backend.gaps import parts_of
 from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.backend.numpy_ops import Narrow
+from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.laws import Censored, Choice, Law, PointMass
 from aeppl_sigma.model.laws.composite import Composite
 from aeppl_sigma.model.laws.patterns import is_scalar, literal
 from aeppl_sigma.model.laws.special import is_whole
 from aeppl_sigma.model.laws.transformed import Transformed
 from aeppl_sigma.model.reader.flat import Loop, is_draw
-from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -50,7 +50,7 @@ def narrow_keys(values: Mapping[Any, Any]) -> dict[Any, int]:
 
 
 def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
-    """The same for the limits and states of a flat observed variable, with `given` for inputs."""
+    """The narrowest float width in an observed variable's limits and states, `given` inputs too."""
 
     def parents(v: Variable) -> list[Variable]:
         step = [v.owner.op.results[v.index]] if isinstance(maker(v), Loop) else []

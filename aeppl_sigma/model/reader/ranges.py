@@ -6,19 +6,18 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.numpy_ops import Narrow
-from aeppl_sigma.model.indexing import READS, WRITES
+from aeppl_sigma.backend.walks import maker, postorder
+from aeppl_sigma.model.indexing import READS, WRITES, copied_inputs
 from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.reader.builder import Builder, Kind
-from aeppl_sigma.model.reader.walks import maker, postorder
 
 import aesara.scalar as aes
 import numpy as np
 from aesara.graph.basic import Constant, Variable
-from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.basic import Join
 from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.extra_ops import CumOp
 from aesara.tensor.math import Argmax, MaxAndArgmax, Sum
-from aesara.tensor.shape import Reshape
 from aesara.tensor.sort import ArgSortOp
 
 
@@ -111,18 +110,13 @@ def _operands(x: Variable) -> list[Variable]:
     op = maker(x)
     if x.dtype == "bool":
         return []
-    if isinstance(op, (*READS, DimShuffle, Reshape, Alloc, Sum, CumOp, Narrow)):
-        return x.owner.inputs[:1]
-    if isinstance(op, MaxAndArgmax) and x.index == 0:
+    if isinstance(op, (Sum, CumOp, Narrow)) or (isinstance(op, MaxAndArgmax) and x.index == 0):
         return x.owner.inputs
-    if isinstance(op, WRITES):
-        return x.owner.inputs[:2] if op.set_instead_of_inc else []
-    if isinstance(op, Join):
-        return x.owner.inputs[1:]
+    if type(op) not in _SCALAR_RULES:
+        return [x.owner.inputs[position] for position in copied_inputs(x)]
     # Rounding, and the remainder of a float, would need rules of their own.
     fractional = "float" in x.dtype and isinstance(op, (aes.Mod, aes.Cast))
-    known = isinstance(op, MakeVector) or (type(op) in _SCALAR_RULES and not fractional)
-    return x.owner.inputs if known else []
+    return [] if fractional else x.owner.inputs
 
 
 class Ranges:

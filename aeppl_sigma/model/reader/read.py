@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from aeppl_sigma.backend.graphs import replace
+from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
 from aeppl_sigma.model.laws import Choice, Law, law_of
@@ -23,7 +24,6 @@ from aeppl_sigma.model.reader.sites import assemble
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
 from aeppl_sigma.model.reader.translate import Translator
-from aeppl_sigma.model.reader.walks import arguments, maker, postorder
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -213,7 +213,7 @@ class _Reader:
             draw = draws.add(name, law, shape, example=0, **traits)
             draws.observe(draw, data, None)
             return draws.bindings.follow(draw.variable)
-        traits["shared"] = self.source.uses[old] > 1
+        traits["reused"] = self.source.uses[old] > 1
         if isinstance(law, Choice):
             position = draws.add(name, law.positions, shape, **traits).variable
             return lookups.read(draws.specialiser.adopt(law.params[0]), [position])

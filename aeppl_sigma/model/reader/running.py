@@ -1,8 +1,8 @@
 """Running sums of booleans: Aesara's Python code counts them, and its C code stops at 1."""
 
+from aeppl_sigma.backend.walks import maker, twin
 from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.laws.patterns import literal
-from aeppl_sigma.model.reader.walks import maker, twin
 
 import aesara.scalar as aes
 import numpy as np

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.draws import CARRIED, Draw, Draws
 from aeppl_sigma.model.reader.flat import Loop, is_draw
-from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 
 import numpy as np
 from aesara.graph.basic import Constant, Variable
@@ -26,12 +26,10 @@ def first_steps(flat: Iterable[Variable]) -> dict[Variable, int]:
     """
     read = []
     for x in flat:
-        if isinstance(op := maker(x), (Loop, CumOp)):
-            read += (
-                x.owner.inputs[1 : 1 + len(op.sequences)]
-                if isinstance(op, Loop)
-                else x.owner.inputs
-            )
+        if isinstance(op := maker(x), Loop):
+            read += x.owner.inputs[1 : 1 + len(op.sequences)]
+        elif isinstance(op, CumOp):
+            read += x.owner.inputs
 
     def parents(x: Variable) -> list[Variable]:
         moves = x.owner and isinstance(x.owner.op, (Elemwise, Join, Subtensor))
@@ -39,16 +37,10 @@ def first_steps(flat: Iterable[Variable]) -> dict[Variable, int]:
 
     found: dict[Variable, int] = {}
     for x in postorder(read, parents):
-        if isinstance(maker(x), Subtensor) and is_draw(x.owner.inputs[0]):
+        if isinstance(maker(x), Subtensor) and is_draw(draw := x.owner.inputs[0]):
             index = indices_from_subtensor(x.owner.inputs[1:], x.owner.op.idx_list)[0]
-            if (
-                isinstance(index, slice)
-                and isinstance(index.start, Constant)
-                and index.step is None
-            ):
-                found[x.owner.inputs[0]] = max(
-                    int(index.start.data), found.get(x.owner.inputs[0], 0)
-                )
+            if isinstance(getattr(index, "start", None), Constant) and index.step is None:
+                found[draw] = max(int(index.start.data), found.get(draw, 0))
     return found
 
 
@@ -175,6 +167,6 @@ class Sequences:
             for param, ndim in zip(law.params, law.param_ndims)
         ]
         shape = draw.shape[:axis] + draw.shape[axis + 1 :]
-        step = self.draws.add(draw.name, law.with_params(tuple(params)), shape, shared=True)
+        step = self.draws.add(draw.name, law.with_params(tuple(params)), shape, reused=True)
         self.innovations.append((draw, axis, step.variable))
         return step.variable

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.model.ir import Chain, Examples, Model, Site, State, StepDraw, Term
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws
@@ -11,7 +12,6 @@ from aeppl_sigma.model.reader.paths import laid_out
 from aeppl_sigma.model.reader.point_masses import prefer_point_masses
 from aeppl_sigma.model.reader.source import Names
 from aeppl_sigma.model.reader.templates import example_of, require_data, require_valid, template_of
-from aeppl_sigma.model.reader.walks import postorder
 
 import numpy as np
 from aesara.graph.basic import Variable

@@ -4,7 +4,8 @@ from collections.abc import Container, Iterable
 
 from aeppl_sigma.backend.evaluator import leaf_value
 from aeppl_sigma.backend.gaps import require_no_gaps
-from aeppl_sigma.model.reader.walks import is_rng, postorder
+from aeppl_sigma.backend.shapes import without_repeats
+from aeppl_sigma.backend.walks import is_rng, postorder
 
 import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
@@ -26,7 +27,7 @@ class Snapshot:
     ) -> None:
         self._variables = variables = postorder(outputs, _parents, stop)
         self._names = [v.name for v in variables]
-        arrays = [_without_repeats(v.data) for v in variables if holds_array(v)]
+        arrays = [without_repeats(v.data) for v in variables if holds_array(v)]
         self._arrays = [(x, x.ravel("K").tobytes()) for x in arrays]
         shared = (v for v in variables if isinstance(v, SharedVariable) and not is_rng(v))
         self._shared = {v: _contents(v) for v in shared if live is not None and v not in live}
@@ -54,17 +55,12 @@ def holds_array(variable: Variable) -> bool:
 
 
 def private_copy(constant: Constant) -> Constant:
-    """The same constant on an array of its own."""
+    """A copy of `constant` that owns its array."""
     require_no_gaps(constant.name or "an array in the model", constant.data)
     data = np.asarray(constant.data)
-    own = _without_repeats(data).copy("K")
+    own = without_repeats(data).copy("K")
     own = own if own.shape == data.shape else np.broadcast_to(own, data.shape)
     return type(constant)(constant.type, own, constant.name)
-
-
-def _without_repeats(array: np.ndarray) -> np.ndarray:
-    """A view with length 1 along each axis that is broadcast."""
-    return array[(*(slice(None if step else 1) for step in array.strides), ...)]
 
 
 def _parents(variable: Variable) -> list[Variable]:

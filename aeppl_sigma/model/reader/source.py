@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.walks import arguments, forgetting, is_rng, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.model.reader.flat import Flattener, Loop, is_draw, per_step
-from aeppl_sigma.model.reader.walks import arguments, forgetting, is_rng, maker, postorder
 
 import aesara.tensor as at
 from aesara.graph.basic import Constant, Variable

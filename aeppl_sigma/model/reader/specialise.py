@@ -6,6 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
+from aeppl_sigma.backend.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import Check
@@ -16,7 +17,6 @@ from aeppl_sigma.model.reader.flat import Loop
 from aeppl_sigma.model.reader.lookups import Lookups
 from aeppl_sigma.model.reader.ranges import limits_of
 from aeppl_sigma.model.reader.running import RunningAny
-from aeppl_sigma.model.reader.walks import arguments, is_rng, maker, postorder
 from aeppl_sigma.model.vectorize import register
 
 import aesara.scalar as aes

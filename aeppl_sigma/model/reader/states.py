@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.walks import postorder, twin
 from aeppl_sigma.model.ir import State
 from aeppl_sigma.model.laws import Check, PointMass, Support
 from aeppl_sigma.model.reader.builder import Kind, Tensor
@@ -12,7 +13,6 @@ from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.paths import Path, laid_out
 from aeppl_sigma.model.reader.ranges import Range, hull
 from aeppl_sigma.model.reader.sequences import Sequences
-from aeppl_sigma.model.reader.walks import postorder, twin
 
 import numpy as np
 

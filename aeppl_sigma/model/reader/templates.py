@@ -8,6 +8,7 @@ from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
+from aeppl_sigma.backend.walks import maker, substitute
 from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.ir import invalid
 from aeppl_sigma.model.laws import Check, Law, Support
@@ -15,7 +16,6 @@ from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.stable import rounding_check
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor
 from aeppl_sigma.model.reader.ranges import Range
-from aeppl_sigma.model.reader.walks import maker, twin
 
 import aesara.scalar as aes
 import numpy as np
@@ -41,8 +41,7 @@ class Pattern:
         new = {slot: variables[position] for slot, position in zip(self.slots, self.used)}
         if all(slot is variable for slot, variable in new.items()):
             return self.expression
-        for node in self.nodes:
-            new.update(zip(node.outputs, twin(node, [new.get(v, v) for v in node.inputs]).outputs))
+        substitute(self.nodes, new)
         return new.get(self.expression, self.expression)
 
     def value(self, builder: Builder, variables: Sequence[Tensor]) -> np.ndarray:

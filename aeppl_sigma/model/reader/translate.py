@@ -6,6 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
+from aeppl_sigma.backend.walks import arguments, forgetting, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor
@@ -16,7 +17,6 @@ from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.snapshot import Snapshot
 from aeppl_sigma.model.reader.source import Source
 from aeppl_sigma.model.reader.specialise import Specialiser
-from aeppl_sigma.model.reader.walks import arguments, forgetting, maker, postorder
 
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable

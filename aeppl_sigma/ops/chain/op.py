@@ -5,14 +5,14 @@ from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder, replace
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
 from aeppl_sigma.backend.shapes import StaticShape, broadcast_shapes
 from aeppl_sigma.ops.chain.native import Native
 from aeppl_sigma.ops.chain.reference import Reference
 from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape, result_shapes
 from aeppl_sigma.ops.chain.streaming import Streaming
 from aeppl_sigma.ops.chain.transition import Transition
-from aeppl_sigma.ops.contract import log_contract
+from aeppl_sigma.ops.fusion.contract import log_contract
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.probabilities import probabilities_of
 
@@ -182,12 +182,8 @@ class ChainOp(KernelOp):
             outputs = [nodes, placeholder([*batch, shape.steps])]
         return Apply(self, inputs, outputs)
 
-    def _unpacked(self, node: Apply, solver: Any) -> NodeFunction:
-        query = getattr(solver, self.query)
-        return query if node.nout > 1 else lambda *values: query(*values)[0]
-
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return self._unpacked(node, Reference(self.form, self.wanted, self.summed))
+        return for_node(getattr(Reference(self.form, self.wanted, self.summed), self.query), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         kind, dtype = Streaming if self.form.transition else Native, node.inputs[2].dtype
@@ -203,9 +199,9 @@ class ChainOp(KernelOp):
         return converted
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.chain import JaxSolver
+        from aeppl_sigma.ops.chain.jax_solver import JaxSolver
 
-        return self._unpacked(node, JaxSolver(self.form, self.wanted, self.summed))
+        return for_node(getattr(JaxSolver(self.form, self.wanted, self.summed), self.query), node)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[x.dtype.startswith("float")] * node.nout for x in node.inputs]

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.chain.shape import Form, batch_shape, result_shapes
 from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
@@ -42,20 +44,11 @@ class Reference:
 
     def add_at(self, x: Any, part: Any, t: Any, axis: int) -> Any:
         """`x` with `part`, summed to its shape, added to step `t`."""
-        self.at(x, t, axis)[...] += self.sum_like(part, x)
+        self.at(x, t, axis)[...] += sum_to(part, x.shape)
         return x
 
-    def sum_like(self, part: Any, x: Any) -> Any:
-        axes = tuple(axis for axis, length in enumerate(x.shape) if length == 1)
-        return part.sum(axes, keepdims=True)
-
     def _reduce(self, x: Any, axis: int, semiring: str = "sum") -> Any:
-        xp = self.xp
-        peak = x.max(axis, keepdims=True)
-        if semiring == "max":
-            return peak
-        peak = xp.where(xp.isfinite(peak), peak, 0)
-        return xp.log(xp.exp(x - peak).sum(axis, keepdims=True)) + peak
+        return x.max(axis, keepdims=True) if semiring == "max" else log_sum(x, axis, self.xp, True)
 
     def _less(self, x: Any, total: Any) -> Any:
         """``x - total``, and -inf in an impossible sequence."""
@@ -171,8 +164,8 @@ class Reference:
         if self.pullback is None:
             return [cotangent]
         leaves = [self.at(x, t, axis) for x in pair]
-        table = np.broadcast_to(0, np.broadcast_shapes(*(x.shape for x in leaves)))
-        return self.pullback(*leaves, self.sum_like(cotangent, table))
+        shape = np.broadcast_shapes(*(x.shape for x in leaves))
+        return self.pullback(*leaves, sum_to(cotangent, shape))
 
     def trace(self, linked: Any, *inputs: Any) -> list[Any]:
         xp, shape, axis = self.xp, self.shape, linked.ndim - 1

@@ -55,7 +55,7 @@ def _add(total: np.ndarray, part: np.ndarray) -> None:
 
 
 class Streaming(Native):
-    """As `Native`, for a form with a transition, in which no table is linear."""
+    """The native queries for a form with a transition, in which no table is linear."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from aeppl_sigma.backend.graphs import leaves as graph_leaves
 from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.ops.contract import cotangent, log_contract
+from aeppl_sigma.ops.fusion.contract import cotangent, log_contract
 from aeppl_sigma.ops.leaves import map_leaves
 
 import aesara

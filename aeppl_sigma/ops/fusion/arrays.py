@@ -5,16 +5,18 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.numpy_ops import scalar_functions
 from aeppl_sigma.ops.fusion.program import (
     IDENTITIES,
     Labels,
-    Layout,
     Program,
+    ProgramShapes,
     Shape,
     needed,
     operands,
 )
 
+import aesara.scalar as aes
 import numpy as np
 import scipy.special
 
@@ -30,15 +32,13 @@ def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
     def logadd(a: Any, b: Any) -> Any:
         return xp.where(a == -b, xp.where(xp.isinf(a), -xp.inf, a + b), a + b)
 
-    def log1mexp(x: Any) -> Any:
-        return xp.where(x < -math.log(2), xp.log1p(-xp.exp(x)), xp.log(-xp.expm1(x)))
-
+    scalar = scalar_functions(xp, special)
     return {
         **{name: getattr(xp, name) for name in _ARITHMETIC + _ELEMENTARY + _ORDER},
         **{name: getattr(special, name) for name in _SPECIAL},
         "logadd": logadd,
-        "log1mexp": log1mexp,
-        "softplus": lambda x: xp.logaddexp(x, 0.0),
+        "log1mexp": scalar[aes.Log1mexp],
+        "softplus": scalar[aes.Softplus],
         "switch": lambda condition, a, b: xp.where(condition != 0, a, b),
         # For cotangents, in which 0 times anything, and 0 over anything, is 0.
         "scale": lambda a, b: xp.where((a == 0) | (b == 0), 0.0, a * b),
@@ -48,6 +48,14 @@ def functions(xp: Any, special: Any) -> dict[str, Callable[..., Any]]:
             whole == -xp.inf, 0.0, xp.exp(xp.minimum(part - whole, cap))
         ),
     }
+
+
+def log_sum(x: Any, axes: Any, xp: Any = np, keepdims: bool = False) -> Any:
+    """The logsumexp of a NumPy or JAX array, which is -inf for a sum of zeros."""
+    peak = x.max(axes, keepdims=True)
+    peak = xp.where(xp.isfinite(peak), peak, 0)
+    total = xp.log(xp.exp(x - peak).sum(axes, keepdims=True)) + peak
+    return total if keepdims else total.squeeze(axes)
 
 
 class ArrayRunner:
@@ -63,7 +71,7 @@ class ArrayRunner:
 
     def __call__(self, *values: Any) -> list[Any]:
         program, xp = self.program, self.xp
-        layout = Layout(program, [xp.shape(value) for value in values])
+        layout = ProgramShapes(program, [xp.shape(value) for value in values])
         inputs = {
             position: self._aligned(values[program.code[position][1]], program.code[position][2])
             for position in needed(program.code, [output.value for output in program.outputs])
@@ -84,7 +92,9 @@ class ArrayRunner:
         order = sorted(range(len(labels)), key=lambda axis: labels[axis] or 0)
         return value.transpose(order).reshape([lengths.get(a, 1) for a in range(self.program.ndim)])
 
-    def _group(self, layout: Layout, cells: Shape, indices: list[int], inputs: dict) -> list[Any]:
+    def _group(
+        self, layout: ProgramShapes, cells: Shape, indices: list[int], inputs: dict
+    ) -> list[Any]:
         outputs = [self.program.outputs[index] for index in indices]
         shapes = [layout.results[index] for index in indices]
         size = math.prod(cells)
@@ -155,9 +165,7 @@ class ArrayRunner:
         if reduction == "max":
             return x.max(axes, keepdims=True)
         if reduction == "logsumexp":
-            peak = x.max(axes, keepdims=True)
-            peak = xp.where(xp.isfinite(peak), peak, 0.0)
-            return xp.log(xp.exp(x - peak).sum(axes, keepdims=True)) + peak
+            return log_sum(x, axes, xp, keepdims=True)
         total = x.sum(axes, keepdims=True)
         if reduction == "logadd":
             return xp.where(x.min(axes, keepdims=True) == -xp.inf, -xp.inf, total)

@@ -51,7 +51,7 @@ class Piece(NamedTuple):
         return Piece(algebra.ZERO, self.labels, frame)
 
     def early_outline(self) -> "Piece":
-        """The same, from the inputs of the jobs that it reads, so as not to wait for them."""
+        """Zeros of the same shape, taken from the inputs of its jobs so as not to wait for them."""
         outline, frame = self.outline(), set[Term]()
         for term in outline.frame:
             source, labels = term.detail
@@ -67,7 +67,7 @@ class Piece(NamedTuple):
         return all(theirs is None or own in known for own, theirs in pairs)
 
     def along(self, labels: Labels) -> "Piece":
-        """The same values along other axes. No sum may be pending."""
+        """This piece, moved to the axes `labels`. No sum may be pending."""
         renames = {a: b for a, b in zip(self.labels, labels) if a is not None and a != b}
         if not renames:
             return self
@@ -114,7 +114,7 @@ def stored(source: Any, varying: Iterable[bool]) -> Piece:
 
 
 def settled(piece: Piece, dtype: str, reduction: str = "sum") -> Piece:
-    """The same values, computed by a kernel of their own."""
+    """A piece that reads the result of a kernel which computes `piece`."""
     job = Job(piece, reduction, dtype or "float64")
     return stored(job, (label is not None for label in piece.labels))
 
@@ -167,7 +167,7 @@ class Lazy(NamedTuple):
         return self._replace(pieces=tuple(map(change, self.pieces)))
 
     def bounded(self) -> "Lazy":
-        """The same, stored if it has grown too long."""
+        """This tensor, with each piece that has grown too long computed by a kernel of its own."""
 
         def bound(piece: Piece) -> Piece:
             excess = max(piece.term.depth / MAX_DEPTH, len(piece.frame | piece.extra) / MAX_LEAVES)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import singledispatch
 
 from aeppl_sigma.backend.graphs import constant
-from aeppl_sigma.ops.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion import algebra
 from aeppl_sigma.ops.fusion.algebra import ZERO
+from aeppl_sigma.ops.fusion.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion.lazy import (
     Lazy,
     Piece,
@@ -258,7 +258,7 @@ def _contract(op: LogContract, node: Apply, inputs: Sequence[Lazy]) -> Lazy:
 @lower.register
 def _belief(op: Belief, node: Apply, inputs: Sequence[Lazy]) -> Lazy:
     def belief(weight: Term, whole: Term, *operands: Term) -> Term:
-        if op.shared:
+        if op.by_share:
             return algebra.scale(apply("share", algebra.total(operands), whole, 0), weight)
         return algebra.switch(apply("not_equal", whole, -math.inf), weight, ZERO)
 

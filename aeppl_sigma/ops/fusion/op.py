@@ -40,7 +40,7 @@ class ProgramOp(KernelOp):
         return speculating(self.program(node), partial(_planned, kernel=kernel))
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.contract import JaxRunner
+        from aeppl_sigma.ops.fusion.jax_runner import JaxRunner
 
         return for_node(JaxRunner(self.program(node)), node)
 

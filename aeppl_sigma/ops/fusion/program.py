@@ -77,7 +77,7 @@ def along(labels: Labels, values: Sequence[int], ndim: int, fill: int) -> Shape:
     return tuple(moved)
 
 
-class Layout:
+class ProgramShapes:
     """The shapes in a program, along its own axes, for inputs of given shapes.
 
     Attributes

@@ -7,13 +7,15 @@ and share terms, as the gradients of one contraction do, become one kernel.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import groupby
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.simplify import with_inputs
-from aeppl_sigma.ops.contract import Belief, LogContract, SumLike
+from aeppl_sigma.backend.simplify import simplify, with_inputs
+from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.ops.fusion import emit
+from aeppl_sigma.ops.fusion.contract import Belief, LogContract, SumLike
 from aeppl_sigma.ops.fusion.lazy import Job, Lazy, Piece
 from aeppl_sigma.ops.fusion.lowering import FLOATS, VIEWS, is_readable, lower, opaque
 from aeppl_sigma.ops.fusion.program import Labels
@@ -35,7 +37,8 @@ _AS_QUICK_IN_NUMPY = (aes.Add, aes.Sub, aes.Mul, aes.Neg, aes.Cast)
 
 
 def fuse(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> list[Variable]:
-    """An equal graph in which all elementwise expressions and their sums are fused."""
+    """An equal graph, simplified, in which all elementwise expressions and their sums are fused."""
+    outputs = simplify(inputs, outputs)
     built = _Fusion(inputs, outputs, everything=True).build()
     return [built[output] for output in outputs]
 
@@ -129,15 +132,9 @@ class _Fusion:
     def _levels(self) -> dict[Any, int]:
         """What must be stored, in order, with the number of kernels that lead up to each."""
         levels: dict[Any, int] = {}
-        stack: list[tuple[Any, list[Any] | None]] = [(v, None) for v in reversed(self.outputs)]
-        while stack:
-            item, needs = stack.pop()
-            if needs is not None:
-                levels[item] = max([levels[x] for x in needs], default=0) + isinstance(item, Job)
-            elif item not in levels:
-                needs = self._needs(item)
-                stack.append((item, needs))
-                stack.extend((x, None) for x in reversed(needs))
+        needs = cache(self._needs)
+        for item in postorder(self.outputs, needs):
+            levels[item] = max([levels[x] for x in needs(item)], default=0) + isinstance(item, Job)
         return levels
 
     def build(self) -> dict[Any, Variable]:

@@ -1,10 +1,12 @@
 """Scalar expressions over the cells of arrays. Equal expressions are the same object."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
+from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.ops.fusion.arrays import functions
 from aeppl_sigma.ops.fusion.program import Labels
 
@@ -72,24 +74,19 @@ def apply(name: str, *operands: Term | float) -> Term:
     return _interned(name, terms)
 
 
-def ordered(roots: Iterable[Term], skip: Callable[[Term], bool] | None = None) -> list[Term]:
-    """The terms in `roots`, operands first, without those to `skip` and what only they use."""
-    found: dict[Term, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        term, ready = stack.pop()
-        if ready:
-            found[term] = None
-        elif term not in found and not (skip and skip(term)):
-            stack.append((term, True))
-            stack.extend([(operand, False) for operand in reversed(term.operands)])
-    return list(found)
+def ordered(roots: Iterable[Term]) -> list[Term]:
+    """The terms in `roots`, operands first."""
+    return postorder(roots, attrgetter("operands"))
 
 
 def relabelled(roots: list[Term], renames: Mapping[int, int | None]) -> list[Term]:
     """`roots` with some labels changed."""
     new: dict[Term, Term] = {}
-    for term in ordered(roots, lambda term: term.labels.isdisjoint(renames)):
+
+    def affected(terms: Iterable[Term]) -> list[Term]:
+        return [term for term in terms if not term.labels.isdisjoint(renames)]
+
+    for term in postorder(affected(roots), lambda term: affected(term.operands)):
         if term.name == "input":
             source, labels = term.detail
             new[term] = leaf(source, tuple([renames.get(label, label) for label in labels]))

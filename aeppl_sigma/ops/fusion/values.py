@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from aeppl_sigma.ops.fusion.program import Layout, Program, Shape, along
+from aeppl_sigma.ops.fusion.program import Program, ProgramShapes, Shape, along
 from aeppl_sigma.ops.fusion.tiling import View
 
 import numpy as np
@@ -24,7 +24,7 @@ class Values:
     """
 
     def __init__(self, program: Program, signature: Signature) -> None:
-        self.layout = Layout(program, [shape for _, shape, _ in signature])
+        self.layout = ProgramShapes(program, [shape for _, shape, _ in signature])
         self.dtype, self.itemsize = _element(program.dtype)
         self.ndim = program.ndim + 1
         self.largest_input = max([math.prod(shape) for _, shape, _ in signature], default=1)

@@ -1,4 +1,4 @@
-"""The JAX forms of our Ops. Importing this package imports JAX."""
+"""Tracing graphs with JAX. Importing this package imports JAX."""
 
 from aeppl_sigma.ops.jax.linking import prepare_for_linker
 from aeppl_sigma.ops.jax.tracing import jax_function

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.backend.jax_linker import jax_funcify, match_precision
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
-from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.fusion.rewrite import fuse
 from aeppl_sigma.ops.jax.tracing import in_any_mode, jax_function
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -31,7 +32,7 @@ class TracedGraph(KernelOp):
         return Apply(self, inputs, [output.type() for output in self.graph[1]])
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return for_node(compile_graph(*self.graph), node)
+        return for_node(Evaluator(self.graph[0], fuse(*self.graph)), node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
         function = jax_function(*self.graph)

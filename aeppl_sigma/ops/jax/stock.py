@@ -1,13 +1,20 @@
 """JAX forms of Aesara's Ops, where its own are missing, wrong, or refuse concrete shapes."""
 
 from collections.abc import Callable
-from functools import partial, reduce, singledispatch
+from functools import partial, singledispatch
 from typing import Any
 
 from aeppl_sigma.backend.jax_linker import jax_funcify
-from aeppl_sigma.backend.numpy_ops import Narrow, NodeFunction, for_node, numpy_function
-from aeppl_sigma.ops.fusion.arrays import functions
-from aeppl_sigma.ops.jax.contract import JaxRunner, erfcx
+from aeppl_sigma.backend.numpy_ops import (
+    Narrow,
+    NodeFunction,
+    for_node,
+    named_function,
+    numpy_function,
+    scalar_functions,
+)
+from aeppl_sigma.backend.shapes import shuffled
+from aeppl_sigma.ops.fusion.jax_runner import erfcx
 
 import aesara.scalar as aes
 import jax.numpy as jnp
@@ -96,26 +103,14 @@ def _floor_divide(x: Any, y: Any) -> Any:
     return jnp.where(y == 0, 0, x // y) if x.dtype.kind == "i" else x // y
 
 
-_INSTRUCTIONS = functions(jnp, JaxRunner.special)
 _SCALAR_FUNCTIONS: dict[type, NodeFunction | None] = {
-    aes.Add: lambda *terms: reduce(jnp.add, terms),
-    aes.Mul: lambda *terms: reduce(jnp.multiply, terms),
-    aes.Second: lambda x, y: jnp.broadcast_arrays(x, y)[1],
-    aes.Identity: jnp.asarray,
-    aes.Cast: jnp.asarray,
-    aes.Clip: lambda x, low, high: jnp.where(x < low, low, jnp.where(x > high, high, x)),
-    aes.Reciprocal: jnp.reciprocal,
-    aes.Softplus: _INSTRUCTIONS["softplus"],
-    aes.Log1mexp: _INSTRUCTIONS["log1mexp"],
+    **scalar_functions(jnp, special),
     aes.Erfcx: erfcx,
     aes.Erfcinv: lambda x: -special.ndtri(x / 2) / np.sqrt(2),
     aes.Psi: special.digamma,
-    aes.TriGamma: partial(special.polygamma, 1),
     aes.GammaInc: lambda a, x: jnp.where((a == 0) & (x > 0), 1, special.gammainc(a, x)),
-    aes.GammaIncC: special.gammaincc,
     aes.math.GammaIncDer: jax.lax.igamma_grad_a,
     aes.math.GammaIncCDer: lambda a, x: -jax.lax.igamma_grad_a(a, x),
-    aes.BetaInc: special.betainc,
     aes.RoundHalfAwayFromZero: jax.lax.round,
     aes.FloorDivide: _floor_divide,
     aes.math.Hyp2F1: None,  # JAX's series diverges below -1
@@ -131,9 +126,7 @@ def _scalar_function(op: aes.ScalarOp) -> NodeFunction | None:
         return _SCALAR_FUNCTIONS[type(op)]
     if isinstance(op, Narrow):  # without the barrier, XLA may skip a rounding
         return lambda x: jax.lax.optimization_barrier(x.astype(op.dtype)).astype(x.dtype)
-    name = (getattr(op, "nfunc_spec", None) or ("",))[0]
-    library = special if name.startswith("scipy.special.") else jnp
-    return getattr(library, name.rpartition(".")[2], None)
+    return named_function(op, jnp, special)
 
 
 @jax_form.register
@@ -180,27 +173,18 @@ def _softmax_grad(op: SoftmaxGrad, cotangent: Any, p: Any) -> Any:
 # ---- Shapes
 
 
+for _op in (Reshape, SpecifyShape):
+    jax_form.register(_op, numpy_function)  # which calls only methods that JAX's arrays have
+
+
 @_simple(DimShuffle)
 def _dimshuffle(op: DimShuffle, x: Any) -> Any:
-    shape = [1 if axis == "x" else jnp.shape(x)[axis] for axis in op.new_order]
-    return jnp.transpose(x, op.transposition).reshape(shape)
+    return shuffled(jnp.asarray(x), op.new_order)
 
 
 @_simple(ViewOp, Unbroadcast, basic.ScalarFromTensor, basic.TensorFromScalar)
 def _same(op: Op, x: Any) -> Any:
     return x
-
-
-@_simple(SpecifyShape)
-def _specify_shape(op: SpecifyShape, x: Any, *shape: Any) -> Any:
-    if any(size is not None and size != actual for size, actual in zip(shape, jnp.shape(x))):
-        raise AssertionError(f"SpecifyShape: got shape {jnp.shape(x)}, expected {shape}")
-    return x
-
-
-@_simple(Reshape)
-def _reshape(op: Reshape, x: Any, shape: Any) -> Any:
-    return jnp.reshape(x, _ints(shape))
 
 
 @_simple(basic.Alloc, extra_ops.BroadcastTo)
@@ -229,14 +213,9 @@ def _arange(op: basic.ARange, *bounds: Any) -> Any:
     return np.arange(*bounds, dtype=op.dtype)
 
 
-@_simple(basic.Eye)
-def _eye(op: basic.Eye, *sizes: Any) -> Any:
-    return jnp.eye(*_ints(sizes))
-
-
-@_simple(basic.Tri)
-def _tri(op: basic.Tri, *sizes: Any) -> Any:
-    return jnp.tri(*_ints(sizes))
+@_simple(basic.Eye, basic.Tri)
+def _band(op: Op, *sizes: Any) -> Any:
+    return (jnp.eye if isinstance(op, basic.Eye) else jnp.tri)(*_ints(sizes))
 
 
 @_simple(extra_ops.Repeat)

@@ -8,7 +8,6 @@ from aeppl_sigma.backend.evaluator import leaf_value, toposort
 from aeppl_sigma.backend.gradients import gradient, is_real
 from aeppl_sigma.backend.jax_linker import match_precision
 from aeppl_sigma.backend.numpy_ops import numpy_function
-from aeppl_sigma.backend.simplify import simplify
 from aeppl_sigma.ops.fusion.rewrite import fuse
 from aeppl_sigma.ops.jax.loops import map_rows, scan
 from aeppl_sigma.ops.jax.stock import jax_form
@@ -94,7 +93,7 @@ def _run_loop(op: Scan | MapRows, arguments: list[Any], checks: Checks) -> list[
         loop, inputs, outputs = partial(scan, op), op.inner_inputs, op.inner_outputs
     else:
         loop, inputs, outputs = partial(map_rows, op), op.inputs, op.outputs
-    fused = fuse(inputs, simplify(inputs, outputs))
+    fused = fuse(inputs, outputs)
     inner: Checks = []
 
     def step(*values: Any) -> tuple[list[Any], Any]:
@@ -117,7 +116,7 @@ def _as_inputs(inputs: Sequence[Variable], values: Sequence[Any]) -> list[Any]:
 
 def pure_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Callable[..., list]:
     """The graph as a JAX function, whose real results are all NaN if a check fails."""
-    fused = fuse(inputs, simplify(inputs, outputs))
+    fused = fuse(inputs, outputs)
 
     def function(*values: Any) -> list[Any]:
         if not jax.config.jax_enable_x64 and aesara.config.floatX == "float64":

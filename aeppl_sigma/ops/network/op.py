@@ -7,8 +7,8 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.backend.shapes import sum_to
-from aeppl_sigma.ops.contract import cotangent
+from aeppl_sigma.backend.shapes import broadcast_shapes, sum_to
+from aeppl_sigma.ops.fusion.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.native import NativeSolver
 from aeppl_sigma.ops.network.reference import NumpySolver
@@ -135,8 +135,7 @@ class NetworkOp(KernelOp):
         own = [at.as_tensor_variable(value) for value in inputs[count:]]
         if [table.ndim for table in tables] != [2 + g.shape[1] for g in structure.groups]:
             raise TypeError("A network needs a tensor (rows, count, *sizes) for each group.")
-        lengths = {x.type.shape[0] for x in [evidence, *tables]} - {1}
-        rows = next(iter(lengths - {None}), None) if lengths else 1
+        (rows,) = broadcast_shapes(x.type.shape[:1] for x in [evidence, *tables])
         totals, variables = placeholder([rows]), len(structure.sizes)
         if self.query == "log_partition":
             outputs = [totals]
@@ -175,7 +174,7 @@ class NetworkOp(KernelOp):
         return np.errstate(all="ignore")(form) if self.linear else form
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.network import JaxSolver, jnp
+        from aeppl_sigma.ops.network.jax_solver import JaxSolver, jnp
 
         return self._form(node, JaxSolver(self.structure), jnp)
 

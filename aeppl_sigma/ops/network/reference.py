@@ -4,21 +4,13 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.network.structure import Product, Structure, count_rows
 
 import numpy as np
 
 _SLAB = 1 << 22
 """The most cells of a clique that exist at once."""
-
-
-def log_sum(x: Any, axes: tuple[int, ...], xp: Any = np) -> Any:
-    """logsumexp, with -inf for a sum of zeros."""
-    if not axes:
-        return x
-    peak = x.max(axes, keepdims=True)
-    peak = xp.where(xp.isfinite(peak), peak, 0)
-    return xp.log(xp.exp(x - peak).sum(axes)) + peak.squeeze(axes)
 
 
 def _log_max(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
-from aeppl_sigma.ops.jax.network_waves import WAVE, Arena, Store
+from aeppl_sigma.ops.network.jax_waves import WAVE, Arena, Store
 from aeppl_sigma.ops.network.reference import choose
 from aeppl_sigma.ops.network.structure import Product, Structure, count_rows
 
@@ -209,8 +209,8 @@ class JaxSolver:
 
         def one_row(row: Any) -> list[Any]:
             flat = run.both_ways(row, products)[1]
-            slopes = flat[run.arena.places[structure.n_tensors] :][: len(plain)]
-            cells = jnp.exp(slopes + jnp.where(plain, 0, flat[: len(plain)]))
+            derivatives = flat[run.arena.places[structure.n_tensors] :][: len(plain)]
+            cells = jnp.exp(derivatives + jnp.where(plain, 0, flat[: len(plain)]))
             cells *= jnp.asarray(weights)[row % len(weights)]
             joined = jnp.zeros(starts[-1], flat.dtype).at[run.leaves.sources(row)].add(cells)
             return [joined[starts[g] : starts[g + 1]] for g in shapes]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.chain.reference import Reference
 from aeppl_sigma.ops.jax import jax_function
 
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 
 class JaxSolver(Reference):
-    """As `Reference`. A transition is evaluated inside the loop, one step at a time."""
+    """The chain queries in JAX. A transition is evaluated inside the loop, one step at a time."""
 
     xp = jnp
 
@@ -25,7 +26,7 @@ class JaxSolver(Reference):
         return jnp.asarray(x) if x.shape[axis] == 1 else jax.lax.dynamic_slice_in_dim(x, t, 1, axis)
 
     def add_at(self, x: Any, part: Any, t: Any, axis: int) -> Any:
-        total = (self.at(x, t, axis) + self.sum_like(part, x)).astype(x.dtype)
+        total = (self.at(x, t, axis) + sum_to(part, x.shape)).astype(x.dtype)
         return (
             total if x.shape[axis] == 1 else jax.lax.dynamic_update_slice_in_dim(x, total, t, axis)
         )

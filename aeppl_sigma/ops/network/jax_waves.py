@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from aeppl_sigma.ops.network.reference import aligned, log_sum
+from aeppl_sigma.ops.fusion.arrays import log_sum
+from aeppl_sigma.ops.network.reference import aligned
 from aeppl_sigma.ops.network.structure import Product, Structure
 
 import jax
