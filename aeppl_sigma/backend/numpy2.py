@@ -41,7 +41,8 @@ def _wrapping(convert: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
 
 class _Casts:
     def __getitem__(self, dtype: Any) -> Any:
-        dtype = getattr(dtype, "__numpy_dtype__", dtype)  # NumPy asks for this only from 2.4 on
+        if isinstance(getattr(dtype, "dtype", None), str):  # one of Aesara's types
+            dtype = dtype.dtype
         return lambda x: np.asarray(x).astype(dtype)
 
 
@@ -80,17 +81,9 @@ def _types_made_at_import(module: Any) -> Iterator[None]:
         yield
 
 
-@patch("graph.basic", "graph.type")
-def _types_and_variables_as_dtypes(module: Any) -> Iterator[None]:
-    """NumPy no longer takes an object for a dtype if its ``dtype`` is a string."""
-    yield
-    base = module.Type if module.__name__.endswith("type") else module.Variable
-    base.__numpy_dtype__ = property(lambda self: np.dtype(self.dtype))
-
-
 @patch("gradient")
 def _zero_gradients(module: Any) -> Iterator[None]:
-    """These Ops pass a variable as a dtype, and NumPy 2.3 does not yet ask ``__numpy_dtype__``."""
+    """These Ops pass a variable as a dtype, which NumPy no longer takes for one."""
     yield
     for op in (module.ZeroGrad, module.ConsiderConstant):
         op.grad = lambda self, inputs, gradients: [g.zeros_like() for g in gradients]

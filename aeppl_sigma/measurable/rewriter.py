@@ -93,7 +93,7 @@ def _suits_aeppl(variable: Variable) -> bool:
 
 
 def _widened(variable: Variable) -> Variable:
-    """A copy of a draw without the int8 and float32 literals in which aeppl's densities overflow."""
+    """A draw without its int8 and float32 literals, in which aeppl's densities overflow."""
     node = variable.owner
 
     def widen(param: Variable) -> Variable:

@@ -57,15 +57,6 @@ def test_gradients_through_indices_scans_and_inverse_functions():
     assert_allclose(aesara.function([x], aesara.grad(cost, x))([2, 3]), [1.2, 0.4 + 0.1**0.5])
 
 
-@pytest.mark.skipif(np.__version__ < "2", reason="Aesara is not patched")
-def test_gradients_need_no_variable_to_pass_for_a_dtype(monkeypatch):
-    for base in (aesara.graph.Variable, aesara.graph.Type):
-        monkeypatch.delattr(base, "__numpy_dtype__")  # as NumPy 2.3 ignores it
-    x = at.dscalar()
-    gradient = aesara.grad(at.arcsinh(x) + aesara.gradient.zero_grad(x), x)
-    assert_allclose(aesara.function([x], gradient, mode="FAST_COMPILE")(3), 0.1**0.5)
-
-
 def test_joint_logprob():
     srng = at.random.RandomStream(0)
     scale = srng.exponential(0.7)
