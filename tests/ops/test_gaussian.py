@@ -1,5 +1,4 @@
-from aeppl_sigma.ops.gaussian import Draws, LogIntegral, RowMoments, System
-from aeppl_sigma.ops.gaussian_plan import Rows, offsets
+from aeppl_sigma.ops.gaussian import Draws, LogIntegral, RowMoments, Rows, System, offsets
 
 import numpy as np
 import pytest
@@ -86,6 +85,31 @@ def test_rows_of_wildly_different_weight(form):
     expected = np.log(2 * np.pi * tau[:4]) - np.log(variance) / 2 - 2 / variance
     assert_allclose(result[:4], expected, rtol=1e-13)
     assert np.all(result[4:] == -np.inf)
+
+
+@pytest.mark.parametrize("form", ["native", "numpy"])
+@pytest.mark.parametrize("tau", [1, 1e-30])
+def test_events_give_the_gradient_in_the_noise(form, tau):
+    # A random walk of pairs, whose steps have the sd tau, and a datum for each unknown.
+    rng, n = np.random.default_rng(0), 24
+    columns = (2 * (np.arange(n - 2) // 2)[:, None] + np.arange(4)).ravel()
+    steps = Rows(n, 4 * np.arange(n - 1), columns, np.ones_like(columns))
+    columns = np.stack([np.arange(n), np.full(n, n)], 1).ravel()
+    rows = steps.followed_by(Rows(n, 2 * np.arange(n + 1), columns, 0 * columns))
+    fixed = rng.uniform(0.8, 1.2, len(rows.columns))
+    fixed[: 4 * (n - 2)] *= np.tile([-1, 0.2, 1, 0.1, 0.3, -1, 0.2, 1], n // 2 - 1)
+    first = np.arange(0, n - 2, 2)
+    events = np.stack([first, 0 * first + 2, 2 + 2 * first], 1)
+    varying = np.tile(np.r_[1, 1 / tau, np.zeros(2 * n - 4)], (3, 1))
+    op = LogIntegral(System(rows, varying_events=events)).gradients()[1]
+    found = run(op, form, fixed, varying, np.ones(3))[-1, 2:].reshape(-1, 2, 2)
+
+    a, b = dense(rows, fixed, np.ones(2))
+    moves = a[: n - 2] / np.diag(a[n - 2 :])
+    precision = np.linalg.inv(moves @ moves.T + tau**2 * np.eye(n - 2))
+    score = precision @ moves @ b[n - 2 :]
+    expected = tau**2 * (np.outer(score, score) - precision)
+    assert_allclose(found, [expected[i : i + 2, i : i + 2] for i in first], rtol=1e-8)
 
 
 def test_new_fixed_values_are_noticed():

@@ -1,7 +1,7 @@
 from fractions import Fraction
 
-from aeppl_sigma.ops.kalman import KalmanDraws, KalmanGradient, KalmanLikelihood, KalmanMoments
-from aeppl_sigma.ops.kalman_arrays import StateSpace
+from aeppl_sigma.ops.kalman.op import KalmanDraws, KalmanGradient, KalmanLikelihood, KalmanMoments
+from aeppl_sigma.ops.kalman.reference import StateSpace
 
 import numpy as np
 import pytest

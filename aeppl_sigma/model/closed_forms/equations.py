@@ -1,6 +1,7 @@
 """A Gaussian density as an equation: an affine residual is noise."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.closed_forms import tensors as tn
@@ -9,7 +10,7 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.tracing import Tracer, counts
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.laws import Noiseless
-from aeppl_sigma.ops.gaussian_roots import InverseRoot
+from aeppl_sigma.ops.mvnormal import InverseRoot
 
 import aesara.tensor as at
 import numpy as np
@@ -69,11 +70,16 @@ class Equation:
             np.any(np.linalg.matrix_rank(noise) < noise.shape[-1] if self.is_vector else noise == 0)
         )
 
+    @cached_property
+    def inverse_root(self) -> Tensor:
+        """For vectors, the matrices that turn the noise into white noise."""
+        return InverseRoot()(self.noise)
+
     def whitened(self) -> tuple[Affine, Tensor]:
         """The residual in units of the noise, and the log density's terms without the unknowns."""
         residual = self.value - self.mean
         if self.is_vector:
-            root = tn.sized(InverseRoot()(self.noise), tn.shape_of(self.noise))
+            root = self.inverse_root
             size, outer = residual.shape[-1], tn.shape_of(root)[:-2]
             positions = tn.numbers(outer)[..., None] * size**2 + np.arange(size) * (size + 1)
             logs = tn.entrywise(at.log, tn.at_positions(root, positions))

@@ -1,12 +1,12 @@
 """The conditional law of a linear-Gaussian part of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
-from aeppl_sigma.model.closed_forms.constraints import regularized
+from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.rounding import RoundingCheck
 from aeppl_sigma.model.closed_forms.selection import Part
@@ -57,38 +57,45 @@ class GaussianConditional(NormalConditional):
     def system(self) -> SparseSystem:
         """The equations as rows."""
         noiseless = [equation for equation in self.equations if equation.is_noiseless]
-        return SparseSystem(self.tracer, regularized(self.equations, noiseless))
+        return SparseSystem(self.tracer, regularized(self.equations, noiseless, self.condition))
+
+    @cached_property
+    def condition(self) -> Tensor:
+        """The factor by which equations without noise magnify errors."""
+        return condition_of(self.tracer, self.equations)
 
     @cached_property
     def _rounding(self) -> RoundingCheck:
         return RoundingCheck(self)
 
-    def check_rounding(self, values: Sequence[Any], lookup: Sequence[Tensor] = ()) -> None:
-        self._rounding(values, lookup)
+    def check_rounding(
+        self,
+        values: Sequence[Any],
+        lookup: Sequence[Tensor] = (),
+        latents: Mapping[Variable, Any] | None = None,
+    ) -> None:
+        self._rounding(values, lookup, latents)
 
     def with_equations(self, equations: Sequence[Equation]) -> "GaussianConditional":
-        """The same, for equations that differ in their noise."""
+        """A conditional of this kind for equations that differ from its own in their noise."""
         return GaussianConditional(self.tracer, equations)
 
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
-        self._rounding.watch(GaussianConditional._log_term)
-        return self._log_term()
+        self._rounding.watch(GaussianConditional._log_density)
+        return self._log_density()[0]
 
-    def _log_term(self) -> Tensor:
+    def _log_density(self) -> list[Tensor]:
         terms = [*self._log_terms(), *self.tracer.log_jacobian]
         terms += [e.log_jacobian for e in self.equations if e.log_jacobian is not None]
         total = tn.reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
-        return at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))
+        return [at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))]
 
     def _log_terms(self) -> list[Tensor]:
         return self.system.log_terms()
 
     def _linear_moments(self, x: Affine, smoothed: bool) -> tuple[Tensor, Tensor]:
         return self.system.moments(x)
-
-    def _variance(self, x: Affine, smoothed: bool) -> Tensor:
-        return self._linear_moments(x, smoothed)[1]
 
     def moments(self, expression: Tensor, smoothed: bool = True) -> tuple[Tensor, Tensor] | None:
         if (expression, smoothed) not in self._moments:
@@ -97,7 +104,7 @@ class GaussianConditional(NormalConditional):
                 mean = variance = tn.filled(0, x.ndim)
                 if x.pieces:
                     mean, variance = self._linear_moments(x.linear(), smoothed)
-                    again = partial(GaussianConditional._variance, x=x.linear(), smoothed=smoothed)
+                    again = partial(type(self)._linear_moments, x=x.linear(), smoothed=smoothed)
                     self._rounding.watch(again, variance)
             except NotAffine:
                 return None

@@ -10,7 +10,7 @@ from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
 from aeppl_sigma.model.closed_forms.chain_form import ChainForm, chain_form
-from aeppl_sigma.model.closed_forms.constraints import regularized
+from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
@@ -37,7 +37,13 @@ class KalmanConditional(GaussianConditional):
     @cached_property
     def system(self) -> SparseSystem:
         """For what the smoother does not give: sums over distant steps, and the gaps in vectors."""
-        return SparseSystem(self.tracer, regularized(self.equations, self.equations))
+        condition = condition_of(self.tracer, self.equations)
+        return SparseSystem(self.tracer, regularized(self.equations, self.equations, condition))
+
+    @cached_property
+    def condition(self) -> Tensor:
+        """One, as the filter takes equations without noise as they are."""
+        return tn.filled(1, 0)
 
     def with_equations(self, equations: Sequence[Equation]) -> "KalmanConditional":
         form = chain_form(self.tracer, equations)

@@ -1,6 +1,7 @@
 """Any linear-Gaussian part of a model, as one sparse least-squares system."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
@@ -18,10 +20,18 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.closed_forms.tracing import MAX_CELLS, Tracer
 from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.model.vectorize import batch_rule
-from aeppl_sigma.ops.gaussian import Draws, GaussianOp, LogIntegral, RowMoments, System
-from aeppl_sigma.ops.gaussian_plan import Rows, offsets
-from aeppl_sigma.ops.gaussian_scales import Scales
+from aeppl_sigma.ops.gaussian import (
+    Draws,
+    GaussianOp,
+    LogIntegral,
+    RowMoments,
+    Rows,
+    System,
+    offsets,
+)
+from aeppl_sigma.ops.mvnormal import Congruence, StopGradient
 
+import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant
 
@@ -69,12 +79,11 @@ class _Entries:
     def __init__(self, n: int, separate: Separator, varying: _Vector) -> None:
         self.n, self.separate, self.varying = n, separate, varying
         self._fixed = _Vector()
-        self.divisors: list[tuple[np.ndarray, int]] = []
         self._tables: list[list[np.ndarray]] = [[np.zeros(0, np.int64)] * 3]
         self._lengths = [np.zeros(0, np.int64)]
 
-    def add(self, x: Affine, mask: np.ndarray | bool = True, sd: int = 0) -> None:
-        """Append a row for each element of `x` in `mask`, divided by the factor at `sd`."""
+    def add(self, x: Affine, mask: np.ndarray | bool = True) -> None:
+        """Append a row for each element of `x` in `mask`."""
         if x.cells > MAX_CELLS:
             raise TooLarge(
                 f"A normal mean has {x.cells:,} terms in latents, and the limit is {MAX_CELLS:,}. "
@@ -84,7 +93,7 @@ class _Entries:
             np.full((1,) * (x.ndim + 1), self.n), tn.shuffled(x.offset, [*range(x.ndim), "x"])
         )
         found = [
-            [np.broadcast_to(a, (*x.shape, piece.terms)) for a in self._term(piece, sd, *product)]
+            [np.broadcast_to(a, (*x.shape, piece.terms)) for a in self._term(piece, *product)]
             for piece in (*x.pieces, constant)
             for product in self.separate(piece.weights)
         ]
@@ -93,11 +102,10 @@ class _Entries:
         used = (columns != ABSENT) & mask[..., None]
         self._lengths.append(used.sum(-1)[mask].ravel())
         self._tables.append([array[used] for array in (columns, varying, fixed)])
-        self.divisors.append((self._tables[-1][1], sd))
 
-    def _term(self, piece: Piece, sd: int, scalars: tuple, tensor: Tensor) -> list[np.ndarray]:
+    def _term(self, piece: Piece, scalars: tuple, tensor: Tensor) -> list[np.ndarray]:
         """The columns, and the positions of the fixed and of the varying factors."""
-        key = (sd, frozenset(Counter(scalars).items())) if sd or scalars else "one"
+        key = frozenset(Counter(scalars).items()) if scalars else "one"
         shape, columns = tn.shape_of(tensor), piece.columns
         if self.separate.structure.reads(tensor):
             scaled = self.varying.positions(
@@ -125,6 +133,53 @@ def coefficients(tracer: Tracer, equations: Sequence[Equation]) -> tuple[Rows, T
     return rows, tn.times(fixed, tn.at_positions(entries.varying.tensor(), rows.factors))
 
 
+def _may_lose_digits(equation: Equation, shape: tn.Shape) -> bool:
+    """Whether the derivative in a factor of the noise, of this `shape`, may vanish with the noise.
+
+    It does not if each of its entries has more rows than unknowns, as some then keep a residual.
+    """
+    mask = equation.mask[..., 0] if equation.is_vector else equation.mask
+    shared = tuple(axis for axis in range(mask.ndim) if shape[axis] == 1)
+    pieces, rows = (*equation.value.pieces, *equation.mean.pieces), mask.sum(shared)
+    terms = sum(math.prod(p.columns.shape[axis] for axis in (*shared, mask.ndim)) for p in pieces)
+    terms *= shape[-1] if equation.is_vector else 1
+    unknowns = len(equation.value.columns()) + len(equation.mean.columns())
+    return bool(np.any((rows > 0) & (rows <= min(terms, unknowns))))
+
+
+def _detached(equation: Equation, separate: Separator) -> tuple[Equation, list[Tensor]]:
+    """The equation with no gradient through small noises, and the log scales that carry it instead.
+
+    Each is a tensor of blocks for the events of a `System`.
+    """
+    noise = equation.noise
+    if isinstance(noise, Constant) or equation.is_noiseless:
+        return equation, []
+    if equation.is_vector:
+        if not _may_lose_digits(equation, tn.shape_of(noise)):
+            return equation, []
+        equation = replace(equation, noise=StopGradient()(noise))
+        return equation, [Congruence()(noise, equation.inverse_root) / 2]
+    (scalars, tensor), *others = separate(noise)
+    factors = [noise]
+    if scalars and not others and not separate.structure.reads(tensor):
+        factors = [tn.with_ndim(_product(scalars), noise.ndim), tensor]
+    small = [x for x in factors if not isinstance(x, Constant)]
+    small = [x for x in small if _may_lose_digits(equation, tn.shape_of(x))]
+    if small:
+        factors = [StopGradient()(x) if x in small else x for x in factors]
+        equation = replace(equation, noise=reduce(tn.times, factors))
+    return equation, [padded(tn.entrywise(at.log, x), 0, 2) for x in small]
+
+
+def _events(equation: Equation, first: int, blocks: np.ndarray) -> np.ndarray:
+    """The events of an equation whose rows start at `first`, for these positions of its blocks."""
+    mask = equation.mask[..., 0] if equation.is_vector else equation.mask
+    positions, size = np.broadcast_to(blocks[..., 0, 0], mask.shape)[mask], blocks.shape[-1]
+    starts = first + size * np.arange(len(positions))
+    return np.stack([starts, np.full_like(starts, size), positions], 1)
+
+
 class SparseSystem:
     """The joint Gaussian that `equations` define over the columns of `tracer`."""
 
@@ -132,30 +187,26 @@ class SparseSystem:
         self.n, self._varying = tracer.n, _Vector()
         self._separate = Separator(tracer.structure)
         entries = _Entries(self.n, self._separate, self._varying)
-        self._constants = []
+        self._constants, first, fixed_scales = [], 0, _Vector()
+        events = {x: [np.zeros((0, 3), np.int64)] for x in (fixed_scales, self._varying)}
         for equation in equations:
-            sd, equation = self._split_sd(equation)
+            equation, log_scales = _detached(equation, self._separate)
+            for x in log_scales:
+                varies = tn.size_of(x) == 1 or tracer.structure.reads(x)
+                vector = self._varying if varies else fixed_scales
+                blocks = vector.positions(x, lambda x=x: x, tn.shape_of(x))
+                events[vector].append(_events(equation, first, blocks))
             residual, constant = equation.whitened()
-            entries.add(residual, equation.mask, sd)
+            entries.add(residual, equation.mask)
             self._constants.append(constant)
+            first += int(equation.mask.sum())
         rows, self.fixed = entries.finish()
         self.varying = self._varying.tensor()
-        divisors, counts = np.zeros((2, tn.size_of(self.varying)), np.int64)
-        for equation, (factors, sd) in zip(equations, entries.divisors):
-            divisors[factors] = sd
-            counts[sd] += equation.mask.sum() if sd else 0
-        self.system = System(rows, Scales(divisors, counts) if counts.any() else None)
-
-    def _split_sd(self, equation: Equation) -> tuple[int, Equation]:
-        """The position of a scalar factor of the noise, or 0, and the equation without it."""
-        (scalars, rest), *others = self._separate(equation.noise)
-        plain = scalars and not others and isinstance(rest, Constant) and np.all(rest.data > 0)
-        # A latent's sd is explored in its log, where the rounding does no harm.
-        latent = self._separate.structure.reads(equation.noise)
-        if not plain or latent or equation.is_vector or equation.is_noiseless:
-            return 0, equation
-        sd = self._varying.positions(("sd", scalars), lambda: _product(scalars), ())
-        return int(sd), replace(equation, noise=rest)
+        fixed_events, varying_events = map(np.concatenate, events.values())
+        if len(fixed_events):
+            self.fixed = tn.concatenated([self.fixed, fixed_scales.tensor()])
+            fixed_events[:, 2] += len(rows.columns)
+        self.system = System(rows, fixed_events, varying_events)
 
     def log_terms(self) -> list[Tensor]:
         """Tensors whose entries add up to the log of the integral over the unknowns."""

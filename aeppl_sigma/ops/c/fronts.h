@@ -1,4 +1,4 @@
-// Sparse least squares by Givens rotations over a tree of dense fronts (see gaussian_plan.py).
+// Sparse least squares by Givens rotations over a tree of dense fronts (see gaussian/plan.py).
 // V is double for one system, or a vector that holds one system in each lane.
 //
 // The normal equations are never formed: rotations keep rows whose weights differ by many orders
@@ -22,6 +22,19 @@ struct Rows {
   int64_t count;
   const int64_t *starts, *factors, *fronts, *places;
   const double* fixed;
+};
+
+// Consecutive rows with the same columns, as `System` in gaussian/op.py describes them.
+struct Event {
+  int64_t first, size, position;
+};
+
+struct Events {
+  const Event* data;
+  int64_t count;
+
+  const Event* begin() const { return data; }
+  const Event* end() const { return data + count; }
 };
 
 // A bound on the number of rotations that triangularise the rows.
@@ -117,14 +130,16 @@ template <class V> class Solver {
         x(fronts.n + 1),
         fronts_(fronts),
         loads_(fronts.count),
-        row_(widest(fronts)),
-        roots_(with_roots ? fronts.covariance_starts[fronts.count] : 0),
-        shared_(with_roots ? widest(fronts) * round_up_to_lanes<double>(widest(fronts)) : 0),
+        noises_(fronts.count),
+        row_(2 * widest(fronts)),
+        roots_(with_roots ? 2 * fronts.covariance_starts[fronts.count] : 0),
+        passed_(with_roots ? widest(fronts) * round_up_to_lanes<double>(2 * widest(fronts)) : 0),
         rotations_(2 * rotations),
         products_(rotations ? fronts.factor_starts[fronts.count] : 0),
         records_(rotations) {}
 
   Buffer<V> varying, triangles, x;
+  bool cancels_twins = false;
 
   // Triangularises the rows. Gives -log |det R| - |residual|^2 / 2, or -inf if that is not finite.
   V factor(const Rows& rows) {
@@ -176,33 +191,36 @@ template <class V> class Solver {
     const Fronts& t = fronts_;
     for (int64_t i = 0; i < t.n; i++) x[i] = V{};
     substitute();
-    *root(t.count - 1) = V{};
+    noises_[t.count - 1] = 0;
     for (int64_t f = t.count - 2; f >= 0; f--) {
-      int64_t w = t.width(f), p = t.pivots[f], m = w - p - 1, above = t.width(t.parents[f]);
+      int64_t w = t.width(f), p = t.pivots[f], m = w - p - 1, above = noises_[t.parents[f]];
+      // The m unknowns from the parent span only m of its noises, but finding those is cubic.
+      bool reduces = above > 2 * m;
+      int64_t n = noises_[f] = p + (reduces ? m : above);
+      int64_t stride = reduces ? round_up_to_lanes<double>(above) : n;
       const int64_t* lifts = t.lifts + t.starts[f] + p;
       V *z = root(f), *known = root(t.parents[f]);
-      for (int64_t i = 0; i < w * w; i++) z[i] = V{};
-      // The m unknowns that the parent shares span only m of its noises: modified Gram-Schmidt.
-      int64_t n = round_up_to_lanes<double>(above);
-      auto shared = [&](int64_t c) { return shared_.data() + c * n; };
+      for (int64_t i = 0; i < w * n; i++) z[i] = V{};
+      auto passed = [&](int64_t c) { return (reduces ? passed_.data() : z + p * n + p) + c * stride; };
       for (int64_t c = 0; c < m; c++) {
-        __builtin_memcpy(shared(c), known + lifts[c] * above, above * sizeof(V));
-        for (int64_t k = above; k < n; k++) shared(c)[k] = V{};
+        __builtin_memcpy(passed(c), known + lifts[c] * above, above * sizeof(V));
+        for (int64_t k = above; reduces && k < stride; k++) passed(c)[k] = V{};
       }
-      for (int64_t k = 0; k < m; k++) {
-        V* loadings = z + p * w + p + k;
-        loadings[k * w] = normalize(shared(k), n);
-        for (int64_t c = k + 1; c < m; c++) loadings[c * w] = dot(shared(c), shared(k), n);
-        for (int64_t c = k + 1; c < m; c++) add_multiple(shared(c), shared(k), n, -loadings[c * w]);
-        spend(m * n);
+      for (int64_t k = 0; reduces && k < m; k++) {  // modified Gram-Schmidt
+        V* loadings = z + p * n + p + k;
+        loadings[k * n] = normalize(passed(k), stride);
+        for (int64_t c = k + 1; c < m; c++) loadings[c * n] = dot(passed(c), passed(k), stride);
+        for (int64_t c = k + 1; c < m; c++)
+          add_multiple(passed(c), passed(k), stride, -loadings[c * n]);
+        spend(m * stride);
       }
       for (int64_t j = p - 1; j >= 0; j--) {
-        spend((w - j) * (w - j));
+        spend((w - j) * (n - j));
         const V* r = triangle(f) + j * w;
-        z[j * w + j] = 1 / r[j];
+        V inverse = z[j * n + j] = 1 / r[j];
         for (int64_t c = j + 1; c < w - 1; c++) {
           int64_t first = c < p ? c : p;
-          add_multiple(z + j * w + first, z + c * w + first, w - 1 - first, -r[c] / r[j]);
+          add_multiple(z + j * n + first, z + c * n + first, n - first, -r[c] * inverse);
         }
       }
     }
@@ -210,23 +228,23 @@ template <class V> class Solver {
 
   // The mean and the variance of row i. One that underflows is still positive.
   void probe(const Rows& rows, int64_t i, V& mean, V& variance) {
-    int64_t f = rows.fronts[i], w = fronts_.width(f);
+    int64_t f = rows.fronts[i], n = noises_[f];
     const int64_t* columns = fronts_.columns + fronts_.starts[f];
     mean = V{};
-    clear_row(f);
+    for (int64_t k = 0; k < n; k++) row_[k] = V{};
     for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++) {
       mean += value(rows, e) * x[columns[rows.places[e]]];
-      add_multiple(row_.data(), root(f) + rows.places[e] * w, w - 1, value(rows, e));
-      spend(w);
+      add_multiple(row_.data(), root(f) + rows.places[e] * n, n, value(rows, e));
+      spend(n);
     }
-    variance = dot(row_.data(), row_.data(), w);
+    variance = dot(row_.data(), row_.data(), n);
     auto small = variance < __DBL_MIN__;
     if (anywhere(small))
-      variance = small && normalize(row_.data(), w) > 0 ? V{} + __DBL_MIN__ : variance;
+      variance = small && normalize(row_.data(), n) > 0 ? V{} + __DBL_MIN__ : variance;
   }
 
-  // Calls visit(entry, the expected product of the entry's unknown and its row) for each entry,
-  // which is minus the gradient of `factor`. Those products are simple for the triangles' rows,
+  // Calls visit(i, the expected products of row i and its front's unknowns), last row first.
+  // They are minus the gradient of `factor`. Those products are simple for the triangles' rows,
   // and undoing the rotations gives them for the original ones without any covariance.
   template <class Visit> void differentiate(const Rows& rows, const Visit& visit) {
     const Fronts& t = fronts_;
@@ -249,7 +267,30 @@ template <class V> class Solver {
     }
     for (int64_t i = rows.count - 1; i >= 0; i--) {
       remove(rows.fronts[i]);
-      for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++) visit(e, row_[rows.places[e]]);
+      visit(i, row_.data());
+    }
+  }
+
+  // Adds E[r r'] - I, for the rows r of each event, to its block of `sums`. That matrix is zero for
+  // the pivots' rows, and -I for rows that became zero. Undoing the rotations on both its sides
+  // keeps the small entries of heavy rows accurate, which a difference from I would lose.
+  void add_scores(const Rows& rows, const Events& events, V* sums) {
+    const Fronts& t = fronts_;
+    int64_t most = 1;
+    for (const Event& event : events) most = event.size > most ? event.size : most;
+    Buffer<V> block(most * most), crossed((most + widest(t)) * widest(t));
+    *products(t.count - 1) = *triangle(t.count - 1) * *triangle(t.count - 1) - 1;
+    for (int64_t f = t.count - 2; f >= 0; f--) {
+      int64_t w = t.width(f), p = t.pivots[f];
+      for (int64_t i = 0; i < t.heights[f] * w; i++) products(f)[i] = V{};
+      remove_scores(t.parents[f], t.heights[f] - p, products(f) + p * w + p, w, crossed.data());
+    }
+    const Event* event = events.end();
+    for (int64_t end = rows.count, k; end > 0; end -= k) {
+      bool asked = event != events.begin() && event[-1].first + event[-1].size == end;
+      k = asked ? (--event)->size : 1;
+      remove_scores(rows.fronts[end - 1], k, block.data(), k, crossed.data());
+      for (int64_t i = 0; asked && i < k * k; i++) sums[event->position + i] += block[i];
     }
   }
 
@@ -259,8 +300,8 @@ template <class V> class Solver {
 
  private:
   const Fronts& fronts_;
-  Buffer<int64_t> loads_;
-  Buffer<V> row_, roots_, shared_, rotations_, products_;
+  Buffer<int64_t> loads_, noises_;
+  Buffer<V> row_, roots_, passed_, rotations_, products_;
   bool records_;
   V* next_ = nullptr;  // in `rotations_`
   int64_t spent_ = 0;
@@ -274,7 +315,7 @@ template <class V> class Solver {
 
   V* triangle(int64_t f) const { return triangles.data() + fronts_.factor_starts[f]; }
   V* products(int64_t f) const { return products_.data() + fronts_.factor_starts[f]; }
-  V* root(int64_t f) const { return roots_.data() + fronts_.covariance_starts[f]; }
+  V* root(int64_t f) const { return roots_.data() + 2 * fronts_.covariance_starts[f]; }
 
   SIGMA_INLINE void spend(int64_t work) {
     if ((spent_ += work) > 1 << 22) spent_ = 0, check_interrupt();
@@ -300,8 +341,12 @@ template <class V> class Solver {
         find_rotation(r[j], row[j], c, s);
         // Rounded as the other entries are, so that equal columns do not drift apart.
         rotate(r + j, row + j, 1, c, s);
+        V residue = row[j];
         row[j] = V{};
         rotate(r + j + 1, row + j + 1, w - j - 1, c, s);
+        // A column equal to this one keeps the same residue, which many rows would add up.
+        for (int64_t k = j + 1; cancels_twins && k < w; k++)
+          row[k] = row[k] == residue ? V{} : row[k];
       }
       if (records_) *next_++ = c, *next_++ = s;
     }
@@ -318,6 +363,30 @@ template <class V> class Solver {
       if (anywhere(s != 0 || c != 1)) rotate(products(f) + j * w, row_.data(), w, c, -s);
     }
     spend(w * (w + 16));
+  }
+
+  // Undoes the last k inserts on the scores of front f, and writes those among the k rows to `out`.
+  // `crossed` is room for the scores between these rows and the front's.
+  void remove_scores(int64_t f, int64_t k, V* out, int64_t stride, V* crossed) {
+    int64_t w = fronts_.width(f);
+    V* scores = products(f);
+    for (int64_t i = k - 1; i >= 0; i--) {
+      int64_t load = --loads_[f], live = load < w ? load : w;
+      V *row = crossed + i * w, *own = out + i * stride;
+      for (int64_t c = 0; c < live; c++) row[c] = load < w ? scores[load * w + c] : V{};
+      for (int64_t u = i + 1; u < k; u++) own[u] = load < w ? crossed[u * w + load] : V{};
+      own[i] = load < w ? scores[load * w + load] : V{} - 1;
+      for (int64_t j = live - 1; j >= 0; j--) {
+        V s = -*--next_, c = *--next_, *upper = scores + j * w, between = row[j];
+        if (!anywhere(s != 0 || c != 1)) continue;
+        rotate(upper, row, live, c, s), rotate(&between, own + i, 1, c, s);
+        rotate(upper + j, &between, 1, c, s), rotate(row + j, own + i, 1, c, s);
+        for (int64_t u = 0; u < live; u++) scores[u * w + j] = upper[u];
+        for (int64_t u = i + 1; u < k; u++) rotate(crossed + u * w + j, own + u, 1, c, s);
+      }
+      for (int64_t u = i + 1; u < k; u++) out[u * stride + i] = own[u];
+      spend(w * (2 * w + k));
+    }
   }
 };
 

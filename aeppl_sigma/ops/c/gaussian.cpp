@@ -6,7 +6,7 @@ using namespace sigma;
 
 namespace {
 
-// As in gaussian.py.
+// As in gaussian/reference.py.
 enum Goal { log_integral, triangles, moments, fixed_gradient, varying_gradient, draws };
 
 const int64_t* field(PyObject* tuple, int i) {
@@ -23,7 +23,7 @@ Fronts fronts_of(PyObject* t) {
 }
 
 Rows rows_of(PyObject* t, const Array& fixed) {
-  require(fixed.size() == field_size(t, 1), "The Gaussian system has other shapes than planned.");
+  require(fixed.size() >= field_size(t, 1), "The Gaussian system has other shapes than planned.");
   return {field_size(t, 2), field(t, 0), field(t, 1),
           field(t, 2),      field(t, 3), fixed.data<double>()};
 }
@@ -59,13 +59,15 @@ struct Batch {
   Goal goal;
   Fronts fronts;
   Rows rows, probes;
+  Events events;
   Lanes varying, given, result;
-  int64_t n_varying, rotations;
+  int64_t n_varying, n_results, rotations;
 
   template <class V> void run(int64_t task, int64_t begin, int64_t end) const {
     bool gradient = goal == fixed_gradient || goal == varying_gradient;
     Solver<V> solver(fronts, n_varying, rotations, goal == moments);
-    Buffer<V> sums(goal == varying_gradient ? n_varying : 0);
+    solver.cancels_twins = goal == triangles;
+    Buffer<V> sums(gradient ? n_results : 0);
     V value{};
     for (int64_t first = begin; first < end; first += sizeof(V) / sizeof(double)) {
       if (first == begin || varying.count > 1 || gradient) {
@@ -107,27 +109,53 @@ struct Batch {
     drop_spare_lanes(weight, given.count - first);
     auto counts = value > -infinity<double> && weight != 0;
     bool by_factor = goal == varying_gradient;
-    for (int64_t i = 0; by_factor && i < n_varying; i++) sums[i] = V{};
-    solver.differentiate(rows, [&](int64_t e, V product) {
-      V gradient = -weight * product;
-      if (by_factor) sums[rows.factors[e]] += gradient * rows.fixed[e];
-      else
-        result.data[task * result.stride + e] +=
-            total_of(counts ? gradient * solver.varying[rows.factors[e]] : V{});
+    for (int64_t i = 0; i < n_results; i++) sums[i] = V{};
+    const Event* event = events.end();
+    solver.differentiate(rows, [&](int64_t i, const V* products) {
+      for (int64_t e = rows.starts[i]; e < rows.starts[i + 1]; e++)
+        if (by_factor) sums[rows.factors[e]] -= products[rows.places[e]] * rows.fixed[e];
+        else sums[e] -= products[rows.places[e]] * solver.varying[rows.factors[e]];
+      if (event == events.begin() || i >= event[-1].first + event[-1].size) return;
+      auto [start, size, position] = event[-1];
+      for (int64_t k = 0; k < size; k++) {
+        V score = V{} - double(start + k == i);
+        for (int64_t e = rows.starts[start + k]; e < rows.starts[start + k + 1]; e++)
+          score += products[rows.places[e]] * solver.value(rows, e);
+        sums[position + (i - start) * size + k] += score;
+      }
+      event -= i == start;
     });
-    for (int64_t i = 0; by_factor && i < n_varying; i++)
-      result.set(first, i, counts ? sums[i] : V{});
+    // Those scores are differences from I. The slower way is for when they lost their digits.
+    bool lost = false;
+    for (auto [start, size, position] : events)
+      for (int64_t k = 0; k < size; k++) {
+        V score = sums[position + k * (size + 1)];
+        lost = lost || anywhere(counts && score * score < 1e-8);
+      }
+    if (lost) {
+      for (auto [start, size, position] : events)
+        for (int64_t k = 0; k < size * size; k++) sums[position + k] = V{};
+      solver.factor(rows);
+      solver.add_scores(rows, events, sums.data());
+    }
+    for (int64_t i = 0; i < n_results; i++) {
+      V gradient = counts ? weight * sums[i] : V{};
+      if (by_factor) result.set(first, i, gradient);
+      else result.data[task * result.stride + i] += total_of(gradient);
+    }
   }
 };
 
-// solve(goal, cost, fronts, rows, fixed, probes, their fixed, varying, given) -> a matrix.
+// solve(cost, fronts, rows, goal, events, fixed, probes, their fixed, varying, given) -> a matrix.
 // `given` has a row of noise for each draw, and otherwise a weight for each system.
 PyObject* solve(Arguments args) {
-  Goal goal = Goal(args.integer(0));
-  Fronts fronts = fronts_of(args[2]);
-  Array fixed = contiguous<double>(args[4]), probe_fixed = contiguous<double>(args[6]);
-  Array varying = contiguous<double>(args[7]), given = contiguous<double>(args[8]);
-  Rows rows = rows_of(args[3], fixed), probes = rows_of(args[5], probe_fixed);
+  Goal goal = Goal(args.integer(3));
+  Fronts fronts = fronts_of(args[1]);
+  Array table = contiguous<int64_t>(args[4]);
+  Events events{(const Event*)table.data<int64_t>(), table.size() / 3};
+  Array fixed = contiguous<double>(args[5]), probe_fixed = contiguous<double>(args[7]);
+  Array varying = contiguous<double>(args[8]), given = contiguous<double>(args[9]);
+  Rows rows = rows_of(args[2], fixed), probes = rows_of(args[6], probe_fixed);
   int64_t count = given.shape(0), n_varying = varying.shape(1);
   require(varying.shape(0) == count || varying.shape(0) == 1, "The batches differ in length.");
 
@@ -141,9 +169,11 @@ PyObject* solve(Arguments args) {
       1,       fronts.factor_starts[fronts.count], 2 * probes.count, probe_fixed.size(), n_varying,
       fronts.n};
   Array result = zeros<double>({goal == fixed_gradient ? n_tasks : count, widths[goal]});
-  Batch batch{goal,         fronts,        rows,      probes,   Lanes(varying),
-              Lanes(given), Lanes(result), n_varying, rotations};
-  double total_ns = args.real(1) * groups / 2;
+  for (auto [start, size, position] : events)
+    require(position + size * size <= widths[goal], "An event lies outside the gradient.");
+  Batch batch{goal,         fronts,        rows,      probes,       events,   Lanes(varying),
+              Lanes(given), Lanes(result), n_varying, widths[goal], rotations};
+  double total_ns = args.real(0) * groups / 2;
   without_gil([&] {
     parallel_for(n_tasks, total_ns, [&](int64_t task, int) {
       int64_t begin = groups * task / n_tasks * step, end = groups * (task + 1) / n_tasks * step;

@@ -6,7 +6,7 @@ using namespace sigma;
 
 namespace {
 
-// As in kalman_arrays.py.
+// As in kalman/reference.py.
 enum Goal { likelihood, filtered, smoothed, gradient, draws };
 
 // The model's arrays, the mask, and what the goal needs.

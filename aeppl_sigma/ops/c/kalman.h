@@ -1,4 +1,4 @@
-// A square-root Kalman filter and smoother. kalman_arrays.py has the same steps, and explains them.
+// A square-root Kalman filter and smoother. kalman/reference.py has the same steps, and explains them.
 // Vectors are rows here: a state is mean + u root, for standard normal u.
 #pragma once
 
@@ -143,7 +143,7 @@ class Kalman {
     Scratch a(d, d), h(k, d), after(d, d), before(d, d), curvature(d, d), covariance(d, d);
     Scratch white(k, d), gain(k, d), gain_t(d, k), whiten_t(k, k), keep(d, d), pulled(k, d);
     Scratch of_a(d, d), of_h(k, d), of_r(k, k), v(6, d > k ? d : k);
-    double *slope = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4],
+    double *adjoint = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4],
            *shift = v[5];
     bool settled = false;
     for (int64_t t = steps_ - 1; t >= 0; t--) {
@@ -176,10 +176,10 @@ class Kalman {
           settled = has_settled(after, before, false);
         }
       }
-      times(state, &means_[t * d], slope, covariance);
+      times(state, &means_[t * d], adjoint, covariance);
       times(shift, nullptr, &innovations_[t * k], whiten_t);
-      times(score, shift, slope, gain_t, -1);
-      times(pull, slope, score, h);
+      times(score, shift, adjoint, gain_t, -1);
+      times(pull, adjoint, score, h);
       for (int64_t i = 0; i < k; i++) out.data[t][i] -= weight * score[i];
       add_outer(out.design[t], weight, score, state, of_h);
       add_outer(out.data_noise[t], weight / 2, score, score, of_r);
@@ -187,8 +187,8 @@ class Kalman {
       for (int64_t i = 0; i < d; i++) drift[i] += weight * pull[i];
       add_outer(t ? out.noise[t - 1] : out.start_covariance[0], weight / 2, pull, pull, curvature);
       if (!t) break;
-      times(slope, nullptr, pull, a);
-      times(earlier, &means_[(t - 1) * d], slope, spread_);
+      times(adjoint, nullptr, pull, a);
+      times(earlier, &means_[(t - 1) * d], adjoint, spread_);
       add_outer(out.transition[t - 1], weight, pull, earlier, of_a);
       pace(t);
     }

@@ -153,15 +153,36 @@ def test_what_rounding_would_decide_is_refused(model):
         sg.infer(realized={y: np.arange(T, dtype=float)})
 
 
+def tiny_weight(s, vague, fine):
+    m = s.normal(0, 3)
+    a = s.normal(m, 2, size=4)
+    b = s.normal(m + (a - m) * fine / vague, fine / vague)
+    return s.normal(s.xp.concatenate([a, b]), 1), a
+
+
+@pytest.mark.parametrize("model", [groups, tiny_weight])
+@pytest.mark.parametrize("vague", [3e9, 3e11, 7e12])
+def test_results_near_that_limit_are_right_or_refused(model, vague):
+    try:
+        assert_exact(lambda s: model(s, vague, 1.0), np.sin(1.3 * np.arange(T)), rtol=1e-5)
+    except sg.ModelError as error:
+        assert vague > 1e10
+        assert "Rounding would decide" in str(error)
+
+
 def test_rounding_is_judged_at_the_inputs_of_each_call():
     vague, data = at.dscalar(), np.sin(np.arange(T))
-    y, _, means, *_ = groups(Symbolic(), vague, 1.0)
+    y, m, means, *_ = groups(Symbolic(), vague, 1.0)
+    u = means.owner.inputs[1]
     evidence = aesara.function([vague], sg.log_evidence(realized={y: data}), "FAST_COMPILE")
     for call in (evidence, lambda x: sg.infer(realized={y: data}, inputs={vague: x})[means].sd):
         for _ in range(2):
             with pytest.raises(sg.ModelError, match="Rounding would decide"):
                 call(1e20)
             assert np.isfinite([call(10.0), call(2e12)]).all()
+    logp, (value,) = aeppl.joint_logprob(sg.marginalize(y, over=[m, u]))
+    with pytest.raises(sg.ModelError, match="Rounding would decide"):
+        aesara.function([value, vague], logp, "FAST_COMPILE")(data, 1e20)
     x = Symbolic().normal(0, vague)
     close = at.random.normal(x, 1.0)
     realized = {at.random.normal(close, vague): 0.0}
@@ -263,7 +284,63 @@ def test_the_gradient_in_a_tiny_scale():
     for tau in (1e-2, 1e-5, 1e-8, 1e-30, 1e-100):
         precision = np.linalg.inv(25 + np.diag(sigma**2 + tau**2))
         expected = tau**2 * (np.sum((precision @ data) ** 2) - np.trace(precision))
-        assert_allclose(gradient(np.log(tau)), expected, rtol=1e-9, atol=1e-14)
+        assert_allclose(gradient(np.log(tau)), expected, rtol=1e-9)
+
+
+def precise_gradient(covariance, data, point):
+    """The gradient of the log density of N(0, covariance(point)) at `data`."""
+
+    def log_density(*point):
+        cov, y = mpmath.matrix(covariance(np.array(point)).tolist()), mpmath.matrix(data)
+        return -(mpmath.log(mpmath.det(cov)) + (y.T * mpmath.lu_solve(cov, y))[0]) / 2
+
+    with mpmath.workdps(80):
+        point, orders = [*map(mpmath.mpf, point)], np.eye(len(point), dtype=int).tolist()
+        return [float(mpmath.diff(log_density, point, order)) for order in orders]
+
+
+GROUP, KIND = np.arange(T) // 2, np.array([0, 1, 0, 1])
+SAME = GROUP[:, None] == GROUP
+
+
+def vector_of_scales(tau):
+    u = at.random.normal(at.random.normal(0, 3), tau[KIND], size=4)
+    return u[GROUP], lambda t: 9 + SAME * t[KIND][GROUP] ** 2
+
+
+def nested_scales(tau):
+    u = at.random.normal(at.random.normal(0, 3), tau[1], size=4)
+    return at.random.normal(
+        u[GROUP], tau[0]
+    ), lambda t: 9 + SAME * t[1] ** 2 + np.eye(T) * t[0] ** 2
+
+
+def scales_of_a_covariance(tau):
+    def covariance(t):
+        return t[:, None] * t * np.array([[1, 0.6], [0.6, 1]])
+
+    u = at.random.multivariate_normal(at.random.normal(0, 3) + np.zeros(2), covariance(tau), size=4)
+    return u.flatten(), lambda t: 9 + np.kron(np.eye(4), covariance(t))
+
+
+@pytest.mark.parametrize("model", [vector_of_scales, nested_scales, scales_of_a_covariance])
+def test_the_gradient_in_several_tiny_scales(model):
+    tau, data = at.tensor("float64", shape=(2,)), np.sin(np.arange(T))
+    mean, covariance = model(tau)
+    gradient = aesara.grad(sg.log_evidence(realized={at.random.normal(mean, 1): data}), tau)
+    gradient = aesara.function([tau], gradient, "FAST_COMPILE")
+    for point in ([0.5, 2], [1e-12, 2], [2, 1e-7], [1e-20, 1e-9]):
+        expected = precise_gradient(lambda t: covariance(t) + np.eye(T), data, point)
+        assert_allclose(gradient(point), expected, rtol=1e-8)
+
+
+def test_the_gradient_in_a_tiny_factor_of_a_latent_scale():
+    s, factor, data = Symbolic(), at.dscalar(), np.sin(np.arange(T))
+    u = s.normal(s.normal(0, 3), factor * (1 + at.random.bernoulli(0.5)), size=4)
+    evidence = sg.log_evidence(realized={s.normal(u[GROUP], 1): data})
+    gradient = aesara.function([factor], aesara.grad(evidence, factor), "FAST_COMPILE")
+    expected = precise_gradient(lambda t: 9 + 2.5 * SAME * t[0] ** 2 + np.eye(T), data, [1e-12])
+    assert_allclose(gradient(1e-12), expected, rtol=1e-8)
 
 
 def test_slopes_that_vanish_beside_a_plate_of_latents():
@@ -285,6 +362,7 @@ def test_large_groups_under_vague_priors():
     m, u = s.normal(0, 1e11), s.normal(0, 1e11, size=3)
     post = sg.infer(realized={s.normal(m + u[group], 0.7): np.sin(np.arange(30_000))})
     assert_allclose([post[m].sd, post[m + u[0]].sd], [5e10, 0.007], rtol=1e-4)
+    assert abs(post[m].mean) < 1e-5 * post[m].sd
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
@@ -360,6 +438,16 @@ def test_observed_affine_functions(model, gaps):
     assert_exact(lambda s: model(s, theta), data * (1e-9 if model is wide_matrix else 1))
 
 
+@pytest.mark.parametrize("weight", [2.0**-26, 2.0**-45])
+def test_observed_functions_that_barely_differ(weight):
+    srng, factor = at.random.RandomStream(0), at.dscalar()
+    x, z = srng.normal(0, 1, size=3), srng.bernoulli(0.5)
+    y = at.stack([x[0] + x[1], x[0] + x[1] + at.switch(z, factor, 1) * x[2]])
+    post = sg.infer(realized={y: [0, weight]}, inputs={factor: weight})
+    density = stats.norm.pdf(weight, 0, [weight, 1]).mean() * stats.norm.pdf(0, 0, 2**0.5)
+    assert_allclose(post.log_evidence, np.log(density), rtol=1e-9)
+
+
 def test_a_moving_average_of_many_unknown_coefficients():
     srng, data = at.random.RandomStream(0), np.sin(np.arange(6))
     theta, e = srng.normal(0.3, 1e-3, size=9), srng.normal(0, 1, size=15)
@@ -410,4 +498,4 @@ def test_the_gradient_in_a_variance_component_near_zero(centred, mode):
     for point in ([small, data.var(ddof=1)] for small in (1, 1e-8, 1e-14, 1e-40)):
         precision = np.linalg.inv(100 + np.tensordot(point, parts, 1))
         score = np.outer(precision @ data, precision @ data) - precision
-        assert_allclose(gradient(point), (score * parts).sum((1, 2)) / 2, rtol=1e-4, atol=1e-9)
+        assert_allclose(gradient(point), (score * parts).sum((1, 2)) / 2, rtol=1e-8, atol=1e-9)

@@ -4,12 +4,12 @@ Fronts of one shape that do not depend on each other form a stage, and are treat
 arrays here have a last axis over the systems of a batch.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from aeppl_sigma.ops.gaussian_plan import Placed, Plan, offsets
+from aeppl_sigma.ops.gaussian.plan import Placed, Plan, offsets
+from aeppl_sigma.ops.linalg import Arrays, reflected, triangularize, variance_of
 
 import numpy as np
 
@@ -25,83 +25,6 @@ class Goal(IntEnum):
     DRAWS = 5
 
 
-class Arrays:
-    """The few operations that NumPy and JAX spell differently, as NumPy has them."""
-
-    xp: Any = np
-
-    def put(self, target: Any, index: Any, values: Any) -> Any:
-        """`target` with `values` at `index`. The old `target` must not be used again."""
-        target[index] = values
-        return target
-
-    def sum_at(self, size: int, index: Any, values: Any) -> Any:
-        """`size` rows, each the sum of the rows of `values` that `index` sends there."""
-        width = values.shape[1]
-        flat = (index[:, None] * width + np.arange(width)).ravel()
-        return np.bincount(flat, values.ravel(), size * width).astype(float).reshape(size, width)
-
-    def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-        """`state` after ``step(i, state)`` for each i below `count`."""
-        for i in range(count):
-            state = step(i, state)
-        return state
-
-    def until_none(self, step: Callable[[Any], Any], state: Any) -> Any:
-        """`state` after as many steps as it takes for its first array to be all false."""
-        while state[0].any():
-            state = step(state)
-        return state
-
-
-def triangularize(arrays: Arrays, block: Any, height: int) -> tuple[Any, Any]:
-    """The first `height` rows of R, for each matrix of `block`: (count, rows, width, batch).
-
-    Each Householder reflection is onto the row with the largest entry, which spares lighter rows.
-    The second result holds the normals of the reflections, for `_reflect_back`.
-    """
-    xp = arrays.xp
-    count, load, width, batch = block.shape
-
-    def reflect(j: Any, state: Any) -> Any:
-        block, free, result, normals = state
-        column = block[:, :, j]
-        best = xp.argmax(xp.where(free, abs(column), -1), 1)
-        top = xp.arange(load)[:, None] == best[:, None]
-        largest = xp.where(top, column, 0).sum(1, keepdims=True)
-        direction = xp.where(largest == 0, top, column / largest)
-        length = xp.sqrt((direction**2).sum(1, keepdims=True))
-        normal = (direction + length * top)[:, :, None]
-        overlap = (normal * block).sum(1, keepdims=True) / (length * (length + 1))[:, :, None]
-        block = block - normal * overlap
-        row = xp.where(top[:, :, None], block, 0).sum(1)
-        block = xp.where(top[:, :, None] | (xp.arange(width) == j)[:, None], 0, block)
-        own = slice(None), j
-        result, normals = arrays.put(result, own, row), arrays.put(normals, own, normal[:, :, 0])
-        return block, free & ~top, result, normals
-
-    results = (xp.zeros((count, height, size, batch)) for size in (width, load))
-    return arrays.loop(height, reflect, (block, xp.ones((count, load, batch), bool), *results))[2:]
-
-
-def _reflect_back(arrays: Arrays, normals: Any, rows: Any) -> Any:
-    """``Q @ rows``, where `triangularize` wrote a block as ``Q @ R``."""
-    xp, (count, height, load, batch) = arrays.xp, normals.shape
-
-    def reflect(i: Any, block: Any) -> Any:
-        normal = normals[:, height - 1 - i][:, :, None]
-        peak = normal.max(1, keepdims=True)
-        block = xp.where(normal == peak, rows[:, height - 1 - i][:, None], block)
-        return block - normal * (normal * block).sum(1, keepdims=True) / (peak * (peak - 1))
-
-    return arrays.loop(height, reflect, xp.zeros((count, load, rows.shape[2], batch)))
-
-
-def variance_of(xp: Any, squares: Any, sizes: Any) -> Any:
-    """From the sums of the squares and of the sizes of loadings. It never underflows to zero."""
-    return xp.maximum(squares, xp.where(sizes > 0, np.finfo(squares.dtype).tiny, 0))
-
-
 @dataclass(frozen=True)
 class _Stage:
     pivots: int
@@ -111,10 +34,16 @@ class _Stage:
     passed: np.ndarray  # (fronts, height - pivots, width - pivots), in the store of rows
     fronts: np.ndarray
     lifts: np.ndarray  # (fronts, 1, width - pivots), among the columns of the parents
+    passed_starts: np.ndarray  # (fronts, height - pivots), where those rows begin
 
 
 def _blocks(starts: np.ndarray, height: int, width: int) -> np.ndarray:
     return starts[:, None, None] + np.arange(height * width).reshape(height, width)
+
+
+def _pivot_rows(normals: Any) -> Any:
+    """(fronts, rows, height, batch): one where a reflection took that row for its pivot."""
+    return (normals == normals.max(2, keepdims=True)).swapaxes(1, 2).astype(normals.dtype)
 
 
 class Staged:
@@ -134,6 +63,7 @@ class Staged:
         slots = np.empty_like(targets)
         slots[order] = offsets(counts[order])[:-1] - offsets(plan.loads)[targets[order]]
         own, passed = np.split(starts[targets] + slots * widths[targets], [len(rows.fronts)])
+        self.row_starts = own
         self.entries = np.repeat(own, np.diff(rows.starts)) + rows.places
 
         rounds = np.repeat(np.arange(len(plan.rounds) - 1), np.diff(plan.rounds))
@@ -144,25 +74,34 @@ class Staged:
             f = np.flatnonzero(labels == label)
             columns = tree.starts[f, None] + np.arange(width)
             lifts = tree.lifts[columns[:, None, pivots:]]
-            above = widths[tree.parents[f], None, None]
+            rest = passed[f, None] + np.arange(height - pivots) * widths[tree.parents[f], None]
             stage = _Stage(
                 pivots,
                 tree.columns[columns],
                 _blocks(starts[f], load, width),
                 _blocks(tree.factor_starts[f], height, width),
-                passed[f, None, None] + np.arange(height - pivots)[:, None] * above + lifts,
+                rest[:, :, None] + lifts,
                 f,
                 lifts,
+                rest,
             )
             self.stages.append(stage)
 
     def solve(
-        self, goal: Goal, fixed: Any, probes: Placed, probe_fixed: Any, varying: Any, given: Any
+        self,
+        goal: Goal,
+        events: np.ndarray,
+        fixed: Any,
+        probes: Placed,
+        probe_fixed: Any,
+        varying: Any,
+        given: Any,
     ) -> Any:
         """As the native kernel's ``solve``, but with the batch on the last axis."""
         xp = self.xp
         factors = self.plan.rows.factors
-        triangles, normals, value = self._factor(fixed[:, None] * varying[factors])
+        size, fixed = len(fixed), fixed[: len(factors), None]
+        triangles, normals, value = self._factor(fixed * varying[factors])
         if goal == Goal.LOG_INTEGRAL:
             return value[None]
         if goal == Goal.TRIANGLES:
@@ -172,12 +111,14 @@ class Staged:
         if goal == Goal.MOMENTS:
             values = probe_fixed[:, None] * varying[probes.factors]
             return xp.where(value > -np.inf, self._probe(triangles, probes, values), 0)
-        gradient = -given * self._products(triangles, normals)
+        gradient = -self._products(triangles, normals)
         if goal == Goal.FIXED_GRADIENT:
-            result = gradient * varying[factors]
+            result = xp.pad(gradient * varying[factors], ((0, size - len(fixed)), (0, 0)))
         else:
-            result = self.arrays.sum_at(len(varying), factors, gradient * fixed[:, None])
-        return xp.where((value > -np.inf) & (given != 0), result, 0)
+            result = self.arrays.sum_at(len(varying), factors, gradient * fixed)
+        if len(events):
+            result += self.arrays.sum_at(len(result), *self._scores(triangles, normals, events))
+        return xp.where((value > -np.inf) & (given != 0), given * result, 0)
 
     def _factor(self, values: Any) -> tuple[Any, list[Any], Any]:
         xp, put = self.xp, self.arrays.put
@@ -209,7 +150,7 @@ class Staged:
         return self.arrays.loop(stage.pivots, step, x)
 
     def _solve_block(self, stage: _Stage, triangles: Any, passed: Any) -> Any:
-        """The same for a unit vector at each pivot, and then for `passed` in the other columns."""
+        """The solutions for a unit vector at each pivot, and then for each row of `passed`."""
         (count, height, width, batch), p = passed.shape, stage.pivots
         x = self.xp.zeros((count, p + height, p + width, batch))
         x = self.arrays.put(x, (slice(None), np.arange(p), np.arange(p)), 1)
@@ -231,8 +172,56 @@ class Staged:
                 rows = triangles[stage.triangles]
             else:
                 rows = self._solve_block(stage, triangles, store[stage.passed])
-            store = self.arrays.put(store, stage.inputs, _reflect_back(self.arrays, own, rows))
+            rows = reflected(self.arrays, own, self._times(_pivot_rows(own), rows))
+            store = self.arrays.put(store, stage.inputs, rows)
         return store[self.entries]
+
+    def _times(self, a: Any, b: Any) -> Any:
+        return self.xp.einsum("fijb,fjkb->fikb", a, b)
+
+    def _scores(self, triangles: Any, normals: list[Any], events: np.ndarray) -> tuple[Any, Any]:
+        """The positions and values of ``E[r @ r.T] - I``, for the rows r of each event.
+
+        That matrix is zero for the pivots' rows of R, and -I for the rows that became zero. A
+        block's is Q times those times Q.T, which `store` holds as ``left @ right.T - diag(free)``.
+        Rows that the others barely inform become pivots, and their entries involve no difference.
+        """
+        xp, put, tree = self.xp, self.arrays.put, self.plan.fronts
+        widths, batch = np.diff(tree.starts), triangles.shape[1]
+        store = xp.zeros((self.size + 1, 6, batch))  # the last cell stays 0
+
+        def among(starts: np.ndarray, fronts: np.ndarray) -> Any:
+            places = np.arange(widths[fronts].max())
+            rows = store[
+                np.where(places < widths[fronts, None, None], starts[..., None] + places, -1)
+            ]
+            left, right = rows[..., :3, :], rows[..., 3:, :]
+            free = np.eye(starts.shape[1])[..., None] * (1 - right[..., 0, :].sum(2))[:, None]
+            return xp.einsum("fiwtb,fjwtb->fijb", left, right) - free
+
+        for stage, own in zip(self.stages[::-1], normals[::-1]):
+            p, height, tops = stage.pivots, own.shape[1], _pivot_rows(own)
+            if stage is self.stages[-1]:
+                known = triangles[stage.triangles] ** 2 - 1
+            else:
+                passed = among(stage.passed_starts, tree.parents[stage.fronts])
+                known = xp.pad(passed, ((0, 0), (p, 0), (p, 0), (0, 0)))
+            free, q = 1 - tops.sum(2, keepdims=True), reflected(self.arrays, own, tops)
+            y = reflected(self.arrays, own, tops, inverse=True)
+            y = (
+                self._times(tops, self._times(known, self._times(tops.swapaxes(1, 2), y)))
+                - free * y
+            )
+            at_tops, q = reflected(self.arrays, own, y), free * q
+            parts = [at_tops, tops, self._times(q, known) + q, tops, free * at_tops, q]
+            store = put(store, stage.inputs[..., :height], xp.stack(parts, 3))
+        positions, values = [], []
+        for size in np.unique(events[:, 1]):
+            first, _, position = events[events[:, 1] == size].T
+            starts = self.row_starts[first[:, None] + np.arange(size)]
+            values.append(among(starts, self.plan.rows.fronts[first]).reshape(-1, batch))
+            positions.append(_blocks(position, size, size).ravel())
+        return np.concatenate(positions), xp.concatenate(values)
 
     def _roots(self, triangles: Any) -> Any:
         """For each front, a root of its covariance: (independent noises, columns)."""

@@ -12,11 +12,11 @@ from typing import Any, ClassVar
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops import kalman_arrays
+from aeppl_sigma.backend.shapes import broadcast_shapes
 from aeppl_sigma.ops.batched import sum_to
-from aeppl_sigma.ops.gaussian_arrays import Arrays
-from aeppl_sigma.ops.kalman_arrays import Goal, StateSpace
+from aeppl_sigma.ops.kalman.reference import Goal, StateSpace, run_reference
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.linalg import NUMPY
 
 import aesara.tensor as at
 import numpy as np
@@ -30,7 +30,7 @@ Run = Callable[..., Sequence[Any]]
 
 
 class KalmanOp(KernelOp):
-    """What the Ops share. The shapes of their last axes must be static."""
+    """An Op on a batch of chains. The lengths of its inputs' last axes must be static."""
 
     __props__: tuple[str, ...] = ()
     source = "kalman.cpp"
@@ -39,10 +39,7 @@ class KalmanOp(KernelOp):
 
     def make_node(self, *inputs: Any) -> Apply:
         depth = inputs[0].ndim - 1
-        batch = []
-        for axis in range(depth):
-            sizes = {x.type.shape[axis] for x in inputs} - {1}
-            batch.append(max(sizes - {None}, default=None if sizes else 1))
+        batch = broadcast_shapes(x.type.shape[:depth] for x in inputs)
         shapes = self.shapes([x.type.shape[depth:] for x in inputs])
         return Apply(self, list(inputs), [placeholder((*batch, *shape)) for shape in shapes])
 
@@ -67,7 +64,7 @@ class KalmanOp(KernelOp):
         return function
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return self.form(partial(kalman_arrays.run, Arrays()), node)
+        return self.form(partial(run_reference, NUMPY), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         def run(goal: Goal, *values: Any) -> Any:
@@ -77,9 +74,9 @@ class KalmanOp(KernelOp):
         return self.form(run, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.kalman import jax_form
+        from aeppl_sigma.ops.jax.linalg import JAX
 
-        return jax_form(self, node)
+        return self.form(partial(run_reference, JAX), node)
 
 
 @lru_cache(maxsize=256)
@@ -109,6 +106,12 @@ class KalmanLikelihood(KalmanOp):
 
     def compute(self, run: Run, *values: Any) -> Sequence[Any]:
         return run(self.goal, *values, values[0][..., 0])
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.linalg import with_gradient
+
+        gradient = KalmanGradient().jax_form(node)
+        return with_gradient(super().jax_form(node), lambda *values: [*gradient(*values), None])
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True]] * _MODEL + [[False]]

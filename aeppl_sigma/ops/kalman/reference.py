@@ -10,7 +10,7 @@ neither singular noise nor a vague start is a special case.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from aeppl_sigma.ops.gaussian_arrays import Arrays, triangularize, variance_of
+from aeppl_sigma.ops.linalg import Arrays, transposed, triangularize, variance_of
 
 import numpy as np
 
@@ -69,10 +69,6 @@ def _times(x: Any, matrix: Any) -> Any:
     return (x[:, None] @ matrix)[:, 0]
 
 
-def _flipped(matrix: Any) -> Any:
-    return matrix.swapaxes(-2, -1)
-
-
 def _outer(x: Any, y: Any) -> Any:
     return x[:, :, None] * y[:, None]
 
@@ -88,15 +84,15 @@ class Filter:
         start, noise, data_noise = map(
             self._root, (model.start_covariance, model.noise, model.data_noise)
         )
-        start, noise = start @ _flipped(model.start_loading), noise @ _flipped(model.loading)
+        start, noise = start @ transposed(model.start_loading), noise @ transposed(model.loading)
         zeros, identity = xp.zeros((count, k, 2 * d)), xp.broadcast_to(xp.eye(d), (count, d, d))
 
         def advance(t: Any, state: Any) -> Any:
             total, mean, root, steps = state
             seen = self._at(mask, t)
             transition, design = (
-                _flipped(self._at(model.transition, t - 1)),
-                _flipped(self._at(model.design, t)),
+                transposed(self._at(model.transition, t - 1)),
+                transposed(self._at(model.design, t)),
             )
             predicted = _times(mean, transition) + self._at(model.drift, t - 1)
             predicted = xp.where(t > 0, predicted, model.start_mean)
@@ -147,13 +143,13 @@ class Filter:
         """``root.T @ root`` is the covariance; NaN unless that is positive semi-definite."""
         xp = self.xp
         sd = xp.sqrt(xp.diagonal(covariance, 0, -2, -1))[..., None, :]
-        scaled = (covariance + _flipped(covariance)) / 2
-        scaled = xp.where(scaled == 0, 0, scaled / sd / _flipped(sd))
+        scaled = (covariance + transposed(covariance)) / 2
+        scaled = xp.where(scaled == 0, 0, scaled / sd / transposed(sd))
         finite = xp.isfinite(scaled).all((-2, -1), keepdims=True)
         values, vectors = xp.linalg.eigh(xp.where(finite, scaled, 0))
         lengths = xp.sqrt(xp.where(values > 1e-15 * sd.shape[-1], values, 0))
         valid = finite & (values[..., :1, None] > -1e-6)
-        return xp.where(valid, lengths[..., None] * _flipped(vectors) * sd, np.nan)
+        return xp.where(valid, lengths[..., None] * transposed(vectors) * sd, np.nan)
 
     def _coordinates(self, noise: Any) -> Any:
         """Each step's u, given all data, for this noise."""
@@ -175,7 +171,7 @@ class Filter:
     def moments(self, probes: Any, smoothed: bool) -> list[Any]:
         """The means and variances of ``probes[t] @ x[t]``."""
         xp, steps = self.xp, self.steps
-        loadings, means, d = steps.root @ _flipped(probes), steps.mean, steps.root.shape[-1]
+        loadings, means, d = steps.root @ transposed(probes), steps.mean, steps.root.shape[-1]
 
         def back(i: Any, roots: Any) -> Any:
             t = self.length - 1 - i
@@ -190,23 +186,25 @@ class Filter:
         return [(probes @ means[..., None])[..., 0], variances]
 
     def gradient(self) -> StateSpace:
-        """Of the log likelihood, through its slope and curvature in each state, last to first."""
+        """The gradient of the log likelihood, from a backward pass through the states."""
         xp, model, steps = self.xp, self.model, self.steps
-        covariances = _flipped(steps.root) @ steps.root
+        covariances = transposed(steps.root) @ steps.root
 
         def back(i: Any, state: Any) -> Any:
-            slope, after, totals, _ = state
+            adjoint, after, totals, _ = state
             t = self.length - 1 - i
             whiten, design = steps.whiten[t], self._at(model.design, t)
             transition, earlier = self._at(model.transition, t - 1), xp.maximum(t - 1, 0)
-            gain, white = whiten @ steps.gain[t], _flipped(whiten) @ design
-            score = _times(steps.innovation[t], _flipped(whiten)) - _times(slope, _flipped(gain))
-            pull = slope + _times(score, design)
-            keep = xp.eye(slope.shape[-1]) - _flipped(gain) @ design
-            curvature = _flipped(keep) @ after @ keep + _flipped(white) @ white
-            state_now = steps.mean[t] + _times(slope, covariances[t])
-            slope = _times(pull, transition)
-            state_before = steps.mean[earlier] + _times(slope, covariances[earlier])
+            gain, white = whiten @ steps.gain[t], transposed(whiten) @ design
+            score = _times(steps.innovation[t], transposed(whiten)) - _times(
+                adjoint, transposed(gain)
+            )
+            pull = adjoint + _times(score, design)
+            keep = xp.eye(adjoint.shape[-1]) - transposed(gain) @ design
+            curvature = transposed(keep) @ after @ keep + transposed(white) @ white
+            state_now = steps.mean[t] + _times(adjoint, covariances[t])
+            adjoint = _times(pull, transition)
+            state_before = steps.mean[earlier] + _times(adjoint, covariances[earlier])
             of_noise = (_outer(pull, pull) - curvature) / 2
             of_step = [
                 _outer(pull, state_before) - curvature @ transition @ covariances[earlier],
@@ -216,7 +214,11 @@ class Filter:
             of_data = [
                 _outer(score, state_now) - gain + gain @ after @ covariances[t],
                 -score,
-                (_outer(score, score) - whiten @ _flipped(whiten) - gain @ after @ _flipped(gain))
+                (
+                    _outer(score, score)
+                    - whiten @ transposed(whiten)
+                    - gain @ after @ transposed(gain)
+                )
                 / 2,
             ]
             changes = [*((t - 1, x * (t > 0)) for x in of_step), *((t, x) for x in of_data)]
@@ -224,7 +226,12 @@ class Filter:
                 self.arrays.put(total, self._index(total, when), self._at(total, when) + change)
                 for total, (when, change) in zip(totals, changes)
             ]
-            return slope, _flipped(transition) @ curvature @ transition, totals, (pull, of_noise)
+            return (
+                adjoint,
+                transposed(transition) @ curvature @ transition,
+                totals,
+                (pull, of_noise),
+            )
 
         zeros = [xp.zeros(x.shape) for x in model[:-2]]
         *_, totals, start = self.arrays.loop(
@@ -234,12 +241,12 @@ class Filter:
         of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
         loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
         return StateSpace._make([*start, *totals, *loadings])._replace(
-            start_covariance=_flipped(model.start_loading) @ of_start,
-            noise=_flipped(model.loading) @ of_noise,
+            start_covariance=transposed(model.start_loading) @ of_start,
+            noise=transposed(model.loading) @ of_noise,
         )
 
 
-def run(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
+def run_reference(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
     """As the native kernel's ``run``, for the model's arrays, the mask, and what the goal needs."""
     xp, depth = arrays.xp, values[0].ndim - 1
     batch = np.broadcast_shapes(*(x.shape[:depth] for x in values))

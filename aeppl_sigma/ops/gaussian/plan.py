@@ -224,6 +224,8 @@ class Compression:
         Triangularises those rows, whose fixed values are ``fixed[entries]``.
     rows, kept, results
         The new rows. Their fixed values are ``fixed[kept]`` and then ``triangles[results]``.
+    numbers
+        For each old row its new number, or -1 if it was triangularised.
     """
 
     plan: Plan
@@ -231,6 +233,7 @@ class Compression:
     rows: Rows
     kept: np.ndarray
     results: np.ndarray
+    numbers: np.ndarray
 
 
 def compression(rows: Rows) -> Compression | None:
@@ -263,4 +266,6 @@ def compression(rows: Rows) -> Compression | None:
     # Fill, as among crossed groups of one factor, can outweigh the rows that were saved.
     if len(new.columns) > 4 * len(rows.columns):
         return None
-    return Compression(plan, entries, new, kept, results)
+    return Compression(
+        plan, entries, new, kept, results, np.where(is_tall, -1, np.cumsum(~is_tall) - 1)
+    )

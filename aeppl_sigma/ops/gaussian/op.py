@@ -12,32 +12,45 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.gaussian_arrays import Arrays, Goal, Staged
-from aeppl_sigma.ops.gaussian_plan import Compression, Placed, Plan, Rows, compression
-from aeppl_sigma.ops.gaussian_scales import Scales
+from aeppl_sigma.ops.gaussian.plan import Compression, Placed, Plan, Rows, compression
+from aeppl_sigma.ops.gaussian.reference import Goal, Staged
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.linalg import NUMPY, Arrays
 
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply
 
-Solve = Callable[[Goal, Plan, Any, Placed, Any, Any, Any], Any]
-"""(goal, plan, fixed, probes, their fixed, varying, given) to a matrix, with the batch first."""
+Solve = Callable[..., Any]
+"""(plan, goal, events, fixed, probes, their fixed, varying, given) to a matrix, batch first."""
 
 _CHUNK_CELLS = 1 << 21
-_NUMPY = Arrays()
+_JAX_CHUNK_CELLS = 1 << 24
+_NO_EVENTS = np.zeros((0, 3), np.int64)
 
 
 class System:
-    """Rows, and the plans that were made for them."""
+    """Rows, and the plans that were made for them.
 
-    def __init__(self, rows: Rows, scales: Scales | None = None) -> None:
-        self.rows, self.scales = rows, scales
+    The derivative in a small noise, if taken through the rows' weights, is a difference of nearly
+    equal numbers. *Events* give it directly. An event is (first row, number of rows, position),
+    for consecutive rows r with the same columns. At that position of `fixed`, or of `varying`,
+    starts a square block that no entry reads, and whose gradient is ``E[r @ r.T] - I``. For one
+    row, that is the derivative of its normalised density in its log sd. Events are in row order.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        fixed_events: np.ndarray = _NO_EVENTS,
+        varying_events: np.ndarray = _NO_EVENTS,
+    ) -> None:
+        self.rows, self.fixed_events, self.varying_events = rows, fixed_events, varying_events
         self._plans: dict[Rows | None, tuple[Plan, Placed]] = {}
         self._latest: tuple[np.ndarray, np.ndarray] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.rows, self.scales)
+        return type(self), (self.rows, self.fixed_events, self.varying_events)
 
     @cached_property
     def _compression(self) -> Compression | None:
@@ -46,6 +59,14 @@ class System:
     @cached_property
     def _uncompressed(self) -> Plan:
         return Plan(self.rows)
+
+    @cached_property
+    def _planned_events(self) -> np.ndarray | None:
+        """The varying events among the compressed rows. None if compression took any of them."""
+        events = self.varying_events.copy()
+        if self._compression:
+            events[:, 0] = self._compression.numbers[events[:, 0]]
+        return events if np.all(events[:, 0] >= 0) else None
 
     def plan(self, probes: Rows | None = None) -> tuple[Plan, Placed]:
         """A plan, and the place in it of `probes`, or by default of its own rows."""
@@ -67,7 +88,9 @@ class System:
         if xp is np and latest is not None and np.array_equal(latest[0], fixed):
             return latest[1]
         own, one = fixed[short.entries], xp.ones((1, 1))
-        triangles = solve(Goal.TRIANGLES, short.plan, own, short.plan.rows, own, one, one)
+        triangles = solve(
+            short.plan, Goal.TRIANGLES, _NO_EVENTS, own, short.plan.rows, own, one, one
+        )
         result = xp.concatenate([fixed[short.kept], triangles[0, short.results]])
         if xp is np:
             self._latest = fixed.copy(), result
@@ -85,42 +108,30 @@ class System:
         probe_fixed: Any = None,
     ) -> Any:
         """`goal` for each row of the matrix `varying`, through any form of the kernel."""
-        scales, undivided = self.scales, varying
-        if scales and goal != Goal.VARYING_GRADIENT:
-            varying = scales.divided(varying)
-        if goal == Goal.FIXED_GRADIENT and self._compression:
-            plan = self._uncompressed
-            return solve(goal, plan, fixed, plan.rows, fixed, varying, given)
+        events = self._planned_events if goal == Goal.VARYING_GRADIENT else _NO_EVENTS
+        if goal == Goal.FIXED_GRADIENT or events is None:
+            plan = self._uncompressed if self._compression else self.plan()[0]
+            events = self.varying_events if events is None else self.fixed_events
+            return solve(plan, goal, events, fixed, plan.rows, fixed, varying, given)
         fixed, (plan, placed) = self._compressed(solve, arrays, fixed), self.plan(probes)
         probe_fixed = fixed if probes is None else probe_fixed
         given = varying[:, :1] if given is None else given
-        run = partial(solve, goal, plan, fixed, placed, probe_fixed)
-        if scales and goal == Goal.VARYING_GRADIENT:
-            return scales.gradient(arrays, run, varying, given)
-        if scales and goal == Goal.LOG_INTEGRAL:
-            logs = arrays.xp.log(undivided.take(scales.sds, 1)) @ scales.counts
-            return run(varying, given) - logs[:, None]
-        return run(varying, given)
+        return solve(plan, goal, events, fixed, placed, probe_fixed, varying, given)
 
 
-def _native_solve(kernel: ModuleType, goal: Goal, plan: Plan, *arguments: Any) -> np.ndarray:
-    return kernel.solve(goal, plan.cost, plan.fronts, plan.rows, *arguments)
+def _native_solve(kernel: ModuleType, plan: Plan, *arguments: Any) -> np.ndarray:
+    return kernel.solve(plan.cost, plan.fronts, plan.rows, *arguments)
 
 
-def _numpy_solver() -> Solve:
-    staged = cache(lambda plan: Staged(plan, _NUMPY))
+def _reference_solver(arrays: Arrays, cells: int) -> Solve:
+    """The kernel in whole-array operations, on so many systems at once as fit into `cells`."""
+    staged = cache(partial(Staged, arrays=arrays))
 
-    def solve(
-        goal: Goal, plan: Plan, fixed: Any, probes: Placed, own: Any, varying: Any, given: Any
-    ) -> np.ndarray:
-        run = partial(staged(plan).solve, goal, fixed.astype(float), probes, own.astype(float))
-        step = 1 + _CHUNK_CELLS // (staged(plan).size + len(own))
-        parts = []
-        for start in range(0, max(len(given), 1), step):
-            these = slice(start, start + step)
-            part = run((varying if len(varying) == 1 else varying[these]).T, given[these].T).T
-            parts.append(part.sum(0, keepdims=True) if goal == Goal.FIXED_GRADIENT else part)
-        return np.concatenate(parts)
+    def solve(plan: Plan, goal: Goal, events: Any, fixed: Any, probes: Placed, *values: Any) -> Any:
+        fixed, own, varying, given = (arrays.xp.asarray(x, float) for x in (fixed, *values))
+        run = partial(staged(plan).solve, goal, events, fixed, probes, own)
+        chunk = 1 + cells // (staged(plan).size + len(own))
+        return arrays.map_columns(run, varying.T, given.T, chunk, goal == Goal.FIXED_GRADIENT).T
 
     return solve
 
@@ -143,20 +154,20 @@ class GaussianOp(KernelOp):
         """The result, for any form of the kernel and its `arrays`."""
         raise NotImplementedError
 
-    def _form(self, solve: Solve, node: Apply) -> NodeFunction:
+    def _form(self, node: Apply, solve: Solve, arrays: Arrays = NUMPY) -> NodeFunction:
         dtype = node.outputs[0].dtype
-        return lambda *values: np.asarray(self.compute(solve, _NUMPY, *values), dtype)
+        return lambda *values: arrays.xp.asarray(self.compute(solve, arrays, *values), dtype)
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return self._form(_numpy_solver(), node)
+        return self._form(node, _reference_solver(NUMPY, _CHUNK_CELLS))
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        return self._form(partial(_native_solve, kernel), node)
+        return self._form(node, partial(_native_solve, kernel))
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.gaussian import jax_form
+        from aeppl_sigma.ops.jax.linalg import JAX
 
-        return jax_form(self, node)
+        return self._form(node, _reference_solver(JAX, _JAX_CHUNK_CELLS), JAX)
 
     def _apply(self, inputs: Sequence[Any], shape: Sequence[int | None]) -> Apply:
         return Apply(self, list(inputs), [placeholder(shape, float_dtype())])
@@ -184,6 +195,12 @@ class LogIntegral(GaussianOp):
         """An Op for each input, so that the costly gradient of `fixed` can be left out."""
         goals = Goal.FIXED_GRADIENT, Goal.VARYING_GRADIENT
         return [LogIntegralGradient(self.system, goal) for goal in goals]
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.jax.linalg import with_gradient
+
+        forms = [op.jax_form(node) for op in self.gradients()]
+        return with_gradient(super().jax_form(node), lambda *values: [f(*values) for f in forms])
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
         return [op(*inputs, at.cast(gradients[0], float_dtype())) for op in self.gradients()]
