@@ -269,8 +269,16 @@ class Conditional(ABC):
         """As `moments`, but at each step of a chain given the data up to that step."""
         return None
 
-    def check_rounding(self, values: Sequence[Any], lookup: Sequence[TensorVariable] = ()) -> None:
-        """Raise if at these inputs rounding decides the evidence, or else the moments `lookup`."""
+    def check_rounding(
+        self,
+        values: Sequence[Any],
+        lookup: Sequence[TensorVariable] = (),
+        latents: Mapping[Variable, Any] | None = None,
+    ) -> None:
+        """Raise if at these inputs rounding decides the evidence, or else the moments `lookup`.
+
+        Remaining latents have the values in `latents`, or else typical ones of their priors.
+        """
         return None
 
     @abstractmethod

@@ -2,15 +2,10 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
 from typing import Any
-
-from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
 import scipy.linalg
-from aesara.graph.basic import Apply
 
 
 class Arrays:
@@ -80,24 +75,6 @@ class Arrays:
 
 
 NUMPY = Arrays()
-
-
-class ArrayOp(KernelOp):
-    """An Op whose NumPy and JAX forms are one method, `compute`."""
-
-    __props__: tuple[str, ...] = ()
-
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
-        """The output, or the list of outputs, for these values of the inputs."""
-        raise NotImplementedError
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(self.compute, NUMPY)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.linalg import JAX
-
-        return partial(self.compute, JAX)
 
 
 def transposed(matrices: Any) -> Any:

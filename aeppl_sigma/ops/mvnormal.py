@@ -2,10 +2,13 @@
 
 import contextlib
 import math
+from functools import partial
 from typing import Any
 
+from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.batched import BatchedOp, sum_to
-from aeppl_sigma.ops.linalg import ArrayOp, Arrays, transposed
+from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.linalg import NUMPY, Arrays, transposed
 
 import numpy as np
 from aesara.gradient import DisconnectedType
@@ -44,7 +47,25 @@ def _whiten(arrays: Arrays, residual: Any, cov: Any, mask: Any) -> tuple[Any, ..
     return usable & finite.all(axis=-1), inverse, white, mask
 
 
-class IsCovariance(BatchedOp, ArrayOp):
+class _ArrayOp(KernelOp):
+    """An Op whose NumPy and JAX forms are one method, `compute`."""
+
+    __props__: tuple[str, ...] = ()
+
+    def compute(self, arrays: Arrays, *values: Any) -> Any:
+        """The output, or the list of outputs, for these values of the inputs."""
+        raise NotImplementedError
+
+    def numpy_form(self, node: Apply) -> NodeFunction:
+        return partial(self.compute, NUMPY)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.linalg_jax import JAX
+
+        return partial(self.compute, JAX)
+
+
+class IsCovariance(BatchedOp, _ArrayOp):
     """Whether each matrix is symmetric and positive definite, or semi-definite if `singular`."""
 
     __props__ = ("singular",)
@@ -67,7 +88,7 @@ class IsCovariance(BatchedOp, ArrayOp):
         return _factor(arrays, cov, identity)[0]
 
 
-class MvNormalLogDensity(BatchedOp, ArrayOp):
+class MvNormalLogDensity(BatchedOp, _ArrayOp):
     """log N(residual; 0, cov) of the entries where `mask` is true; ``-inf`` if `cov` is invalid."""
 
     core_ndims = (1, 2, 1)
@@ -88,7 +109,7 @@ class MvNormalLogDensity(BatchedOp, ArrayOp):
         return [*MvNormalGradient()(*inputs, weights[0]), DisconnectedType()()]
 
 
-class MvNormalGradient(ArrayOp):
+class MvNormalGradient(_ArrayOp):
     """The gradients of the weighted sum of the log densities in the residual and the covariance."""
 
     def make_node(self, residual: Any, cov: Any, mask: Any, weights: Any) -> Apply:
@@ -122,7 +143,7 @@ class MvNormalGradient(ArrayOp):
 mvnormal_log_density = MvNormalLogDensity()
 
 
-class _LikeFirstInput(ArrayOp):
+class _LikeFirstInput(_ArrayOp):
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, list(inputs), [inputs[0].type()])
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.shapes import Shape, compact, reshaped, shuffled, with_ndim
 from aeppl_sigma.model.closed_forms import tensors as tn
-from aeppl_sigma.model.closed_forms.tensors import Shape, Tensor
-from aeppl_sigma.model.indexing import compact, rearranged
+from aeppl_sigma.model.closed_forms.tensors import Tensor
 
 import aesara.tensor as at
 import numpy as np
@@ -69,7 +69,7 @@ class Affine:
         return math.prod(self.shape) * self.terms
 
     def linear(self) -> "Affine":
-        """Without the offset."""
+        """The sum of the pieces alone, with a zero offset."""
         return Affine(self.shape, self.pieces, tn.filled(0, self.ndim))
 
     def shuffled(self, order: Sequence[int | str]) -> "Affine":
@@ -78,10 +78,9 @@ class Affine:
         return Affine(
             tuple(1 if isinstance(axis, str) else self.shape[axis] for axis in order),
             tuple(
-                Piece(rearranged(p.columns, longer), tn.shuffled(p.weights, longer))
-                for p in self.pieces
+                Piece(shuffled(p.columns, longer), shuffled(p.weights, longer)) for p in self.pieces
             ),
-            tn.shuffled(self.offset, order),
+            shuffled(self.offset, order),
         )
 
     def with_axis(self, position: int) -> "Affine":
@@ -96,8 +95,8 @@ class Affine:
     def mapped(self, function: Callable[[Tensor, Tensor], Tensor], other: Tensor) -> "Affine":
         """``function(self, other)``, for an elementwise function that is linear in the first."""
         x = self.broadcast(np.broadcast_shapes(self.shape, tn.shape_of(other)))
-        other = tn.with_ndim(other, x.ndim)
-        longer = tn.shuffled(other, [*range(x.ndim), "x"])
+        other = with_ndim(other, x.ndim)
+        longer = shuffled(other, [*range(x.ndim), "x"])
         pieces = tuple(Piece(p.columns, function(p.weights, longer)) for p in x.pieces)
         offset = x.offset if tn.is_all(x.offset, 0) else function(x.offset, other)
         return Affine(x.shape, pieces, offset)
@@ -167,7 +166,7 @@ class Affine:
             outer = tn.shape_of(weights)[:last]
             if tn.shape_of(weights)[last:] != (1, 1):
                 weights = tn.stretched(weights, (*outer, length, piece.terms))
-            weights = tn.reshaped(weights, (*outer, math.prod(tn.shape_of(weights)[last:])))
+            weights = reshaped(weights, (*outer, math.prod(tn.shape_of(weights)[last:])))
             pieces.append(Piece(columns.reshape(*columns.shape[:last], -1), weights))
         return Affine(x.shape[:-1], _collected(pieces), _total(x.offset, last, length))
 
@@ -175,14 +174,14 @@ class Affine:
         """``self @ matrix``, over our last axis."""
         last, (length, width) = self.ndim - 1, tn.shape_of(matrix)
         shape = (*self.shape[:-1], width)
-        shared = [p for p in self.pieces if p.columns.shape[last] == 1]
-        rest = tuple(piece for piece in self.pieces if piece not in shared)
+        common = [p for p in self.pieces if p.columns.shape[last] == 1]
+        rest = tuple(piece for piece in self.pieces if piece not in common)
         others = Affine(self.shape, rest, self.linear().offset)
         spread = (others.with_axis(self.ndim) * matrix).summed(last)
         swap = [*range(last), last + 1, last]
         pieces = [
-            Piece(p.columns, tn.shuffled(_times_matrix(tn.shuffled(p.weights, swap), matrix), swap))
-            for p in shared
+            Piece(p.columns, shuffled(_times_matrix(shuffled(p.weights, swap), matrix), swap))
+            for p in common
         ]
         offset = self.offset if tn.is_all(self.offset, 0) else _times_matrix(self.offset, matrix)
         offset = tn.filled(0, self.ndim) if tn.is_all(offset, 0) else offset
@@ -269,14 +268,14 @@ def _total(x: Tensor, axis: int, length: int) -> Tensor:
     """The sum over an axis of this `length`, along which `x` may broadcast."""
     repeats = length if tn.shape_of(x)[axis] == 1 else 1
     x = tn.times(tn.summed(x, [axis]), tn.filled(repeats, x.ndim))
-    return tn.shuffled(x, [other for other in range(x.ndim) if other != axis])
+    return shuffled(x, [other for other in range(x.ndim) if other != axis])
 
 
 def _times_matrix(x: Tensor, matrix: Tensor) -> Tensor:
     outer, (length, width) = tn.shape_of(x)[:-1], tn.shape_of(matrix)
-    rows = tn.reshaped(tn.stretched(x, (*outer, length)), (math.prod(outer), length))
+    rows = reshaped(tn.stretched(x, (*outer, length)), (math.prod(outer), length))
     product = tn.made(at.dot(rows, matrix), [rows, matrix], (math.prod(outer), width))
-    return tn.reshaped(product, (*outer, width))
+    return reshaped(product, (*outer, width))
 
 
 def _without_unused_terms(columns: np.ndarray, terms: int) -> np.ndarray | None:

@@ -1,33 +1,25 @@
 """The step from a model to one without the latents that have a closed form."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from aeppl_sigma.backend import graphs
-from aeppl_sigma.model.closed_forms.chain_form import chain_form
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms.conjugate import conjugate
 from aeppl_sigma.model.closed_forms.constraints import rank_checks
-from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional, traced
-from aeppl_sigma.model.closed_forms.kalman import KalmanConditional
+from aeppl_sigma.model.closed_forms.kalman import kalman_conditional
 from aeppl_sigma.model.closed_forms.local import local_gaussian
 from aeppl_sigma.model.closed_forms.selection import gaussian_parts, is_gaussian
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of, union
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.closed_forms.timeline import NotAChain
-from aeppl_sigma.model.closed_forms.tracing import NotAffine, Tracer
+from aeppl_sigma.model.closed_forms.tracing import NotAffine
 from aeppl_sigma.model.ir import Conditional, Model, Site, Term
 from aeppl_sigma.model.laws import Check, Noiseless
 from aeppl_sigma.model.recurrence import as_sites
 
 import numpy as np
 from aesara.graph.basic import Variable
-
-# A step with more states or data than this is mostly zeros, which sparse elimination skips.
-_MAX_STEP = 64
-# The same for independent noise that data read at fixed lags.
-_MAX_WINDOW = 16
 
 
 def collapse(
@@ -52,17 +44,6 @@ def collapse(
         step.gaussian_parts()
     step.single_latents()
     return step.result(), step.conditionals
-
-
-def _gaussian(tracer: Tracer, equations: Sequence[Equation]) -> GaussianConditional:
-    form = chain_form(tracer, equations)
-    limit = _MAX_STEP if any(e.site.time_axis == 0 for e in equations) else _MAX_WINDOW
-    is_small = form is not None and max(form.layout.d, form.layout.k) <= limit
-    is_singular = any(e.is_singular and not e.is_constraint for e in equations)
-    if form is not None and (is_small or is_singular):
-        with suppress(NotAChain):
-            return KalmanConditional(tracer, equations, form)
-    return GaussianConditional(tracer, equations)
 
 
 class _Collapse:
@@ -91,14 +72,16 @@ class _Collapse:
             structure, candidates & ~self._held, lambda site: bool(local_gaussian(structure, site))
         ):
             try:
-                conditional = _gaussian(*traced(structure, part))
+                tracer, equations = traced(structure, part)
+                chain = kalman_conditional(tracer, equations)
+                conditional = chain or GaussianConditional(tracer, equations)
                 term = conditional.log_term()
             except NotAffine:
                 continue
             self._record(conditional, part.sites, [term])
             self.gone |= part.unknown
-            self._ranks += rank_checks(conditional.tracer, conditional.equations)
-            if isinstance(conditional, KalmanConditional):
+            self._ranks += rank_checks(tracer, equations)
+            if chain:
                 self._singular.update(site.name for site in part.sites)
 
     def single_latents(self) -> None:
@@ -125,11 +108,28 @@ class _Collapse:
         sites = [site for site in self.model.sites if site not in self._absorbed]
         for site in sites:
             if site.observed and isinstance(site.law, Noiseless):
-                raise Noiseless.refusal(f"The observed {site.name!r}")
+                raise self._no_density(site)
         if not self._absorbed:
             return self.model
         checks = self._checks() + self._ranks
         return replace(self.model, sites=sites, terms=self._terms, checks=checks)
+
+    def _no_density(self, observed: Site) -> ModelError:
+        """The error for an observed function whose normal latents did not go."""
+        structure = self.structure
+        cause = "they are tied to many other latents, read by a potential, or left out of `over`"
+        parents = structure.sites_in(structure.reads(*observed.law.params))
+        for latent in filter(is_gaussian, parents):
+            for child in structure.children(latent):
+                if not is_gaussian(child) and child.law.family != "lognormal":
+                    cause = f"the {child.law.family} variable {child.name!r} reads {latent.name!r}"
+                elif structure.reads(child.law.params[1]) & structure.bit[latent.latent]:
+                    cause = f"the scale of {child.name!r} reads {latent.name!r}"
+        return ModelError(
+            f"The observed {observed.name!r} combines several draws, so it has a density only once "
+            f"its normal latents are integrated out in closed form. They cannot be, because "
+            f"{cause}. Add noise to it."
+        )
 
     def _checks(self) -> list[tuple[str, Check]]:
         """The model's, with a valid value for each latent that went: inputs can still fail them."""

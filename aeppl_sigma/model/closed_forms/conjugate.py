@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, leaves, sum_of_others
+from aeppl_sigma.backend.shapes import Shape, with_ndim, with_shape
 from aeppl_sigma.messages.message import Message, message_of
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.links import Link, keeps_plates_apart, scattered
@@ -87,7 +88,7 @@ class _Child:
             # Known states are counted without a row of indicators for each.
             events, size = _of_events(link), link.shape[-1]
             states = at.cast(at.clip(self.value, 0, size - 1), "int64")
-            positions = tn.sized(states + events.entries, events.entries.shape)
+            positions = with_shape(states + events.entries, events.entries.shape)
             ones = events.masked(tn.filled(1, 0))
             return [scattered(tn.flat(ones), tn.flat(positions), link.shape)]
         parts = self.law.likelihood(self.value)
@@ -126,8 +127,8 @@ def conjugate(structure: Structure, site: Site) -> Conjugate | None:
     children = [_child(structure, site, child, link) for child, link in links]
     shape = structure.shape(site.latent)
 
-    def full(x: Tensor, shape: tn.Shape = shape) -> Tensor:
-        return tn.stretched(tn.with_ndim(_sized(x, shape), len(shape)), shape)
+    def full(x: Tensor, shape: Shape = shape) -> Tensor:
+        return tn.stretched(with_ndim(_sized(x, shape), len(shape)), shape)
 
     def total(likelihoods: Sequence[list[Tensor]]) -> list[Tensor]:
         zeros = [tn.filled(0, len(shape))] * len(prior.statistic_ndims)
@@ -190,7 +191,7 @@ def _of_events(link: Link) -> Link:
     return Link(link.entries[..., 0], link.shape, None if link.mask is None else link.mask[..., 0])
 
 
-def _sized(x: Any, shape: tn.Shape) -> Tensor:
+def _sized(x: Any, shape: Shape) -> Tensor:
     """`x`, which broadcasts to `shape`, with its static shape; a constant if its leaves are."""
     x = as_float(x)
     sizes = [

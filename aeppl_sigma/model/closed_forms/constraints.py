@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.shapes import with_shape
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.links import scattered
@@ -48,7 +49,7 @@ def regularized(
         if equation.is_constraint:
             gains.append(_least_positive(gain))
     share = at.minimum(reduce(at.minimum, gains) * _OF_FINEST, _OF_INDEPENDENT / condition)
-    least = StopGradient()(tn.sized(reduce(at.minimum, sds) * share, ()))
+    least = StopGradient()(with_shape(reduce(at.minimum, sds) * share, ()))
     return [e.regularized(least) if e in singular else e for e in equations]
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import reshaped, shuffled, with_ndim
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
 from aeppl_sigma.model.closed_forms.tensors import Tensor
@@ -37,7 +38,7 @@ class Equation:
         """The equation of a normal, mvnormal or lognormal site."""
         value = tracer(site.value)
         mean, noise = site.law.params
-        noise = tn.with_ndim(tracer.structure.sized(noise), value.ndim + site.law.event_ndim)
+        noise = with_ndim(tracer.structure.sized(noise), value.ndim + site.law.event_ndim)
         mask = np.broadcast_to(True if site.mask is None else site.mask, value.shape)
         log_jacobian = None
         if site.law.family == "lognormal":
@@ -57,7 +58,7 @@ class Equation:
 
     @property
     def is_constraint(self) -> bool:
-        """Whether it stands for the latter."""
+        """Whether it stands for an observed function of latents."""
         return self.is_noiseless and self.site.observed
 
     @property
@@ -84,7 +85,7 @@ class Equation:
             positions = tn.numbers(outer)[..., None] * size**2 + np.arange(size) * (size + 1)
             logs = tn.entrywise(at.log, tn.at_positions(root, positions))
             if tn.size_of(root) == size**2:
-                white = residual.dot(tn.shuffled(tn.reshaped(root, (size, size)), [1, 0]))
+                white = residual.dot(shuffled(reshaped(root, (size, size)), [1, 0]))
             else:
                 white = (residual.with_axis(residual.ndim - 1) * root).summed(residual.ndim)
         else:
@@ -100,14 +101,14 @@ class Equation:
         return at.sqrt(self.noise * np.eye(self.value.shape[-1], dtype=self.noise.dtype))
 
     def scaled(self, factor: float) -> "Equation":
-        """With `noise` times `factor`."""
+        """The equation with `noise` times `factor`."""
         return replace(self, noise=tn.times(self.noise, tn.filled(factor, self.noise.ndim)))
 
     def regularized(self, least: Tensor) -> "Equation":
-        """With noise of sd `least` where there is none, and a like share within a covariance."""
+        """The equation with no sd below `least`, and with a ridge on a covariance."""
         if not self.is_vector:
             return replace(self, noise=tn.entrywise(at.maximum, self.noise, least))
-        identity = tn.with_ndim(as_float(np.eye(self.value.shape[-1])), self.noise.ndim)
+        identity = with_ndim(as_float(np.eye(self.value.shape[-1])), self.noise.ndim)
         ridge = 8 * self.value.shape[-1] * np.finfo(self.noise.dtype).eps
         raised = tn.entrywise(
             lambda c, i, s: c + i * (c * ridge + s**2), self.noise, identity, least

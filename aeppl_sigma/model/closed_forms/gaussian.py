@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+from aeppl_sigma.backend.shapes import reshaped
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
@@ -88,7 +89,7 @@ class GaussianConditional(NormalConditional):
     def _log_density(self) -> list[Tensor]:
         terms = [*self._log_terms(), *self.tracer.log_jacobian]
         terms += [e.log_jacobian for e in self.equations if e.log_jacobian is not None]
-        total = tn.reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
+        total = reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
         return [at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))]
 
     def _log_terms(self) -> list[Tensor]:

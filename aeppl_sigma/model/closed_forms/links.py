@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.shapes import Shape, compact, reshaped, with_ndim
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.structure import Structure, expressions_of
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.indexing import compact
 from aeppl_sigma.model.ir import Site
 
 import aesara.tensor as at
@@ -21,7 +21,7 @@ class Link:
     """Each element of a child reads the flat position `entries` of a latent of `shape`."""
 
     entries: np.ndarray
-    shape: tn.Shape
+    shape: Shape
     mask: np.ndarray | None = None
 
     @cached_property
@@ -34,13 +34,13 @@ class Link:
         return [axis for axis, size in enumerate(stored.shape) if size == 1]
 
     @property
-    def is_shared(self) -> bool:
+    def is_repeated(self) -> bool:
         """Whether some entry is read by several elements."""
         return bool(np.bincount(self.entries.ravel()).max(initial=0) > 1)
 
     def masked(self, x: Tensor) -> Tensor:
         """`x` in the child's shape, with zeros in the gaps."""
-        x = tn.stretched(tn.with_ndim(x, self.entries.ndim), self.entries.shape)
+        x = tn.stretched(with_ndim(x, self.entries.ndim), self.entries.shape)
         return (
             x
             if self.mask is None
@@ -51,36 +51,36 @@ class Link:
         """For each entry of the latent, the sum of `x` over the elements that read it."""
         x = self.masked(x)
         if self._axes is not None:
-            return tn.reshaped(tn.summed(x, self._axes), self.shape)
+            return reshaped(tn.summed(x, self._axes), self.shape)
         return scattered(tn.flat(x), constant(self.entries.ravel()), self.shape)
 
     def spread(self, x: Tensor) -> Tensor:
         """`x`, which broadcasts to the latent's shape, as the child reads it."""
-        x = tn.stretched(tn.with_ndim(x, len(self.shape)), self.shape)
+        x = tn.stretched(with_ndim(x, len(self.shape)), self.shape)
         return tn.at_positions(x, compact(self.entries))
 
 
-def scattered(values: Tensor, positions: Tensor, shape: tn.Shape) -> Tensor:
+def scattered(values: Tensor, positions: Tensor, shape: Shape) -> Tensor:
     """A tensor of `shape`, with the sum of the `values` that go to each flat position."""
     zeros = as_float(np.zeros(math.prod(shape)))
     total = tn.made(
         at.inc_subtensor(zeros[positions], values), [values, positions], zeros.data.shape
     )
-    return tn.reshaped(total, shape)
+    return reshaped(total, shape)
 
 
 def keeps_plates_apart(
     structure: Structure, site: Site, children: Sequence[tuple[Site, Link]]
 ) -> bool:
     """Whether each entry's term reads few entries of other latents, once `site` is summed out."""
-    shared = 0
+    coupled = 0
     for child, link in children:
         others = structure.reads(*expressions_of(child)) & ~structure.bit[site.latent]
-        if link.is_shared or structure.size(structure.bit[site.latent]) == 1:
-            shared |= others
+        if link.is_repeated or structure.size(structure.bit[site.latent]) == 1:
+            coupled |= others
     plate = structure.shape(site.latent)
-    for other in structure.sites_in(shared):
+    for other in structure.sites_in(coupled):
         if math.prod(plate) > 1 and structure.shape(other.latent) == plate:
-            shared &= ~structure.bit[other.latent]
-    finite = structure.finite(shared)
-    return not structure.plates(shared) and structure.has_few_states(finite)
+            coupled &= ~structure.bit[other.latent]
+    finite = structure.finite(coupled)
+    return not structure.plates(coupled) and structure.has_few_states(finite)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from aeppl_sigma.backend.graphs import as_float, replace
+from aeppl_sigma.backend.shapes import shuffled, with_ndim, with_shape
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT
 from aeppl_sigma.model.closed_forms.gaussian import NormalConditional
@@ -22,11 +23,11 @@ from aesara.graph.basic import Variable
 
 @dataclass(frozen=True, eq=False)
 class _Child:
-    """A normal site with the mean ``slope * latent[entries] + intercept``."""
+    """A normal site with the mean ``weight * latent[entries] + intercept``."""
 
     site: Site
     link: Link
-    slope: Tensor
+    weight: Tensor
     intercept: Tensor
 
 
@@ -38,28 +39,28 @@ class LocalGaussian(NormalConditional):
     def __init__(self, site: Site, tracer: Tracer, children: Sequence[_Child]) -> None:
         self.sites, self._tracer = (site,), tracer
         sized, shape = tracer.structure.sized, tracer.structure.shape(site.latent)
-        weights, sums = [tn.filled(0, len(shape))], [tn.filled(0, len(shape))]
+        precisions, sums = [tn.filled(0, len(shape))], [tn.filled(0, len(shape))]
         for child in children:
             sd = sized(child.site.law.params[1])
-            gain = tn.entrywise(lambda slope, sd: slope / sd / sd, child.slope, sd)
+            gain = tn.entrywise(lambda weight, sd: weight / sd / sd, child.weight, sd)
             residual = tn.entrywise(at.sub, sized(child.site.value), child.intercept)
-            weights.append(child.link.collect(tn.entrywise(at.mul, gain, child.slope)))
+            precisions.append(child.link.collect(tn.entrywise(at.mul, gain, child.weight)))
             sums.append(child.link.collect(tn.entrywise(at.mul, gain, residual)))
         # The children amount to one datum of this precision, times their density at that datum.
-        precision, total, tilt = tn.plus(*weights), tn.plus(*sums), tn.filled(0, len(shape))
-        if not all(tn.is_all(child.slope, 1) for child in children):
-            # That datum runs off as the slopes vanish. It can be zero, beside exp(tilt * latent).
+        precision, total, tilt = tn.plus(*precisions), tn.plus(*sums), tn.filled(0, len(shape))
+        if not all(tn.is_all(child.weight, 1) for child in children):
+            # That datum runs off as the weights vanish. It can be zero, beside exp(tilt * latent).
             tilt = tn.entrywise(_if_near_zero, total, precision)
             total = tn.entrywise(at.sub, total, tilt)
         datum = tn.entrywise(lambda s, p: s / at.switch(p > 0, p, 1), total, precision)
-        mean, sd = (tn.with_ndim(sized(x), len(shape)) for x in site.law.params)
+        mean, sd = (with_ndim(sized(x), len(shape)) for x in site.law.params)
         tilted = tn.times(tilt, tn.entrywise(_midway_mean, mean, sd, tilt, precision))
         log_term = tn.plus(tn.entrywise(_log_term, mean, sd, datum, precision), tilted)
         self.log_terms = [tn.stretched(log_term, shape)]
         for child in children:
-            fitted = child.slope * child.link.spread(datum) + child.intercept
+            fitted = child.weight * child.link.spread(datum) + child.intercept
             density = Normal(fitted, child.site.law.params[1]).log_density(child.site.value)
-            self.log_terms.append(child.link.masked(tn.sized(density, child.link.entries.shape)))
+            self.log_terms.append(child.link.masked(with_shape(density, child.link.entries.shape)))
         self._variance = tn.stretched(tn.entrywise(_variance, sd, precision), shape)
         mean = tn.entrywise(_mean, mean, sd, datum, precision)
         self._mean = tn.stretched(tn.plus(mean, tn.times(tilt, self._variance)), shape)
@@ -131,10 +132,10 @@ def local_gaussian(structure: Structure, site: Site) -> LocalGaussian | None:
         if piece.terms > 1 or (piece.columns == ABSENT).any():
             return None
         entries = np.broadcast_to(piece.columns[..., 0], structure.shape(child.value))
-        slope = tn.shuffled(piece.weights, range(entries.ndim))
-        intercept = tn.sized(replace([mean], {site.latent: zeros})[0], structure.shape(mean))
+        weight = shuffled(piece.weights, range(entries.ndim))
+        intercept = with_shape(replace([mean], {site.latent: zeros})[0], structure.shape(mean))
         children.append(
-            _Child(child, Link(entries, zeros.data.shape, child.mask), slope, intercept)
+            _Child(child, Link(entries, zeros.data.shape, child.mask), weight, intercept)
         )
     if not keeps_plates_apart(structure, site, [(child.site, child.link) for child in children]):
         return None

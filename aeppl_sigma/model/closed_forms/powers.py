@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, replace
+from aeppl_sigma.backend.shapes import shuffled, with_shape
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.structure import MOVES, Structure
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.indexing import rearranged
 from aeppl_sigma.model.vectorize import IDENTITIES
 
 import aesara.scalar as aes
@@ -42,7 +42,9 @@ class Power:
 def coefficient(structure: Structure, expression: Variable, latent: Variable) -> Tensor:
     """The coefficient of an expression that is a `Power`."""
     ones = as_float(np.ones(structure.shape(latent)))
-    return tn.sized(as_float(replace([expression], {latent: ones})[0]), structure.shape(expression))
+    return with_shape(
+        as_float(replace([expression], {latent: ones})[0]), structure.shape(expression)
+    )
 
 
 def power_of(structure: Structure, expression: Variable, latent: Variable) -> Power | None:
@@ -64,7 +66,7 @@ def _rule(structure: Structure, node: Apply, powers: list[Power | None]) -> Powe
     if first is None or any(powers[1:]):
         return None
     if isinstance(op, DimShuffle):
-        entries = rearranged(first.entries, op.new_order)
+        entries = shuffled(first.entries, op.new_order)
     elif isinstance(op, (*IDENTITIES, Alloc, BroadcastTo)):
         entries = np.broadcast_to(first.entries, structure.shape(node.outputs[0]))
     elif isinstance(op, MOVES) and not structure.reads(*node.inputs[1:]):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from aeppl_sigma.backend.shapes import reshaped, shuffled
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.structure import MOVES, Structure
 from aeppl_sigma.model.closed_forms.tensors import Tensor
@@ -53,7 +54,7 @@ class Separator:
             return self(node.inputs[0], depth)
         if isinstance(op, DimShuffle):
             parts = self(node.inputs[0], depth)
-            return [Product(scalars, tn.shuffled(t, op.new_order)) for scalars, t in parts]
+            return [Product(scalars, shuffled(t, op.new_order)) for scalars, t in parts]
         if isinstance(op, MOVES) and not self.structure.reads(*node.inputs[1:]):
             return self._move(x, self(node.inputs[0], depth))
         return self._arithmetic(x, depth) if isinstance(op, Elemwise) else None
@@ -90,6 +91,6 @@ class Separator:
         return [
             Product(scalars, tn.at_positions(tn.stretched(tensor, source), positions))
             if tn.size_of(tensor) != 1
-            else Product(scalars, tn.reshaped(tensor, (1,) * x.ndim))
+            else Product(scalars, reshaped(tensor, (1,) * x.ndim))
             for scalars, tensor in parts
         ]

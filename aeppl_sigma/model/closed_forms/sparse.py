@@ -10,7 +10,14 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
-from aeppl_sigma.backend.shapes import padded
+from aeppl_sigma.backend.shapes import (
+    Shape,
+    padded,
+    reshaped,
+    shuffled,
+    with_ndim,
+    with_shape,
+)
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
@@ -56,7 +63,7 @@ class _Vector:
         other._starts, other._parts = dict(self._starts), list(self._parts)
         return other
 
-    def positions(self, key: Any, make: Any, shape: tn.Shape) -> np.ndarray:
+    def positions(self, key: Any, make: Any, shape: Shape) -> np.ndarray:
         """Where the entries of the tensor ``make()`` lie, which is made once for each `key`."""
         if key not in self._starts:
             self._starts[key] = self._size
@@ -69,7 +76,7 @@ class _Vector:
 
 
 def _product(scalars: Sequence[tuple[Tensor, int]]) -> Tensor:
-    factors = [(tn.reshaped(x, ()), power) for x, power in scalars]
+    factors = [(reshaped(x, ()), power) for x, power in scalars]
     return reduce(lambda x, f: x * f[0] if f[1] > 0 else x / f[0], factors, tn.filled(1, 0))
 
 
@@ -90,7 +97,7 @@ class _Entries:
                 "Split the data, or use `log_density` with a sampler."
             )
         constant = Piece(
-            np.full((1,) * (x.ndim + 1), self.n), tn.shuffled(x.offset, [*range(x.ndim), "x"])
+            np.full((1,) * (x.ndim + 1), self.n), shuffled(x.offset, [*range(x.ndim), "x"])
         )
         found = [
             [np.broadcast_to(a, (*x.shape, piece.terms)) for a in self._term(piece, *product)]
@@ -109,7 +116,7 @@ class _Entries:
         shape, columns = tn.shape_of(tensor), piece.columns
         if self.separate.structure.reads(tensor):
             scaled = self.varying.positions(
-                (key, tensor), lambda: tn.sized(tensor * _product(scalars), shape), shape
+                (key, tensor), lambda: with_shape(tensor * _product(scalars), shape), shape
             )
             return [columns, np.zeros((), np.int64), scaled]
         if isinstance(tensor, Constant):
@@ -133,15 +140,15 @@ def coefficients(tracer: Tracer, equations: Sequence[Equation]) -> tuple[Rows, T
     return rows, tn.times(fixed, tn.at_positions(entries.varying.tensor(), rows.factors))
 
 
-def _may_lose_digits(equation: Equation, shape: tn.Shape) -> bool:
+def _may_lose_digits(equation: Equation, shape: Shape) -> bool:
     """Whether the derivative in a factor of the noise, of this `shape`, may vanish with the noise.
 
     It does not if each of its entries has more rows than unknowns, as some then keep a residual.
     """
     mask = equation.mask[..., 0] if equation.is_vector else equation.mask
-    shared = tuple(axis for axis in range(mask.ndim) if shape[axis] == 1)
-    pieces, rows = (*equation.value.pieces, *equation.mean.pieces), mask.sum(shared)
-    terms = sum(math.prod(p.columns.shape[axis] for axis in (*shared, mask.ndim)) for p in pieces)
+    summed = tuple(axis for axis in range(mask.ndim) if shape[axis] == 1)
+    pieces, rows = (*equation.value.pieces, *equation.mean.pieces), mask.sum(summed)
+    terms = sum(math.prod(p.columns.shape[axis] for axis in (*summed, mask.ndim)) for p in pieces)
     terms *= shape[-1] if equation.is_vector else 1
     unknowns = len(equation.value.columns()) + len(equation.mean.columns())
     return bool(np.any((rows > 0) & (rows <= min(terms, unknowns))))
@@ -163,7 +170,7 @@ def _detached(equation: Equation, separate: Separator) -> tuple[Equation, list[T
     (scalars, tensor), *others = separate(noise)
     factors = [noise]
     if scalars and not others and not separate.structure.reads(tensor):
-        factors = [tn.with_ndim(_product(scalars), noise.ndim), tensor]
+        factors = [with_ndim(_product(scalars), noise.ndim), tensor]
     small = [x for x in factors if not isinstance(x, Constant)]
     small = [x for x in small if _may_lose_digits(equation, tn.shape_of(x))]
     if small:
@@ -226,7 +233,7 @@ class SparseSystem:
         entries.add(x)
         probes, fixed = entries.finish()
         both = RowMoments(self.system, probes)(self.fixed, entries.varying.tensor(), fixed)
-        mean, variance = (tn.reshaped(tn.sized(both[i], (len(probes),)), x.shape) for i in (0, 1))
+        mean, variance = (reshaped(with_shape(both[i], (len(probes),)), x.shape) for i in (0, 1))
         return mean, variance
 
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:

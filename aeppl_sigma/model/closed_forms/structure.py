@@ -7,15 +7,16 @@ from functools import cached_property
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.shapes import Shape, with_shape
 from aeppl_sigma.model import indexing
-from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.ir import Model, Site
 from aeppl_sigma.model.laws import Law
 
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
-from aesara.tensor.shape import Reshape, Shape, Shape_i
+from aesara.tensor.shape import Reshape, Shape_i
+from aesara.tensor.shape import Shape as ShapeOp
 
 MOVES = (*indexing.READS, Reshape)
 """Ops whose result consists of entries of their first input, chosen by the others."""
@@ -65,7 +66,7 @@ class Structure:
     def reads(self, *expressions: Variable) -> int:
         """The latents that the values of `expressions` depend on."""
         for node in toposort(expressions, self._reads):
-            is_shape = isinstance(node.op, (Shape, Shape_i))
+            is_shape = isinstance(node.op, (ShapeOp, Shape_i))
             mask = 0 if is_shape else union(self._reads.get(x, 0) for x in node.inputs)
             self._reads.update(dict.fromkeys(node.outputs, mask))
         return union(self._reads.get(x, 0) for x in expressions)
@@ -88,7 +89,7 @@ class Structure:
         """The sites of these latents."""
         return [self.sites[number] for number in members(mask)]
 
-    def shape(self, expression: Variable) -> tn.Shape:
+    def shape(self, expression: Variable) -> Shape:
         """The concrete shape."""
         return tuple(self.model.examples.shape(expression))
 
@@ -99,7 +100,7 @@ class Structure:
     def sized(self, expression: Variable) -> Tensor:
         """`expression` as a floating tensor with a complete static shape."""
         if expression not in self._sized:
-            self._sized[expression] = tn.sized(as_float(expression), self.shape(expression))
+            self._sized[expression] = with_shape(as_float(expression), self.shape(expression))
         return self._sized[expression]
 
     def concrete(self, expression: Variable) -> np.ndarray:

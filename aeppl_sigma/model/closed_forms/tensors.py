@@ -7,16 +7,14 @@ from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, float_dtype
-from aeppl_sigma.model.indexing import rearranged
+from aeppl_sigma.backend.shapes import Shape, broadcast, reshaped, with_shape
 
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
-from aesara.tensor.shape import Reshape
 from aesara.tensor.var import TensorVariable
 
 Tensor: TypeAlias = TensorVariable
-Shape = tuple[int, ...]
 
 # Building a node only to evaluate it would be most of the cost in a model of many scalars.
 _UFUNCS: dict[Any, np.ufunc] = {
@@ -25,13 +23,6 @@ _UFUNCS: dict[Any, np.ufunc] = {
     at.reciprocal: np.reciprocal,
     at.log: np.log,
 }
-
-
-def sized(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x`, with a type that knows its `shape`."""
-    if isinstance(x, Constant):
-        return x if x.type.shape == x.data.shape else constant(x.data)
-    return x if x.type.shape == tuple(shape) else at.specify_shape(x, [*map(int, shape)])
 
 
 def shape_of(x: Tensor) -> Shape:
@@ -43,7 +34,7 @@ def made(result: Tensor, operands: Sequence[Tensor], shape: Sequence[int]) -> Te
     """`result`, of this `shape`, evaluated now if its `operands` are all constants."""
     if all(isinstance(x, Constant) for x in operands):
         return constant(value_of(result))
-    return sized(result, shape)
+    return with_shape(result, shape)
 
 
 def entrywise(function: Any, *operands: Tensor) -> Tensor:
@@ -82,38 +73,11 @@ def plus(*terms: Tensor) -> Tensor:
     return reduce(lambda a, b: entrywise(at.add, a, b), kept)
 
 
-def shuffled(x: Tensor, order: Sequence[int | str]) -> Tensor:
-    """``x.dimshuffle(order)``."""
-    if list(order) == list(range(x.ndim)):
-        return x
-    if isinstance(x, Constant):
-        return constant(rearranged(x.data, order))
-    shape = [1 if isinstance(axis, str) else shape_of(x)[axis] for axis in order]
-    return sized(x.dimshuffle(list(order)), shape)
-
-
-def with_ndim(x: Tensor, ndim: int) -> Tensor:
-    """`x` with axes of length 1 in front."""
-    return shuffled(x, [*["x"] * (ndim - x.ndim), *range(x.ndim)])
-
-
 def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` broadcast to `shape`."""
-    if shape_of(x) == tuple(shape):
-        return x
-    if isinstance(x, Constant):
+    """`x` broadcast to `shape`. A constant stays one."""
+    if isinstance(x, Constant) and shape_of(x) != tuple(shape):
         return constant(np.broadcast_to(x.data, shape).copy())
-    return sized(at.alloc(x, *(constant(size, "int64") for size in shape)), shape)
-
-
-def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """`x` in another shape, by a shuffle if only axes of length 1 come or go."""
-    if isinstance(x, Constant):
-        return constant(x.data.reshape(shape))
-    long = [axis for axis, size in enumerate(shape_of(x)) if size != 1]
-    if [shape_of(x)[axis] for axis in long] == [size for size in shape if size != 1]:
-        return shuffled(x, ["x" if size == 1 else long.pop(0) for size in shape])
-    return sized(Reshape(len(shape))(x, constant(shape, "int64")), shape)
+    return broadcast(x, shape)
 
 
 def size_of(x: Tensor) -> int:
@@ -145,7 +109,7 @@ def concatenated(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
         return constant(np.concatenate([x.data for x in parts], axis))
     shape = list(shape_of(parts[0]))
     shape[axis] = sum(shape_of(x)[axis] for x in parts)
-    return sized(at.join(axis % len(shape), *parts), shape)
+    return with_shape(at.join(axis % len(shape), *parts), shape)
 
 
 def numbers(shape: Sequence[int]) -> np.ndarray:
@@ -160,9 +124,9 @@ def at_positions(x: Tensor, positions: np.ndarray) -> Tensor:
     index = positions.ravel()
     first = int(index[0]) if len(index) else 0
     if not np.array_equal(index, np.arange(first, first + len(index))):
-        x = sized(flat(x)[constant(index, "int64")], index.shape)
+        x = with_shape(flat(x)[constant(index, "int64")], index.shape)
     elif len(index) != size_of(x):
-        x = sized(flat(x)[first : first + len(index)], index.shape)
+        x = with_shape(flat(x)[first : first + len(index)], index.shape)
     return reshaped(x, positions.shape)
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant, replace
+from aeppl_sigma.backend.shapes import Shape, reshaped, shuffled
 from aeppl_sigma.model import indexing
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece, joined, total
@@ -200,7 +201,7 @@ class Tracer:
             product = terms.broadcast(shape).summed(len(shape) - 2)
         elif b.pieces:
             matrix = tn.stretched(a.offset, a.shape)
-            product = b.shuffled([1, 0]).dot(tn.shuffled(matrix, [1, 0])).shuffled([1, 0])
+            product = b.shuffled([1, 0]).dot(shuffled(matrix, [1, 0])).shuffled([1, 0])
         else:
             product = a.dot(tn.stretched(b.offset, b.shape))
         *lead, rows, columns = range(product.ndim)
@@ -211,8 +212,8 @@ class Tracer:
     def _lookup(self, x: Affine, index: Tensor) -> Affine:
         """``x[index]`` for an index that varies: a sum over all entries, with weights 0 or 1."""
         length, extra = x.shape[0], index.ndim
-        index = tn.shuffled(index, [*range(extra), *["x"] * x.ndim])
-        states = tn.reshaped(as_float(np.arange(length)), (length, *[1] * (x.ndim - 1)))
+        index = shuffled(index, [*range(extra), *["x"] * x.ndim])
+        states = reshaped(as_float(np.arange(length)), (length, *[1] * (x.ndim - 1)))
         wrapped = tn.entrywise(at.mod, index, tn.filled(length, 0))
         return (x * as_float(tn.entrywise(at.eq, wrapped, states))).summed(extra)
 
@@ -257,7 +258,7 @@ class Tracer:
         pivot = next((p for p in x.pieces if self.open and self._can_solve_for(p, x, axis)), None)
         if pivot is None:
             return None
-        columns, weights = pivot.columns[..., 0], tn.shuffled(pivot.weights, range(x.ndim))
+        columns, weights = pivot.columns[..., 0], shuffled(pivot.weights, range(x.ndim))
         own = Affine.of_columns(columns)
         rest = Affine(x.shape, tuple(piece for piece in x.pieces if piece is not pivot), x.offset)
         present = columns != ABSENT
@@ -290,14 +291,14 @@ class Tracer:
         return not structure.finite(reads) and bool(structure.concrete(nonzero))
 
 
-def _shifted(shape: tn.Shape, axis: int) -> np.ndarray:
+def _shifted(shape: Shape, axis: int) -> np.ndarray:
     """For each element, the position of the one before it along `axis`."""
     positions = np.roll(tn.numbers(shape), 1, axis)
     positions[(slice(None),) * axis + (slice(1),)] = ABSENT
     return positions
 
 
-def counts(chosen: np.ndarray, stored: tn.Shape) -> Tensor:
+def counts(chosen: np.ndarray, stored: Shape) -> Tensor:
     """How many `chosen` elements share each entry of an array of the shape `stored`."""
     axes = tuple(axis for axis, size in enumerate(stored) if size == 1)
     return as_float(chosen.sum(axes, keepdims=True))

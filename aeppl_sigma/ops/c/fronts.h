@@ -121,6 +121,9 @@ template <class V> SIGMA_INLINE V normalize(V* x, int64_t n) {
   return length / factor;
 }
 
+// How many noises the root of a front may have for each of its columns.
+constexpr int64_t slack = 4;
+
 template <class V> class Solver {
  public:
   // `differentiate` needs room for all `rotations`, and `probe` needs the roots.
@@ -131,9 +134,9 @@ template <class V> class Solver {
         fronts_(fronts),
         loads_(fronts.count),
         noises_(fronts.count),
-        row_(2 * widest(fronts)),
-        roots_(with_roots ? 2 * fronts.covariance_starts[fronts.count] : 0),
-        passed_(with_roots ? widest(fronts) * round_up_to_lanes<double>(2 * widest(fronts)) : 0),
+        row_(slack * widest(fronts)),
+        roots_(with_roots ? slack * fronts.covariance_starts[fronts.count] : 0),
+        passed_(with_roots * slack * widest(fronts) * round_up_to_lanes<double>(widest(fronts))),
         rotations_(2 * rotations),
         products_(rotations ? fronts.factor_starts[fronts.count] : 0),
         records_(rotations) {}
@@ -195,13 +198,14 @@ template <class V> class Solver {
     for (int64_t f = t.count - 2; f >= 0; f--) {
       int64_t w = t.width(f), p = t.pivots[f], m = w - p - 1, above = noises_[t.parents[f]];
       // The m unknowns from the parent span only m of its noises, but finding those is cubic.
-      bool reduces = above > 2 * m;
+      bool reduces = above > slack * m;
       int64_t n = noises_[f] = p + (reduces ? m : above);
       int64_t stride = reduces ? round_up_to_lanes<double>(above) : n;
       const int64_t* lifts = t.lifts + t.starts[f] + p;
       V *z = root(f), *known = root(t.parents[f]);
       for (int64_t i = 0; i < w * n; i++) z[i] = V{};
-      auto passed = [&](int64_t c) { return (reduces ? passed_.data() : z + p * n + p) + c * stride; };
+      V* first_passed = reduces ? passed_.data() : z + p * n + p;
+      auto passed = [&](int64_t c) { return first_passed + c * stride; };
       for (int64_t c = 0; c < m; c++) {
         __builtin_memcpy(passed(c), known + lifts[c] * above, above * sizeof(V));
         for (int64_t k = above; reduces && k < stride; k++) passed(c)[k] = V{};
@@ -315,7 +319,7 @@ template <class V> class Solver {
 
   V* triangle(int64_t f) const { return triangles.data() + fronts_.factor_starts[f]; }
   V* products(int64_t f) const { return products_.data() + fronts_.factor_starts[f]; }
-  V* root(int64_t f) const { return roots_.data() + 2 * fronts_.covariance_starts[f]; }
+  V* root(int64_t f) const { return roots_.data() + slack * fronts_.covariance_starts[f]; }
 
   SIGMA_INLINE void spend(int64_t work) {
     if ((spent_ += work) > 1 << 22) spent_ = 0, check_interrupt();

@@ -1,4 +1,4 @@
-// A square-root Kalman filter and smoother. kalman/reference.py has the same steps, and explains them.
+// A square-root Kalman filter and smoother. kalman/reference.py explains the same steps.
 // Vectors are rows here: a state is mean + u root, for standard normal u.
 #pragma once
 

@@ -165,7 +165,7 @@ class GaussianOp(KernelOp):
         return self._form(node, partial(_native_solve, kernel))
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.linalg import JAX
+        from aeppl_sigma.ops.linalg_jax import JAX
 
         return self._form(node, _reference_solver(JAX, _JAX_CHUNK_CELLS), JAX)
 
@@ -197,7 +197,7 @@ class LogIntegral(GaussianOp):
         return [LogIntegralGradient(self.system, goal) for goal in goals]
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.linalg import with_gradient
+        from aeppl_sigma.ops.linalg_jax import with_gradient
 
         forms = [op.jax_form(node) for op in self.gradients()]
         return with_gradient(super().jax_form(node), lambda *values: [f(*values) for f in forms])

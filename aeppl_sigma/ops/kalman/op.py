@@ -74,7 +74,7 @@ class KalmanOp(KernelOp):
         return self.form(run, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.linalg import JAX
+        from aeppl_sigma.ops.linalg_jax import JAX
 
         return self.form(partial(run_reference, JAX), node)
 
@@ -108,7 +108,7 @@ class KalmanLikelihood(KalmanOp):
         return run(self.goal, *values, values[0][..., 0])
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.jax.linalg import with_gradient
+        from aeppl_sigma.ops.linalg_jax import with_gradient
 
         gradient = KalmanGradient().jax_form(node)
         return with_gradient(super().jax_form(node), lambda *values: [*gradient(*values), None])

@@ -11,6 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+from tests.model.closed_forms.harness import Collapsed
+
 T = 8
 
 
@@ -188,6 +190,16 @@ def test_rounding_is_judged_at_the_inputs_of_each_call():
     realized = {at.random.normal(close, vague): 0.0}
     assert_allclose(sg.infer(realized=realized, inputs={vague: 1e6})[close - x].sd, 1)
     assert_allclose(sg.infer(realized=realized, inputs={vague: 1e13})[close - x].sd, 1, rtol=1e-4)
+
+
+def test_rounding_is_judged_at_given_latents():
+    y, *_ = groups(Symbolic(), 1e8, at.random.halfnormal(0, 1))
+    found = Collapsed({y: 1e-12 * np.sin(np.arange(T))})
+    (conditional,), (noise,) = found.conditionals, found.result.sites
+    values = [found.values[x] for x in found.model.inputs]
+    conditional.check_rounding(values)
+    with pytest.raises(sg.ModelError, match="Rounding would decide"):
+        conditional.check_rounding(values, latents={noise.latent: np.array(1e-12)})
 
 
 @pytest.mark.parametrize("model", [years, smooth_trend])
@@ -478,6 +490,8 @@ def test_affine_functions_without_a_density_are_refused():
         sg.infer(realized={y: [1.0, 1]}, inputs={a: 1.0})
     with pytest.raises(sg.ModelError, match="closed form"):
         sg.infer(realized={x.sum(): 1.0}, method=sg.Lattice())
+    with pytest.raises(sg.ModelError, match="the poisson variable 'count' reads"):
+        sg.infer(realized={x.sum(): 1.0, srng.poisson(at.exp(x[0]), name="count"): 2})
 
 
 @pytest.mark.parametrize(("centred", "mode"), [(False, "fast_compile"), (True, "JAX")])

@@ -9,7 +9,7 @@ from typing import Any
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
 from aeppl_sigma.model.closed_forms.equations import Equation
-from aeppl_sigma.model.closed_forms.timeline import (
+from aeppl_sigma.model.closed_forms.kalman.timeline import (
     STATIC,
     Alignment,
     Block,
@@ -116,7 +116,7 @@ def _columns(expressions: Sequence[Affine]) -> np.ndarray:
 
 
 def _masked(equation: Equation) -> Equation:
-    """With a mask in place of the unknowns in the gaps of its data."""
+    """The equation with a mask in place of the unknowns in the gaps of its data."""
     if not equation.value.pieces:
         return equation
     if not equation.site.observed:

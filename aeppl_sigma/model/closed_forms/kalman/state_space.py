@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.shapes import compact, reshaped, shuffled
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine
-from aeppl_sigma.model.closed_forms.chain_form import ChainForm, Timed
+from aeppl_sigma.model.closed_forms.kalman.chain_form import ChainForm, Timed
+from aeppl_sigma.model.closed_forms.kalman.timeline import NotAChain, places
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.closed_forms.timeline import NotAChain, places
-from aeppl_sigma.model.indexing import compact
 
 import aesara.tensor as at
 import numpy as np
@@ -73,10 +73,10 @@ class _Stack:
         self.add(_by_step(noise, each), events[:, :, None], events[:, None, :], first)
 
     def tensor(self) -> Tensor:
-        """Of shape (sequences, steps or 1, height, width)."""
+        """The matrices, of shape (sequences, steps or 1, height, width)."""
         length = tn.shape_of(self._total)[0]
         total = tn.stretched(self._total, (length, math.prod(self._shape)))
-        return tn.shuffled(tn.reshaped(total, (length, *self._shape)), [1, 0, 2, 3])
+        return shuffled(reshaped(total, (length, *self._shape)), [1, 0, 2, 3])
 
 
 class _Update:
@@ -99,7 +99,7 @@ class _Update:
             self.loading.add(_by_step(sd, timed.equation.value.shape[1:]), rows, rows)
 
     def solved(self) -> list[Tensor]:
-        """With x on one side: the transition, the drift, the noise's covariance and its loading."""
+        """The transition, the drift, the noise's covariance and its loading, once solved for x."""
         earlier, offset, loading = (x.tensor() for x in (self.earlier, self.offset, self.loading))
         if self.same_time.pattern.any():
             inverse = _resolvent(self.same_time.tensor(), self.same_time.pattern)
@@ -107,12 +107,12 @@ class _Update:
         noise = self.noise.tensor()
         shape = np.broadcast_shapes(tn.shape_of(noise), tn.shape_of(loading))
         noise, loading = (tn.stretched(x, shape) for x in (noise, loading))
-        return [earlier, tn.shuffled(offset, [0, 1, 2]), noise, loading]
+        return [earlier, shuffled(offset, [0, 1, 2]), noise, loading]
 
 
 def kalman_inputs(form: ChainForm) -> list[Tensor]:
     """The arrays of a `StateSpace` and the mask, each with a leading axis of sequences."""
-    start = [tn.shuffled(x, [0, *range(2, x.ndim)]) for x in _start(form).solved()[1:]]
+    start = [shuffled(x, [0, *range(2, x.ndim)]) for x in _start(form).solved()[1:]]
     (*move, loading), (*data, mask) = _move(form).solved(), _data(form)
     return [*start[:2], *move, *data, start[2], loading, mask]
 
@@ -167,7 +167,7 @@ def _data(form: ChainForm) -> list[Tensor]:
     mask = compact(mask.reshape(steps, count, k).swapaxes(0, 1))
     return [
         design.tensor(),
-        tn.stretched(tn.shuffled(data.tensor(), [0, 1, 2]), (count, steps, k)),
+        tn.stretched(shuffled(data.tensor(), [0, 1, 2]), (count, steps, k)),
         noise.tensor(),
         constant(np.broadcast_to(mask, (*mask.shape[:2], k)).copy()),
     ]
@@ -198,13 +198,13 @@ def probes_for(form: ChainForm, x: Affine) -> tuple[Tensor, np.ndarray]:
 def _by_step(x: Tensor, each: Sequence[int]) -> Tensor:
     """`x` as (steps or 1, entries of one step)."""
     length = tn.shape_of(x)[0]
-    return tn.reshaped(tn.stretched(x, (length, *each)), (length, math.prod(each)))
+    return reshaped(tn.stretched(x, (length, *each)), (length, math.prod(each)))
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """The products of two stacks of small matrices."""
-    a, b = tn.shuffled(a, [0, 1, 2, 3, "x"]), tn.shuffled(b, [0, 1, "x", 2, 3])
-    return tn.shuffled(tn.summed(tn.entrywise(at.mul, a, b), [3]), [0, 1, 2, 4])
+    a, b = shuffled(a, [0, 1, 2, 3, "x"]), shuffled(b, [0, 1, "x", 2, 3])
+    return shuffled(tn.summed(tn.entrywise(at.mul, a, b), [3]), [0, 1, 2, 4])
 
 
 def _resolvent(matrix: Tensor, pattern: np.ndarray) -> Tensor:

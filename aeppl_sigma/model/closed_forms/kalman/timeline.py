@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import Shape, compact, reshaped, shuffled
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.indexing import compact, rearranged
 
 import numpy as np
 from scipy import sparse
@@ -49,7 +49,7 @@ class Alignment:
 
     def array(self, x: np.ndarray, filler: int) -> np.ndarray:
         """`x` laid out, with `filler` where nothing lies."""
-        x = rearranged(x, self._order(x.ndim))
+        x = shuffled(x, self._order(x.ndim))
         if self.sources is None:
             return x
         return np.concatenate([x, np.full_like(x[:1], filler)])[self.sources]
@@ -117,7 +117,7 @@ class Timeline:
         """The pieces of `x`, whose first axis runs along time from `first`."""
         return [self._reading(piece, x.shape, first) for piece in x.pieces]
 
-    def _reading(self, piece: Piece, shape: tn.Shape, first: int) -> Reading:
+    def _reading(self, piece: Piece, shape: Shape, first: int) -> Reading:
         columns = piece.columns
         times, own = self.times[columns], self.series[columns]
         moving = times != STATIC
@@ -138,7 +138,7 @@ class Timeline:
         return Reading(
             np.broadcast_to(series, each).reshape(-1, piece.terms),
             np.broadcast_to(lags, each).reshape(-1, piece.terms),
-            tn.reshaped(weights, (tn.shape_of(weights)[0], math.prod(each))),
+            reshaped(weights, (tn.shape_of(weights)[0], math.prod(each))),
             np.stack([x[early] for x in claims], 1),
         )
 

@@ -9,19 +9,36 @@ from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
-from aeppl_sigma.model.closed_forms.chain_form import ChainForm, chain_form
 from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
+from aeppl_sigma.model.closed_forms.kalman.chain_form import ChainForm, chain_form
+from aeppl_sigma.model.closed_forms.kalman.state_space import kalman_inputs, probes_for
+from aeppl_sigma.model.closed_forms.kalman.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
-from aeppl_sigma.model.closed_forms.state_space import kalman_inputs, probes_for
 from aeppl_sigma.model.closed_forms.tensors import Tensor
-from aeppl_sigma.model.closed_forms.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.tracing import Tracer
 from aeppl_sigma.model.ir import Batched
 from aeppl_sigma.ops.kalman import KalmanDraws, KalmanLikelihood, KalmanMoments
 
 import numpy as np
+
+# A step with more states or data than this is mostly zeros, which sparse elimination skips.
+_MAX_STEP = 64
+# That limit for independent noise, which data read at fixed lags.
+_MAX_WINDOW = 16
+
+
+def kalman_conditional(tracer: Tracer, equations: Sequence[Equation]) -> "KalmanConditional | None":
+    """The conditional law of the equations' unknowns, if they are a chain that suits the filter."""
+    if (form := chain_form(tracer, equations)) is None:
+        return None
+    limit = _MAX_STEP if any(e.site.time_axis == 0 for e in equations) else _MAX_WINDOW
+    is_small = max(form.layout.d, form.layout.k) <= limit
+    if is_small or any(e.is_singular and not e.is_constraint for e in equations):
+        with suppress(NotAChain):
+            return KalmanConditional(tracer, equations, form)
+    return None
 
 
 class KalmanConditional(GaussianConditional):
