@@ -4,6 +4,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.booleans import Truth, all_of, equal, guards
 from aeppl_sigma.messages.contents import PARAMETER_FIELDS, PARTICLE_FIELDS, Contents
@@ -11,7 +12,7 @@ from aeppl_sigma.messages.families import family_name
 from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import Sizes, conform, merge, shape_guards
 from aeppl_sigma.messages.tensors import as_tensor, fold
-from aeppl_sigma.messages.weights import LogWeights, log_count, pad_right, power
+from aeppl_sigma.messages.weights import LogWeights, log_count, power
 
 import aesara.tensor as at
 from aesara.tensor.var import TensorVariable
@@ -29,10 +30,6 @@ def require_message(value: Any, method: str) -> None:
     """Raise unless `value` is a message."""
     if not isinstance(value, Contents):
         raise MessageError(f"Expected a Message for {method}, got {type(value).__name__}.")
-
-
-def _is_int(value: Any, number: int) -> bool:
-    return isinstance(value, int) and value == number
 
 
 class Arithmetic(Contents):
@@ -73,7 +70,7 @@ class Arithmetic(Contents):
 
     def __radd__(self, other: Any) -> "Self":
         """Let `sum` start from 0."""
-        return self if _is_int(other, 0) else self + other
+        return self if isinstance(other, int) and other == 0 else self + other
 
     def _common_batch(self, other: "Self") -> tuple[Sizes, list[TensorVariable]]:
         checks = shape_guards(other._batch, self._batch, "the other batch", float_dtype())
@@ -131,11 +128,11 @@ class Arithmetic(Contents):
         parameter, weights = self._parameter, self._weights
         if parameter is not None:
             # Natural parameters may be -inf, as the logs of zero probabilities.
-            factor = pad_right(scalar, parameter.ndim)
+            factor = padded(scalar, 0, parameter.ndim - scalar.ndim)
             vanishes = at.isinf(parameter) & at.eq(factor, 0)
             parameter = factor * at.switch(vanishes, as_float(0), parameter)
         if weights:
-            term = power(weights.relative, fold(pad_right(scalar, weights.ndim)))
+            term = power(weights.relative, fold(padded(scalar, 0, weights.ndim - scalar.ndim)))
             offset = None if weights.offset is None else scalar * weights.offset
             weights = LogWeights((term,), offset)
         return self._replace(_parameter=parameter, _weights=weights)

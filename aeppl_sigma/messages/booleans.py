@@ -5,7 +5,6 @@ from functools import reduce
 from typing import Any, TypeAlias
 
 from aeppl_sigma.backend.graphs import as_float
-from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import CheckShape, may_agree
 from aeppl_sigma.messages.tensors import fold
@@ -111,10 +110,8 @@ class Equal(KernelOp):
     def make_node(self, first: TensorVariable, second: TensorVariable) -> Apply:
         return Apply(self, [first, second], [TensorType("bool", ())()])
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return lambda a, b: (a == b).all() if _trailing_agree(a.shape, b.shape) else np.False_
-
-    jax_form = numpy_form
+    def compute(self, xp: Any, a: Any, b: Any) -> Any:
+        return (a == b).all() if _trailing_agree(a.shape, b.shape) else np.False_
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False], [False]]

@@ -57,9 +57,14 @@ class Distribution(EventOperations):
 
     def _natural(self, method: str) -> TensorVariable:
         self._event_size(method)
-        # Families read the number of parameters from the static shape.
-        eta, _ = conform(self._parameter, (None,) * len(self._batch) + self.p_shape, "parameter")
-        return proper(self.family, eta)
+        # By family, since `attr` may be edited.
+        checked = vars(self).setdefault("_checked", {})
+        if self.family not in checked:
+            # Families read the number of parameters from the static shape.
+            sizes = (None,) * len(self._batch) + self.p_shape
+            eta, _ = conform(self._parameter, sizes, "parameter")
+            checked[self.family] = proper(self.family, eta)
+        return checked[self.family]
 
     def standard_parameters(self) -> dict[str, TensorVariable]:
         """The family's usual parameters by name, such as ``loc`` and ``scale``."""

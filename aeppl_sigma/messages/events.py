@@ -87,21 +87,17 @@ class EventOperations(Contents):
             )
         n_batch = len(self._batch)
         if self._weights:
-            weights = self._grid_sum(j) if grid else self._sum_out(self._weights, n_batch + j)
+            weights = self._grid_sum(j) if grid else self._weights.sum_out(n_batch + j)
         else:
             # Uniform weights stay uniform, except that their sum must be kept.
             weights = self._weights.shifted(log_count(self._sample[j : j + 1]))
         fields = {name: _without(getattr(self, name), [j]) for name in _BY_VARIABLE}
         return self._replace(type=MessageType.Particles, _weights=weights, **fields)
 
-    @staticmethod
-    def _sum_out(weights: LogWeights, axis: int) -> LogWeights:
-        return LogWeights((weights.contract([axis]),), weights.offset)
-
     def _grid_sum(self, j: int) -> LogWeights:
         n_batch = len(self._batch)
         density = LogWeights((self._on_lattice(self._densities[j], j),))
-        summed = self._sum_out(self._weights + density, n_batch + j)
+        summed = (self._weights + density).sum_out(n_batch + j)
         summed = summed.folded() if self._foldable else summed
         return summed.shifted(self._weights.log_sum(n_batch) - summed.log_sum(n_batch))
 

@@ -11,9 +11,9 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.rearrange import Rearrange, Regroup
+from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.model.laws.exponential import EXPONENTIAL_FAMILIES, ExponentialFamily, Parts
 from aeppl_sigma.model.laws.numeric import batch_shape
-from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.special import precision
 
 import aesara.tensor as at
@@ -89,7 +89,8 @@ class FlatFamily:
                 part = shaped(eta[..., start : start + length**ndim])
             else:
                 part = eta if ndim else eta[..., start]
-            parts.append(part - base if base else part)
+            # Laws build less for constants: no guards, and no forms for huge shapes.
+            parts.append(fold(part - base if base else part))
             start += (length or 0) ** ndim
         return tuple(parts)
 
@@ -132,7 +133,8 @@ class FlatFamily:
 
     def moments(self, eta: Tensor) -> tuple[Tensor, ...]:
         """The mean and the variance of each coordinate, both ``(..., E)``."""
-        return tuple(x if self.kind.event_ndim else x[..., None] for x in self.law(eta).moments())
+        moments = self.law(eta).moments() or ()
+        return tuple(x if self.kind.event_ndim else x[..., None] for x in moments)
 
     def match(self, x: Tensor, weight: Tensor, size: int | None = None) -> Tensor:
         """`eta` for the moments of particles ``(..., K, E)`` with weights ``(..., K)``."""
@@ -150,9 +152,9 @@ def draw(law: ExponentialFamily, rng: np.random.Generator, n: int, params: list[
     support, limits = law.support(), precision()
     if not law.discrete and support.lower is not None:
         # A draw that rounded onto a bound, where the density is 0 or infinite, moves just inside.
-        upper: Any = np.inf if support.upper is None else literal(support.upper)
-        lower = literal(support.lower) + limits.tiny
-        draws = np.clip(draws, lower, upper * (1 - limits.epsneg)).astype(limits.dtype)
+        lower, upper = (np.inf if b is None else b.data for b in (support.lower, support.upper))
+        inside = np.clip(draws, lower + limits.tiny, upper * (1 - limits.epsneg))
+        draws = inside.astype(limits.dtype)
     return draws if law.event_ndim else draws[..., None]
 
 

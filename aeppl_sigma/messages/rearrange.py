@@ -226,54 +226,42 @@ def known(index: Sequence[TensorVariable]) -> np.ndarray | None:
     return index[0].data if index and isinstance(index[0], Constant) else None
 
 
-class _MoveOp(KernelOp):
-    __props__ = ("move",)
+class Rearrange(KernelOp):
+    """Apply a `Move` to a tensor, which is followed by the move's index if it takes one.
+
+    Going `back`, it gives the gradient in that tensor from one more input in front: the result's.
+    """
+
+    __props__ = ("move", "back")
     view_map = {0: [0]}  # noqa: RUF012
 
-    def __init__(self, move: Move) -> None:
-        self.move = move
+    def __init__(self, move: Move, back: bool = False) -> None:
+        self.move, self.back = move, back
 
-    def form(self, xp: Any, node: Apply) -> NodeFunction:
-        raise NotImplementedError
+    def make_node(self, x: TensorVariable, *rest: TensorVariable) -> Apply:
+        shape = rest[0].type.shape if self.back else self.move.shape(x.type.shape, known(rest))
+        return Apply(self, [x, *rest], [TensorType(x.dtype, shape)()])
+
+    def _form(self, xp: Any, node: Apply) -> NodeFunction:
+        def forward(x: Any, index: Any = None) -> Any:
+            shape: Any = self.move.shape(x.shape, index if xp is np else known(node.inputs[1:]))
+            return self.move.forward(xp, x, shape, index)
+
+        def back(gradient: Any, x: Any, index: Any = None) -> Any:
+            return self.move.adjoint(xp, gradient, x.shape, index)
+
+        return back if self.back else forward
 
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return self.form(np, node)
+        return self._form(np, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        return self.form(importlib.import_module("jax.numpy"), node)
+        return self._form(importlib.import_module("jax.numpy"), node)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position == 0] for position in range(len(node.inputs))]
 
-
-class Rearrange(_MoveOp):
-    """Apply a `Move` to the first input. The second, if the move takes one, is its index."""
-
-    def make_node(self, x: TensorVariable, *index: TensorVariable) -> Apply:
-        shape = self.move.shape(x.type.shape, known(index))
-        return Apply(self, [x, *index], [TensorType(x.dtype, shape)()])
-
-    def form(self, xp: Any, node: Apply) -> NodeFunction:
-        def apply(x: Any, index: Any = None) -> Any:
-            shape: Any = self.move.shape(x.shape, index if xp is np else known(node.inputs[1:]))
-            return self.move.forward(xp, x, shape, index)
-
-        return apply
-
     def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
-        gradient = RearrangeBack(self.move)(*output_grads, *inputs)
-        return [gradient, *(DisconnectedType()() for _ in inputs[1:])]
-
-
-class RearrangeBack(_MoveOp):
-    """The gradient of `Rearrange`, from its output's gradient and its inputs."""
-
-    def make_node(self, gradient: TensorVariable, x: TensorVariable, *index: Any) -> Apply:
-        return Apply(self, [gradient, x, *index], [TensorType(gradient.dtype, x.type.shape)()])
-
-    def form(self, xp: Any, node: Apply) -> NodeFunction:
-        return lambda gradient, x, index=None: self.move.adjoint(xp, gradient, x.shape, index)
-
-    def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
-        gradient = Rearrange(self.move)(*output_grads, *inputs[2:])
+        others = inputs[2:] if self.back else inputs
+        gradient = Rearrange(self.move, not self.back)(*output_grads, *others)
         return [gradient, *(DisconnectedType()() for _ in inputs[1:])]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import Sizes
 from aeppl_sigma.messages.tensors import fold
@@ -64,7 +65,7 @@ class LogWeights:
         """The log weights."""
         if self.offset is None:
             return self.relative
-        return self.relative + pad_right(self.offset, self.ndim)
+        return self.relative + padded(self.offset, 0, self.ndim - self.offset.ndim)
 
     def map(self, function: Callable[[TensorVariable], TensorVariable]) -> "LogWeights":
         """`function` of the log weights, which must commute with adding the offset."""
@@ -72,8 +73,12 @@ class LogWeights:
 
     def contract(self, axes: Sequence[int], plate_axes: Sequence[int] = ()) -> TensorVariable:
         """Without the offset: multiplied along `plate_axes`, and summed along `axes`."""
-        operands = [pad_right(term, self.ndim) for term in self.terms]
+        operands = [padded(term, 0, self.ndim - term.ndim) for term in self.terms]
         return log_contract(operands, tuple(axes), plate_axes=tuple(plate_axes))
+
+    def sum_out(self, axis: int) -> "LogWeights":
+        """The weights summed along `axis`."""
+        return LogWeights((self.contract([axis]),), self.offset)
 
     def log_sum(self, n_batch: int) -> TensorVariable:
         """The log of each batch entry's sum without the offset, checked to be finite."""
@@ -102,11 +107,6 @@ class LogWeights:
             largest = values.max(tuple(range(n_batch, values.ndim)), initial=-np.inf)
             if not np.isfinite(largest).all():
                 raise MessageError(INVALID_WEIGHTS)
-
-
-def pad_right(tensor: TensorVariable, ndim: int) -> TensorVariable:
-    """`tensor` with trailing axes of length 1, up to `ndim` axes."""
-    return tensor if tensor.ndim == ndim else at.shape_padright(tensor, ndim - tensor.ndim)
 
 
 def power(log_weight: TensorVariable, exponent: TensorVariable) -> TensorVariable:

@@ -1,11 +1,8 @@
 """The inverses of positive definite matrices."""
 
-import importlib
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
@@ -32,8 +29,7 @@ class DefiniteInverse(KernelOp):
         log_determinant = TensorType(matrix.dtype, matrix.type.shape[:-2])()
         return Apply(self, [matrix], [matrix.type(), log_determinant])
 
-    @staticmethod
-    def _invert(xp: Any, matrix: Any) -> tuple[Any, Any]:
+    def compute(self, xp: Any, matrix: Any) -> tuple[Any, Any]:
         identity = xp.eye(matrix.shape[-1], dtype=matrix.dtype)
         # A unit diagonal keeps coordinates of very different scales accurate.
         scales = xp.sqrt(xp.diagonal(matrix, axis1=-2, axis2=-1))
@@ -44,12 +40,6 @@ class DefiniteInverse(KernelOp):
         values = xp.where(valid[..., None] & (values > 0), values, np.nan)
         inverse = (vectors / values[..., None, :]) @ vectors.swapaxes(-1, -2) / outer
         return inverse, (xp.log(values) + 2 * xp.log(scales)).sum(-1)
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(self._invert, np)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return partial(self._invert, importlib.import_module("jax.numpy"))
 
     def L_op(self, inputs: Any, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor]:
         inverse, terms = outputs[0], []

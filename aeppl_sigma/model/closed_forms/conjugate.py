@@ -112,7 +112,7 @@ class _Child:
 def conjugate(structure: Structure, site: Site) -> Conjugate | None:
     """The closed form of the latent of `site`, if it is conjugate to all its children."""
     prior = site.law.as_conjugate_prior() if isinstance(site.law, Family) else None
-    if prior is None or site.observed:
+    if not isinstance(prior, ConjugatePrior) or site.observed:
         return None
     if structure.reads(*prior.params) & structure.bit[site.latent]:
         return None
@@ -126,12 +126,12 @@ def conjugate(structure: Structure, site: Site) -> Conjugate | None:
         return None
     children = [_child(structure, site, child, link) for child, link in links]
     shape = structure.shape(site.latent)
+    zeros = [tn.filled(0, len(shape))] * len(prior.statistic_ndims)
 
     def full(x: Tensor, shape: Shape = shape) -> Tensor:
         return tn.stretched(with_ndim(_sized(x, shape), len(shape)), shape)
 
     def total(likelihoods: Sequence[list[Tensor]]) -> list[Tensor]:
-        zeros = [tn.filled(0, len(shape))] * len(prior.statistic_ndims)
         return [tn.plus(*parts) for parts in zip(zeros, *likelihoods)]
 
     params = [structure.sized(x) if x in site.law.params else x for x in prior.params]

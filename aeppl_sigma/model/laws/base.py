@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.model.laws.free import constrain, constrain_simplex
+from aeppl_sigma.model.laws.free import constrain, constrain_simplex, finite_guess
 from aeppl_sigma.model.laws.special import all_of, is_finite, is_whole, or_impossible
 
 import aesara.tensor as at
@@ -173,9 +173,10 @@ class Law(ABC):
             log_jacobian = log_jacobian.sum(axis=list(range(-self.event_ndim, 0)))
         return value, or_impossible(self.log_density(value) + log_jacobian)
 
-    @abstractmethod
     def guess(self) -> tuple[TensorVariable, TensorVariable]:
         """A rough, always finite centre and spread: of the free coordinates, or of a count."""
+        mean, variance = self.moments() or (as_float(0), as_float(9))
+        return finite_guess(mean, at.sqrt(variance))
 
     def moments(self) -> tuple[TensorVariable, TensorVariable] | None:
         """Each entry's mean and variance, where known: ``inf`` or NaN where they do not exist."""

@@ -96,30 +96,22 @@ class BetaLike(Family):
 
     bounds = (0, 1)
 
-    def _shapes(self, *params: Any, **_: Any) -> tuple[Tensor, Tensor]:
-        return params[0], params[1]
-
-    def _log_density(self, x: Tensor, *params: Any) -> Tensor:
-        a, b = self._shapes(*params)
+    def _log_density(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
         direct = xlogy(a - 1, x) + xlog1my(b - 1, x) - log_beta(a, b)
         log_p, log_q = log0(x), xlog1my(as_float(1), x)
         return beta_like(direct, a, b, log_p, log_q, -log_p - log_q)
 
-    def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
-        a, b = self._shapes(*params)
+    def _log_tail(self, x: Tensor, upper: bool, a: Tensor, b: Tensor) -> Tensor:
         return log_beta_cdf(b, a, 1 - x, at.log1p(-x)) if upper else log_beta_cdf(a, b, x)
 
-    def _moments(self, *params: Any) -> tuple[Any, Any]:
-        a, b = self._shapes(*params)
+    def _moments(self, a: Tensor, b: Tensor) -> tuple[Any, Any]:
         return a / (a + b), a / (a + b) * (b / (a + b)) / (a + b + 1)
 
-    def _guess(self, *params: Any) -> tuple[Any, Any]:
-        a, b = self._shapes(*params)
+    def _guess(self, a: Tensor, b: Tensor) -> tuple[Any, Any]:
         return at.log(a / b), log_ratio_spread(a, b)
 
     def from_free(self, free: Tensor) -> Pair:
-        valid, params = self._guarded
-        a, b = self._shapes(*params)
+        valid, (a, b) = self._guarded
         log_p, log_q = log_sigmoid(free), log_sigmoid(-free)
         log_density = beta_like(a * log_p + b * log_q - log_beta(a, b), a, b, log_p, log_q)
         return at.sigmoid(free), or_impossible(log_density, valid)
@@ -163,7 +155,7 @@ class Power(BetaLike):
     op = at.random.power
     domains = {"exponent": POSITIVE}
 
-    def _shapes(self, a: Tensor) -> tuple[Tensor, Tensor]:
+    def _arguments(self, a: Tensor) -> tuple[Tensor, Tensor]:
         return a, as_float(1)
 
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, rebuild
+from aeppl_sigma.backend.shapes import length
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.exponential import ExponentialFamily, Parts, weighted_moments
 from aeppl_sigma.model.laws.family import REAL, Conjugacy
-from aeppl_sigma.model.laws.free import Pair, finite_guess
+from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.links import log_of, may_round
 from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.laws.special import is_finite, log0, log_or_nan, or_impossible, precision
@@ -47,10 +48,11 @@ def _selects_rows(node: Apply) -> bool:
 
 def log_probabilities(p: Tensor) -> Tensor:
     """The log of probability vectors; all ``-inf`` for an invalid one."""
-    if p.owner and _selects_rows(p.owner):
+    op = p.owner.op if p.owner else None
+    if op and _selects_rows(p.owner):
         # One log for each cell of the table, not for each lookup.
         return rebuild(p.owner, [log_probabilities(p.owner.inputs[0]), *p.owner.inputs[1:]])[0]
-    if p.owner and isinstance(p.owner.op, Softmax) and _is_last_axis(p.owner.op.axis, p.ndim):
+    if isinstance(op, Softmax) and (p.ndim == 1 or op.axis in (-1, p.ndim - 1)):
         return or_impossible(LogSoftmax(p.ndim - 1)(p.owner.inputs[0]))
     if isinstance(p, Constant):
         with np.errstate(divide="ignore"):
@@ -59,16 +61,6 @@ def log_probabilities(p: Tensor) -> Tensor:
         return log0(at.switch(at.shape_padright(on_simplex(p)), p, 0))
     logs = log_of(p, lambda x: at.switch(x >= 0, log0(x), np.inf))  # which spoils the sum
     return at.switch(at.shape_padright(on_simplex(at.exp(logs))), logs, -np.inf)
-
-
-def _is_last_axis(axis: int | None, ndim: int) -> bool:
-    return ndim == 1 or axis in (-1, ndim - 1)
-
-
-def last_length(x: Tensor) -> Tensor:
-    """The length of the last axis, as a constant if it is known."""
-    static = x.type.shape[-1]
-    return as_float(x.shape[-1] if static is None else static)
 
 
 def draw_index(rng: np.random.Generator, p: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -101,26 +93,22 @@ class Categorical(ExponentialFamily):
         return [simplex_check(*self.params)]
 
     def data_checks(self, value: Tensor) -> list[Check]:
-        x, count = as_float(value), last_length(*self.params)
+        x, count = as_float(value), as_float(length(self.params[0], -1))
         known = Check((x >= 0) & (x < count), "each datum must be the index of a state, from 0")
         return [*super().data_checks(value), known]
 
     def _bounds(self, p: Tensor) -> tuple[Any, Any]:
-        static = p.type.shape[-1]
-        return 0, p.shape[-1] - 1 if static is None else static - 1
+        return 0, length(p, -1) - 1
 
     def log_density(self, value: Tensor) -> Tensor:
-        return self._log_density(at.as_tensor(value), *self.params)
-
-    def _log_density(self, x: Tensor, p: Tensor) -> Tensor:
+        x, (p,) = at.as_tensor(value), self.params
         if np.dtype(x.dtype).kind == "f":
             x = at.switch(at.eq(x, at.floor(x)) & is_finite(x), x, -1)
         return pick(log_probabilities(p), at.cast(x, "int64"))
 
     def _states(self) -> Tensor:
-        (p,) = self.params
-        static = p.type.shape[-1]
-        return as_float(at.arange(p.shape[-1]) if static is None else np.arange(static))
+        count = length(self.params[0], -1)
+        return as_float(np.arange(count) if isinstance(count, int) else at.arange(count))
 
     def log_tail(self, value: Tensor, upper: bool) -> Tensor:
         return _weighted_tail(self._states(), self.params[0], value, upper)
@@ -191,10 +179,6 @@ class Choice(Law):
     def moments(self) -> Pair:
         return weighted_moments(self.params[0], self.params[1])
 
-    def guess(self) -> Pair:
-        mean, variance = self.moments()
-        return finite_guess(mean, at.sqrt(variance))
-
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         states, p = map(np.asarray, params)
         states = np.broadcast_to(states, (*shape, states.shape[-1]))
@@ -236,9 +220,6 @@ class PointMass(Law):
 
     def moments(self) -> Pair:
         return self.params[0], as_float(0)
-
-    def guess(self) -> Pair:
-        return finite_guess(self.params[0], as_float(1))
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         return np.broadcast_to(params[0], shape).copy()

@@ -17,9 +17,11 @@ class Composite(Law):
     `params` holds the parameters of each part in turn, and then the operands.
     """
 
-    def __init__(self, parts: Sequence[Law], operands: Sequence[Any], operand_ndim: int) -> None:
+    def __init__(
+        self, parts: Sequence[Law], operands: Sequence[Any] = (), operand_ndim: int = 0
+    ) -> None:
         self.parts, self.operands = tuple(parts), tuple(operands)
-        self.event_ndim = parts[0].event_ndim
+        self.event_ndim, self.discrete = parts[0].event_ndim, all(part.discrete for part in parts)
         self.params = (*(param for part in parts for param in part.params), *operands)
         own = [min(operand_ndim, operand.ndim) for operand in operands]
         self.param_ndims = (*(ndim for part in parts for ndim in part.param_ndims), *own)
@@ -44,6 +46,9 @@ class Composite(Law):
     def checks(self) -> list[Check]:
         return [check for part in self.parts for check in part.checks()]
 
+    def guess(self) -> Pair:
+        return rough_bump(self.base)
+
     def guess_from(self, centre: TensorVariable, spread: TensorVariable) -> Pair:
         """The guess for a rough centre and spread of the value."""
         support = self.support()
@@ -57,7 +62,7 @@ def rough_bump(law: Law) -> Pair:
     centre, spread = law.guess()
     if law.support().kind != "real":
         return centre, spread
-    # A local slope: a whole wide spread would reach absurd values through an exponential.
+    # A local derivative: a whole wide spread would reach absurd values through an exponential.
     step = spread / (1 + spread)
     low, middle, high = (law.from_free(centre + side * step)[0] for side in (-1, 0, 1))
     return finite_guess(middle, abs(high - low) * as_float(0.5) * (1 + spread))

@@ -30,6 +30,7 @@ from aeppl_sigma.model.laws.gammas import (
 from aeppl_sigma.model.laws.links import complement, log_outcome, log_pair, may_round
 from aeppl_sigma.model.laws.patterns import log_argument
 from aeppl_sigma.model.laws.special import (
+    all_of,
     log0,
     log_or_nan,
     log_subtract,
@@ -61,9 +62,7 @@ class Bernoulli(ExponentialFamily):
         return at.maximum(value, 0), at.maximum(1 - value, 0)
 
     def log_density(self, value: Tensor) -> Tensor:
-        return self._log_density(as_float(value), *self.params)
-
-    def _log_density(self, x: Tensor, p: Tensor) -> Tensor:
+        x, (p,) = as_float(value), self.params
         return or_impossible(log_outcome(p, x > 0), at.eq(x, 0) | at.eq(x, 1))
 
     def _log_tail(self, x: Tensor, upper: bool, p: Tensor) -> Tensor:
@@ -92,16 +91,12 @@ class Bernoulli(ExponentialFamily):
         return (x[..., 1],)
 
     @classmethod
-    def log_normalizer(cls, log_odds: Tensor) -> Tensor:
-        return at.softplus(log_odds)
-
-    @classmethod
     def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
         return (log_or_nan(mean[..., 1]) - log_or_nan(mean[..., 0]),)
 
 
 class Trials(Family):
-    """Counts of trials. For the last parameter, `_log_density` gets log(p) and log(1 - p)."""
+    """Counts of trials. For the last parameter, `_log_density` gets what `log_pair` gives."""
 
     def __init__(self, *params: Any) -> None:
         super().__init__(*params)
@@ -114,16 +109,25 @@ class Trials(Family):
         inside, k = self._enclose(value, *params)
         log_p, log_q, valid = log_pair(self.params[-1])
         tests = [domain.test(x) for domain, x in zip(self.domains.values(), self.params[:-1])]
-        return or_impossible(
-            self._log_density(k, *params[:-1], log_p, log_q), valid, inside, *tests
-        )
+        return self._log_density(k, *params[:-1], log_p, log_q, all_of([valid, inside, *tests]))
 
     def _beta_tail(self, a: Tensor, b: Tensor, of_success: bool) -> Tensor:
         log = log_pair(self.params[-1])[not of_success]
         return log_beta_cdf(a, b, at.exp(log), log)
 
 
-class Binomial(Trials):
+class OutOfTrials(Family):
+    """A count of successes, whose first parameter is the number of trials."""
+
+    def _bounds(self, n: Tensor, *params: Any) -> tuple[Any, Any]:
+        return 0, n
+
+    def data_checks(self, value: Tensor) -> list[Check]:
+        n = self.params[0]
+        return [*super().data_checks(value), countable(n, 2 * value < n)]
+
+
+class Binomial(Trials, OutOfTrials):
     op = at.random.binomial
     domains = {"number of trials": COUNT, "probability": PROBABILITY}
     conjugacy = Conjugacy("beta", 1)
@@ -131,15 +135,10 @@ class Binomial(Trials):
     def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         return at.maximum(value, 0), at.maximum(self.params[0] - value, 0)
 
-    def _bounds(self, n: Tensor, p: Tensor) -> tuple[Any, Any]:
-        return 0, n
-
-    def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-        return log_binomial(k, n, log_p, log_q)
-
-    def data_checks(self, value: Tensor) -> list[Check]:
-        n = self.params[0]
-        return [*super().data_checks(value), countable(n, 2 * value < n)]
+    def _log_density(
+        self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor, valid: Any
+    ) -> Tensor:
+        return log_binomial(k, n, log_p, log_q, valid)
 
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
         rest = at.maximum(n - k, 1)
@@ -149,19 +148,12 @@ class Binomial(Trials):
         return n * p, n * p * (1 - p)
 
 
-class BetaBinomial(Family):
+class BetaBinomial(OutOfTrials):
     op = at.random.betabinom
     domains = {"number of trials": COUNT, "alpha": POSITIVE, "beta": POSITIVE}
 
-    def _bounds(self, n: Tensor, a: Tensor, b: Tensor) -> tuple[Any, Any]:
-        return 0, n
-
     def _log_density(self, k: Tensor, n: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return log_polya([a, b], [k, n - k]) + (log_peak(k) + log_peak(n - k) - log_peak(n))
-
-    def data_checks(self, value: Tensor) -> list[Check]:
-        n = self.params[0]
-        return [*super().data_checks(value), countable(n, 2 * value < n)]
 
     def _moments(self, n: Tensor, a: Tensor, b: Tensor) -> tuple[Any, Any]:
         p = a / (a + b)
@@ -208,12 +200,13 @@ class NegativeBinomial(Trials):
     def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         return self.params[0], at.maximum(value, 0)
 
-    def _log_density(self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-        return log_negative_binomial(k, n, log_p, log_q)
+    def _log_density(
+        self, k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor, valid: Any
+    ) -> Tensor:
+        return or_impossible(log_negative_binomial(k, n, log_p, log_q), valid)
 
     def data_checks(self, value: Tensor) -> list[Check]:
-        n = self.params[0]
-        return [*super().data_checks(value), countable(at.minimum(value, n))]
+        return [*super().data_checks(value), countable(at.minimum(value, self.params[0]))]
 
     def _log_tail(self, k: Tensor, upper: bool, n: Tensor, p: Tensor) -> Tensor:
         return self._beta_tail(k + 1, n, False) if upper else self._beta_tail(n, k + 1, True)
@@ -231,8 +224,8 @@ class Geometric(Trials):
     def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         return 1, at.maximum(value - 1, 0)
 
-    def _log_density(self, k: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-        return log_p + times(k - 1, log_q)
+    def _log_density(self, k: Tensor, log_p: Tensor, log_q: Tensor, valid: Any) -> Tensor:
+        return or_impossible(log_p + times(k - 1, log_q), valid)
 
     def _log_tail(self, k: Tensor, upper: bool, p: Tensor) -> Tensor:
         log_survival = times(k, log_pair(self.params[0])[1])

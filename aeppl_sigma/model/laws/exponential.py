@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.free import Pair
 
@@ -67,9 +68,9 @@ class ExponentialFamily(Family):
         """The sufficient statistics of a value. A finite family is given its indicator vector."""
 
     @classmethod
-    @abstractmethod
     def log_normalizer(cls, *natural: Any, **_: Any) -> Tensor:
-        """The log integral of the density's kernel, where `is_proper`."""
+        """The log integral of the density's kernel. By default, the statistics vanish at 0."""
+        return -cls.natural_log_density(as_float(0), *natural)
 
     @classmethod
     @abstractmethod

@@ -1,10 +1,9 @@
 """What the plain families share: parameter domains, guards at the edges, and draws."""
 
-from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import ModelError
@@ -17,9 +16,6 @@ import aesara.tensor as at
 import numpy as np
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from aeppl_sigma.model.laws.exponential import ConjugatePrior
 
 
 @dataclass(frozen=True)
@@ -106,8 +102,12 @@ class Family(Law):
     def with_params(self, params: tuple[TensorVariable, ...]) -> "Family":
         return type(self)(*params)
 
-    @abstractmethod
-    def _log_density(self, x: TensorVariable, *params: Any, **_: Any) -> TensorVariable: ...
+    def _arguments(self, *params: Any, **_: Any) -> Sequence[Any]:
+        """What the formulas are given. A special case gives the general family's parameters."""
+        return params
+
+    def _log_density(self, x: TensorVariable, *params: Any, **_: Any) -> TensorVariable:
+        raise NotImplementedError
 
     def _log_tail(self, x: TensorVariable, upper: bool, *params: Any, **_: Any) -> TensorVariable:
         return Law.log_tail(self, x, upper)
@@ -134,27 +134,20 @@ class Family(Law):
         """
         raise NotImplementedError
 
-    def as_conjugate_prior(self) -> "ConjugatePrior | None":
-        """This law as a member of a family that conjugate updates stay in, if it is one."""
+    def as_conjugate_prior(self) -> "Family | None":
+        """This law as a `ConjugatePrior`, if it is one or a special case of one."""
         return None
 
     @cached_property
-    def _guarded(self) -> tuple[TensorVariable | None, list[TensorVariable]]:
-        """Where the parameters are valid, and the parameters with fillers elsewhere."""
+    def _guarded(self) -> tuple[TensorVariable | None, Sequence[TensorVariable]]:
+        """Where the parameters are valid, and the `_arguments` with fillers elsewhere."""
         tests, params = [], []
-        for domain, param in zip(self.domains.values(), self.params):
+        for domain, param, ndim in zip(self.domains.values(), self.params, self.param_ndims):
             test = None if domain.filler is None else domain.test(param)
-            tests.append(test)
+            tests.append(None if test is None else Check(test, domain.demand, ndim=ndim).by_event)
             params.append(param if test is None else at.switch(test, param, domain.filler))
-        return all_of(
-            [*self._by_event(tests), *(c.holds for c in self._relations(*params))]
-        ), params
-
-    def _by_event(self, tests: list[Any]) -> list[Any]:
-        return [
-            at.all(test, axis=list(range(-ndim, 0))) if ndim and test is not None else test
-            for test, ndim in zip(tests, self.param_ndims)
-        ]
+        relations = (check.holds for check in self._relations(*params))
+        return all_of([*tests, *relations]), self._arguments(*params)
 
     def checks(self) -> list[Check]:
         checks = [
@@ -208,7 +201,7 @@ class Family(Law):
         return finite_guess(*map(as_float, self._guess(*self._guarded[1])))
 
     def moments(self) -> Pair | None:
-        moments = self._moments(*self.params)
+        moments = self._moments(*self._arguments(*self.params))
         return None if moments is None else (as_float(moments[0]), as_float(moments[1]))
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:

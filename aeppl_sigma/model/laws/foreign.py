@@ -6,7 +6,6 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, replace
 from aeppl_sigma.model.laws.base import Check, Law, Support
-from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.special import log_subtract, or_impossible
 
 import aesara.tensor as at
@@ -117,9 +116,6 @@ class Foreign(Law):
         elif (bounds := _FIXED_BOUNDS.get(type(transform))) is None:
             return Support("other")
         return Support("real", *(bound if bound is None else as_float(bound) for bound in bounds))
-
-    def guess(self) -> Pair:
-        return as_float(0), as_float(3)
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         batch = shape[: len(shape) - self.event_ndim]

@@ -4,16 +4,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+from aeppl_sigma.backend.evaluator import value_of
+from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.model.laws.patterns import is_scalar, literal
 from aeppl_sigma.model.laws.special import is_finite, log_sigmoid
 
 import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Constant
 from aesara.tensor.special import LogSoftmax
 from aesara.tensor.var import TensorVariable
 
 Bound: TypeAlias = TensorVariable | None
 Pair = tuple[TensorVariable, TensorVariable]
+
+
+def settled(bound: Bound) -> Bound:
+    """`bound` as a constant if it is one, and None if that is infinite."""
+    if bound is None or not all(isinstance(leaf, Constant) for leaf in leaves([bound])):
+        return bound
+    entries = value_of(bound)
+    return None if entries.size and np.isinf(entries).all() else as_float(entries)
 
 
 def _if_finite(rule: Callable[[Bound], Sequence[Any]], bound: Bound, filler: Any) -> Sequence[Any]:

@@ -14,6 +14,7 @@ from aeppl_sigma.model.laws.special import (
     LOG_ROOT_2PI,
     log0,
     log_normal_cdf,
+    or_impossible,
     precision,
     xlog1my,
     xlogy,
@@ -178,13 +179,15 @@ def _log_huge_binomial(k: Tensor, m: Tensor, log_p: Tensor, log_q: Tensor) -> Te
     return binomial_like(times(k, log_p) + times(m, log_q) + ways, k, m, log_p, log_q)
 
 
-def log_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:
-    """The log probability of k successes in n trials."""
+def log_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor, *conditions: Any) -> Tensor:
+    """The log probability of k successes in n trials, and ``-inf`` where a condition fails."""
     ways = at.gammaln(n + 1) - at.gammaln(k + 1) - at.gammaln(n - k + 1)
-    direct = times(k, log_p) + times(n - k, log_q) + ways
-    if not _may_be_huge(n):
-        return direct
-    return _where_huge(is_huge(n), _log_huge_binomial, [k, n - k, log_p, log_q], direct)
+    kernel = times(k, log_p) + times(n - k, log_q)
+    if _may_be_huge(n):
+        kernel = _where_huge(is_huge(n), _log_huge_binomial, [k, n - k, log_p, log_q], kernel)
+        ways = at.switch(is_huge(n), 0, ways)
+    # Outside the test for NaN, the gradient need not compute the gamma functions again.
+    return or_impossible(kernel, *conditions) + ways
 
 
 def log_negative_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) -> Tensor:

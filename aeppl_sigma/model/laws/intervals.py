@@ -8,9 +8,9 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.categorical import coincide
 from aeppl_sigma.model.laws.composite import Composite, rough_bump
-from aeppl_sigma.model.laws.free import Bound, Pair
+from aeppl_sigma.model.laws.free import Bound, Pair, settled
 from aeppl_sigma.model.laws.numeric import Tails, spread_out
-from aeppl_sigma.model.laws.patterns import is_integral, literal
+from aeppl_sigma.model.laws.patterns import is_integral
 from aeppl_sigma.model.laws.special import (
     LOG_2,
     all_of,
@@ -57,12 +57,6 @@ def just_below(law: Law, x: Tensor) -> Tensor:
     return at.ceil(x) - 1 if kind == "integer" else x
 
 
-def _unless_infinite(bound: Any) -> Bound:
-    bound = None if bound is None else as_float(bound)
-    entries = None if bound is None else literal(bound)
-    return None if entries is not None and entries.size and np.isinf(entries).all() else bound
-
-
 def _tighter(pick: Any, a: Bound, b: Bound) -> Bound:
     return a if b is None else b if a is None else pick(a, b)
 
@@ -73,10 +67,9 @@ class Bounded(Composite):
     def __init__(self, base: Law, lower: Any, upper: Any) -> None:
         if base.event_ndim:
             raise ModelError(f"A {base.family} vector cannot be {self.family}: only scalars can.")
-        bounds = [_unless_infinite(lower), _unless_infinite(upper)]
+        bounds = [b if b is None else settled(as_float(b)) for b in (lower, upper)]
         self._present = [bound is not None for bound in bounds]
-        super().__init__([base], [bound for bound in bounds if bound is not None], 0)
-        self.discrete = base.discrete
+        super().__init__([base], [bound for bound in bounds if bound is not None])
 
     def _both(self, operands: Any) -> list[Any]:
         given = iter(operands)
@@ -242,9 +235,6 @@ class Censored(Bounded):
             None if high is None else _tighter(at.maximum, high, lower),
         )
 
-    def guess(self) -> Pair:
-        return rough_bump(self.base)
-
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         (own,), operands = self.split(params)
         return np.clip(self.base.draw(rng, own, shape), *self._numeric_bounds(operands))
@@ -254,11 +244,10 @@ class Rounded(Composite):
     """A continuous `base`, reported as k when it lies between ``k - offset`` and one more."""
 
     family = "rounded"
-    discrete = True
 
     def __init__(self, base: Law, offset: float) -> None:
-        super().__init__([base], [], 0)
-        self.offset = offset
+        super().__init__([base])
+        self.offset, self.discrete = offset, True
 
     def log_density(self, value: Tensor) -> Tensor:
         k = as_float(value)
@@ -273,9 +262,6 @@ class Rounded(Composite):
         lower = None if support.lower is None else at.floor(support.lower + self.offset)
         upper = None if support.upper is None else at.ceil(support.upper + (self.offset - 1))
         return Support("integer", lower, upper)
-
-    def guess(self) -> Pair:
-        return rough_bump(self.base)
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         return np.floor(self.base.draw(rng, params, shape) + self.offset).astype(np.int64)

@@ -18,8 +18,8 @@ class Lenient(Composite):
     """`base` where it is valid. Elsewhere a wide Laplace law, or if `flat` 1 for each state."""
 
     def __init__(self, base: Law, flat: bool) -> None:
-        super().__init__([base], [], 0)
-        self.family, self.discrete, self.flat = base.family, base.discrete, flat
+        super().__init__([base])
+        self.family, self.flat = base.family, flat
 
     def log_density(self, value: TensorVariable) -> TensorVariable:
         stand_in = as_float(0)

@@ -10,10 +10,11 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.graphs import as_float, rebuild
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import polynomials as pl
 from aeppl_sigma.model.laws import scaled as sc
-from aeppl_sigma.model.laws.patterns import is_scalar, literal, scalar_maker
+from aeppl_sigma.model.laws.patterns import is_scalar, literal
 from aeppl_sigma.model.laws.polynomials import ONE, Polynomial
 from aeppl_sigma.model.laws.scaled import Scaled
 from aeppl_sigma.model.laws.special import LOG_2, is_finite, log0, log_sigmoid, precision
@@ -73,7 +74,7 @@ _ARITHMETIC: dict[type, Callable[..., Polynomial]] = {
 
 def followed_inputs(x: Tensor) -> slice:
     """The inputs through which the rules follow `x`."""
-    op = scalar_maker(x) if "float" in x.dtype else None
+    op = maker(x) if "float" in x.dtype else None
     if isinstance(op, (*_ARITHMETIC, *_CHOICES, Dot, MakeVector)):
         return slice(None)
     if isinstance(op, (aes.Switch, Join)):
@@ -86,14 +87,14 @@ def followed_inputs(x: Tensor) -> slice:
 
 def denominator(x: Tensor) -> Tensor | None:
     """If `x` is a ratio to a sum, that sum."""
-    if not isinstance(scalar_maker(x), (aes.TrueDivide, aes.Reciprocal)):
+    if not isinstance(maker(x), (aes.TrueDivide, aes.Reciprocal)):
         return None
     bottom = unshuffled(x.owner.inputs[-1])
-    return bottom if isinstance(scalar_maker(bottom), (aes.Add, Sum)) else None
+    return bottom if isinstance(maker(bottom), (aes.Add, Sum)) else None
 
 
 def unshuffled(x: Tensor) -> Tensor:
-    return x.owner.inputs[0] if isinstance(scalar_maker(x), DimShuffle) else x
+    return x.owner.inputs[0] if isinstance(maker(x), DimShuffle) else x
 
 
 def shares_of(x: Tensor) -> Sum | None:
@@ -103,11 +104,11 @@ def shares_of(x: Tensor) -> Sum | None:
         return None
     top, bottom = x.owner.inputs
     kept = top.sum(total.owner.op.axis, keepdims=True) if total.owner.inputs[0] is top else None
-    return total.owner.op if kept is not None and kept.owner.op == scalar_maker(bottom) else None
+    return total.owner.op if kept is not None and kept.owner.op == maker(bottom) else None
 
 
 def _cuts(x: Tensor) -> dict[int, Any]:
-    if not isinstance(scalar_maker(x), Subtensor) or None in map(literal, x.owner.inputs[1:]):
+    if not isinstance(maker(x), Subtensor) or None in map(literal, x.owner.inputs[1:]):
         return {}
     index = get_idx_list(list(map(literal, x.owner.inputs)), x.owner.op.idx_list)
     return {axis: i for axis, i in enumerate(index) if i != slice(None)}
@@ -115,7 +116,7 @@ def _cuts(x: Tensor) -> dict[int, Any]:
 
 def _entries(x: Tensor, axis: int, depth: int = 5) -> list[Tensor]:
     """`x` along `axis`, from the arrays that were cut, joined or subtracted, so that they meet."""
-    op, length = scalar_maker(x), x.type.shape[axis]
+    op, length = maker(x), x.type.shape[axis]
     if isinstance(x, Constant) or isinstance(op, MakeVector):
         return x.owner.inputs if op else list(map(as_float, np.moveaxis(x.data, axis, 0)))
     parts = x.owner.inputs[followed_inputs(x)] if isinstance(op, (Join, aes.Sub, Subtensor)) else []
@@ -141,7 +142,7 @@ def _respelled(x: Tensor, op: Any) -> Tensor | None:
         # A tie may come from rounding, so it goes against a constant bound.
         y, bound = (last, first) if literal(first) is not None else (first, last)
         return at.switch(y < bound if isinstance(op, aes.ScalarMaximum) else y > bound, bound, y)
-    if isinstance(op, aes.Switch) and isinstance(scalar_maker(x.owner.inputs[1]), DisconnectedGrad):
+    if isinstance(op, aes.Switch) and isinstance(maker(x.owner.inputs[1]), DisconnectedGrad):
         # The gate of an `ifelse`. The arguments of the links have their own.
         return last if x.owner.inputs[1].owner.inputs[0] is last else None
     if isinstance(op, aes.Pow) and is_scalar(last, 2):
@@ -158,7 +159,7 @@ def _respelled(x: Tensor, op: Any) -> Tensor | None:
         common = all(length == 1 or a in kept for a, length in enumerate(bottom.type.shape))
         return op(top) / bottom.dimshuffle(kept) if common else None
     count = literal(last) if isinstance(op, aes.TrueDivide) else None
-    if count is not None and count.size == 1 and isinstance(scalar_maker(first), Sum):  # a mean
+    if count is not None and count.size == 1 and isinstance(maker(first), Sum):  # a mean
         return first.owner.op(first.owner.inputs[0] / as_float(count.item()))
     return None
 
@@ -199,7 +200,7 @@ class PolynomialReader:
     def risk(self, x: Tensor, depth: int = 0) -> int:
         """From 2 on, `x` may lose digits: a subtraction follows another, or there is a link."""
         if x not in self._risks and x.owner and depth < _MAX_DEPTH:
-            op, inputs = scalar_maker(x), x.owner.inputs
+            op, inputs = maker(x), x.owner.inputs
             risk = max((self.risk(v, depth + 1) for v in inputs[followed_inputs(x)]), default=0)
             saturates = isinstance(op, SATURATING) or denominator(x) is not None
             self._risks[x] = risk + 2 * saturates + isinstance(op, _SUBTRACTING)
@@ -209,13 +210,13 @@ class PolynomialReader:
         """`x` for True, and ``1 - x`` for False. It may lack axes along which it repeats."""
         if self.risk(x) < 1 + side:
             return Scaled(as_float(x) if side else 1 - as_float(x))
-        if side and isinstance(scalar_maker(x), aes.Add) and self._is_positive(x):
+        if side and isinstance(maker(x), aes.Add) and self._is_positive(x):
             return sc.total(*(self.side(term, True) for term in x.owner.inputs))
         return pl.evaluate(self.read(x) if side else pl.minus(ONE, self.read(x)))
 
     def _is_positive(self, x: Tensor) -> bool:
         """Whether `x` is written as sums and products of atoms and their complements."""
-        if isinstance(scalar_maker(x), (aes.Add, aes.Mul)) and self.risk(x):
+        if isinstance(maker(x), (aes.Add, aes.Mul)) and self.risk(x):
             return all(map(self._is_positive, x.owner.inputs))
         rest = pl.minus(ONE, self.read(x))
         return -1 not in pl.signs_of(self.read(x)) or (len(rest) == 1 and bool(pl.atoms_of(rest)))
@@ -250,12 +251,12 @@ class PolynomialReader:
             first = x.data.flat[0]
             data = as_float(first if (x.data == first).all() else x.data)
             return pl.plus({(): value_of(shuffled(data))})
-        op = scalar_maker(x) if self._depth < _MAX_DEPTH and "float" in x.dtype else None
+        op = maker(x) if self._depth < _MAX_DEPTH and "float" in x.dtype else None
         inputs = x.owner.inputs if op else []
         if isinstance(op, (Sum, Subtensor, DimShuffle)) and self.risk(x) > 1:
             y, cuts = inputs[0], _cuts(x)
             kept = tuple(a for a in range(y.ndim) if a not in _cuts(y))
-            if isinstance(op, Sum) and isinstance(scalar_maker(y), (Join, MakeVector, aes.Sub)):
+            if isinstance(op, Sum) and isinstance(maker(y), (Join, MakeVector, aes.Sub)):
                 cuts = {op.axis[0] if op.axis else 0: slice(None)}  # an ordinal's classes telescope
             elif isinstance(op, DimShuffle) and op.new_order == kept:
                 cuts = dict.fromkeys(_cuts(y), 0)
@@ -270,12 +271,12 @@ class PolynomialReader:
             return self.read(inputs[0], order)
         if op and self.risk(x) > 1 and (other := _respelled(x, op)) is not None:
             return self.read(other, order)
-        test = scalar_maker(inputs[0]) if isinstance(op, aes.Switch) and self.risk(x) > 1 else None
+        test = maker(inputs[0]) if isinstance(op, aes.Switch) and self.risk(x) > 1 else None
         if isinstance(test, _COMPARISONS) and min(map(self.risk, inputs[0].owner.inputs)) > 1:
             exact = inputs[0].owner.op(self._sign(*inputs[0].owner.inputs), 0)
             return self.read(at.switch(exact, *inputs[1:]), order)
         total = denominator(x) if op else None
-        if total is not None and isinstance(scalar_maker(inputs[0]), READS):
+        if total is not None and isinstance(maker(inputs[0]), READS):
             top, whole = inputs[0], inputs[0].owner.inputs[0]
             axes, bottom = (list(_cuts(top)), inputs[-1]) if total.ndim else (None, total)
             own = whole.sum(axes, keepdims=bool(axes) and top.ndim == whole.ndim)
@@ -300,7 +301,7 @@ class PolynomialReader:
         """A maximum or a sorting, which commutes with every rising function."""
         y = x.owner.inputs[0]
         # Aesara writes a minimum as -max(-y).
-        sign, y = (-1, y.owner.inputs[0]) if isinstance(scalar_maker(y), aes.Neg) else (1, y)
+        sign, y = (-1, y.owner.inputs[0]) if isinstance(maker(y), aes.Neg) else (1, y)
 
         def side(side: bool) -> Scaled:
             direction = sign if side else -sign
@@ -404,7 +405,7 @@ def _rest_of_cumsum(x: Tensor, axis: int) -> Scaled:
 def log_of(x: Tensor, log: Callable[[Tensor], Tensor] = log0) -> Tensor:
     """``log(x)``, in the shape of `x`, without the rounding or the underflow of `x` itself."""
     reader = PolynomialReader()
-    joined = isinstance(scalar_maker(x), Join) and reader.risk(x)
+    joined = isinstance(maker(x), Join) and reader.risk(x)
     logs = [reader.side(part, True).log(log) for part in (x.owner.inputs[1:] if joined else [x])]
     return _move(x, *logs) if joined else spread_like(logs[0], x)
 

@@ -118,11 +118,6 @@ class Normal(LocationScale, ExponentialFamily):
         return x, at.square(x)
 
     @classmethod
-    def log_normalizer(cls, linear: TensorVariable, quadratic: TensorVariable) -> TensorVariable:
-        mean, sd = cls.from_natural(linear, quadratic).params
-        return mean * linear / 2 + at.log(sd) - cls.log_constant
-
-    @classmethod
     def match_moments(cls, mean: TensorVariable, variance: TensorVariable) -> Parts:
         return mean / variance, -0.5 / variance
 
@@ -134,16 +129,10 @@ class Noiseless(Normal):
         return []
 
     def log_density(self, value: Any) -> TensorVariable:
-        raise self.refusal("An observed variable")
-
-    @staticmethod
-    def refusal(subject: str) -> ModelError:
-        """The error for one that is left to a lattice."""
-        return ModelError(
-            f"{subject} combines several draws, so it has a density only once normal latents in "
-            "which it is affine are integrated out in closed form. That takes `Auto` or `Exact`, "
-            "latents that no other kind of density reads, and their place in any `over`. Or add "
-            "noise to it."
+        raise ModelError(
+            "An observed variable combines several draws, so it has a density only once its normal "
+            "latents are integrated out in closed form. `Lattice`, `Loopy` and `factor_graph` use "
+            "no closed forms: use `Auto` or `Exact`, or add noise to it."
         )
 
 
@@ -235,9 +224,7 @@ class HalfNormal(Half):
     op = at.random.halfnormal
     log_constant = LOG_2 - LOG_ROOT_2PI
     standard_moments = (math.sqrt(2 / math.pi), 1 - 2 / math.pi)
-
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
-        return -0.5 * at.square(z)
+    _kernel = Normal._kernel
 
     def _standard_tail(self, z: TensorVariable, upper: bool) -> TensorVariable:
         return LOG_2 + log_normal_cdf(-z) if upper else log0(at.erf(z * math.sqrt(0.5)))
@@ -247,9 +234,7 @@ class HalfCauchy(Half):
     op = at.random.halfcauchy
     log_constant = LOG_2 - LOG_PI
     standard_moments = (np.inf, np.inf)
-
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
-        return -at.log1p(at.square(z))
+    _kernel = Cauchy._kernel
 
     def _standard_tail(self, z: TensorVariable, upper: bool) -> TensorVariable:
         return log0(at.arctan(1 / z if upper else z)) + self.log_constant

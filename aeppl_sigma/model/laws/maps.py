@@ -20,7 +20,7 @@ class Map:
 
     Attributes
     ----------
-    inverse, log_slope
+    inverse, log_jacobian
         Functions of y and c: x, and log |dx/dy|.
     image
         The open interval that y lies in.
@@ -34,7 +34,7 @@ class Map:
 
     forward: Callable[..., Any]
     inverse: Callable[..., Any]
-    log_slope: Callable[..., Any]
+    log_jacobian: Callable[..., Any]
     image: tuple[float, float] = (-np.inf, np.inf)
     rising: bool | Callable[..., Any] = True
     least: float | None = None
@@ -44,7 +44,7 @@ class Map:
 def _unary(
     forward: Any,
     inverse: Any,
-    log_slope: Any,
+    log_jacobian: Any,
     low: float = -np.inf,
     high: float = np.inf,
     **traits: Any,
@@ -52,7 +52,7 @@ def _unary(
     return Map(
         lambda x, c: forward(x),
         lambda y, c: inverse(y),
-        lambda y, c: log_slope(y),
+        lambda y, c: log_jacobian(y),
         (low, high),
         **traits,
     )

@@ -20,7 +20,7 @@ from aesara.tensor.var import TensorVariable as Tensor
 def mixture(index: Tensor, components: Sequence[Law]) -> Law:
     """The law of ``components[index]``, given the index, which is read as NumPy reads it.
 
-    `index` broadcasts against the batch shape and must pass `index_check`. Components of one
+    `index` broadcasts against the batch shape and must be in range. Components of one
     family give one law of that family, with looked-up parameters.
     """
     depth = max(law.event_ndim for law in components)
@@ -33,19 +33,7 @@ def mixture(index: Tensor, components: Sequence[Law]) -> Law:
     if isinstance(first, Family) and all(_same_family(first, law) for law in components):
         columns = zip(zip(*(law.params for law in components)), first.param_ndims)
         return first.with_params(tuple(_select(index, column, ndim) for column, ndim in columns))
-    return Mixture(components, [index], 0)
-
-
-def switched(condition: Tensor, then: Law, otherwise: Law) -> Law:
-    """The law of ``switch(condition, then, otherwise)``, given the condition."""
-    return mixture(
-        condition if condition.dtype == "bool" else at.neq(condition, 0), [otherwise, then]
-    )
-
-
-def index_check(index: Tensor, count: int) -> Check:
-    """That `index` selects one of `count` components."""
-    return Check((index >= -count) & (index < count), f"its index must select one of {count} parts")
+    return Mixture(components, [index])
 
 
 def _same_family(a: Law, b: Law) -> bool:
@@ -85,10 +73,6 @@ class Mixture(Composite):
     """
 
     family = "mixture"
-
-    def __init__(self, parts: Sequence[Law], operands: Sequence[Any], operand_ndim: int) -> None:
-        super().__init__(parts, operands, operand_ndim)
-        self.discrete = all(part.discrete for part in parts)
 
     def _chosen(self, of_part: Callable[[Law], Tensor], core_ndim: int = 0) -> Tensor:
         return _select(self.operands[0], [of_part(part) for part in self.parts], core_ndim)

@@ -68,19 +68,9 @@ def batch_shape(law: Law, params: Sequence[Any]) -> tuple[int, ...]:
     return np.broadcast_shapes(*shapes)
 
 
-def _flatten(law: Law, x: Any, params: Sequence[Any]) -> tuple[tuple[int, ...], Any, list[Any]]:
-    shape = np.broadcast_shapes(np.shape(x), batch_shape(law, params))
-    return shape, np.broadcast_to(x, shape).ravel(), spread_out(law, params, shape)
-
-
-def cdf(law: Law, x: Any, params: Sequence[Any]) -> np.ndarray:
-    """P(X <= x) for the values `params` of the law's parameters. All of them broadcast."""
-    shape, x, rows = _flatten(law, x, params)
-    return np.exp(Tails(law).log_tail(x, False, rows)).reshape(shape)
-
-
 def quantile(law: Law, q: Any, params: Sequence[Any]) -> np.ndarray:
     """The least x with P(X <= x) >= q, for the values `params` of the law's parameters."""
-    shape, q, rows = _flatten(law, q, params)
+    shape = np.broadcast_shapes(np.shape(q), batch_shape(law, params))
+    q, rows = np.broadcast_to(q, shape).ravel(), spread_out(law, params, shape)
     with np.errstate(divide="ignore"):
         return Tails(law).inverse(np.log(q), False, rows).reshape(shape)

@@ -1,24 +1,18 @@
 """What the graph of a parameter says about it."""
 
-from typing import Any
+from aeppl_sigma.backend.walks import maker
 
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
-from aesara.tensor.elemwise import DimShuffle, Elemwise
+from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.var import TensorVariable
-
-
-def scalar_maker(x: TensorVariable) -> Any:
-    """The Op that makes `x`, or the scalar Op if that is elementwise. None for a leaf."""
-    op = x.owner.op if x.owner else None
-    return op.scalar_op if isinstance(op, Elemwise) else op
 
 
 def literal(x: TensorVariable) -> np.ndarray | None:
     """The entries of `x`, in no particular shape, if it is a constant."""
-    while isinstance(scalar_maker(x), DimShuffle):
+    while isinstance(maker(x), DimShuffle):
         x = x.owner.inputs[0]
     return np.asarray(x.data) if isinstance(x, Constant) else None
 
@@ -31,7 +25,7 @@ def is_scalar(x: TensorVariable, number: float) -> bool:
 
 def is_integral(x: TensorVariable) -> bool:
     """Whether `x` is known to hold whole numbers."""
-    if isinstance(scalar_maker(x), aes.Cast) and is_integral(x.owner.inputs[0]):
+    if isinstance(maker(x), aes.Cast) and is_integral(x.owner.inputs[0]):
         return True
     entries = literal(x)
     return np.dtype(x.dtype).kind != "f" or (entries is not None and not np.any(entries % 1))
@@ -39,7 +33,7 @@ def is_integral(x: TensorVariable) -> bool:
 
 def log_argument(x: TensorVariable) -> TensorVariable | None:
     """t, if `x` is ``exp(t)``, possibly with its axes shuffled."""
-    op = scalar_maker(x)
+    op = maker(x)
     if isinstance(op, DimShuffle) and (t := log_argument(x.owner.inputs[0])) is not None:
         return t.dimshuffle(op.new_order)
     return x.owner.inputs[0] if isinstance(op, aes.Exp) else None
@@ -47,4 +41,4 @@ def log_argument(x: TensorVariable) -> TensorVariable | None:
 
 def reciprocal(x: TensorVariable) -> TensorVariable:
     """``1 / x``, without rounding if `x` is itself a reciprocal."""
-    return x.owner.inputs[0] if isinstance(scalar_maker(x), aes.Reciprocal) else at.reciprocal(x)
+    return x.owner.inputs[0] if isinstance(maker(x), aes.Reciprocal) else at.reciprocal(x)

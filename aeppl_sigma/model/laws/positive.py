@@ -82,32 +82,24 @@ class GammaLike(Positive):
 
     closed = True
 
-    def _shape_and_scale(self, *params: Any, **_: Any) -> tuple[Any, Any]:
-        return params[0], params[1]
-
     def _remainder(self, x: Tensor, shape: Any, scale: Any) -> Tensor:
         return x * at.reciprocal(scale) + _log_gamma_integral(shape, at.log(scale))
 
-    def _free_density(self, u: Tensor, x: Tensor, *params: Any) -> Tensor:
-        shape, scale = self._shape_and_scale(*params)
+    def _free_density(self, u: Tensor, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
         direct = shape * u - self._remainder(x, shape, scale)
         return poisson_like(direct, shape, u - at.log(scale), at.log(shape), in_logs=True)
 
-    def _log_density(self, x: Tensor, *params: Any) -> Tensor:
-        shape, scale = self._shape_and_scale(*params)
+    def _log_density(self, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
         direct, u = xlogy(shape - 1, x) - self._remainder(x, shape, scale), log0(x)
         return poisson_like(direct, shape, x / scale, at.log(shape) - u)
 
-    def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
-        shape, scale = self._shape_and_scale(*params)
+    def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
         return log_gamma_tail(shape, x / scale, upper)
 
-    def _moments(self, *params: Any) -> tuple[Any, Any]:
-        shape, scale = self._shape_and_scale(*params)
+    def _moments(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
         return shape * scale, shape * scale * scale
 
-    def _guess(self, *params: Any) -> tuple[Any, Any]:
-        shape, scale = self._shape_and_scale(*params)
+    def _guess(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
         return at.log(shape * scale), log_gamma_spread(shape)
 
 
@@ -172,7 +164,7 @@ class ChiSquare(GammaLike):
     op = at.random.chisquare
     domains = {"degrees of freedom": POSITIVE}
 
-    def _shape_and_scale(self, df: Tensor) -> tuple[Any, Any]:
+    def _arguments(self, df: Tensor) -> tuple[Any, Any]:
         return df / 2, at.constant(2, dtype=df.dtype)
 
 

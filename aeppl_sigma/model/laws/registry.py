@@ -5,9 +5,10 @@ from functools import singledispatch
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import length
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Law
-from aeppl_sigma.model.laws.categorical import Categorical, Choice, PointMass, last_length
+from aeppl_sigma.model.laws.categorical import Categorical, Choice, PointMass
 from aeppl_sigma.model.laws.family import FAMILIES
 from aeppl_sigma.model.laws.foreign import Foreign
 from aeppl_sigma.model.laws.patterns import is_scalar
@@ -66,7 +67,7 @@ def _choice(op: ChoiceRV, params: Sequence[Any]) -> Law:
             "Index the array with a categorical variable instead."
         )
     if isinstance(p.type, NoneTypeT):
-        p = at.ones_like(as_float(states)) / last_length(states)
+        p = at.ones_like(as_float(states)) / as_float(length(states, -1))
     if isinstance(states, Constant) and np.array_equal(states.data, np.arange(len(states.data))):
         return Categorical(p)
     return Choice(states, p)

@@ -3,11 +3,12 @@
 None of Aesara's stabilising rewrites runs on our graphs, and constants are folded before any could.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, reduce
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, rebuild
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.model.laws.base import Check, Law
 from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.links import (
@@ -21,7 +22,7 @@ from aeppl_sigma.model.laws.links import (
     spread_like,
     unshuffled,
 )
-from aeppl_sigma.model.laws.patterns import is_scalar, literal, log_argument, scalar_maker
+from aeppl_sigma.model.laws.patterns import is_scalar, literal, log_argument
 from aeppl_sigma.model.laws.polynomials import atoms_of
 from aeppl_sigma.model.laws.special import precision
 from aeppl_sigma.ops.recurrence import Recurrence
@@ -39,18 +40,15 @@ _EXACT = (aes.Cast, aes.Identity, aes.Second, aes.Sgn, aes.Floor, aes.Ceil, aes.
 
 def stable_form(x: Tensor) -> Tensor | None:
     """A better expression for `x`, if its last operation has one."""
-    rule = _RULES.get(type(scalar_maker(x)))
-    better = rule(x) if rule else None
+    op = maker(x)
+    rule = {aes.Log: _log, aes.Log1p: _log1p}.get(type(op))
+    better = _ratio(x) if isinstance(op, aes.TrueDivide) else rule and rule(*x.owner.inputs)
     return better if better is not None and better.ndim == x.ndim else None
-
-
-def _operands(x: Tensor, kind: type) -> list[Tensor]:
-    return x.owner.inputs if isinstance(scalar_maker(x), kind) else []
 
 
 def _beside_one(x: Tensor) -> Tensor | None:
     """t, if `x` is ``1 + t``."""
-    terms = _operands(x, aes.Add)
+    terms = x.owner.inputs if isinstance(maker(x), aes.Add) else []
     others = [term for term in terms if not is_scalar(term, 1)]
     return others[0] if len(terms) == 2 and len(others) == 1 else None
 
@@ -64,7 +62,7 @@ def _shift(largest: Tensor) -> Tensor:
 
 
 def _log(x: Tensor) -> Tensor | None:
-    op = scalar_maker(x)
+    op = maker(x)
     if (exponent := log_argument(x)) is not None:
         return _floating(exponent)
     if isinstance(op, aes.Sigmoid):
@@ -77,7 +75,7 @@ def _log(x: Tensor) -> Tensor | None:
         return _log_one_minus(x.owner.inputs[1])
     if isinstance(op, aes.Add):
         return _log_add(x)
-    if isinstance(op, DimShuffle) and isinstance(scalar_maker(x.owner.inputs[0]), Sum):
+    if isinstance(op, DimShuffle) and isinstance(maker(x.owner.inputs[0]), Sum):
         inner = _log(x.owner.inputs[0])
         return None if inner is None else inner.dimshuffle(op.new_order)
     if isinstance(op, Sum) and (exponent := log_argument(x.owner.inputs[0])) is not None:
@@ -90,7 +88,7 @@ def _log_add(x: Tensor) -> Tensor | None:
     exponents, pending = [], [x]
     while pending:
         term = pending.pop()
-        if isinstance(scalar_maker(term), aes.Add):
+        if isinstance(maker(term), aes.Add):
             pending.extend(term.owner.inputs)
         elif (exponent := log_argument(term)) is None:
             return None
@@ -101,14 +99,14 @@ def _log_add(x: Tensor) -> Tensor | None:
 
 
 def _log_one_minus(x: Tensor) -> Tensor | None:
-    if isinstance(scalar_maker(x), aes.Sigmoid):
+    if isinstance(maker(x), aes.Sigmoid):
         return -at.softplus(x.owner.inputs[0])
     exponent = log_argument(x)
     return None if exponent is None else at.log1mexp(exponent)
 
 
 def _log1p(x: Tensor) -> Tensor | None:
-    if isinstance(scalar_maker(x), aes.Neg):
+    if isinstance(maker(x), aes.Neg):
         return _log_one_minus(x.owner.inputs[0])
     exponent = log_argument(x)
     return None if exponent is None else at.softplus(exponent)
@@ -118,20 +116,13 @@ def _ratio(x: Tensor) -> Tensor | None:
     top, bottom = x.owner.inputs
     if (rest := _beside_one(bottom)) is not None and (exponent := log_argument(rest)) is not None:
         if is_scalar(top, 1):
-            negated = _operands(exponent, aes.Neg)
-            return at.sigmoid(negated[0] if negated else -exponent)
+            negated = isinstance(maker(exponent), aes.Neg)
+            return at.sigmoid(exponent.owner.inputs[0] if negated else -exponent)
         return at.sigmoid(exponent) if top is rest else None
     if (adding := shares_of(x)) is None or (exponent := log_argument(top)) is None:
         return None
     axes = range(top.ndim) if adding.axis is None else adding.axis
     return Softmax(axes[0] % top.ndim)(_floating(exponent)) if len(axes) == 1 else None
-
-
-_RULES: dict[type, Callable[[Tensor], Tensor | None]] = {
-    aes.Log: lambda x: _log(*x.owner.inputs),
-    aes.Log1p: lambda x: _log1p(*x.owner.inputs),
-    aes.TrueDivide: _ratio,
-}
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
@@ -146,14 +137,14 @@ def unfoldable(expressions: Iterable[Tensor]) -> set[tuple[Tensor, Tensor]]:
         if (x := stack.pop()) in seen or not x.owner:
             continue
         seen.add(x)
-        op, inputs = scalar_maker(x), x.owner.inputs
+        op, inputs = maker(x), x.owner.inputs
         stack += inputs[followed_inputs(x)]
         if isinstance(op, SATURATING):
             found.add((x, inputs[0]))
         elif (total := denominator(x)) is not None:
             # The numerator must still cancel against its twin.
             found.update((total, v) for v in total.owner.inputs if not _is_same(v, inputs[0]))
-        elif isinstance(op, (aes.Pow, Prod)) and isinstance(scalar_maker(inputs[0]), aes.Sub):
+        elif isinstance(op, (aes.Pow, Prod)) and isinstance(maker(inputs[0]), aes.Sub):
             found.add((inputs[0], inputs[0].owner.inputs[1]))
     return found
 
@@ -164,7 +155,7 @@ def with_stable_logs(x: Tensor, new: dict[Tensor, Tensor], relative: bool = Fals
     A `relative` log, for a parameter, also keeps its digits near 0.
     """
     for node in toposort([x], new):
-        inputs, op = [new.get(v, v) for v in node.inputs], scalar_maker(node.outputs[0])
+        inputs, op = [new.get(v, v) for v in node.inputs], maker(node.outputs[0])
         outputs = node.outputs if inputs == node.inputs else rebuild(node, inputs)
         if (
             isinstance(op, (aes.Log, aes.Log1p))
@@ -187,7 +178,7 @@ def with_stable_differences(x: Tensor) -> Tensor:
     def rewritten(x: Tensor) -> Tensor:
         if reader.risk(x) < 3 or all(log_argument(v) is not None for v in x.owner.inputs):
             return x
-        shallow = isinstance(scalar_maker(x), (aes.Add, aes.Sub)) and reader.risk(x) <= SHALLOW
+        shallow = isinstance(maker(x), (aes.Add, aes.Sub)) and reader.risk(x) <= SHALLOW
         if shallow and len(atoms_of(reader.read(x))) <= 2:
             return spread_like(reader.side(x, True).plain(), x)
         inputs = list(x.owner.inputs)
@@ -199,16 +190,16 @@ def with_stable_differences(x: Tensor) -> Tensor:
 
 def _rounds(x: Tensor, in_exponent: bool) -> bool:
     """Whether `x` is rounded by an Op through which no complement is followed."""
-    op = scalar_maker(x)
+    op = maker(x)
     if op is None or "float" not in x.dtype or x.owner.inputs[followed_inputs(x)]:
         return False
     if isinstance(op, aes.Log):  # of a sum that has been rounded
-        return isinstance(scalar_maker(x.owner.inputs[0]), (aes.Add, Sum))
+        return isinstance(maker(x.owner.inputs[0]), (aes.Add, Sum))
     if in_exponent:  # where only an absolute error matters
         return isinstance(op, LogSoftmax)
     if isinstance(x.owner.op, Elemwise):
         return not isinstance(op, (*SATURATING, *_EXACT))
-    makers = (scalar_maker(node.outputs[0]) for node in toposort([x]))
+    makers = (maker(node.outputs[0]) for node in toposort([x]))
     if isinstance(op, Recurrence):
         return True
     return not isinstance(op, Softmax) and any(isinstance(m, SATURATING) for m in makers)
@@ -219,7 +210,7 @@ def _path(p: Tensor) -> dict[Tensor, bool]:
     path = {p: False}
     for node in reversed(toposort([p])):
         for x in filter(path.__contains__, node.outputs):
-            is_exp = isinstance(scalar_maker(x), aes.Exp) and not path[x]
+            is_exp = isinstance(maker(x), aes.Exp) and not path[x]
             for v in node.inputs if is_exp else node.inputs[followed_inputs(x)]:
                 path[v] = path.get(v, True) and (is_exp or path[x])
     return {x: path[x] for node in toposort([p]) for x in node.outputs if x in path}
@@ -231,7 +222,7 @@ def _nudged(path: Iterable[Tensor], rounded: list[Tensor], error: float) -> Tens
     for x in path:
         if x not in rounded:
             new[x] = rebuild(x.owner, [new.get(v, v) for v in x.owner.inputs])[x.index]
-        elif isinstance(scalar_maker(x), (aes.Log, LogSoftmax)):
+        elif isinstance(maker(x), (aes.Log, LogSoftmax)):
             new[x] = x + as_float(error)
         else:
             new[x] = x * as_float(1 + error)
@@ -254,7 +245,7 @@ def rounding_check(law: Law, value: Tensor) -> Check | None:
     best, own = at.maximum(*densities), law.log_density(value)
     gains = best - own > 0.01 + 1e-6 * abs(best)
     demand = (
-        f"rounding in `{scalar_maker(rounded[0])}` must not decide its probability, or the "
+        f"rounding in `{maker(rounded[0])}` must not decide its probability, or the "
         "complement of that. Write it with a link such as `sigmoid`, `erfc` or `softmax`"
     )
     return Check(~gains, demand)

@@ -5,12 +5,12 @@ from functools import reduce
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import as_float, leaves
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws import maps
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.categorical import PointMass, coincide
 from aeppl_sigma.model.laws.composite import Composite, rough_bump
-from aeppl_sigma.model.laws.free import Pair
+from aeppl_sigma.model.laws.free import Pair, settled
 from aeppl_sigma.model.laws.intervals import Censored, Rounded, just_below, log_mass
 from aeppl_sigma.model.laws.location_scale import SYMMETRIC, LocationScale, Normal
 from aeppl_sigma.model.laws.patterns import is_integral, is_scalar, literal
@@ -119,10 +119,8 @@ def _scaled(law: Law, factor: Tensor, whole: bool) -> Law:
 
 def _stays_above(law: Law, least: float) -> bool:
     """Whether `law` is known, without the values of any inputs, never to fall below `least`."""
-    lower = law.support().lower
-    if lower is None or not all(isinstance(leaf, Constant) for leaf in leaves([lower])):
-        return False
-    return bool(np.all(value_of(lower) >= least))
+    lower = settled(law.support().lower)
+    return isinstance(lower, Constant) and bool(np.all(lower.data >= least))
 
 
 def _power(law: Law, exponent: Tensor) -> Law | None:
@@ -152,7 +150,7 @@ def _mapped(law: Law, mapping: maps.Map, operand: Tensor | None = None) -> Law |
 def _folded(law: Law) -> Law | None:
     if _stays_above(law, 0):
         return law
-    return None if law.support().kind == "other" else Folded(law)
+    return None if law.support().kind == "other" else Folded([law])
 
 
 class Transformed(Composite):
@@ -170,7 +168,7 @@ class Transformed(Composite):
         self, base: Law, mapping: maps.Map, operand: Tensor | None = None, whole: bool = False
     ) -> None:
         super().__init__([base], [] if operand is None else [operand], base.event_ndim)
-        self.mapping, self.whole, self.discrete = mapping, whole, base.discrete
+        self.mapping, self.whole = mapping, whole
 
     @property
     def _operand(self) -> Any:
@@ -188,12 +186,10 @@ class Transformed(Composite):
         low, high = self.mapping.image
         inside = all_of([y > low if low > -np.inf else None, y < high if high < np.inf else None])
         y = y if inside is None else at.switch(inside, y, 0.5)
-        x, log_slope = (
-            self.mapping.inverse(y, self._operand),
-            self.mapping.log_slope(y, self._operand),
-        )
+        x = self.mapping.inverse(y, self._operand)
+        log_jacobian = self.mapping.log_jacobian(y, self._operand)
         atom = self.base.is_atom(x)
-        return x, log_slope if atom is None else at.switch(atom, 0, log_slope), inside
+        return x, log_jacobian if atom is None else at.switch(atom, 0, log_jacobian), inside
 
     def is_atom(self, value: Tensor) -> Tensor | None:
         x, _, inside = self._pull_back(value)
@@ -201,21 +197,17 @@ class Transformed(Composite):
         return None if atom is None else all_of([atom, inside])
 
     def log_density(self, value: Tensor) -> Tensor:
+        x, log_jacobian, inside = self._pull_back(value)
         if self.event_ndim:
-            return self._vector_density(value, None)
-        x, log_slope, inside = self._pull_back(value)
-        return or_impossible(self.base.log_density(x) + log_slope, inside)
+            terms = or_impossible(at.zeros_like(x) + log_jacobian, inside)
+            log_jacobian, inside = terms.sum(axis=-1), None
+        return or_impossible(self.base.log_density(x) + log_jacobian, inside)
 
     def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
-        if self.event_ndim:
-            return self._vector_density(value, at.as_tensor(mask))
-        return super().masked_log_density(value, mask)
-
-    def _vector_density(self, value: Tensor, mask: Tensor | None) -> Tensor:
-        x, log_slope, inside = self._pull_back(value)
-        terms = or_impossible(at.zeros_like(x) + log_slope, inside)
-        if mask is None:
-            return or_impossible(self.base.log_density(x) + terms.sum(axis=-1))
+        if not self.event_ndim:
+            return super().masked_log_density(value, mask)
+        x, log_jacobian, inside = self._pull_back(value)
+        terms = or_impossible(at.zeros_like(x) + log_jacobian, inside)
         terms = at.switch(mask, terms, 0).sum(axis=-1)
         return or_impossible(self.base.masked_log_density(x, mask) + terms)
 
@@ -273,7 +265,7 @@ class Transformed(Composite):
             return Support(
                 kind, None if base.lower is None else lower, None if base.upper is None else upper
             )
-        return Support(kind, _settled(lower), _settled(upper))
+        return Support(kind, settled(lower), settled(upper))
 
     def guess(self) -> Pair:
         centre, spread = rough_bump(self.base)
@@ -295,22 +287,10 @@ class Transformed(Composite):
         return value_of(self.mapping.forward(x, as_float(operands[0]) if operands else None))
 
 
-def _settled(bound: Tensor) -> Tensor | None:
-    """`bound` as a constant if it is one, and None if that is infinite."""
-    if not all(isinstance(leaf, Constant) for leaf in leaves([bound])):
-        return bound
-    entries = value_of(bound)
-    return None if np.isinf(entries).all() else as_float(entries)
-
-
 class Folded(Composite):
     """The absolute value of a scalar `base`."""
 
     family = "folded"
-
-    def __init__(self, base: Law) -> None:
-        super().__init__([base], [], 0)
-        self.discrete = base.discrete
 
     def log_density(self, value: Tensor) -> Tensor:
         y = as_float(value)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, sum_of_others
+from aeppl_sigma.backend.shapes import length
 from aeppl_sigma.model.laws.base import Check, Support
 from aeppl_sigma.model.laws.bounded import log_ratio_spread
 from aeppl_sigma.model.laws.categorical import (
@@ -60,11 +61,8 @@ class MvNormal(ExponentialFamily):
             Check(IsCovariance(singular=False)(cov), demand, singular=True),
         ]
 
-    def _log_density(self, x: Tensor, mean: Tensor, cov: Tensor) -> Tensor:
-        return mvnormal_log_density(x - mean, cov, constant([True]))
-
     def log_density(self, value: Tensor) -> Tensor:
-        return self._log_density(as_float(value), *self.params)
+        return self.masked_log_density(value, constant([True]))
 
     def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
         mean, cov = self.params
@@ -74,8 +72,8 @@ class MvNormal(ExponentialFamily):
         return free, self.log_density(free)
 
     def _moments(self, mean: Tensor, cov: Tensor) -> tuple[Any, Any]:
-        static = cov.type.shape[-1]
-        identity = at.eye(cov.shape[-1], dtype="bool") if static is None else np.eye(static) > 0
+        size = length(cov, -1)
+        identity = np.eye(size) > 0 if isinstance(size, int) else at.eye(size, dtype="bool")
         return mean, _masked_sum(cov, identity)
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], mean: Any, cov: Any) -> Any:
@@ -105,10 +103,6 @@ class MvNormal(ExponentialFamily):
         deviation = x - _applied(cov, linear)
         terms = deviation * _applied(quadratic, deviation) - LOG_ROOT_2PI
         return terms.sum(-1) + log_determinant / 2
-
-    @classmethod
-    def log_normalizer(cls, linear: Tensor, quadratic: Tensor) -> Tensor:
-        return -cls.natural_log_density(as_float(0), linear, quadratic)
 
     @classmethod
     def is_proper(cls, linear: Tensor, quadratic: Tensor) -> Tensor:

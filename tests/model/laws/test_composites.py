@@ -10,7 +10,6 @@ from aeppl_sigma.model.laws import (
     PointMass,
     elementwise,
     mixture,
-    switched,
 )
 
 import aesara.scalar as aes
@@ -168,7 +167,7 @@ def test_one_family_collapses():
 
 
 def test_different_families():
-    ours = switched(constant([7, 0]), law(r.gamma(3, 1)), law(r.t(4, 0.5)))
+    ours = mixture(constant([True, False]), [law(r.t(4, 0.5)), law(r.gamma(3, 1))])
     np.testing.assert_allclose(at_values(ours.log_density, 2), [GAMMA.logpdf(2), T.logpdf(2)])
     np.testing.assert_allclose(value_of(ours.moments()[0]), [3, 0.5])
     again = ours.with_params(ours.params)
