@@ -52,6 +52,11 @@ class Equation:
         return bool(self.site.law.event_ndim)
 
     @property
+    def event_mask(self) -> np.ndarray:
+        """True for the elements, or the whole vectors, that count."""
+        return self.mask[..., 0] if self.is_vector else self.mask
+
+    @property
     def is_noiseless(self) -> bool:
         """Whether it stands for a computed state, or for an observed function of latents."""
         return isinstance(self.site.law, Noiseless)

@@ -145,7 +145,7 @@ def _may_lose_digits(equation: Equation, shape: Shape) -> bool:
 
     It does not if each of its entries has more rows than unknowns, as some then keep a residual.
     """
-    mask = equation.mask[..., 0] if equation.is_vector else equation.mask
+    mask = equation.event_mask
     summed = tuple(axis for axis in range(mask.ndim) if shape[axis] == 1)
     pieces, rows = (*equation.value.pieces, *equation.mean.pieces), mask.sum(summed)
     terms = sum(math.prod(p.columns.shape[axis] for axis in (*summed, mask.ndim)) for p in pieces)
@@ -181,7 +181,7 @@ def _detached(equation: Equation, separate: Separator) -> tuple[Equation, list[T
 
 def _events(equation: Equation, first: int, blocks: np.ndarray) -> np.ndarray:
     """The events of an equation whose rows start at `first`, for these positions of its blocks."""
-    mask = equation.mask[..., 0] if equation.is_vector else equation.mask
+    mask = equation.event_mask
     positions, size = np.broadcast_to(blocks[..., 0, 0], mask.shape)[mask], blocks.shape[-1]
     starts = first + size * np.arange(len(positions))
     return np.stack([starts, np.full_like(starts, size), positions], 1)

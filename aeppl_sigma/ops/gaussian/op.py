@@ -150,13 +150,13 @@ class GaussianOp(KernelOp):
     def __str__(self) -> str:
         return f"{type(self).__name__}{{{self.system.rows.n} unknowns}}"
 
-    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         """The result, for any form of the kernel and its `arrays`."""
         raise NotImplementedError
 
     def _form(self, node: Apply, solve: Solve, arrays: Arrays = NUMPY) -> NodeFunction:
         dtype = node.outputs[0].dtype
-        return lambda *values: arrays.xp.asarray(self.compute(solve, arrays, *values), dtype)
+        return lambda *values: arrays.xp.asarray(self.result(solve, arrays, *values), dtype)
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         return self._form(node, _reference_solver(NUMPY, _CHUNK_CELLS))
@@ -186,7 +186,7 @@ class LogIntegral(GaussianOp):
     def make_node(self, fixed: Any, varying: Any) -> Apply:
         return self._apply([fixed, varying], varying.type.shape[:-1])
 
-    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying = values
         result = self.system.solve(solve, arrays, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
         return result.reshape(varying.shape[:-1]) + self.system.rows.n * np.log(2 * np.pi) / 2
@@ -219,7 +219,7 @@ class LogIntegralGradient(GaussianOp):
         like = fixed if self.goal == Goal.FIXED_GRADIENT else varying
         return self._apply([fixed, varying, weights], like.type.shape)
 
-    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying, weights = values
         weights = arrays.xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
         result = self.system.solve(solve, arrays, self.goal, fixed, _matrix(varying), weights)
@@ -243,7 +243,7 @@ class RowMoments(GaussianOp):
         shape = (*varying.type.shape[:-1], 2, len(self.probes))
         return self._apply([fixed, varying, probe_fixed], shape)
 
-    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         fixed, varying, own = values
         result = self.system.solve(
             solve, arrays, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
@@ -262,5 +262,5 @@ class Draws(GaussianOp):
     def make_node(self, fixed: Any, varying: Any, noise: Any) -> Apply:
         return self._apply([fixed, varying, noise], noise.type.shape)
 
-    def compute(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
         return self.system.solve(solve, arrays, Goal.DRAWS, *values)
