@@ -147,5 +147,7 @@ def compact(array: np.ndarray) -> np.ndarray:
 
 def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
     """The NumPy or JAX array `x`, summed over the axes on which `shape` has length 1."""
+    if x.shape == shape:
+        return x
     axes = tuple(axis for axis, size in enumerate(shape) if size == 1 and x.shape[axis] != 1)
     return x.sum(axis=axes, keepdims=True) if axes else x

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from aeppl_sigma.backend.shapes import broadcast_shapes, padded, sum_to  # noqa: F401
+from aeppl_sigma.backend.shapes import broadcast_shapes, padded
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at

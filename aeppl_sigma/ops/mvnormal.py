@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.ops.batched import BatchedOp, sum_to
+from aeppl_sigma.backend.shapes import sum_to
+from aeppl_sigma.ops.batched import BatchedOp
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.linalg import NUMPY, Arrays, transposed
 

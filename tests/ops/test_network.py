@@ -54,6 +54,7 @@ def test_gradients_match_enumeration(solver_of, in_probabilities):
         expected = [np.zeros(table.shape) for table in case.tables]
         for number, (g, position, scope) in enumerate(case.factors()):
             rows = (case.summed_to(scope, number if in_probabilities else None).T * weights).T
+            rows = np.minimum(rows, 1e300)  # where a derivative at a zero saturates
             expected[g][:, position] += rows if len(expected[g]) > 1 else rows.sum(0)
         for x, y in zip(found, expected):
             assert_allclose(x, y, rtol=1e-9, atol=1e-10, err_msg=str(options))

@@ -172,8 +172,8 @@ def require_data(builder: Builder, name: str, law: Law, template: Template, data
         _require(builder, name, check, pattern, [*law.params, data])
     # With latents, rounding matters only where the posterior has weight.
     known = all(builder.kind(x) < Kind.LATENT for x in (*law.params, data))
-    if known and (check := rounding_check(law, data)):
-        builder.require(name, check)
+    if known and (rounding := rounding_check(law, data)):
+        builder.require(name, rounding)
 
 
 def _require(

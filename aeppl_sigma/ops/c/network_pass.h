@@ -6,6 +6,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+
 #include "network_product.h"
 #include "network_program.h"
 
@@ -109,7 +111,7 @@ template <int L> class Pass {
     for (int64_t leaf = 0; leaf < n_factors; leaf++) {
       if (!wanted(leaf)) continue;
       const Source& source = p_.sources[leaf];
-      const double *slopes = derivative(leaf), *cells = value(leaf);
+      const double *partials = derivative(leaf), *cells = value(leaf);
       const bool plain = in_probabilities[source.group];
       for (int lane = 0; lane < live_lanes(); lane++) {
         double* out = inputs_.origin(outs[source.group], source, first_row_ + lane);
@@ -119,9 +121,10 @@ template <int L> class Pass {
         int64_t i = lane;
         for (int64_t outer : source.outer)
           for (int64_t inner : source.inner) {
-            double slope = semiring == linear ? (plain ? slopes[i] : slopes[i] * cells[i])
-                                              : exp(slopes[i] + (plain ? -shift : cells[i]));
-            out[outer + inner] += weight * slope;
+            double term = semiring == linear ? (plain ? partials[i] : partials[i] * cells[i])
+                                             : exp(partials[i] + (plain ? -shift : cells[i]));
+            // As `largest_gradient` in probabilities.py: times a mask's 0 it must still be 0.
+            out[outer + inner] += std::clamp(weight * term, -1e300, 1e300);
             i += L;
           }
       }

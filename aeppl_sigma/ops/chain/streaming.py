@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.chain.native import Native
 from aeppl_sigma.ops.chain.shape import batch_shape
 from aeppl_sigma.ops.compiling import compile_graph
@@ -50,8 +51,7 @@ def _logs_of(messages: np.ndarray) -> np.ndarray:
 
 
 def _add(total: np.ndarray, part: np.ndarray) -> None:
-    axes = tuple(axis for axis, n in enumerate(total.shape) if n != part.shape[axis])
-    total += part.sum(axes, keepdims=True) if axes else part
+    total += sum_to(part, total.shape)
 
 
 class Streaming(Native):

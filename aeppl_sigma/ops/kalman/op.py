@@ -12,8 +12,7 @@ from typing import Any, ClassVar
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
-from aeppl_sigma.backend.shapes import broadcast_shapes
-from aeppl_sigma.ops.batched import sum_to
+from aeppl_sigma.backend.shapes import broadcast_shapes, sum_to
 from aeppl_sigma.ops.kalman.reference import Goal, StateSpace, run_reference
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.linalg import NUMPY

@@ -205,11 +205,10 @@ class NetworkOp(KernelOp):
             return solver.gradient(tables, evidence, xp.ones(1), shapes, ())
         shapes = {g: tables[g].shape[:2] for g in self.wanted}
         results = solver.gradient(tables, evidence, own[0], shapes, self.linear)
-        cap = largest_gradient(tables[0].dtype)
-        return [
-            sum_to(x.clip(-cap, cap) if g in self.linear else x, given[g].shape)
-            for g, x in zip(self.wanted, results)
-        ]
+        if self.linear and (xp is not np or tables[0].dtype != np.float64):
+            cap = largest_gradient(tables[0].dtype)  # the host's solvers apply that of float64
+            results = [x.clip(-cap, cap) for x in results]
+        return [sum_to(x, given[g].shape) for g, x in zip(self.wanted, results)]
 
 
 def _filled(table: Any, shape: tuple[int, ...], xp: Any) -> Any:

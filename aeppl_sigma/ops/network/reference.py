@@ -6,6 +6,7 @@ from typing import Any
 
 from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.network.structure import Product, Structure, count_rows
+from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
 
@@ -183,13 +184,14 @@ class NumpySolver:
         linear: Collection[int],
     ) -> list[np.ndarray]:
         results = {g: np.zeros(lead + tables[g].shape[2:]) for g, lead in shapes.items()}
+        cap = largest_gradient("float64")
         leaves = {t: g for t, (g, _, _) in enumerate(self.structure.factors) if g in shapes}
         for rows, run in self._passes(tables, evidence):
             run.backward(leaves)
             for leaf, group in leaves.items():
                 view, (row, *index) = run.cells_of(_part(results[group], rows), leaf)
                 values = (run.derivative(leaf, group in linear).T * _part(weights, rows)).T
-                np.add.at(view, (np.broadcast_to(row, run.rows), *index), values)
+                np.add.at(view, (np.broadcast_to(row, run.rows), *index), values.clip(-cap, cap))
         return list(results.values())
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:
