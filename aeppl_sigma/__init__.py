@@ -12,12 +12,15 @@ from aeppl_sigma.errors import (
     TooLarge,
 )
 from aeppl_sigma.graph import FactorGraph, FactorNode, VariableNode
+from aeppl_sigma.inference.auto import Auto
 from aeppl_sigma.inference.evidence import log_evidence
+from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.infer import infer
-from aeppl_sigma.inference.marginal import Marginal
-from aeppl_sigma.inference.methods import Auto, Exact, Lattice, Loopy
+from aeppl_sigma.inference.loopy import Loopy
 from aeppl_sigma.inference.model_graph import factor_graph
+from aeppl_sigma.inference.particles import Lattice
 from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.io import read_evidence, read_network
 from aeppl_sigma.measurable import log_density, marginal_rewriter, marginalize, recover
 from aeppl_sigma.messages import (

@@ -48,7 +48,8 @@ class PlateNode(VariableNode):
         """
         weights = at.atleast_2d(as_tensor(log_weight, "the log weights"))
         record = self.record
-        particles = np.arange(self.size) if record.particles is None else record.particles
+        states = np.arange(self.size) + getattr(record.states, "start", 0)
+        particles = states if record.particles is None else record.particles
         particles = particles.reshape(-1, self.size, self._event)
         uniform = np.full(self.size, -math.log(self.size))
         densities = uniform if record.log_densities is None else record.log_densities
@@ -179,7 +180,7 @@ class TableNode(FactorNode):
         self.record = record
 
     def message_to(self, target: VariableNode, incoming: Mapping[VariableNode, Message]) -> Message:
-        sizes = tuple(slot.block.size for slot in self.record.slots)
+        sizes = self.record.sizes
         kept = self.neighbours.index(target)
         weights = as_float(self.record.require_values())
         weights += along_slot(

@@ -108,6 +108,11 @@ class Factor:
         """The name of the variable in each slot."""
         return tuple(slot.block.name for slot in self.slots)
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of states in each slot."""
+        return tuple(slot.block.size for slot in self.slots)
+
     def require_values(self) -> np.ndarray | TensorVariable:
         """`log_values`, or a `ModelError` for a node that has only a rule for its messages."""
         if self.log_values is None:

@@ -6,16 +6,16 @@ from typing import Any
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.graph import FactorGraph
-from aeppl_sigma.inference.discrete import graph_log_evidence
-from aeppl_sigma.inference.evidence_op import Evidence, Integrand
-from aeppl_sigma.inference.lattice.integral import Integral
-from aeppl_sigma.inference.lattice.specialised import Specialised
-from aeppl_sigma.inference.loopy import loopy_log_evidence
-from aeppl_sigma.inference.methods import Loopy, Method, as_method, fixed_seed
-from aeppl_sigma.inference.model_graph import unwrap
-from aeppl_sigma.inference.query import Query
-from aeppl_sigma.model.ir import Model
+from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.method import Method, fixed_seed
+from aeppl_sigma.inference.problem import ModelProblem
+from aeppl_sigma.inference.problem.front_ends import tables_of, total_of, unwrap
+from aeppl_sigma.inference.problem.query import Query
+from aeppl_sigma.inference.symbolic.integral import Integral
+from aeppl_sigma.inference.symbolic.observed import symbolic_observed
+from aeppl_sigma.inference.symbolic.op import Evidence, Integrand
 from aeppl_sigma.model.reader import as_data
+from aeppl_sigma.ops.zeros import one_sided
 
 from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
@@ -46,15 +46,14 @@ def log_evidence(
     >>> srng, p = at.random.RandomStream(0), at.dscalar("p")
     >>> y = srng.bernoulli(at.switch(srng.bernoulli(p), 0.75, 0.25))
     >>> logp = log_evidence(realized={y: 1})
-    >>> value, slope = aesara.function([p], [logp, aesara.grad(logp, p)])(0.5)
-    >>> print(f"{np.exp(value):.2f} {slope:.2f}")
+    >>> value, gradient = aesara.function([p], [logp, aesara.grad(logp, p)])(0.5)
+    >>> print(f"{np.exp(value):.2f} {gradient:.2f}")
     0.50 1.00
     """
     method = as_method(method)
     subject, realized, potentials = unwrap(model, realized, potentials)
     if isinstance(subject, FactorGraph):
-        build: Any = loopy_log_evidence if isinstance(method, Loopy) else graph_log_evidence
-        return build(subject, realized, method, potentials)
+        return _of_graph(subject, realized, potentials, method)
     query = Query.of(subject, realized, potentials)
     data = [as_data(variable, value) for variable, value in realized.items()]
     inputs = [
@@ -64,31 +63,41 @@ def log_evidence(
     integrand = Integrand(query, method, fixed_seed(seed))
     if all(hasattr(x, "data") for x in inputs):
         # With nothing left to learn at run time, a fault in the model can be named at once.
-        values = [x.data for x in inputs]
-        query.specialised(values).check_inputs(values)
+        query.problem([x.data for x in inputs]).check_inputs()
     return Evidence(integrand)(*inputs)
 
 
 @building()
+def _of_graph(graph: FactorGraph, realized: Any, potentials: Any, method: Method) -> TensorVariable:
+    """A scalar, or a vector if `realized` has rows."""
+    tables = tables_of(graph)
+    observed = symbolic_observed(tables.variables, realized)
+    totals = method.log_partition(tables, observed)
+    if potentials:
+        totals = totals + total_of(potentials)
+    return one_sided(totals if observed.rows else totals[0])
+
+
+@building()
 def evidence_graph(
-    model: Model,
+    problem: ModelProblem,
     method: Method | None,
     seed: Any,
     wrt: Sequence[Variable] = (),
     suspect: bool = False,
 ) -> list[TensorVariable]:
-    """The log evidence of a model that has been read, and its gradients in some of its inputs.
+    """The log evidence of a problem at any inputs, and its gradients in some of its inputs.
 
     Nothing raises: invalid parameters give ``-inf``, and a lattice that fails gives NaN. Those that
     are invalid for only some values of the latents are looked for if the model is `suspect`.
     """
-    specialised, method, seed = Specialised(model), as_method(method), fixed_seed(seed)
-    positions = tuple(model.inputs.index(variable) for variable in wrt)
-    integral = Integral(specialised, specialised.example_inputs, method, seed, positions)
+    method, seed, inputs = as_method(method), fixed_seed(seed), problem.model.inputs
+    positions = tuple(map(inputs.index, wrt))
+    integral = Integral(problem, method, seed, positions)
     if integral.direct and not suspect:
         return integral.graph()
-    integrand = Integrand(specialised, method, seed, suspect)
-    return Evidence(integrand, positions).make_node(*model.inputs).outputs
+    integrand = Integrand(problem, method, seed, suspect)
+    return Evidence(integrand, positions).make_node(*inputs).outputs
 
 
 def without_gradients(value: TensorVariable) -> TensorVariable:

@@ -3,15 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.graph import FactorGraph
-from aeppl_sigma.inference.discrete import infer_graph
-from aeppl_sigma.inference.lattice.loopy import loopy_posterior
-from aeppl_sigma.inference.lattice.posterior import ModelPosterior
-from aeppl_sigma.inference.loopy import infer_loopy
-from aeppl_sigma.inference.methods import Loopy, Method, as_method
-from aeppl_sigma.inference.model_graph import unwrap
+from aeppl_sigma.errors import NotConverged
+from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.method import Method, Options
 from aeppl_sigma.inference.posterior import Posterior
-from aeppl_sigma.inference.query import Query, input_values
+from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem
+from aeppl_sigma.inference.problem.front_ends import read_problem
+from aeppl_sigma.inference.results.result import Result
+from aeppl_sigma.inference.validity import check_after, check_before
 from aeppl_sigma.ops import check_device
 
 
@@ -62,12 +61,23 @@ def infer(
     array([0.667, 0.333])
     """
     method = as_method(method)
-    subject, realized, potentials = unwrap(model, realized, potentials)
-    if isinstance(subject, FactorGraph):
-        run: Any = infer_loopy if isinstance(method, Loopy) else infer_graph
-        return run(subject, realized, method, inputs, device, progress, potentials)
     check_device(device)
-    query = Query.of(subject, realized, potentials, inputs=inputs)
-    values = input_values(query.source, realized.values(), inputs)
-    solve: Any = loopy_posterior if isinstance(method, Loopy) else ModelPosterior
-    return solve(query.source, query.specialised(values), values, method, seed, device, progress)
+    problem = read_problem(model, realized, inputs, potentials)
+    return solve(problem, method, Options(seed, device, progress))
+
+
+def solve(problem: Problem, method: Method, options: Options) -> Posterior:
+    """The posterior that `method` finds, once the problem and the result have passed the checks."""
+
+    def checked(problem: ModelProblem) -> Result:
+        check_before(problem, method.planning)
+        result = method.solve(problem, options)
+        check_after(result)
+        return result
+
+    # A table cannot be invalid for some states only: its values were checked as they were read.
+    is_plain = isinstance(problem, TableProblem)
+    result = method.solve(problem, options) if is_plain else problem.attempt(checked)
+    if result.failure:
+        raise NotConverged(result.failure, Posterior(result))
+    return Posterior(result)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend import graphs
@@ -10,13 +11,19 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.graph import FactorGraph
-from aeppl_sigma.graph.tables import Block, Slot
-from aeppl_sigma.inference.lattice.core import Dependence
-from aeppl_sigma.inference.lattice.layout import Layout
-from aeppl_sigma.inference.lattice.lookups import Guarded
-from aeppl_sigma.inference.lattice.propagated import Propagated, first_arguments
-from aeppl_sigma.inference.methods import Loopy
-from aeppl_sigma.inference.query import Query, as_list, as_mapping, input_values
+from aeppl_sigma.inference.density.core import Dependence
+from aeppl_sigma.inference.density.layout import Layout
+from aeppl_sigma.inference.density.planner import plan
+from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.loopy import Loopy
+from aeppl_sigma.inference.loopy.lattice import LatticeBeliefs
+from aeppl_sigma.inference.loopy.propagation import Settings
+from aeppl_sigma.inference.method import Options
+from aeppl_sigma.inference.problem import ModelProblem
+from aeppl_sigma.inference.problem.front_ends import ModelGraph
+from aeppl_sigma.inference.problem.inputs import as_mapping, input_values
+from aeppl_sigma.inference.problem.query import Query
+from aeppl_sigma.inference.validity import Validity
 from aeppl_sigma.model.reader import as_data
 from aeppl_sigma.model.reader.precision import FULL, bits_of
 
@@ -26,15 +33,6 @@ from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 
 _PARTICLES = 16
-
-
-class ModelGraph(FactorGraph):
-    """A `FactorGraph` that remembers its model, so that inference can refit its particles."""
-
-    def __init__(self, query: Query, realized: Mapping[Any, Any]) -> None:
-        super().__init__()
-        self.query, self.realized = query, realized
-        self.read_version, self.adaptive = 0, False
 
 
 def factor_graph(
@@ -64,13 +62,13 @@ def factor_graph(
     symbols = [*query.source.free, *(x if isinstance(x, Variable) else constant(x) for x in data)]
     unknown = [v for v in graphs.leaves(symbols) if not isinstance(v, (Constant, SharedVariable))]
     values = input_values(query.source, data, {v: _stand_in(v) for v in unknown})
-    guarded = Guarded(query.source, query.specialised(values), values)
-    adaptive, layout, arguments = guarded.run(lambda: _lattice(guarded, known=not unknown))
+    problem = query.problem(values)
+    adaptive, layout, arguments = problem.attempt(partial(_lattice, known=not unknown))
 
     graph = ModelGraph(query, dict(zip(realized, map(_as_given, data, realized.values()))))
-    model = layout.core.model
-    guessed = [x for x, symbol in zip(model.inputs, query.source.free) if symbol in unknown]
-    graph.adaptive = adaptive or bool(Dependence(guessed)(*(guard for guard, _ in model.guards)))
+    guessed = [x for x, symbol in zip(problem.model.inputs, query.source.free) if symbol in unknown]
+    guards = [guard for guard, _ in (*problem.model.guards, *layout.core.model.guards)]
+    graph.adaptive = adaptive or bool(Dependence(guessed)(*guards))
     _fill(graph, layout, arguments, symbols)
     for name, variable in graph.variables.items():
         graph.variables[name] = replace(variable, origin=query.source.variables.get(name))
@@ -83,22 +81,18 @@ def _as_given(data: Any, value: Any) -> Any:
     return data.astype(f"float{bits}") if (bits := bits_of(value)) < FULL else data
 
 
-def _lattice(guarded: Guarded, known: bool) -> tuple[bool, Layout, list[Any]]:
+def _lattice(problem: ModelProblem, known: bool) -> tuple[bool, Layout, list[Any]]:
     """Whether it has particles or windows, its layout, and the values of the layout's inputs."""
-    specialised, values, rng = guarded.specialised, guarded.values, np.random.default_rng(0)
-    if known:
-        specialised.check_inputs(values)
-    design, validity = specialised.plan(values, Loopy(), (0, 0))
-    validity.check(values, () if known else specialised.model.inputs)
-    layout = design.layout(design.first_states(design.discrete, values), _PARTICLES)
-    spans = design.spans(design.discrete).values()
-    adaptive = bool(design.local) or not all(span.whole for span in spans)
+    design, values = plan(problem, Loopy().planning, validate=known), problem.values
+    Validity.of(design).check(values, () if known else problem.model.inputs)
+    windows = Windows.around_prior(design, values)
+    layout, adaptive = design.layout(windows.states, _PARTICLES), bool(design.local or windows.cut)
     if adaptive and known:
         # If it is too large, the graph can still be drawn, with its particles on the prior.
         with suppress(TooLarge):
-            fitted = Propagated(design, values, Loopy(sweeps=30), rng)
-            return adaptive, fitted.layout, fitted.arguments
-    return adaptive, layout, first_arguments(layout, values, rng)
+            fit = LatticeBeliefs(design, values, Settings(sweeps=30), Options(0))
+            return adaptive, fit.layout, fit.arguments
+    return adaptive, layout, layout.first_arguments(values, np.random.default_rng(0))
 
 
 def _stand_in(variable: Any) -> np.ndarray:
@@ -115,66 +109,17 @@ def _fill(
     graph: FactorGraph, layout: Layout, arguments: Sequence[Any], symbols: Sequence[Any]
 ) -> None:
     """Add the layout's blocks and tables, with the model's inputs replaced by `symbols`."""
-    given = dict(zip(layout.inputs, arguments))
-    locals_ = {local.block: local for local in layout.locals}
-    renamed: dict[Block, Block] = {}
-    for site, blocks in layout.blocks_of.items():
-        for position, block in enumerate(blocks):
-            name = f"{site.name}[{position}]" if len(blocks) > 1 else site.name
-            if local := locals_.get(block):
-                points = given[local.centre].T + given[local.spread].T * given[local.nodes]
-                graph.add_variable(
-                    name, None, block.shape, particles=points.reshape(*block.shape, -1)
-                )
-            else:
-                states = layout.states[site]
-                graph.add_variable(
-                    name, tuple(states) if states.start else len(states), block.shape
-                )
-            renamed[block] = graph.variable(name).block
+    tables, particles = layout.as_tables, layout.local_particles(arguments)
+    for name, variable in tables.variables.items():
+        states: Any = tuple(variable.states) if variable.states[0] else variable.size
+        if name in particles:
+            graph.add_variable(name, None, variable.batch_shape, particles=particles[name])
+        else:
+            graph.add_variable(name, states, variable.batch_shape)
 
-    changes = {variable: constant(value) for variable, value in given.items()}
+    changes = {variable: constant(value) for variable, value in zip(layout.inputs, arguments)}
     for variable, symbol in zip(layout.core.model.inputs, symbols):
         changes[variable] = at.specify_shape(symbol, variable.type.shape) if symbol.ndim else symbol
-    values = graphs.replace([table.log_values for table in layout.tables], changes)
-    for table, value in zip(layout.tables, values):
-        slots = [Slot(renamed[slot.block], slot.entries) for slot in table.slots]
-        shape = [1, table.count, *(slot.block.size for slot in slots)]
-        value = at.specify_shape(
-            value, [1 if s == 1 else n for s, n in zip(value.type.shape, shape)]
-        )
-        name = ", ".join(dict.fromkeys(slot.block.name for slot in slots)) or "data"
-        graph.add_factor(slots, _as_factor(value, table.count, bool(slots)), name=f"f({name})")
-
-
-def _as_factor(value: Any, count: int, has_slots: bool) -> Any:
-    if has_slots:
-        return value.dimshuffle(*range(1, value.ndim))
-    return value.sum() * (count if value.type.shape[1] == 1 else 1)
-
-
-def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, Any, Any]:
-    """The graph or the variables that a call is about, with its data and its potentials."""
-    graph, potentials = model[0] if model else None, as_list(potentials)
-    if not isinstance(graph, FactorGraph):
-        return model, as_mapping(realized, "realized"), potentials
-    if len(model) > 1:
-        raise ModelError("Give either one FactorGraph or random variables, not both.")
-    if not isinstance(graph, ModelGraph):
-        return graph, realized, potentials
-    if graph.version != graph.read_version:
-        if graph.adaptive:
-            raise ModelError(
-                "This graph was changed after it was read from a model with continuous or "
-                "unbounded latents, or with symbolic sizes, so its states cannot be refitted. Use "
-                "`potentials` instead."
-            )
-        return graph, realized, potentials
-    source = graph.query.source
-    more = {
-        source.find(k) if isinstance(k, str) else k: v
-        for k, v in dict({} if realized is None else realized).items()
-    }
-    if not graph.adaptive and any(np.ndim(v) > k.ndim for k, v in more.items()):
-        return graph, {source.name_of(k): v for k, v in more.items()}, potentials
-    return source.reported, {**graph.realized, **more}, source.potentials + potentials
+    values = graphs.replace([factor.log_values for factor in tables.factors], changes)
+    for factor, value in zip(tables.factors, values):
+        graph.add_factor(factor.slots, value if factor.slots else value[0], name=factor.name)

@@ -1,30 +1,21 @@
 """What `infer` returns."""
 
 import numbers
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference.marginal import Marginal, ReadOnlyArrays
-from aeppl_sigma.inference.methods import Method
-from aeppl_sigma.inference.plan import Plan, format_bytes
+from aeppl_sigma.errors import ModelError, NotConverged
+from aeppl_sigma.inference.links import links_of
+from aeppl_sigma.inference.results.marginal import Marginal, ReadOnlyArrays
+from aeppl_sigma.inference.results.plan import Plan
+from aeppl_sigma.inference.results.result import Result, Values
 
 import numpy as np
 
 if TYPE_CHECKING:
     from aeppl_sigma.views.summary import Summary
 
-
-def require_room_for_draws(count: int, entries: int) -> None:
-    """Raise `TooLarge` unless `count` draws of so many numbers each can be made."""
-    # Drawing holds noise and a working copy beside the result, and a few indices for each draw.
-    size = 8 * count * (3 * entries + 4)
-    if size > 1 << 24 and size > (limit := Method().memory_limit):
-        raise TooLarge(
-            f"{count} draws need about {format_bytes(min(size, 1e300))}, and the limit is "
-            f"{format_bytes(limit)}. Ask for fewer at a time."
-        )
+    import networkx as nx
 
 
 def arviz_name(name: str) -> str:
@@ -32,68 +23,44 @@ def arviz_name(name: str) -> str:
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "_over_")
 
 
-class Values(Mapping[str, np.ndarray]):
-    """Joint values of a model's variables, indexed like the posterior: by variable or by name."""
-
-    def __init__(self, names: Sequence[str], lookup: Callable[[Any], np.ndarray]) -> None:
-        self._names, self._lookup = names, lookup
-
-    def __getitem__(self, key: Any) -> np.ndarray:
-        return self._lookup(key)
-
-    def __contains__(self, key: object) -> bool:
-        try:
-            self._lookup(key)
-        except ModelError:
-            return False
-        return True
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key] if key in self else default  # noqa: SIM401
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __repr__(self) -> str:
-        with np.printoptions(precision=4, threshold=12):
-            return repr(dict(self))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-class Posterior(ReadOnlyArrays, ABC):
+class Posterior(ReadOnlyArrays):
     """The answer to a query. ``post[variable]`` or ``post["name"]`` is a `Marginal`.
+
+    Any deterministic function of a model's variables can be looked up too.
 
     Attributes
     ----------
     log_evidence : float or ndarray
         The log probability of the data; one for each row where the evidence has rows.
     log_evidence_se : float
-        Its standard error, bias included; 0 when exact.
+        Its standard error, bias included; 0 when exact, and NaN when unknown.
     exact : bool
         Whether every latent was summed out exactly.
     converged : bool
         Whether the method's tolerance was met.
-    plan : Plan
-        What was exact, what was on a lattice, and the cost.
-    names : sequence of str
-        The variables that `summary` and `sample` report, and that iteration yields.
+    residuals, epsilon : ndarray, float
+        Under `Loopy`: the largest undamped change of a link in each sweep, and the change that
+        counts as converged. Otherwise None.
     """
 
-    log_evidence: Any
-    log_evidence_se: float = 0.0
-    exact: bool = True
-    converged: bool = True
-    plan: Plan
-    names: Sequence[str]
+    def __init__(self, result: Result) -> None:
+        self._result = result
+        self.log_evidence, self.log_evidence_se = result.log_evidence, result.log_evidence_se
+        self.exact, self.converged = result.exact, result.converged
+        self.residuals, self.epsilon = result.residuals, result.epsilon
 
-    @abstractmethod
+    @property
+    def names(self) -> Sequence[str]:
+        """The variables that `summary` and `sample` report, and that iteration yields."""
+        return self._result.names
+
+    @property
+    def plan(self) -> Plan:
+        """What was exact, what was on a lattice, and the cost."""
+        return self._result.plan
+
     def __getitem__(self, key: Any) -> Marginal:
-        """The marginal of a variable, of a name, or of a deterministic function of latents."""
+        return self._result.marginal(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -102,32 +69,45 @@ class Posterior(ReadOnlyArrays, ABC):
         return len(self.names)
 
     def __contains__(self, key: object) -> bool:
-        try:
-            self[key]
-        except ModelError:
-            return False
-        return True
+        return self._result.has(key)
 
     def sample(self, n: int, seed: Any = None) -> Values:
         """`n` equally weighted joint draws, with the draws along the first axis."""
         if not isinstance(n, numbers.Integral) or n < 0:
             raise ModelError(f"The number of draws must be a whole number, not {n!r}.")
-        return self._sample(int(n), np.random.default_rng(seed))
+        return self._result.sample(int(n), np.random.default_rng(seed))
 
-    @abstractmethod
-    def _sample(self, n: int, rng: np.random.Generator) -> Values: ...
-
-    @abstractmethod
     def mode(self) -> Values:
-        """The most probable joint state of an all-discrete posterior."""
+        """The most probable joint state of an all-discrete posterior.
 
-    @abstractmethod
+        Where the labels are text, a value is an index: its label is ``post[name].states[value]``.
+        """
+        try:
+            return self._result.mode()
+        except NotConverged as error:
+            error.posterior = self
+            raise
+
     def joint(self, *variables: Any) -> np.ndarray:
-        """The joint probabilities of a few finite variables, with an axis for each."""
+        """The joint probabilities of a few finite variables, with a last axis for each.
+
+        Their entries are broadcast together, and that shape comes first, after any rows. In a
+        `FactorGraph` each is a name or ``(name, index)``, as in the scope of a factor.
+        """
+        if not variables:
+            raise ModelError("`joint` needs one or more variables, or their names.")
+        return self._result.joint(variables)
 
     def filtered(self, variable: Any) -> Marginal:
         """A chain's marginal at each step, given the data up to that step."""
-        raise ModelError(f"{variable} is not a chain, so it has no filtered marginal.")
+        return self._result.filtered(variable)
+
+    def to_networkx(self) -> "nx.DiGraph":
+        """New nodes, with the messages behind this answer in a `LinkData` on each edge.
+
+        It is under ``"data"``. The `belief` of each variable's node is its marginal.
+        """
+        return links_of(self._result)
 
     def summary(self, variables: Any = None, prob: float = 0.95) -> "Summary":
         """A table with each entry's mean, sd, central interval and mcse.
@@ -167,21 +147,6 @@ class Posterior(ReadOnlyArrays, ABC):
         from aeppl_sigma.views.inference_data import to_arviz
 
         return to_arviz(self, draws, chains, seed, predictive)
-
-    def _predictive(
-        self, draws: Values, rng: np.random.Generator
-    ) -> dict[str, tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For each observed variable: its data, predictive draws and pointwise log-likelihood.
-
-        The data has NaN in its gaps. The other two have a leading axis over `draws`, and the
-        log-likelihood lacks the event axes.
-        """
-        return {}
-
-    @property
-    def _observed_names(self) -> set[str]:
-        """Those of the variables that have data, and of their parts."""
-        return set()
 
     def _repr_html_(self) -> str:
         from aeppl_sigma.views.notebook import posterior_html

@@ -10,7 +10,7 @@ from aeppl_sigma.backend.graphs import leaves, replace
 from aeppl_sigma.backend.walks import is_rng
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.evidence import log_evidence
-from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.method import Method
 from aeppl_sigma.measurable.unmeasurable import Forwarding
 from aeppl_sigma.model.laws import law_of
 from aeppl_sigma.model.reader.snapshot import Snapshot

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.walks import copy_node, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.methods import Method, as_method
+from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.method import Method
 from aeppl_sigma.measurable.marginal_op import (
     Marginal,
     Siblings,

@@ -8,9 +8,10 @@ from typing import Any
 from aeppl_sigma.backend.gaps import require_no_gaps
 from aeppl_sigma.backend.walks import forgetting
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.methods import Method
+from aeppl_sigma.inference.method import Method
 from aeppl_sigma.inference.posterior import arviz_name
-from aeppl_sigma.inference.query import Query, as_mapping
+from aeppl_sigma.inference.problem.inputs import as_mapping
+from aeppl_sigma.inference.problem.query import Query
 from aeppl_sigma.inference.recovery import draw_given
 from aeppl_sigma.measurable.marginal_op import is_random
 from aeppl_sigma.measurable.marginals import as_variables

@@ -5,7 +5,8 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.backend.walks import maker, twin
-from aeppl_sigma.inference.methods import Method, as_method
+from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.method import Method
 from aeppl_sigma.measurable.marginal_op import Marginal, is_random
 from aeppl_sigma.measurable.marginals import sum_out
 from aeppl_sigma.measurable.rewiring import Closures, rewire, with_draws_merged

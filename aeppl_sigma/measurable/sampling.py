@@ -10,17 +10,20 @@ from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
+from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.density.coordinates import Coordinates, columns_of, coordinates_of
 from aeppl_sigma.inference.evidence import evidence_graph, without_gradients
-from aeppl_sigma.inference.lattice.screening import can_fail
-from aeppl_sigma.inference.methods import Method, as_method
-from aeppl_sigma.inference.query import Query, as_mapping, input_values
+from aeppl_sigma.inference.method import Method
+from aeppl_sigma.inference.problem import ModelProblem
+from aeppl_sigma.inference.problem.inputs import as_mapping, input_values
+from aeppl_sigma.inference.problem.query import Query
+from aeppl_sigma.inference.validity.screening import can_fail
 from aeppl_sigma.measurable.marginal_op import Marginal, summed_out_of
 from aeppl_sigma.measurable.marginals import as_variables
 from aeppl_sigma.measurable.structure import own_noise
 from aeppl_sigma.model.ir import Examples, Model, Site, invalid
-from aeppl_sigma.model.laws import Support
 from aeppl_sigma.model.laws.special import or_impossible
-from aeppl_sigma.model.reader import Source, read_model
+from aeppl_sigma.model.reader import Source
 from aeppl_sigma.model.reader.walks import is_rng, maker
 from aeppl_sigma.model.vectorize import vectorize
 from aeppl_sigma.ops import compile_graph
@@ -68,11 +71,11 @@ def log_density(
     (-8.6374, {'rate': array(1.)})
     """
     realized, over = as_mapping(realized, "realized"), as_variables(over, "`over`")
-    source = Query.of([], realized, potentials, inputs=inputs).source
-    values = input_values(source, realized.values(), inputs)
-    model = read_model(source, values)
-    model.validate(values)
-    return LogDensity(model, values, _remaining_sites(source, model, over), as_method(method), seed)
+    query = Query.of([], realized, potentials, inputs=inputs)
+    problem = query.problem(input_values(query.source, realized.values(), inputs))
+    problem.model.validate(problem.values)
+    sites = _remaining_sites(query.source, problem.model, over)
+    return LogDensity(problem, sites, as_method(method), seed)
 
 
 def _remaining_sites(source: Source, model: Model, over: Sequence[Variable]) -> list[Site]:
@@ -98,46 +101,19 @@ def _remaining_sites(source: Source, model: Model, over: Sequence[Variable]) -> 
     return remaining
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Coordinates:
-    """The part of the vector that stands for one latent.
-
-    Attributes
-    ----------
-    alone
-        Whether the site's density is free of what is summed out.
-    """
-
-    site: Site
-    support: Support
-    alone: bool
-    start: int
-    shape: tuple[int, ...]
-
-    @property
-    def span(self) -> slice:
-        return slice(self.start, self.start + math.prod(self.shape))
-
-
-def _lay_out(model: Model, sites: Sequence[Site]) -> list[_Coordinates]:
+def _coordinates(model: Model, sites: Sequence[Site]) -> dict[Site, Coordinates]:
+    """The coordinates of `sites`. They hold a site's density unless it reads what is summed out."""
     unknown = {site.latent for site in model.sites if site.latent is not None}
-    summed = unknown - {site.latent for site in sites}
-    layout: list[_Coordinates] = []
+    summed, found = unknown - {site.latent for site in sites}, {}
     for site in sites:
         support = site.law.support()
-        # A bound that is not known by now cannot shape the coordinates. The density enforces it.
-        bounds = [
-            bound if bound is not None and unknown.isdisjoint(leaves([bound])) else None
-            for bound in (support.lower, support.upper)
-        ]
-        usable = bounds == [support.lower, support.upper]
-        alone = usable and summed.isdisjoint(leaves(site.law.params))
-        shape = model.examples.shape(site.latent)
-        shape = (*shape[:-1], shape[-1] - 1) if support.kind == "simplex" else shape
-        start = layout[-1].span.stop if layout else 0
-        layout.append(_Coordinates(site, Support(support.kind, *bounds), alone, start, shape))
+        # A bound that is not known by now cannot shape the coordinates.
+        own = [support.lower, support.upper]
+        usable = [x if x is not None and unknown.isdisjoint(leaves([x])) else None for x in own]
+        alone = usable == own and summed.isdisjoint(leaves(site.law.params))
+        found[site] = coordinates_of(model, site, None if alone else usable)
         unknown.remove(site.latent)
-    return layout
+    return found
 
 
 class LogDensity:
@@ -155,49 +131,49 @@ class LogDensity:
     """
 
     def __init__(
-        self, model: Model, values: Sequence[Any], sites: Sequence[Site], method: Method, seed: Any
+        self, problem: ModelProblem, sites: Sequence[Site], method: Method, seed: Any
     ) -> None:
-        self._model, self._layout = model, _lay_out(model, sites)
-        self.slices = {part.site.name: part.span for part in self._layout}
-        self.size = sum(math.prod(part.shape) for part in self._layout)
+        self._model = model = problem.model.draft(problem.values)
+        self._parts = _coordinates(model, sites)
+        columns = columns_of([own.free for own in self._parts.values()])
+        self.slices = {site.name: columns[own.free] for site, own in self._parts.items()}
+        self.size = max((part.stop for part in columns.values()), default=0)
         self._x = placeholder([self.size])
 
-        known = {variable: constant(value) for variable, value in zip(model.inputs, values)}
+        known = {variable: constant(value) for variable, value in zip(model.inputs, problem.values)}
         terms = [as_float(0)]
-        for part in self._layout:
-            free = at.specify_shape(self._x[part.span].reshape(part.shape), part.shape)
-            value, term = (
-                part.site.law.from_free(free) if part.alone else part.support.constrain(free)
+        for site, own in self._parts.items():
+            shape = own.free.type.shape
+            known[own.free] = at.specify_shape(self._x[columns[own.free]].reshape(shape), shape)
+            value = replace([own.value], known)[0]
+            known[site.latent] = at.specify_shape(value, site.value.type.shape)
+            terms.append(
+                own.log_density.sum() if own.log_jacobian is None else own.log_jacobian.sum()
             )
-            known[part.site.latent] = at.specify_shape(
-                *replace([value], known), part.site.value.type.shape
-            )
-            terms.append(term.sum())
         self._known = known
 
-        latents = [site.latent for site in sites]
-        given = self._given()
-        summed = any(site.latent is not None for site in given.sites)
-        suspect = summed and can_fail(model, values)
-        evidence, *slopes = evidence_graph(given, method, seed, latents, suspect)
-        prior, evidence, *slopes = replace([at.add(*terms), evidence, *slopes], known)
-        pulled = {known[latent]: slope for latent, slope in zip(latents, slopes)}
+        latents, given = [site.latent for site in sites], self._given(problem)
+        summed = any(site.latent is not None for site in given.model.sites)
+        outputs = evidence_graph(given, method, seed, latents, summed and can_fail(problem))
+        prior, evidence, *gradients = replace([at.add(*terms), *outputs], known)
+        pulled = {known[latent]: own for latent, own in zip(latents, gradients)}
         self._value = or_impossible(prior) + evidence
         # The value alone is cheaper, and may exist where the gradient does not.
         self._value_alone = or_impossible(prior) + without_gradients(evidence)
         (total,) = gradient({prior: as_float(1), **pulled}, [self._x])
         self._gradient = at.switch(self._value > -np.inf, total, 0)
 
-    def _given(self) -> Model:
-        """The model whose inputs include the vector's latents."""
-        parts = {part.site: part for part in self._layout}
+    def _given(self, problem: ModelProblem) -> ModelProblem:
+        """The problem whose inputs include the vector's latents."""
+        model, parts = self._model, self._parts
         sites = [
             dataclasses.replace(site, latent=None, observed=True) if site in parts else site
-            for site in self._model.sites
-            if site not in parts or not parts[site].alone
+            for site in model.sites
+            if site not in parts or parts[site].log_jacobian is not None
         ]
-        inputs = [*self._model.inputs, *(site.latent for site in parts)]
-        return dataclasses.replace(self._model, inputs=inputs, sites=sites)
+        inputs = [*model.inputs, *(site.latent for site in parts)]
+        given = dataclasses.replace(model, inputs=inputs, sites=sites, guards=[])
+        return ModelProblem(problem.source, given, list(map(model.examples.value, inputs)))
 
     def __repr__(self) -> str:
         return f"LogDensity({self.size} coordinates: {', '.join(self.slices)})"
@@ -216,7 +192,7 @@ class LogDensity:
     @cached_property
     def _constraining_function(self) -> Callable[..., list[Any]]:
         rows = placeholder([None, self.size])
-        values = [self._known[part.site.latent] for part in self._layout]
+        values = [self._known[site.latent] for site in self._parts]
         shapes = Examples({self._x: np.zeros(self.size, self._x.dtype)}).shape
         return compile_graph([rows], vectorize(values, {self._x: rows}, shapes))
 
@@ -278,12 +254,12 @@ class LogDensity:
         values |= {
             s.latent: model.examples.value(s.latent) for s in model.sites if s.latent is not None
         }
-        for part in self._layout:
-            centre, spread = evaluate(part.site.law.guess(), dict(values))
+        for site, own in self._parts.items():
+            centre, spread = evaluate([own.centre, own.spread], dict(values))
             reach = spread * attempt / 20 + np.minimum(spread, 1) / 2
-            free = constant(centre + reach * rng.uniform(-1, 1, part.shape), self._x.dtype)
-            x[part.span] = free.data.ravel()
-            values[part.site.latent] = evaluate(part.support.constrain(free)[:1], dict(values))[0]
+            free = np.asarray(centre + reach * rng.uniform(-1, 1, own.free.type.shape), x.dtype)
+            x[self.slices[site.name]] = free.ravel()
+            values[site.latent] = evaluate([own.value], {**values, own.free: free})[0]
         return x, values
 
     def jax(self) -> Callable[[Any], Any]:

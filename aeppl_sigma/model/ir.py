@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -132,7 +132,7 @@ class Chain:
     draws: list[StepDraw]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Model:
     """A joint density, in graphs that hold no random variable, no RNG and no scan over any.
 
@@ -150,6 +150,7 @@ class Model:
     guards
         Expressions of `inputs` that fix the structure (indices, sizes, gaps), with the values
         that they had. The model holds for all inputs of the same shapes that reproduce these.
+        A `draft` starts with none, and gains those that planning relies on.
     checks
         What parameters and data must satisfy, each with the name of the variable concerned.
     chains
@@ -185,6 +186,14 @@ class Model:
             raise ModelError(f"This model was not read from a graph, so it has no {variable}.")
         return self.translator(variable)
 
+    def draft(self, values: Sequence[Any]) -> "Model":
+        """A copy to plan on, with `values` as its example inputs and with guards of its own."""
+        known = self.examples.values
+        if any(known[variable] is not value for variable, value in zip(self.inputs, values)):
+            known = {v: x for v, x in known.items() if v.owner is None}
+        examples = Examples(known | dict(zip(self.inputs, values)))
+        return replace(self, examples=examples, guards=[])
+
     def holds_for(self, values: Sequence[Any]) -> bool:
         """Whether these values of `inputs` have the shapes and the structure that were read."""
         if any(np.shape(value) != v.type.shape for v, value in zip(self.inputs, values)):
@@ -192,7 +201,7 @@ class Model:
         if not self.guards:
             return True
         if len(self._guard_values.outputs) != len(self.guards):
-            del self._guard_values
+            del vars(self)["_guard_values"]
         try:
             found = self._guard_values(*values)
         except (IndexError, ValueError):

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.posterior import Posterior, arviz_name, require_room_for_draws
+from aeppl_sigma.inference.memory import require_room_for_draws
+from aeppl_sigma.inference.posterior import Posterior, arviz_name
 from aeppl_sigma.views.extras import require
 
 import numpy as np
@@ -44,9 +45,9 @@ def _groups(
     posterior: Posterior, count: int, rng: np.random.Generator, predictive: bool
 ) -> _Groups:
     sample = posterior.sample(count, rng)
-    found = posterior._predictive(sample, rng) if predictive else {}
+    found = posterior._result.pointwise(sample, rng) if predictive else {}
     observed = {name: _without_gaps(*map(np.asarray, parts)) for name, parts in found.items()}
-    hidden = {*observed, *posterior._observed_names}
+    hidden = {*observed, *posterior._result.observed_names}
     groups = {"posterior": {name: sample[name] for name in sample if name not in hidden}}
     for position, group in enumerate(("observed_data", "posterior_predictive", "log_likelihood")):
         groups[group] = {name: parts[position] for name, parts in observed.items()}

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from aeppl_sigma.inference.marginal import Marginal
-from aeppl_sigma.inference.plan import Plan
 from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.results.plan import Plan
 from aeppl_sigma.messages import LinkData, Message
 from aeppl_sigma.messages.families import family_name
 from aeppl_sigma.views.text import entry_label, html_table, markup, number, untypeset

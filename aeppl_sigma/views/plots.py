@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from aeppl_sigma.errors import MessageError
-from aeppl_sigma.inference.marginal import Marginal, state_values
+from aeppl_sigma.inference.problem.observed import state_values
+from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.tensors import run
 from aeppl_sigma.views.extras import require

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.marginal import Marginal, ReadOnlyArrays, read_only
+from aeppl_sigma.inference.results.marginal import Marginal, ReadOnlyArrays, read_only
 from aeppl_sigma.views.extras import require
 from aeppl_sigma.views.text import entry_label, html_table, number, plain, untypeset
 

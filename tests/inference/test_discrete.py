@@ -5,7 +5,7 @@ import weakref
 
 import aeppl_sigma as sg
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.inference.discrete import strategies, sums
+from aeppl_sigma.inference.exact import strategies, sums
 
 import aesara
 import aesara.tensor as at

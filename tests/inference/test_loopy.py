@@ -6,14 +6,7 @@ import threading
 import weakref
 
 import aeppl_sigma as sg
-from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.graph.tables import Block, Slot, Table
-from aeppl_sigma.inference.loopy import (
-    TablePropagation,
-    bethe_log_partition,
-    loopy_log_evidence,
-    propagation,
-)
+from aeppl_sigma.inference.loopy import propagation
 from aeppl_sigma.ops import compile_graph
 
 import aesara
@@ -406,39 +399,14 @@ def test_particles_estimate_integrals():
     assert (post["b"].mean, post["b"].sd) == pytest.approx((1, np.sqrt(2)), abs=1e-4)
 
 
-def test_tables_with_rows():
-    (unary, pairs), block, scale = random_grid(), Block("pixel", (9,), 2), placeholder((None,))
-    tables = [
-        Table((Slot(block, np.arange(9)),), 9, at.constant(unary[None])),
-        Table(
-            tuple(Slot(block, entries) for entries in grid_edges(3, 3)),
-            len(pairs),
-            scale[:, None, None, None] * pairs,
-        ),
-    ]
-    sweeps, values = TablePropagation([block], tables, [scale], sg.Loopy()), [np.array([0.5, 1.0])]
-    beliefs = sweeps(values)
-    for row, factor in enumerate(values[0]):
-        expected = loopy(grid(3, 3, unary, factor * pairs))
-        np.testing.assert_allclose(beliefs.belief(block)[row], expected["pixel"].probs)
-        assert beliefs.log_partition[row] == pytest.approx(expected.log_evidence)
-        np.testing.assert_array_equal(sweeps.mode(values)[block][row], expected.mode()["pixel"])
-    assert beliefs.converged.all() and not beliefs.exact
-
-    estimate = bethe_log_partition([block], tables, sg.Loopy(epsilon=1e-12))
-    function = compile_graph([scale], [estimate, aesara.grad(estimate.sum(), scale)])
-    value, gradient = function(*values)
-    np.testing.assert_allclose(value, beliefs.log_partition)
-    slope = (function(values[0] + 1e-5)[0] - function(values[0] - 1e-5)[0]) / 2e-5
-    np.testing.assert_allclose(gradient, slope, rtol=1e-6)
-
-
 def test_symbolic_evidence_has_the_gradient_of_its_value():
     unary, table = random_grid(states=3)[0], np.array([[1, 0, -np.inf], [0, 1, 0], [0, 0, 1]])
     shift, seen = at.vector(), aesara.shared(np.full(9, np.nan))
     graph = grid(3, 3, unary, shift[1] * np.eye(3) + table)
     graph.add_factor(["pixel"], shift[0] * np.arange(3))
-    estimate = loopy_log_evidence(graph, {"pixel": seen}, sg.Loopy(epsilon=1e-12), [shift**2])
+    estimate = sg.log_evidence(
+        graph, realized={"pixel": seen}, potentials=[shift**2], method=sg.Loopy(epsilon=1e-12)
+    )
     function = compile_graph([shift], [estimate, aesara.grad(estimate, shift)])
     seen.set_value(np.array([1] + [np.nan] * 8))
     point = np.array([0.3, -0.2])
@@ -451,10 +419,10 @@ def test_symbolic_evidence_has_the_gradient_of_its_value():
 
 def test_symbolic_evidence_of_rows_and_of_oscillations():
     rows = {"s": "no", "r": ["yes", "no"], "w": "yes"}
-    estimate = loopy_log_evidence(sprinkler(), rows, sg.Loopy())
+    estimate = sg.log_evidence(sprinkler(), realized=rows, method=sg.Loopy())
     np.testing.assert_allclose(np.exp(aesara.function([], estimate)()), [0.369, 0])
     with pytest.raises(sg.NotConverged):
-        compile_graph([], [loopy_log_evidence(frustrated(), None, sg.Loopy(damping=0))])()
+        compile_graph([], [sg.log_evidence(frustrated(), method=sg.Loopy(damping=0))])()
 
 
 @pytest.mark.parametrize(("size", "sweeps"), [((2, 2), 3), ((4, 5), None), ((1, 4), None)])

@@ -1,9 +1,10 @@
 """Marginals and posteriors with known contents, for the views to show."""
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.marginal import FiniteMarginal, Marginal
-from aeppl_sigma.inference.plan import Plan, Step
-from aeppl_sigma.inference.posterior import Posterior, Values
+from aeppl_sigma.inference.posterior import Posterior
+from aeppl_sigma.inference.results.marginal import FiniteMarginal, Marginal
+from aeppl_sigma.inference.results.plan import Plan, Step
+from aeppl_sigma.inference.results.result import Result, Values
 
 import numpy as np
 from scipy import stats
@@ -31,23 +32,27 @@ def finite(name, states, shape=(), time_axis=None):
     return marginal
 
 
-class Independent(Posterior):
-    """A posterior of independent marginals."""
+class Independent(Result):
+    """A result of independent marginals."""
 
     log_evidence = -12.5
+    names = plan = mode = joint = None
 
-    def __init__(self, *marginals):
+    def __init__(self, marginals):
         self.marginals = {marginal.name: marginal for marginal in marginals}
         self.names = list(self.marginals)
         self.plan = Plan((Step(tuple(self.names), "on their own", True),), 10, 80)
 
-    def __getitem__(self, key):
+    def marginal(self, key):
         if key not in self.marginals:
             raise ModelError(f"No variable {key!r}.")
         return self.marginals[key]
 
-    def _sample(self, n, rng):
+    def sample(self, n, rng):
         draws = {k: rng.normal(m.mean, m.sd, (n, *m.mean.shape)) for k, m in self.marginals.items()}
         return Values(self.names, draws.__getitem__)
 
-    mode = joint = None
+
+def independent(*marginals):
+    """A posterior of independent marginals."""
+    return Posterior(Independent(marginals))

@@ -1,3 +1,4 @@
+from aeppl_sigma import Posterior
 from aeppl_sigma.errors import ModelError, TooLarge
 
 import numpy as np
@@ -15,9 +16,11 @@ class NormalMean(Independent):
     """The mean of unit normals, under a flat prior."""
 
     def __init__(self):
-        super().__init__(NormalMarginal("mu", SEEN.mean(), 5**-0.5), NormalMarginal("draw", [0, 1]))
+        super().__init__(
+            [NormalMarginal("mu", SEEN.mean(), 5**-0.5), NormalMarginal("draw", [0, 1])]
+        )
 
-    def _predictive(self, draws, rng):
+    def pointwise(self, draws, rng):
         mu = draws["mu"][:, None]
         return {"y": (DATA, rng.normal(mu, 1, (len(mu), 6)), stats.norm.logpdf(DATA, mu))}
 
@@ -25,7 +28,7 @@ class NormalMean(Independent):
 def test_arviz_summarises_checks_and_cross_validates():
     pyplot = pytest.importorskip("matplotlib.pyplot")
     pyplot.switch_backend("agg")
-    data = NormalMean().to_arviz(seed=0)
+    data = Posterior(NormalMean()).to_arviz(seed=0)
     assert data.posterior["draw_"].shape == (4, 500, 2)
     np.testing.assert_array_equal(data.observed_data["y"], SEEN)
     assert az.summary(data).loc["mu", "mean"] == pytest.approx(SEEN.mean(), abs=0.04)
@@ -40,9 +43,11 @@ def test_arviz_summarises_checks_and_cross_validates():
 
 
 def test_seeds_and_refusals():
-    first, second = (NormalMean().to_arviz(10, 2, seed=1).posterior["mu"] for _ in range(2))
+    first, second = (
+        Posterior(NormalMean()).to_arviz(10, 2, seed=1).posterior["mu"] for _ in range(2)
+    )
     np.testing.assert_array_equal(first, second)
     with pytest.raises(ModelError, match="draws"):
-        NormalMean().to_arviz(0)
+        Posterior(NormalMean()).to_arviz(0)
     with pytest.raises(TooLarge, match="fewer"):
-        NormalMean().to_arviz(10**14)
+        Posterior(NormalMean()).to_arviz(10**14)

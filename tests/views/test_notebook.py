@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.messages.helpers import Feed, contents, weighted
-from tests.views.helpers import HOSTILE, Independent, NormalMarginal, finite
+from tests.views.helpers import HOSTILE, NormalMarginal, finite, independent
 
 
 def shown(thing):
@@ -23,7 +23,7 @@ def test_names_stay_text():
     link.pretty_log[HOSTILE] = HOSTILE
     link.write(weighted([[1, 2]], **{HOSTILE: HOSTILE}))
     states = finite(HOSTILE, [HOSTILE, "b"], (2,))
-    posterior = Independent(states, NormalMarginal("x", 0))
+    posterior = independent(states, NormalMarginal("x", 0))
     for thing in (link, link.memory, states, NormalMarginal(HOSTILE, 0), posterior, posterior.plan):
         assert "<script>alert" in shown(thing)
 
@@ -49,6 +49,6 @@ def test_a_link_shows_its_state():
 
 def test_displays_are_bounded():
     marginals = finite("z", range(3), (100_000,)), finite("n", range(5000))
-    posterior = Independent(*marginals)
+    posterior = independent(*marginals)
     assert all(len(thing._repr_html_()) < 10_000 for thing in (*marginals, posterior))
     assert "log evidence -12.5, exact" in shown(posterior)

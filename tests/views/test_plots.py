@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from tests.messages.helpers import weighted
-from tests.views.helpers import HOSTILE, Independent, NormalMarginal, finite
+from tests.views.helpers import HOSTILE, NormalMarginal, finite, independent
 
 pyplot = pytest.importorskip("matplotlib.pyplot")
 
@@ -54,7 +54,7 @@ def test_long_series_are_pooled():
 
 def test_a_posterior_has_a_bounded_number_of_panels_and_its_residuals():
     shapes = [(), (0,), (1, 1), (8,), (2, 3, 2), (9, 9), (100,)] * 2
-    posterior = Independent(*(NormalMarginal(f"v{i}", np.ones(s)) for i, s in enumerate(shapes)))
+    posterior = independent(*(NormalMarginal(f"v{i}", np.ones(s)) for i, s in enumerate(shapes)))
     posterior.residuals = np.array([np.inf, 1, 0.1, 0])
     titles = [ax.get_title() for ax in posterior.plot().axes if ax.get_title()]
     assert len(titles) == 12 and titles[-1] == "residual"

@@ -3,16 +3,16 @@ import sys
 
 from aeppl_sigma import infer
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.marginal import FiniteMarginal
+from aeppl_sigma.inference.results.marginal import FiniteMarginal
 
 import aesara.tensor as at
 import numpy as np
 import pytest
 
-from tests.views.helpers import Independent, NormalMarginal
+from tests.views.helpers import NormalMarginal, independent
 
 THETA = np.arange(6.0).reshape(2, 3)
-POSTERIOR = Independent(
+POSTERIOR = independent(
     NormalMarginal("tau", 3.5, 2),
     NormalMarginal("theta", THETA),
     FiniteMarginal("sky", ["sun", "rain"], np.array([0.25, 0.75])),
@@ -29,7 +29,7 @@ def test_printing():
         ["sky", "0.750", "0.433", "0.000", "1.000", "0", "rain", "(0.75)"],
     ]
     assert len(str(POSTERIOR.summary()).splitlines()) == 10
-    assert str(Independent().summary()).split() == list(POSTERIOR.summary().columns)
+    assert str(independent().summary()).split() == list(POSTERIOR.summary().columns)
     assert "1000000.00100" in str(NormalMarginal("narrow", 1e6 + 1e-3, 1e-3).summary())
 
 
@@ -55,11 +55,11 @@ def test_dataframe():
 
 
 def test_long_tables_are_shortened_without_hiding_small_variables():
-    posterior = Independent(NormalMarginal("x", np.arange(100_000)), NormalMarginal("tau", 1))
+    posterior = independent(NormalMarginal("x", np.arange(100_000)), NormalMarginal("tau", 1))
     text = str(posterior.summary())
     assert len(text.splitlines()) < 20
     assert all(part in text for part in ("x[99999]", "tau", "of 100,001 rows"))
-    many = Independent(*(NormalMarginal(f"v{i}", np.zeros(i % 5)) for i in range(500))).summary()
+    many = independent(*(NormalMarginal(f"v{i}", np.zeros(i % 5)) for i in range(500))).summary()
     assert len(str(many).splitlines()) < 95 and many.values.shape == (1000, 5)
 
 
@@ -67,8 +67,8 @@ def test_without_the_extras_a_summary_prints_and_the_rest_says_what_to_install()
     script = """
 import sys
 sys.modules.update(pandas=None, matplotlib=None, arviz=None)
-from tests.views.helpers import Independent, NormalMarginal
-posterior = Independent(NormalMarginal("tau", 1))
+from tests.views.helpers import independent, NormalMarginal
+posterior = independent(NormalMarginal("tau", 1))
 print(posterior.summary(), posterior._repr_html_())
 for view in (posterior.plot, posterior.summary().to_dataframe, posterior.to_arviz):
     try:

@@ -21,7 +21,7 @@ from aeppl_sigma.inference.elimination.steps import (
     Step,
     Uniforms,
 )
-from aeppl_sigma.inference.elimination.windows import Layout, Window
+from aeppl_sigma.inference.elimination.windows import Alignment, Window
 from aeppl_sigma.ops.chain import ROLES, Chain, Shape
 
 import aesara.tensor as at
@@ -31,22 +31,24 @@ from aesara.tensor.var import TensorVariable
 _SMALL_WINDOW = 1 << 16
 
 
-def chain_step(layout: Layout) -> "ChainStep | None":
+def chain_step(alignment: Alignment) -> "ChainStep | None":
     """The step that sums out a chain, unless its other slots or its window rule that out."""
-    order = max(window.reach for window in layout.windows)
-    sequences = layout.before * layout.after
-    senders = [(w.scope, Segments(layout.locate(w.last)[0], sequences)) for w in layout.windows]
-    separator = Separator.find(senders, layout.blocks, sequences)
+    order = max(window.reach for window in alignment.windows)
+    sequences = alignment.before * alignment.after
+    senders = [
+        (w.scope, Segments(alignment.locate(w.last)[0], sequences)) for w in alignment.windows
+    ]
+    separator = Separator.find(senders, alignment.blocks, sequences)
     if separator is None or not separator.fill():
         return None
-    if len(separator.slots) + (order + 1) * len(layout.blocks) > MAX_SLOTS:
+    if len(separator.slots) + (order + 1) * len(alignment.blocks) > MAX_SLOTS:
         return None
     # A window that is far wider than any table, as on a ring or a grid, is a job for the network.
-    size = math.prod(block.size for block in layout.blocks)
-    widest = max(window.scope.width for window in layout.windows)
+    size = math.prod(block.size for block in alignment.blocks)
+    widest = max(window.scope.width for window in alignment.windows)
     if order > 1 and size ** (order + 1) > max(_SMALL_WINDOW, widest * size):
         return None
-    return ChainStep(layout, separator, order)
+    return ChainStep(alignment, separator, order)
 
 
 class ChainStep(Step):
@@ -59,18 +61,18 @@ class ChainStep(Step):
 
     how = "chain"
 
-    def __init__(self, layout: Layout, separator: Separator, order: int) -> None:
-        self.layout, self.separator, self.order = layout, separator, order
+    def __init__(self, alignment: Alignment, separator: Separator, order: int) -> None:
+        self.alignment, self.separator, self.order = alignment, separator, order
         message = separator.scope()
-        self.blocks, self.outputs = layout.blocks, [message]
-        self.inputs = [window.scope for window in layout.windows]
-        self.sizes = [block.size for block in layout.blocks]
-        self.shape = Shape(layout.steps, math.prod(self.sizes), order)
-        self.batch = [layout.before, layout.after, *message.sizes]
+        self.blocks, self.outputs = alignment.blocks, [message]
+        self.inputs = [window.scope for window in alignment.windows]
+        self.sizes = [block.size for block in alignment.blocks]
+        self.shape = Shape(alignment.steps, math.prod(self.sizes), order)
+        self.batch = [alignment.before, alignment.after, *message.sizes]
         self.time_axis = 1 + len(self.batch)
-        self.roles = {window: self._role(window) for window in layout.windows}
-        self.segments = {window: self._segments(window) for window in layout.windows}
-        nodes = float(math.prod(self.batch)) * layout.steps * self.shape.states
+        self.roles = {window: self._role(window) for window in alignment.windows}
+        self.segments = {window: self._segments(window) for window in alignment.windows}
+        nodes = float(math.prod(self.batch)) * alignment.steps * self.shape.states
         self.cells = nodes * self.shape.size
         self.stored = 3 * nodes + self.shape.states * self.shape.size
         self.stored += sum(s.stored(w.scope.width) for w, s in self.segments.items())
@@ -82,22 +84,22 @@ class ChainStep(Step):
     def _role(self, window: Window) -> str:
         if window.reach == self.order:
             return "pair"
-        few = window.scope.count < self.layout.blocks[0].count
-        return "initial" if few and not self.layout.locate(window.last)[1].any() else "unary"
+        few = window.scope.count < self.alignment.blocks[0].count
+        return "initial" if few and not self.alignment.locate(window.last)[1].any() else "unary"
 
     def _segments(self, window: Window) -> Segments:
         """Each factor's place in the grid ``(before, times of its role, after)``."""
-        layout, role = self.layout, self.roles[window]
+        alignment, role = self.alignment, self.roles[window]
         times = self.shape.times(role)
-        index = window.last - layout.after if role == "pair" else window.last
-        if layout.before > 1 and times < layout.steps:
-            outer = window.last // (layout.steps * layout.after)
-            index = index - outer * ((layout.steps - times) * layout.after)
-        return Segments(index, layout.before * times * layout.after)
+        index = window.last - alignment.after if role == "pair" else window.last
+        if alignment.before > 1 and times < alignment.steps:
+            outer = window.last // (alignment.steps * alignment.after)
+            index = index - outer * ((alignment.steps - times) * alignment.after)
+        return Segments(index, alignment.before * times * alignment.after)
 
     def grid(self, role: str) -> tuple[int, int, int]:
         """The shape over which the factors of a role are laid out."""
-        return self.layout.before, self.shape.times(role), self.layout.after
+        return self.alignment.before, self.shape.times(role), self.alignment.after
 
     def linked(self) -> np.ndarray | None:
         """Which pairs of steps have a factor, flat over their grid; None if all do."""
@@ -136,7 +138,7 @@ class _AppliedChain(Applied):
         self._passes: dict[tuple[tuple[str, ...], tuple[int, ...]], list[TensorVariable]] = {}
         linked = step.linked()
         terms: dict[str, list[TensorVariable]] = {role: [] for role in ROLES}
-        for window, x in zip(step.layout.windows, values):
+        for window, x in zip(step.alignment.windows, values):
             role = step.roles[window]
             terms[role].append(self._in_frame(window, x, linked if role == "pair" else None))
         ndim = step.time_axis + 1
@@ -192,7 +194,7 @@ class _AppliedChain(Applied):
         step = self.step
         if isinstance(item, Block):
             return self._smoothed("unary", self._block_axes(item), known)
-        window = step.layout.windows[step.inputs.index(item)]
+        window = step.alignment.windows[step.inputs.index(item)]
         belief = self._smoothed(step.roles[window], step.axes(window), known)
         return step.segments[window].spread(belief)
 

@@ -10,7 +10,7 @@ from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.steps import Applied, Beliefs, Scope, States, Step, Uniforms
-from aeppl_sigma.inference.plan import format_bytes
+from aeppl_sigma.inference.memory import format_bytes
 from aeppl_sigma.ops.network import Network
 
 import numpy as np

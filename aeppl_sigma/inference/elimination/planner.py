@@ -12,8 +12,8 @@ from aeppl_sigma.inference.elimination.network import NetworkStep
 from aeppl_sigma.inference.elimination.plates import plate_step
 from aeppl_sigma.inference.elimination.splits import MAX_PARTS, Split, split_along
 from aeppl_sigma.inference.elimination.steps import Scope, Step
-from aeppl_sigma.inference.elimination.windows import find_layout
-from aeppl_sigma.inference.plan import format_bytes
+from aeppl_sigma.inference.elimination.windows import find_alignment
+from aeppl_sigma.inference.memory import format_bytes
 from aeppl_sigma.model.lifting import Entangled
 
 import numpy as np
@@ -141,10 +141,10 @@ class _Planner:
         for block in self.touching:
             if block in seen or block in self.held or block.count < max(self.smallest, 2):
                 continue
-            layout = find_layout(block, self.touching)
-            if layout is not None:
-                seen.update(layout.blocks)
-                step = chain_step(layout)
+            alignment = find_alignment(block, self.touching)
+            if alignment is not None:
+                seen.update(alignment.blocks)
+                step = chain_step(alignment)
                 if step is not None and self._fits(step):
                     steps.append(step)
                     if len(self.touching) > FEW_BLOCKS:

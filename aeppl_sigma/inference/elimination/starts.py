@@ -46,8 +46,8 @@ def find_starts(steps: Sequence[Step]) -> list[Start]:
     for chain in steps:
         if not isinstance(chain, ChainStep):
             continue
-        messages = [window for window in chain.layout.windows if window.scope in makers]
-        reach = {w.scope: int(chain.layout.locate(w.last)[1].max()) for w in messages}
+        messages = [window for window in chain.alignment.windows if window.scope in makers]
+        reach = {w.scope: int(chain.alignment.locate(w.last)[1].max()) for w in messages}
         early = {scope: step for scope, step in reach.items() if step < chain.order}
         before = upstream(early)
         blocks = frozenset(b for scope in before if scope in makers for b in makers[scope].blocks)

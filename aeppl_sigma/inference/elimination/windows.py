@@ -34,7 +34,7 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class Alignment:
     """Coupled `blocks`, with their entries seen as an array ``(before, steps, after)``."""
 
     blocks: Sequence[Block]
@@ -52,7 +52,7 @@ class Layout:
         return outer * self.after + inner, step
 
 
-def find_layout(seed: Block, touching: Mapping[Block, Mapping[Scope, None]]) -> Layout | None:
+def find_alignment(seed: Block, touching: Mapping[Block, Mapping[Scope, None]]) -> Alignment | None:
     """The chain through `seed` and the blocks that it is coupled to, if there is one."""
     blocks = _coupled(seed, touching)
     if len(blocks) > MAX_SLOTS // 2:
@@ -73,7 +73,7 @@ def find_layout(seed: Block, touching: Mapping[Block, Mapping[Scope, None]]) -> 
         for scope, (last, found) in zip(scopes, offsets)
     ]
     steps = _steps(seed, windows, stride)
-    return Layout(blocks, windows, seed.count // (steps * stride), steps, stride)
+    return Alignment(blocks, windows, seed.count // (steps * stride), steps, stride)
 
 
 def _coupled(seed: Block, touching: Mapping[Block, Mapping[Scope, None]]) -> list[Block]:

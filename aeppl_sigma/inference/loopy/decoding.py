@@ -9,9 +9,14 @@ from functools import cached_property
 from itertools import accumulate
 
 from aeppl_sigma.errors import ImpossibleEvidence, NotConverged
-from aeppl_sigma.inference.loopy.layout import Layout, Weights, hops_from_roots
-from aeppl_sigma.inference.loopy.propagation import Advance, Propagation, Run, not_converged_text
-from aeppl_sigma.inference.methods import Loopy
+from aeppl_sigma.inference.loopy.packing import Packing, Weights, hops_from_roots
+from aeppl_sigma.inference.loopy.propagation import (
+    Advance,
+    Propagation,
+    Run,
+    Settings,
+    not_converged_text,
+)
 from aeppl_sigma.ops.loopy import along_slot
 
 import numpy as np
@@ -27,7 +32,7 @@ def find_mode(
     propagation: Propagation,
     weights: Weights,
     observed: np.ndarray | None,
-    method: Loopy,
+    settings: Settings,
     advance: Advance,
 ) -> np.ndarray:
     """A state for each variable: the joint mode on a tree, and elsewhere an estimate of it.
@@ -35,22 +40,22 @@ def find_mode(
     The result never has probability zero. Where hard constraints defeat the decoding, a bounded
     depth-first search rules states out, and propagates again after each step.
     """
-    layout = propagation.layout
-    starts = layout.schedule.starts
+    packing = propagation.packing
+    starts = packing.schedule.starts
     # Each step of the search bans some cells, and holds those to ban instead if that fails.
     steps: list[tuple[np.ndarray, np.ndarray | None]] = []
-    for _ in range(min(_MAX_STEPS, 4 + _SEARCH_CELLS // max(layout.n_cells, 1))):
+    for _ in range(min(_MAX_STEPS, 4 + _SEARCH_CELLS // max(packing.n_cells, 1))):
         prior = weights.prior.copy()
         for banned, _instead in steps:
             prior[banned] = -np.inf
         narrowed = dataclasses.replace(weights, prior=prior)
-        run = propagation.run(narrowed, observed, method, maximise=True, advance=advance)
+        run = propagation.run(narrowed, observed, settings, maximise=True, advance=advance)
         if run.impossible:
             _backtrack(steps)
             continue
-        if not (steps or run.converged or method.sweeps is not None):
-            raise NotConverged("Max-product did not converge. " + not_converged_text(run, method))
-        decoder = _Decoder(layout, run)
+        if not (steps or run.converged or settings.sweeps is not None):
+            raise NotConverged("Max-product did not converge. " + not_converged_text(run, settings))
+        decoder = _Decoder(packing, run)
         states = decoder.decode()
         if decoder.is_possible(states):
             return states
@@ -81,8 +86,8 @@ def _backtrack(steps: list[tuple[np.ndarray, np.ndarray | None]]) -> None:
 
 
 class _Decoder:
-    def __init__(self, layout: Layout, run: Run) -> None:
-        self.layout, self.run, self.schedule = layout, run, layout.schedule
+    def __init__(self, packing: Packing, run: Run) -> None:
+        self.packing, self.run, self.schedule = packing, run, packing.schedule
         self.tables = self.schedule.tables(run.tables)
 
     def count(self, cells: np.ndarray) -> np.ndarray:
@@ -100,7 +105,7 @@ class _Decoder:
         if tied.any():
             states[tied] = -1
             # Outwards from a root, so that on a tree no choice has to suit two separate others.
-            hops = hops_from_roots(self.layout.incidence(tied))[0][: len(tied)]
+            hops = hops_from_roots(self.packing.incidence(tied))[0][: len(tied)]
             for variable in np.flatnonzero(tied)[np.argsort(hops[tied], kind="stable")]:
                 states[variable] = self._best_state(variable, states)
         return states

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.loopy.layout import Layout, Weights
-from aeppl_sigma.inference.methods import Loopy
+from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.ops import compile_graph
 from aeppl_sigma.ops.loopy import MAX_SWEEPS, LoopySweeps, Schedule, numpy_sweep
 
@@ -32,6 +31,15 @@ PROGRESS = 0.9
 
 def _silently(*args: Any, **figures: Any) -> None:
     pass
+
+
+class Settings(NamedTuple):
+    """The arguments of `Loopy`."""
+
+    damping: float = 0.5
+    epsilon: float = 1e-6
+    sweeps: int | None = None
+    memory: int | None = None
 
 
 class Pace(NamedTuple):
@@ -83,15 +91,15 @@ class Run:
 
 
 class Propagation:
-    """The compiled sweeps of one layout, and the loop that calls them."""
+    """The compiled sweeps of one packing, and the loop that calls them."""
 
-    def __init__(self, layout: Layout, device: str = "cpu") -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, packing: Packing, device: str = "cpu") -> None:
+        self.packing, self.device = packing, device
         self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
         self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes | None, int | None] = {}
         # A cautious guess, which the first call replaces.
-        self._sweep_seconds = 1e-6 + 1e-8 * (layout.cells + 10 * layout.links)
+        self._sweep_seconds = 1e-6 + 1e-8 * (packing.cells + 10 * packing.links)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_functions": {}}
@@ -99,13 +107,13 @@ class Propagation:
     @property
     def bytes(self) -> int:
         """The estimated peak memory of one run."""
-        return self.layout.bytes(self.native)
+        return self.packing.bytes(self.native)
 
     def run(
         self,
         weights: Weights,
         observed: np.ndarray | None,
-        method: Loopy,
+        settings: Settings,
         *,
         maximise: bool = False,
         advance: Advance = _silently,
@@ -115,11 +123,11 @@ class Propagation:
         `observed` holds a state, or -1, for each variable. Nothing is raised for a run that does
         not converge or shows the evidence to be impossible: the result says so.
         """
-        rounding, epsilon = self._tolerances(method)
+        rounding, epsilon = self._tolerances(settings)
         depth = self.tree_depth(observed)
-        prior, shift = self.layout.centred(self.layout.conditioned(weights.prior, observed))
+        prior, shift = self.packing.centred(self.packing.conditioned(weights.prior, observed))
         run = Run(prior, weights.tables, self._first_memories(), prior)
-        pace, best = self.pace(method, observed), np.inf
+        pace, best = self.pace(settings, observed), np.inf
         while not self._sweep(run, maximise, pace, advance) and pace.to_rest:
             before, best = best, min(run.residuals[-pace.sweeps :])
             if best >= PROGRESS * before:
@@ -127,42 +135,42 @@ class Propagation:
         run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
         run.memories = [np.asarray(memory) for memory in run.memories]
         last = run.residuals[-1] if run.residuals else np.inf
-        run.exact = depth is not None and (method.sweeps is None or last <= rounding)
+        run.exact = depth is not None and (settings.sweeps is None or last <= rounding)
         run.converged = run.exact or last <= epsilon
         run.log_partition += weights.constant + shift
         if not run.log_partition < np.inf:
-            raise ModelError(f"The log values are too large to add up in {self.layout.dtype}.")
+            raise ModelError(f"The log values are too large to add up in {self.packing.dtype}.")
         return run
 
-    def _tolerances(self, method: Loopy) -> tuple[float, float]:
+    def _tolerances(self, settings: Settings) -> tuple[float, float]:
         """The residuals that count as mere rounding, and as converged."""
-        eps = float(np.finfo(self.layout.dtype).eps)
-        return eps**0.7, max(method.epsilon, 64 * eps)
+        eps = float(np.finfo(self.packing.dtype).eps)
+        return eps**0.7, max(settings.epsilon, 64 * eps)
 
-    def pace(self, method: Loopy, observed: np.ndarray | None) -> Pace:
-        """How to sweep for this method and this pattern of evidence."""
-        rounding, epsilon = self._tolerances(method)
-        if method.sweeps is not None:
-            return Pace(method.damping, -1.0, method.sweeps)
+    def pace(self, settings: Settings, observed: np.ndarray | None) -> Pace:
+        """How to sweep for these settings and this pattern of evidence."""
+        rounding, epsilon = self._tolerances(settings)
+        if settings.sweeps is not None:
+            return Pace(settings.damping, -1.0, settings.sweeps)
         if (depth := self.tree_depth(observed)) is not None:
             # A tree has one fixed point and cannot oscillate, so damping would only delay it.
             return Pace(0.0, rounding, depth)
-        return Pace(method.damping, epsilon, round(_PATIENCE / (1 - method.damping)), True)
+        return Pace(settings.damping, epsilon, round(_PATIENCE / (1 - settings.damping)), True)
 
     def tree_depth(self, observed: np.ndarray | None) -> int | None:
-        """`Layout.tree_depth`, remembered for the last pattern of evidence."""
+        """`Packing.tree_depth`, remembered for the last pattern of evidence."""
         key = None if observed is None else np.packbits(observed < 0).tobytes()
         depths = self._depths
         if key not in depths:
-            depths = self._depths = {key: self.layout.tree_depth(observed)}
+            depths = self._depths = {key: self.packing.tree_depth(observed)}
         return depths[key]
 
     def _first_memories(self) -> list[np.ndarray]:
-        return [np.zeros(self.layout.schedule.n_memories, self.layout.dtype)]
+        return [np.zeros(self.packing.schedule.n_memories, self.packing.dtype)]
 
     def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
         """One more round of sweeps. Returns whether there is no need for any others."""
-        controls = [np.array(value, self.layout.dtype) for value in (pace.damping, pace.epsilon)]
+        controls = [np.array(value, self.packing.dtype) for value in (pace.damping, pace.epsilon)]
         end = len(run.residuals) + pace.sweeps
         while True:
             fitting = max(int(_CALL_SECONDS / self._sweep_seconds), _BATCH if self.native else 1)
@@ -183,8 +191,8 @@ class Propagation:
     def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
         """Move `run` on by at most `limit` sweeps, and return their residuals."""
         if maximise not in self._functions:
-            inputs = sweep_inputs(self.layout)
-            outputs = LoopySweeps(self.layout.schedule, maximise)(*inputs)
+            inputs = sweep_inputs(self.packing)
+            outputs = LoopySweeps(self.packing.schedule, maximise)(*inputs)
             # With the prior and the tables among the results, all state stays on the device.
             outputs = [*outputs, *inputs[:2]]
             self._functions[maximise] = compile_graph(inputs, outputs, self.device, fetch=False)
@@ -195,17 +203,17 @@ class Propagation:
         return np.asarray(residuals)
 
 
-def sweep_inputs(layout: Layout) -> list[Any]:
+def sweep_inputs(packing: Packing) -> list[Any]:
     """Symbolic inputs for `LoopySweeps`."""
-    schedule = layout.schedule
-    shapes = [(layout.n_cells,), (schedule.n_table_cells,), (schedule.n_memories,), (), ()]
-    return [*(placeholder(shape, layout.dtype) for shape in shapes), placeholder((), "int64")]
+    schedule = packing.schedule
+    shapes = [(packing.n_cells,), (schedule.n_table_cells,), (schedule.n_memories,), (), ()]
+    return [*(placeholder(shape, packing.dtype) for shape in shapes), placeholder((), "int64")]
 
 
-def not_converged_text(run: Run, method: Loopy) -> str:
+def not_converged_text(run: Run, settings: Settings) -> str:
     """Why a run that did not converge is no answer, and what to try."""
     return (
         f"After {len(run.residuals)} sweeps a link still changes by {run.residuals[-1]:.3g}, above "
-        f"epsilon={method.epsilon:g}, and the change has stopped falling. Try more damping than "
-        f"{method.damping:g} or an exact method, or accept a fixed number with Loopy(sweeps=n)."
+        f"epsilon={settings.epsilon:g}, and the change has stopped falling. Try more damping than "
+        f"{settings.damping:g} or an exact method, or accept a fixed number with Loopy(sweeps=n)."
     )

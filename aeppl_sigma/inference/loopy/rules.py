@@ -8,9 +8,9 @@ from aeppl_sigma.errors import MessageError, ModelError
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import Factor
-from aeppl_sigma.inference.discrete.tables import values_at
-from aeppl_sigma.inference.loopy.layout import Layout
+from aeppl_sigma.inference.loopy.packing import Packing
 from aeppl_sigma.inference.loopy.propagation import Propagation, Run, sweep_inputs
+from aeppl_sigma.inference.problem.inputs import values_at
 from aeppl_sigma.ops import compile_graph, segment_sum, take
 from aeppl_sigma.ops.loopy import LoopySweeps, without_own, write_link
 
@@ -26,15 +26,14 @@ class RulePropagation(Propagation):
     The rules are traced for each query, because they may read attributes that have changed.
     """
 
-    def __init__(
-        self, layout: Layout, rules: Sequence[Factor], inputs: Any, device: str = "cpu"
-    ) -> None:
-        super().__init__(layout, device)
+    def __init__(self, packing: Packing, inputs: Any, device: str = "cpu") -> None:
+        super().__init__(packing, device)
+        rules = packing.rules
         self.links = [(rule, slot) for rule in rules for slot in rule.slots]
-        prior, tables, memories, damping, epsilon, _ = sweep_inputs(layout)
+        prior, tables, memories, damping, epsilon, _ = sweep_inputs(packing)
         totals = prior.type()
         olds = [placeholder((rule.count, slot.block.size)) for rule, slot in self.links]
-        cells = [layout.cells_of(slot).ravel() for _, slot in self.links]
+        cells = [packing.cells_of(slot).ravel() for _, slot in self.links]
 
         remaining = iter(zip(olds, cells))
         fresh = []
@@ -42,10 +41,10 @@ class RulePropagation(Propagation):
             fresh += _replies(rule, totals, [next(remaining) for _ in rule.slots])
         news, changes = zip(*(write_link(at, *pair, damping) for pair in zip(olds, fresh)))
         heard = at.concatenate([new.ravel() for new in news])
-        informed = prior + segment_sum(heard, np.concatenate(cells), layout.n_cells, 0)
+        informed = prior + segment_sum(heard, np.concatenate(cells), packing.n_cells, 0)
 
         once = constant(1, "int64")
-        sweep = LoopySweeps(layout.schedule)
+        sweep = LoopySweeps(packing.schedule)
         after, beliefs, residuals, estimate = sweep(
             informed, tables, memories, damping, epsilon, once
         )
@@ -63,11 +62,11 @@ class RulePropagation(Propagation):
 
     def _first_memories(self) -> list[np.ndarray]:
         shapes = [(rule.count, slot.block.size) for rule, slot in self.links]
-        return [*super()._first_memories(), *(np.zeros(s, self.layout.dtype) for s in shapes)]
+        return [*super()._first_memories(), *(np.zeros(s, self.packing.dtype) for s in shapes)]
 
     def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
         if not run.residuals:
-            possible = np.maximum.reduceat(run.prior, self.layout.schedule.starts[:-1]) > -np.inf
+            possible = np.maximum.reduceat(run.prior, self.packing.schedule.starts[:-1]) > -np.inf
             run.log_partition = 0.0 if possible.all() else -np.inf
         if limit == 0 or run.impossible:
             return np.zeros(0)

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.inference.loopy.layout import Layout, Weights
+from aeppl_sigma.graph import Factor
+from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.inference.loopy.propagation import PROGRESS, Pace
 from aeppl_sigma.ops.jax.tracing import unfolded
 from aeppl_sigma.ops.loopy import ArraySweep
@@ -13,19 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def _positions(layout: Layout, numbers: Iterable[int]) -> Iterator[np.ndarray]:
-    """Where each wiring's values lie in the prior, the tables and the constant, end to end."""
-    last = layout.n_cells + layout.schedule.n_table_cells
-    tables = layout.schedule.tables(np.arange(layout.n_cells, last))
-    for number in numbers:
-        wiring = layout.wirings[number]
-        if number in layout.places:
-            group, rows = layout.places[number]
+def _positions(packing: Packing, factors: Iterable[Factor]) -> Iterator[np.ndarray]:
+    """Where each factor's values lie in the prior, the tables and the constant, end to end."""
+    last = packing.n_cells + packing.schedule.n_table_cells
+    tables = packing.schedule.tables(np.arange(packing.n_cells, last))
+    for factor in factors:
+        if factor in packing.places:
+            group, rows = packing.places[factor]
             yield tables[group][rows]
-        elif len(wiring.slots) == 1:
-            yield layout.cells_of(wiring.slots[0])
+        elif len(factor.slots) == 1:
+            yield packing.cells_of(factor.slots[0])
         else:
-            yield np.full((wiring.count, *wiring.sizes), last)
+            yield np.full((factor.count, *factor.sizes), last)
 
 
 def _settle(sweep: ArraySweep, pace: Pace, prior: Any, tables: Any) -> tuple[Any, Any]:
@@ -49,28 +49,28 @@ def _settle(sweep: ArraySweep, pace: Pace, prior: Any, tables: Any) -> tuple[Any
 
 
 def traced_estimate(
-    layout: Layout, pace: Pace, fixed: Weights, observed: Any, tables: Mapping[int, Any]
+    packing: Packing, pace: Pace, fixed: Weights, observed: Any, tables: Mapping[Factor, Any]
 ) -> tuple[Any, list[Any]]:
     """The estimate for each row, and the beliefs of `tables`. NaN where there is no convergence.
 
-    `tables` has ``(rows or 1, ...)`` log values for some wirings, and `fixed` those of the others.
+    `tables` has the log values of some factors, and `fixed` those of the others.
     `observed` holds a state, or -1, for each row and variable.
     """
-    sweep = ArraySweep(layout.schedule, False, jnp, jax.ops.segment_sum, jax.ops.segment_max)
-    positions = list(_positions(layout, tables))
-    owners = layout.schedule.owners
-    own_states = np.arange(layout.n_cells) - layout.schedule.starts[owners]
-    base = np.concatenate([fixed.prior, fixed.tables, [fixed.constant]]).astype(layout.dtype)
+    sweep = ArraySweep(packing.schedule, False, jnp, jax.ops.segment_sum, jax.ops.segment_max)
+    positions = list(_positions(packing, tables))
+    owners = packing.schedule.owners
+    own_states = np.arange(packing.n_cells) - packing.schedule.starts[owners]
+    base = np.concatenate([fixed.prior, fixed.tables, [fixed.constant]]).astype(packing.dtype)
 
     def one_row(observed: Any, values: Sequence[Any]) -> tuple[Any, list[Any]]:
         flat = jnp.asarray(base)
         for where, value in zip(positions, values):
             flat = flat.at[where].add(value)
         ruled_out = (observed[owners] >= 0) & (observed[owners] != own_states)
-        prior = jnp.where(ruled_out, -np.inf, flat[: layout.n_cells])
-        top = sweep.max_at(prior, owners, layout.n_variables)
+        prior = jnp.where(ruled_out, -np.inf, flat[: packing.n_cells])
+        top = sweep.max_at(prior, owners, packing.n_variables)
         top = jnp.where(top > -np.inf, top, 0)
-        prior, weights = prior - top[owners], flat[layout.n_cells : -1]
+        prior, weights = prior - top[owners], flat[packing.n_cells : -1]
         memories, trusted = _settle(sweep, pace, prior, weights)
 
         estimate, of_tables = jax.value_and_grad(sweep.log_partition, 1)(prior, weights, memories)
@@ -83,7 +83,4 @@ def traced_estimate(
         beliefs = jnp.where(valid, jnp.where(impossible, 0, beliefs), np.nan)
         return jnp.where(valid, estimate, np.nan), [beliefs[where] for where in positions]
 
-    arrays = [unfolded(x) for x in (observed, *tables.values())]
-    (rows,) = np.broadcast_shapes(*(array.shape[:1] for array in arrays))
-    observed, *values = (jnp.broadcast_to(x, (rows, *x.shape[1:])) for x in arrays)
-    return jax.vmap(one_row)(observed, values)
+    return jax.vmap(one_row, (0, None))(unfolded(observed), list(map(unfolded, tables.values())))

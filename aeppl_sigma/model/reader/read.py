@@ -1,5 +1,6 @@
 """Specialises a `Source` to concrete inputs."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -126,8 +127,8 @@ class _Reader:
         done: dict[Variable, Any] = {}
         model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
         self.unrounded = self.draws.bindings.resolve(specialiser.rounding.unrounded, done)
-        model.translator = Translator(source, model, self.draws, self.new, done)
-        return model
+        translator = Translator(source, model, self.draws, self.new, done)
+        return dataclasses.replace(model, translator=translator)
 
     def _input(self, position: int, value: Any) -> Tensor:
         source = self.source

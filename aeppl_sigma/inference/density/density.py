@@ -1,0 +1,207 @@
+"""The log density of the global latents, with everything else summed out in each row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.inference.density.backends import Arrays, Backend
+from aeppl_sigma.inference.density.guesses import prior_guess
+from aeppl_sigma.inference.density.layout import Grids, Layout
+
+import numpy as np
+from aesara.gradient import NullTypeGradError
+from aesara.tensor.var import TensorVariable
+
+_CHUNK_BYTES = 32e6
+_CHUNK_CELLS = 2e8
+_LEAST_ROWS = 16
+_MAX_ROWS = 8192
+_LONG_WORK = 5e8
+"""No progress is reported before this many cells: a first call's compiler run is no long work."""
+
+REFIT_ROUNDS = 60
+"""The most rounds in which local proposals are refitted."""
+
+_DIFFERENCES_UP_TO = 3
+"""In so few dimensions, differences cost less than building the gradient's graph."""
+
+
+def power_of_two(at_most: float) -> int:
+    """The largest such number of rows, and at least 1. They run without padding."""
+    return 1 << (int(max(at_most, 1)).bit_length() - 1)
+
+
+class Density:
+    """The log density of rows of points, and its gradient, for the input `values`.
+
+    A point holds the unconstrained coordinates of the global latents, and the density includes
+    their Jacobians. Its integral is the evidence. Local proposals are fitted to each row.
+
+    Parameters
+    ----------
+    grids
+        Those that proposals are fitted on.
+    settled
+        A row's proposals are fitted once a round moves none by more than this many spreads.
+
+    Attributes
+    ----------
+    dimension : int
+        The length of a point.
+    work : float
+        The lattice cells visited so far.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Sequence[Any],
+        backend: Backend,
+        grids: Grids = (),
+        settled: float = 0.7,
+    ) -> None:
+        self.layout, self.backend, self.grids, self.settled = layout, backend, grids, settled
+        self.values, self.dimension = backend.resident(values), layout.dimension
+        self.work = 0.0
+        self.advance: Callable[[int], Any] | None = None
+        self._warm: dict[int, Any] = {}
+        self._fitted: Arrays | None = None
+
+    def prior(self) -> tuple[Any, Any]:
+        """A guess at the centre and the spread of the prior, each ``(dimension,)``."""
+        layout, xp = self.layout, self.backend.xp
+        guess = prior_guess(layout.core, layout.global_sites, self.values, self.backend)
+        centre, spread = (xp.concatenate(guess[i::2], 1)[0].astype(float) for i in (0, 1))
+        return centre, spread
+
+    def program(
+        self, key: Any, outputs: Callable[[], Sequence[TensorVariable]], *extra: Any
+    ) -> Any:
+        """The compiled function of the layout's inputs and `extra` ones, kept under `key`."""
+        layout, backend = self.layout, self.backend
+        return layout.memo(
+            (key, backend), lambda: backend.compile([*layout.inputs, *extra], outputs())
+        )
+
+    def call(self, program: Any, rows: Arrays, grids: Grids, *extra: Any) -> Arrays:
+        """`program` on rows that have their proposals. Each result has that many rows, or one."""
+        count = len(rows[0])
+        self.work += count * self.layout.cells
+        if self.advance and self.work > _LONG_WORK:
+            self.advance(count)
+        nodes = [x for grid in grids for x in grid]
+        size = self.backend.row_count(count, self.layout.cells) if self.dimension else count
+        if size == count or extra:
+            return program(*self.values, *rows, *nodes, *extra)
+        repeats = np.minimum(np.arange(size), count - 1)
+        results = program(*self.values, *(x[repeats] for x in rows), *nodes)
+        return [result[:count] for result in results]
+
+    def with_proposals(self, points: Any) -> Arrays:
+        """`points`, followed by the local proposals that are fitted to each."""
+        layout, xp = self.layout, self.backend.xp
+        rows = [xp.asarray(points, float_dtype())]
+        if not layout.locals:
+            return rows
+        if self._fitted is not None:
+            return rows + self._fitted
+        start = layout.memo(
+            ("start", self.backend),
+            lambda: self.backend.compile(
+                [*layout.core.model.inputs, layout.points], layout.first_proposals()
+            ),
+        )
+        state = [self._warm.get(i, x) for i, x in enumerate(start(*self.values, *rows))]
+        state = [xp.broadcast_to(x, (len(rows[0]), x.shape[1])) for x in state]
+        state = self.backend.iterate(self._refit, rows, state, REFIT_ROUNDS)
+        if not layout.dimension:
+            self._fitted = state
+        return rows + state
+
+    def _refit(self, rows: Arrays, state: Arrays) -> tuple[Arrays, Any]:
+        *new, change = self.call(self.program("refit", self.refitted), rows + state, self.grids)
+        return new, ~(change > self.settled)
+
+    def refitted(self) -> list[TensorVariable]:
+        """The graphs of the local proposals after one more refit."""
+        belief = self.layout.elimination.log_belief
+        return self.layout.next_proposals([belief(local.block) for local in self.layout.locals])
+
+    def start_chains_from(self, point: np.ndarray) -> None:
+        """Begin later fits of chains, whose priors say little, where they end at `point`."""
+        chained = self.layout.core.chained
+        chains = [i for i, each in enumerate(self.layout.locals) if each.site in chained]
+        if chains and self.dimension:
+            fitted = self.with_proposals(point[None])[1:]
+            self._warm = {i: fitted[i] for chain in chains for i in (2 * chain, 2 * chain + 1)}
+
+    def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
+        """Ranges of rows that fit the cache, when each row is taken `copies` times."""
+        layout = self.layout
+        # Kernels spread rows over vector lanes and threads, so even large ones come in groups.
+        grouped = min(_LEAST_ROWS * layout.bytes_per_row, layout.memory / 16)
+        room = min(
+            max(_CHUNK_BYTES, grouped) / layout.bytes_per_row,
+            _CHUNK_CELLS / layout.cells,
+            _MAX_ROWS,
+        )
+        size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def each_row(self, program: Any, rows: Arrays, grids: Grids | None = None) -> Arrays:
+        """As `call`, for any number of rows. Each result has them all."""
+        xp, found = self.backend.xp, []
+        for chunk in self.chunks(len(rows[0])):
+            own = [x[chunk] for x in rows]
+            results = self.call(program, own, grids or self.grids)
+            found.append([xp.broadcast_to(x, (len(own[0]), *x.shape[1:])) for x in results])
+        return [xp.concatenate(parts) for parts in zip(*found)]
+
+    @property
+    def value_program(self) -> Any:
+        """The program of the log density alone."""
+        return self.program("value", lambda: [self.layout.elimination.log_partition])
+
+    def log_density(self, points: Any) -> Any:
+        """One value for each row of `points`."""
+        parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
+        return self.backend.xp.concatenate([self.each_row(self.value_program, x)[0] for x in parts])
+
+    def value_and_gradient(self, points: Any, scales: Any) -> tuple[Any, Any]:
+        """The log density and its gradient. `scales` say how far it takes to change by about 1."""
+        xp, dimension = self.backend.xp, self.dimension
+        exact = self._point_gradient_program() if dimension > _DIFFERENCES_UP_TO else None
+        values, gradients = [], []
+        for chunk in self.chunks(len(points), 1 if exact else 2 * dimension + 1):
+            rows = self.with_proposals(points[chunk])
+            if exact:
+                value, own = self.call(exact, rows, self.grids)
+            else:
+                value, own = self._differences(rows, scales[chunk])
+            values.append(xp.broadcast_to(value, len(own)))
+            gradients.append(own)
+        return xp.concatenate(values), xp.concatenate(gradients)
+
+    def _point_gradient_program(self) -> Any:
+        def build() -> Any:
+            value, points = self.layout.elimination.log_partition, self.layout.points
+            try:
+                (found,) = gradient(value.sum(), [points])
+            except (NullTypeGradError, NotImplementedError):
+                return None
+            return self.backend.compile(self.layout.inputs, [value, found])
+
+        return self.layout.memo(("point gradient", self.backend), build)
+
+    def _differences(self, rows: Arrays, scales: Any) -> tuple[Any, Any]:
+        xp, (count, dimension) = self.backend.xp, rows[0].shape
+        precision = np.finfo(float_dtype()).eps
+        steps = xp.maximum(precision**0.25 * scales, 64 * precision * xp.abs(rows[0]))
+        stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
+        points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
+        copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
+        values = self.each_row(self.value_program, copies)[0].reshape(count, -1)
+        return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
+            2 * steps
+        )

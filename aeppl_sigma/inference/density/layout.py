@@ -1,0 +1,277 @@
+"""One way to put a model's latents on the lattice, as tables and a plan to sum them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.backend.graphs import as_float, placeholder
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph import Factor, GraphVariable
+from aeppl_sigma.graph.tables import Block, Slot, Table
+from aeppl_sigma.graph.validation import whole_slot
+from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.coordinates import columns_of
+from aeppl_sigma.inference.density.core import Core
+from aeppl_sigma.inference.density.grids import draw_grid, refit
+from aeppl_sigma.inference.density.guesses import guesses
+from aeppl_sigma.inference.density.states import bind_states, blocks_for
+from aeppl_sigma.inference.elimination import Elimination, eliminate
+from aeppl_sigma.inference.problem import TableProblem, Tables
+from aeppl_sigma.inference.problem.observed import NOTHING_OBSERVED
+from aeppl_sigma.model.ir import Site
+from aeppl_sigma.model.lifting import Lifted, Lifter, factor_tables
+from aeppl_sigma.model.lifting.lifted import Axis
+from aeppl_sigma.model.vectorize import reshaped
+from aeppl_sigma.ops import compile_graph, log_contract
+
+import aesara.tensor as at
+import numpy as np
+from aesara.graph.basic import Variable
+from aesara.tensor.var import TensorVariable
+
+_BYTES_PER_CELL = 24
+"""A stored cell is eight bytes, and an expression holds a few tensors at once."""
+
+Grids = Sequence[tuple[np.ndarray, np.ndarray]]
+
+
+class BeliefGraphs(NamedTuple):
+    """Where readouts get their probabilities from, each with a leading axis of rows."""
+
+    single: Callable[[Block], TensorVariable]
+    joint: Callable[[Sequence[Table]], list[TensorVariable]]
+
+
+@dataclass(frozen=True, eq=False)
+class Local:
+    """One coordinate of a local latent. Its particles are ``centre + spread * nodes``.
+
+    `centre` and `spread` are ``(rows, count)``; `nodes` and `log_weights` are ``(count, size)``.
+    """
+
+    site: Site
+    block: Block
+    centre: TensorVariable
+    spread: TensorVariable
+    nodes: TensorVariable
+    log_weights: TensorVariable
+
+    @classmethod
+    def of(cls, site: Site, block: Block) -> "Local":
+        rows, grid = (None, block.count), (block.count, block.size)
+        return cls(site, block, *(placeholder(shape) for shape in (rows, rows, grid, grid)))
+
+    def lifted(self, ids: np.ndarray) -> Lifted:
+        """The particles, on the axis with these `ids`."""
+        shape, size = self.block.shape, self.block.size
+        centre, spread = (reshaped(x, (None, 1, *shape)) for x in (self.centre, self.spread))
+        nodes = reshaped(self.nodes, (*shape, size)).dimshuffle("x", len(shape), *range(len(shape)))
+        return Lifted(centre + spread * nodes, shape, (Axis(size, ids),))
+
+    def table(self) -> Table:
+        """One over the proposal's density and the number of particles."""
+        count = self.block.count
+        # Particles that rounding makes equal would each count a narrow peak at its full height.
+        distinct = self.spread > abs(self.centre) * as_float(16 * np.finfo(self.centre.dtype).eps)
+        log_spread = at.switch(distinct, at.log(self.spread), as_float(-np.inf))
+        log_weights = log_spread[:, :, None] + self.log_weights[None]
+        return Table((Slot(self.block, np.arange(count)),), count, log_weights)
+
+
+class Layout:
+    """The tables of `core`, for given global latents, states and numbers of particles.
+
+    Parameters
+    ----------
+    global_sites
+        The global latents. Their coordinates are the columns of `points`.
+    states
+        For each discrete latent. Those of predicted ones put them on the lattice too.
+    particles
+        For each local latent, how many it gets for each coordinate.
+    varying
+        Inputs of the model that have another value in each row: further columns of `points`.
+
+    Attributes
+    ----------
+    inputs : list
+        Of every graph built here: the model's; `points`; the centre and spread of each local;
+        the nodes and log weights of each local.
+    memo : Memo
+        For the graphs and the compiled functions that are built on it.
+    """
+
+    @building()
+    def __init__(
+        self,
+        core: Core,
+        global_sites: Sequence[Site],
+        states: Mapping[Site, range],
+        particles: Mapping[Site, int],
+        memory: float,
+        varying: Sequence[Variable] = (),
+    ) -> None:
+        self.core, self.global_sites, self.memory = core, global_sites, memory
+        self.states, self.particles = states, particles
+        self.lifter = Lifter(core.model, memory / _BYTES_PER_CELL)
+        self.locals: list[Local] = []
+        self.blocks_of: dict[Site, list[Block]] = {}
+        self.memo = Memo()
+
+        self.columns = columns_of([*(core.coordinates(s).free for s in global_sites), *varying])
+        self.dimension = max((part.stop for part in self.columns.values()), default=0)
+        self.points = placeholder((None, self.dimension))
+        self._known = {}
+        for variable, columns in self.columns.items():
+            value = reshaped(self.points[:, columns], (None, *variable.type.shape))
+            self._known[variable] = Lifted(value.astype(variable.dtype), variable.type.shape)
+        for variable, lifted in self._known.items():
+            self.lifter.bind(variable, lifted)
+
+        on_lattice = set(core.sites)
+        extra = [site for site in states if site not in on_lattice]
+        for site in [*core.sites, *extra]:
+            self._bind(site)
+        terms = [self.lifter(term) for term in [*core.terms, *map(core.log_density, extra)]]
+        self._term_cells = sum(term.cells for term in terms)
+        self.tables = [t for term in terms for t in factor_tables(term, self.lifter.numbering)]
+        self.tables += [local.table() for local in self.locals]
+        self.blocks = self.lifter.numbering.blocks
+        self.inputs = [
+            *core.model.inputs,
+            self.points,
+            *(x for local in self.locals for x in (local.centre, local.spread)),
+            *(x for local in self.locals for x in (local.nodes, local.log_weights)),
+        ]
+
+    def _bind(self, site: Site) -> None:
+        if site in self.states:
+            self.blocks_of[site] = bind_states(self.lifter, site, self.states[site])
+            return
+        own = self.core.coordinates(site)
+        if own.free not in self.columns:
+            shape = own.free.type.shape
+            new = [Local.of(site, block) for block in blocks_for(site, shape, self.particles[site])]
+            parts = [local.lifted(self.lifter.numbering.add(local.block)) for local in new]
+            self.lifter.bind(own.free, self.lifter.assemble(parts, shape))
+            self.locals += new
+            self.blocks_of[site] = [local.block for local in new]
+        self.lifter.bind(site.latent, self.lifter(own.value))
+
+    @cached_property
+    def elimination(self) -> Elimination:
+        """The exact sum over the lattice."""
+        return eliminate(self.blocks, self.tables, self.memory)
+
+    @property
+    def beliefs(self) -> BeliefGraphs:
+        """The exact beliefs of blocks, and of the scopes of tables."""
+        return BeliefGraphs(self.elimination.belief, self._joint_beliefs)
+
+    def _joint_beliefs(self, tables: Sequence[Table]) -> list[TensorVariable]:
+        probes = [
+            Table(t.slots, t.count, as_float(np.zeros((1,) * (2 + len(t.slots))))) for t in tables
+        ]
+        elimination = eliminate(self.blocks, [*self.tables, *probes], self.memory)
+        return [elimination.table_belief(probe) for probe in probes]
+
+    @cached_property
+    def cells(self) -> float:
+        """The work of one row."""
+        data = sum(math.prod(variable.type.shape) for variable in self.core.model.inputs)
+        return self.elimination.cells + self._term_cells + self.lifter.limits.largest + data + 1
+
+    @cached_property
+    def bytes_per_row(self) -> float:
+        """The memory of one row."""
+        latents = sum(math.prod(latent.type.shape) for latent in self.core.site_of)
+        return self.elimination.bytes_per_row + _BYTES_PER_CELL * (
+            self.lifter.limits.largest + latents + 1
+        )
+
+    def new_grids(self, rng: np.random.Generator) -> Grids:
+        """A grid for each local, with fresh shifts."""
+        return [draw_grid(each.block.count, each.block.size, rng) for each in self.locals]
+
+    def next_proposals(self, log_beliefs: Sequence[TensorVariable]) -> list[TensorVariable]:
+        """Each local's centre and spread after a refit, and then how far each row's have moved."""
+        outputs, changes = [], [as_float(np.zeros(1))]
+        for local, log_belief in zip(self.locals, log_beliefs):
+            move, scale = refit(local.nodes, local.log_weights, log_belief)
+            outputs += [local.centre + local.spread * move, local.spread * scale]
+            if local.block.count:
+                changes.append(log_contract([abs(move) + abs(at.log(scale))], (1,), "max"))
+        return [*outputs, reduce(at.maximum, changes)]
+
+    def first_proposals(self) -> list[TensorVariable]:
+        """The centre and spread of each local, from its prior in each row."""
+        sites = list(dict.fromkeys(local.site for local in self.locals))
+        outputs = []
+        for site, guess in zip(sites, guesses(self.core, sites, self._known)):
+            step = len(self.blocks_of[site])
+            outputs += [
+                x[:, start::step] if step > 1 else x for start in range(step) for x in guess
+            ]
+        return outputs
+
+    def first_arguments(self, values: Sequence[Any], rng: np.random.Generator) -> list[Any]:
+        """Without global latents: values for `inputs`, with each local's particles on its prior."""
+        rows, grids = [*values, np.empty((1, 0), self.points.dtype)], self.new_grids(rng)
+        inputs = self.inputs[: len(rows)]
+        start = self.memo("priors", lambda: compile_graph(inputs, self.first_proposals()))
+        return [*rows, *start(*rows), *(x for grid in grids for x in grid)]
+
+    @property
+    def is_overgrown(self) -> bool:
+        """True if lookups of ever new expressions have left much more than the model needs."""
+        return len(self.memo) > 200 + 4 * len(self.core.site_of)
+
+    @cached_property
+    def as_tables(self) -> Tables:
+        """The tables of a layout without global latents, as those of a factor graph."""
+        states = {b: self.states.get(s) for s, blocks in self.blocks_of.items() for b in blocks}
+        variables = {
+            block.name: GraphVariable(own or range(block.size), whole_slot(block))
+            for block, own in states.items()
+        }
+        return Tables(variables, list(map(_as_factor, self.tables)))
+
+    def table_problem(self, arguments: Sequence[Any], device: str = "cpu") -> TableProblem:
+        """`as_tables` at these values of `inputs`."""
+        tables = self.as_tables
+        outputs = [factor.log_values for factor in tables.factors]
+        program = self.memo(("tables", device), lambda: compile_graph(self.inputs, outputs, device))
+        values = {}
+        for factor, array in zip(tables.factors, program(*arguments)):
+            if array.size and not array.max() < np.inf:
+                names = ", ".join(map(repr, factor.scope)) or "the data"
+                raise ModelError(
+                    f"A log density over {names} is NaN or +inf. Check its parameters."
+                )
+            values[factor] = np.broadcast_to(array, (len(array), *factor.sizes))
+        return TableProblem(tables, values, NOTHING_OBSERVED)
+
+    def local_particles(self, arguments: Sequence[Any]) -> dict[str, np.ndarray]:
+        """For each local block, its particles ``(*shape, size)`` at one row of `inputs`."""
+        given = dict(zip(self.inputs, arguments))
+        return {
+            x.block.name: (given[x.centre].T + given[x.spread].T * given[x.nodes]).reshape(
+                *x.block.shape, x.block.size
+            )
+            for x in self.locals
+        }
+
+
+def _as_factor(table: Table) -> Factor:
+    """A table of one row, with the static shape that a factor's log values have."""
+    full = [1, table.count, *(slot.block.size for slot in table.slots)]
+    shape = [1 if size == 1 else n for size, n in zip(table.log_values.type.shape, full)]
+    shape[0] = 1
+    values = at.specify_shape(table.log_values, shape).dimshuffle(*range(1, len(shape)))
+    if not table.slots:
+        return Factor("f(data)", (), 1, values.sum(keepdims=True) * (table.count // shape[1]))
+    name = ", ".join(dict.fromkeys(slot.block.name for slot in table.slots))
+    return Factor(f"f({name})", table.slots, table.count, values)

@@ -1,0 +1,315 @@
+"""Chooses which latents have closed forms, which are global and which are local."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from aeppl_sigma.backend.building import building
+from aeppl_sigma.errors import ModelError, TooLarge
+from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.inference.caches import Recent
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.coordinates import batch_shape
+from aeppl_sigma.inference.density.core import Core, Dependence, is_discrete
+from aeppl_sigma.inference.density.guesses import prior_guess
+from aeppl_sigma.inference.density.layout import Layout
+from aeppl_sigma.inference.density.states import Span, spans_of
+from aeppl_sigma.inference.memory import memory_limit
+from aeppl_sigma.inference.problem import ModelProblem
+from aeppl_sigma.model.forward import Forward
+from aeppl_sigma.model.ir import Model, Site
+
+import numpy as np
+from aesara.graph.basic import Variable
+
+MAX_GLOBAL = 100
+"""The most coordinates that joint particles are tried on."""
+
+_ALL_GLOBAL = 8
+"""Up to this many coordinates outside plates are all global, whatever their graph."""
+
+_LOCAL_AXES = 4
+"""The most axes of particles in one table."""
+
+_THINNING = {3: 0.625, 4: 0.5}
+
+_ROW_CELLS = 2e7
+"""Past this much work in a row, a small local latent is cheaper as a global one."""
+
+_KEPT_LAYOUTS = 12
+
+
+class Planning(NamedTuple):
+    """How a method wants a model simplified. Methods that agree in it share their plans.
+
+    Attributes
+    ----------
+    memory
+        As the user gave it.
+    continuous
+        What the continuous latents without a closed form become: all ``"global"``; ``"split"``
+        into global and local ones; all ``"local"``, in which case predictions stay in the model
+        and no exact sum is planned; or ``"refused"``.
+    particles, chain_factor
+        The first number for each local coordinate, and how many times as many a chain gets.
+    thinned
+        Whether plates get fewer particles where a table has many axes of them.
+    varying
+        Inputs of the model that have another value in each row.
+    """
+
+    memory: int | None = None
+    continuous: Literal["global", "split", "local", "refused"] = "global"
+    closed_forms: bool = True
+    particles: int = 0
+    chain_factor: int = 1
+    thinned: bool = False
+    varying: tuple[Variable, ...] = ()
+
+
+@dataclass(eq=False)
+class Design:
+    """A `Core` with its global latents: what stays fixed while the lattice is refined.
+
+    Attributes
+    ----------
+    thinning
+        The share of the particles asked for that plates get, as many axes multiply their cost.
+    windows
+        The first states that it was chosen for, if others might have led to another design.
+    """
+
+    core: Core
+    planning: Planning
+    global_sites: list[Site] = field(default_factory=list)
+    thinning: float = 1
+    windows: dict[Site, range] | None = None
+
+    def __post_init__(self) -> None:
+        self.model, self.forward = self.core.model, Forward(self.core.model)
+        self.memory = memory_limit(self.planning.memory)
+        self._layouts = Recent[tuple[Any, Layout]](_KEPT_LAYOUTS)
+        self._spans: dict[Site, Span] = {}
+
+    def redrafted(self, model: Model) -> "Design":
+        """The same choices, on another draft of the model."""
+        old, whole = self.core, self.planning.continuous == "local"
+        return replace(self, core=Core(model, old.closed_forms, old.skip, whole))
+
+    @cached_property
+    def discrete(self) -> list[Site]:
+        """The discrete latents that bear on the evidence."""
+        return [site for site in self.core.sites if is_discrete(site)]
+
+    @cached_property
+    def local(self) -> list[Site]:
+        """The continuous latents with particles for each entry."""
+        return [site for site in self.core.continuous if site not in self.global_sites]
+
+    def spans(self, sites: Sequence[Site]) -> dict[Site, Span]:
+        """The least and the greatest state of each of the discrete `sites`."""
+        if not all(site in self._spans for site in sites):
+            parents = self.core.ancestors(*(site.latent for site in sites))
+            self._spans.update(spans_of(self.core, [s for s in parents if is_discrete(s)]))
+        return {site: self._spans[site] for site in sites}
+
+    def is_unbounded(self, expression: Variable) -> bool:
+        """Whether it reads a count that has no last state."""
+        sites = [self.core.site_of[latent] for latent in self.core.reads(expression)]
+        spans = self.spans([site for site in sites if is_discrete(site)])
+        return any(math.isinf(span.high - span.low) for span in spans.values())
+
+    def first_states(self, sites: Sequence[Site], values: Sequence[Any]) -> dict[Site, range]:
+        """All the states of each site, or a window around its prior."""
+        spans = self.spans(sites)
+        states = {site: span.whole for site, span in spans.items()}
+        if cut := [site for site in sites if not states[site]]:
+            found = prior_guess(self.core, cut, values, Host())
+            for site, centre, spread in zip(cut, found[::2], found[1::2]):
+                # A vague prior starts small: the window grows to where the posterior is.
+                reach = np.minimum(8 * spread, 1 << 14)
+                ends = ((centre - reach).min(), (centre + reach).max()) if centre.size else (0, 0)
+                few = spans[site].high - spans[site].low < 1 << 16
+                states[site] = spans[site].window(
+                    *((spans[site].low, spans[site].high + 1) if few else ends)
+                )
+        return states
+
+    def layout(self, states: Mapping[Site, range], particles: int | None = None) -> Layout:
+        """The layout with these states, and so many `particles` or else the first number."""
+        particles = particles or self.planning.particles
+        in_chain, in_plate = particles * self.planning.chain_factor, particles * self.thinning
+        counts = {
+            s: in_chain if s in self.core.chained else math.ceil(in_plate) for s in self.local
+        }
+        return self.with_particles(states, counts)
+
+    def with_particles(self, states: Mapping[Site, range], counts: Mapping[Site, int]) -> Layout:
+        """The layout with these states, and these numbers of particles for each local latent."""
+        key = (*states.items(), *counts.values())
+        rest = counts, self.memory, self.planning.varying
+        return self._layouts(
+            lambda entry: entry[0] == key,
+            lambda: (key, Layout(self.core, self.global_sites, dict(states), *rest)),
+        )[1]
+
+    def check_rounding(self, values: Sequence[Any], lookup: Sequence[Variable] = ()) -> None:
+        """Raise if rounding decides a closed form's evidence at `values`, or else a `lookup`."""
+        for conditional in self.core.conditionals:
+            conditional.check_rounding(values, lookup)
+
+    def is_stale(self, values: Sequence[Any]) -> bool:
+        """True if the cached plan no longer fits the inputs, or has grown too large to keep."""
+        if self.model.guards and not self.model.holds_for(values):
+            return True
+        if self.windows and self.windows != self.first_states(self.discrete, values):
+            return True
+        return any(layout.is_overgrown for _, layout in self._layouts)
+
+
+def plan(problem: ModelProblem, planning: Planning, validate: bool = True) -> Design:
+    """The design of `problem`, from its cache if one there fits.
+
+    Invalid inputs would mislead the planner, so it refuses them unless they need not `validate`.
+    """
+
+    def build() -> Design:
+        if validate:
+            problem.check_inputs()
+        return design_for(problem.model.draft(problem.values), problem.values, planning)
+
+    return problem.plan(planning, build)
+
+
+@building()
+def design_for(model: Model, values: Sequence[Any], planning: Planning) -> Design:
+    """A new design on the draft `model`, whose first layout fits in memory."""
+    if planning.continuous == "local":
+        return Design(Core(model, planning.closed_forms, whole=True), planning)
+    split = planning.continuous == "split"
+    first_global = _obviously_global if split else lambda core: core.continuous
+    core = Core(model, planning.closed_forms)
+    chosen = first_global(core)
+    if _has_optional_closed_form(core) and _dimension(core, chosen) > _ALL_GLOBAL and split:
+        # Summing out a common mean ties together latents that were independent given it.
+        other = _without_last_closed_form(core)
+        if _dimension(other, fewer := first_global(other)) < _dimension(core, chosen):
+            core, chosen = other, fewer
+    while True:
+        if planning.continuous == "refused" and core.continuous:
+            raise ModelError(
+                f"{core.continuous[0].name!r} is continuous and has no closed form here, so there "
+                "is no exact answer. Use Auto(), which puts it on a lattice of particles."
+            )
+        if split:
+            _check_reach(core, chosen)
+        design = Design(core, planning, chosen)
+        try:
+            states = design.first_states(design.discrete, values)
+            layout = design.layout(states)
+            if not (culprits := _awkward(layout)):
+                if planning.thinned:
+                    design.thinning = _THINNING.get(_most_local_axes(layout), 1)
+                if core.skip or first_global(core) != core.continuous:
+                    design.windows = states
+                return design
+        except TooLarge as error:
+            culprits = _owners(design, getattr(error, "blocks", ()))
+            if not culprits or _dimension(core, [*chosen, _smallest(core, culprits)]) > MAX_GLOBAL:
+                if not _has_optional_closed_form(core):
+                    _check_reach(core, [*chosen, *culprits] if split else [])
+                    raise
+                # A closed form can tie together the plate of latents that it depends on.
+                core = _without_last_closed_form(core)
+                chosen = first_global(core)
+                continue
+        chosen = [s for s in core.continuous if s in chosen or s is _smallest(core, culprits)]
+
+
+def _owners(design: Design, blocks: Iterable[Block]) -> list[Site]:
+    """The local latents that `blocks` belong to, by the names that `blocks_for` gives."""
+    names = {name for block in blocks for name in (block.name, block.name.rpartition("[")[0])}
+    return [site for site in design.local if site.name in names]
+
+
+def _has_optional_closed_form(core: Core) -> bool:
+    return bool(core.conditionals) and core.conditionals[-1].is_optional
+
+
+def _without_last_closed_form(core: Core) -> Core:
+    return Core(core.model, True, core.skip | {s.latent for s in core.conditionals[-1].sites})
+
+
+def _dimension(core: Core, sites: Iterable[Site]) -> int:
+    return sum(math.prod(core.coordinates(site).free.type.shape) for site in sites)
+
+
+def _smallest(core: Core, sites: Sequence[Site]) -> Site:
+    return min(sites, key=lambda site: _dimension(core, [site]))
+
+
+def _check_reach(core: Core, chosen: Sequence[Site]) -> None:
+    if (dimension := _dimension(core, chosen)) > MAX_GLOBAL:
+        largest = max(chosen, key=lambda site: _dimension(core, [site]))
+        raise TooLarge(
+            f"{largest.name!r} and the latents tied to it make {dimension} continuous dimensions "
+            f"without a closed form or a plate to split them, and particles reach {MAX_GLOBAL} at "
+            "most. Hand `log_density` to a gradient sampler such as NUTS."
+        )
+
+
+def _obviously_global(core: Core) -> list[Site]:
+    """The latents outside plates, except those that form a thin graph, such as named steps."""
+    single = [site for site in core.continuous if math.prod(batch_shape(site)) == 1]
+    single = [site for site in single if site not in core.chained]
+    if _dimension(core, single) <= _ALL_GLOBAL:
+        return single
+    chosen = {site for site in single if _dimension(core, [site]) != 1}
+    frees = {core.coordinates(site).free: site for site in core.continuous}
+    reads = Dependence([*core.site_of, *frees])
+    scopes = [{frees.get(v) or core.site_of[v] for v in reads(term)} for term in core.terms]
+    candidates = set(single)
+    while True:
+        neighbours: dict[Site, set[Site]] = {site: set() for site in single if site not in chosen}
+        crowded: Counter[Site] = Counter()
+        for scope in scopes:
+            rest = scope - chosen
+            wide = len(rest) > 2 or any(math.prod(batch_shape(site)) > 1 for site in rest)
+            for site in rest & candidates:
+                neighbours[site] |= rest - {site}
+                crowded[site] += wide
+        hubs = [site for site, near in neighbours.items() if crowded[site] or len(near) > 2]
+        if not hubs or len(chosen) > MAX_GLOBAL:
+            return [site for site in single if site in chosen]
+        chosen.add(max(hubs, key=lambda site: (len(neighbours[site]), crowded[site])))
+
+
+def _most_local_axes(layout: Layout) -> int:
+    blocks = {local.block for local in layout.locals}
+    return max((sum(s.block in blocks for s in table.slots) for table in layout.tables), default=0)
+
+
+def _awkward(layout: Layout) -> list[Site]:
+    """Local latents that the tables show to be better off as global ones."""
+    site_of = {local.block: local.site for local in layout.locals}
+    room = MAX_GLOBAL - layout.dimension
+    for table in layout.tables:
+        blocks = [slot.block for slot in table.slots if slot.block in site_of]
+        # Every factor reading the same few entries is a vector of parameters, and no plate.
+        fixed = [
+            slot.block
+            for slot in table.slots
+            if blocks.count(slot.block) > 1 and table.count > 0 and np.ptp(slot.entries) == 0
+        ]
+        chained = any(site_of[block] in layout.core.chained for block in blocks)
+        found = blocks if len(blocks) > _LOCAL_AXES else [] if chained else fixed
+        if fitting := [site_of[b] for b in found if _dimension(layout.core, [site_of[b]]) <= room]:
+            return fitting
+    how = layout.elimination.how
+    if layout.cells > _ROW_CELLS:
+        small = [s for b, s in site_of.items() if _dimension(layout.core, [s]) <= min(room, 20)]
+        return [s for s in small if any(how[b] == "network" for b in layout.blocks_of[s])]
+    return []

@@ -1,0 +1,266 @@
+"""What follows from a solved lattice without refining it: expectations, particles and draws."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.impossible import require_range
+from aeppl_sigma.inference.density.layout import BeliefGraphs, Layout
+from aeppl_sigma.inference.density.planner import Design
+from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.averages import Estimate, average
+from aeppl_sigma.inference.estimates.draws import Draws, complete, draw_lattice
+from aeppl_sigma.inference.estimates.moments import Moments, discrete_predictions, moments_of
+from aeppl_sigma.inference.estimates.readouts import (
+    LatentStates,
+    Readout,
+    TooManyStates,
+    readout_for,
+)
+from aeppl_sigma.inference.estimates.rearranged import rearranged
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
+from aeppl_sigma.inference.estimates.weights import effective_size, normalised, resample
+from aeppl_sigma.model.ir import Site
+
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+Extension = tuple[Layout, dict[Site, Estimate]]
+"""A lattice with discrete predictions, and their estimates."""
+
+_PREDICTION_CELLS = 2e8
+"""The work past which predictions are drawn rather than summed."""
+
+_JOINT_CELLS = 3e7
+"""The work past which a function of several entries at once is drawn rather than summed."""
+
+_FRESH_CELLS = 1e9
+"""The work that `sample` may spend on new rows, so that its draws do not repeat old ones."""
+
+_TAIL_CELLS, _TAIL_ROWS = 5e7, 8000
+"""The work that quantiles may spend on new rows, and how many effective ones they could use."""
+
+_DRAW_CELLS = 1e7
+_LEAST_SD = 1e-152
+
+
+@dataclass(eq=False)
+class Expectations:
+    """Averages and draws under `weighted` rows, for the input `values`.
+
+    Attributes
+    ----------
+    tolerance
+        The error, in sds, that an answer from draws should stay within.
+    """
+
+    design: Design
+    values: Sequence[Any]
+    weighted: WeightedRows
+    backend: Host
+    seed: int
+    tolerance: float = DEFAULT_TOLERANCE
+
+    def __post_init__(self) -> None:
+        self.core, self._forward = self.design.core, self.design.forward
+        self._extended: dict[tuple[Site, ...], Extension | None] = {}
+
+    def density(self, layout: Layout) -> Density:
+        """The density of another layout of the design, for the same inputs."""
+        grids = layout.new_grids(np.random.default_rng(self.seed)) if layout.locals else []
+        density = Density(layout, self.values, self.backend, grids)
+        density.start_chains_from(self._best_row[0])
+        return density
+
+    def evaluate(self, draws: Draws, expressions: Sequence[TensorVariable]) -> list[np.ndarray]:
+        """`expressions` at each joint draw, or along an axis of length 1 if they read no latent."""
+        return self._forward.evaluate(self.values, draws, expressions)
+
+    @property
+    def _best_row(self) -> np.ndarray:
+        return self.weighted.particles.points[[self.weighted.log_weights.argmax()]]
+
+    def _average(self, layout: Layout, readouts: Sequence[Readout]) -> list[Estimate]:
+        weighted = self.weighted
+        return average(self.density(layout), weighted.particles, readouts, weighted.log_weights)[1]
+
+    @cached_property
+    def predictions(self) -> list[Site]:
+        """The predicted latents that can join the lattice."""
+        return self.weighted.layout.memo("predictions", lambda: discrete_predictions(self.core))
+
+    def extended(self, sites: Sequence[Site]) -> Extension | None:
+        """The lattice with these `predictions` on it. None if that is too large."""
+        key = tuple(sites)
+        if key not in self._extended:
+            try:
+                self._extended[key] = self._extend(sites)
+            except TooLarge:
+                self._extended[key] = None
+        return self._extended[key]
+
+    def _extend(self, sites: Sequence[Site]) -> Extension | None:
+        base = self.weighted.layout
+        if not sites:
+            return base, {}
+        windows = Windows(self.design, self.design.first_states(sites, self.values))
+        while True:
+            layout = self.design.with_particles({**base.states, **windows.states}, base.particles)
+            if (layout.cells - 4 * base.cells) * len(self.weighted.log_weights) > _PREDICTION_CELLS:
+                return None
+            readouts = layout.memo(("predicted", *sites), partial(_states_of, layout, sites))
+            estimates = dict(zip(sites, self._average(layout, readouts)))
+            if windows.hold({site: estimate.probs for site, estimate in estimates.items()}):
+                continue
+            if not (windows.cut and self._loses_mass(layout) and windows.widen()):
+                return layout, estimates
+
+    def _loses_mass(self, layout: Layout) -> bool:
+        """Predictions leave the evidence as it is, unless a window misses one of their modes."""
+        (before,), (after,) = (
+            self.density(each).log_density(self._best_row)
+            for each in (self.weighted.layout, layout)
+        )
+        rounding = 1e3 * np.finfo(after.dtype).eps * (1 + abs(before))
+        return bool(before - after > rounding + (1e-3 if layout.locals else 1e-10))
+
+    def lattice_for(self, *expressions: TensorVariable) -> Extension | None:
+        """A lattice that holds the discrete predictions which `expressions` need."""
+        known = set(self.predictions)
+        if not known or not self.core.reads(*expressions) & {s.latent for s in self.core.predicted}:
+            return self.extended(())
+        needed = [site for site in self.core.ancestors(*expressions) if site in known]
+        spans = self.design.spans(self.predictions)
+        # One lattice for all finite predictions saves planning one for each.
+        if needed and all(spans[site].whole for site in needed):
+            finite = [s for s in self.predictions if spans[s].whole]
+            if set(self.core.ancestors(*(s.latent for s in finite))) & known == set(finite):
+                return self.extended(finite) or self.extended(needed)
+        return self.extended(needed)
+
+    def moments(self, expression: TensorVariable) -> Moments | None:
+        """The moments of `expression` given the lattice and its discrete predictions."""
+        return self.weighted.layout.memo(
+            ("moments", expression), lambda: moments_of(self.core, expression, self.predictions)
+        )
+
+    def estimate(self, expression: TensorVariable) -> Estimate | None:
+        """The estimate of `expression` on the lattice, with its error. None if it takes draws."""
+        if (site := self.core.site_of.get(expression)) in self.weighted.estimates:
+            return self._with_bias(self.weighted.estimates[site])
+        if (found := rearranged(self.weighted, expression)) is not None:
+            return self._with_bias(found)
+        moments = self.moments(expression)
+        return None if moments is None else self.expect(moments)
+
+    def expect(self, moments: Moments) -> Estimate | None:
+        """The estimate of a quantity of which only these `moments` are known, or None."""
+        if (extension := self.lattice_for(*moments.parts)) is None:
+            return None
+        layout, estimates = extension
+        if moments.variance is None and (site := self.core.site_of.get(moments.mean)) in estimates:
+            return self._with_bias(estimates[site])
+        return self.read(layout, moments, layout.beliefs, "belief")
+
+    def read(
+        self, layout: Layout, moments: Moments, beliefs: BeliefGraphs, kind: str
+    ) -> Estimate | None:
+        """The estimate of `moments` under some `kind` of belief, or None if it is too large."""
+        if not self.affords(layout, moments.parts):
+            return None
+        self.design.check_rounding(self.values, moments.parts)
+        for finite in (True, False):
+            build = partial(readout_for, layout, moments, beliefs, finite)
+            try:
+                readout = layout.memo((kind, *moments.parts, finite), build)
+                return readout and self._in_range(moments, self._average(layout, [readout])[0])
+            except TooManyStates:
+                continue
+            except TooLarge:
+                break
+        return None
+
+    def affords(self, layout: Layout, expressions: Sequence[TensorVariable]) -> bool:
+        """Whether the joint beliefs of the entries that `expressions` read are cheap enough."""
+        room = max(_JOINT_CELLS / len(self.weighted.log_weights), 8 * layout.cells)
+        key = ("joint cells", *expressions)
+        return layout.memo(key, partial(_joint_cells, layout, expressions)) <= room
+
+    def _in_range(self, moments: Moments, estimate: Estimate) -> Estimate:
+        """`estimate` with its bias, unless the model's units put a variance out of range."""
+        sd = estimate.sd
+        if estimate.states is None and (((sd > 0) & (sd < _LEAST_SD)) | (sd == np.inf)).any():
+            require_range(self.core, self.values, moments.parts)
+        return self._with_bias(estimate)
+
+    def _with_bias(self, estimate: Estimate) -> Estimate:
+        return replace(estimate, error=self.weighted.error_of(estimate))
+
+    def _rows(
+        self, size: float, work: float, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and their log weights: new ones of this effective `size`, as far as `work` pays."""
+        weighted, layout = self.weighted, self.weighted.layout
+        points, log_weights = weighted.particles.points, weighted.log_weights
+        if weighted.proposal is None:
+            return (points, log_weights) if layout.dimension else (points[:1], np.zeros(1))
+        efficiency = effective_size(np, log_weights) / len(points)
+        cost = layout.cells * (4 if layout.locals else 1)
+        if (wanted := min(2 * size / efficiency, work / cost, 1 << 20)) > 2 * len(points):
+            points, log_proposal = weighted.proposal.draw(int(wanted), 1, rng)
+            log_weights = self.density(layout).log_density(points) - log_proposal
+        return points, np.where(log_weights < np.inf, log_weights, -np.inf)
+
+    @cached_property
+    def tail_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows and their log weights for quantiles, which need more of them than means do."""
+        return self._rows(_TAIL_ROWS, _TAIL_CELLS, np.random.default_rng([self.seed, 2]))
+
+    def draw(
+        self, count: int, rng: np.random.Generator, rows: tuple[np.ndarray, ...] | None = None
+    ) -> tuple[Draws, float]:
+        """Joint draws of every latent, and the effective number of the rows behind them."""
+        points, log_weights = rows or self._rows(count, _FRESH_CELLS, rng)
+        chosen = rng.permutation(resample(normalised(np, log_weights), count, rng))
+        draws = draw_lattice(self.density(self.weighted.layout), points, chosen, rng)
+        size = effective_size(np, log_weights) if self.weighted.layout.dimension else np.inf
+        return complete(self.core, self._forward, self.values, draws, count, rng), size
+
+    @cached_property
+    def entries(self) -> int:
+        """The size of one joint draw."""
+        return sum(math.prod(latent.type.shape) for latent in self.core.site_of)
+
+    @cached_property
+    def _kept_draws(self) -> tuple[Draws, int, float]:
+        affordable, enough = _DRAW_CELLS / max(self.entries, 1), 1.5 / self.tolerance**2
+        usual = min(affordable, 40000 if self.weighted.exact else _TAIL_ROWS)
+        count = int(min(max(usual, min(enough, 4 * affordable), 8), 1 << 21))
+        rows = self.tail_rows
+        if self.weighted.layout.dimension and effective_size(np, rows[1]) < 2 * enough:
+            rows = self._rows(2 * enough, _FRESH_CELLS, np.random.default_rng([self.seed, 3]))
+        draws, size = self.draw(count, np.random.default_rng([self.seed, 1]), rows)
+        return draws, count, math.sqrt(1 / count + 1 / size + self.weighted.bias[1] ** 2)
+
+    def drawn(self, expression: TensorVariable) -> tuple[np.ndarray, float]:
+        """The values of `expression` at fixed joint draws, and the error of their mean in sds."""
+        draws, count, share = self._kept_draws
+        (values,) = self.evaluate(draws, [expression])
+        return np.broadcast_to(values, (count, *values.shape[1:])), share
+
+
+def _joint_cells(layout: Layout, expressions: Sequence[TensorVariable]) -> float:
+    try:
+        lifted = [layout.lifter(expression) for expression in expressions]
+    except TooLarge:
+        return math.inf
+    return max((math.prod(x.shape) * x.points for x in lifted if len(x.axes) > 1), default=0)
+
+
+def _states_of(layout: Layout, sites: Sequence[Site]) -> list[LatentStates]:
+    return [LatentStates(layout, site, layout.beliefs) for site in sites]

@@ -1,0 +1,41 @@
+"""Expressions that only pick or join entries of finite latents need no pass over the lattice."""
+
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.estimates.averages import Estimate
+from aeppl_sigma.inference.estimates.weighted import WeightedRows
+from aeppl_sigma.model.lifting.moves import is_shared_table
+
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+
+def rearranged(weighted: WeightedRows, expression: TensorVariable) -> Estimate | None:
+    """The estimate of such an expression, from those of the latents. None for any other."""
+    layout = weighted.layout
+    sites = [layout.core.site_of[latent] for latent in layout.core.reads(expression)]
+    ranges = {None if site.law.event_ndim else layout.states.get(site) for site in sites}
+    if len(ranges) != 1 or (states := ranges.pop()) is None:
+        return None
+    try:
+        lifted, numbering = layout.lifter(expression), layout.lifter.numbering
+    except TooLarge:
+        return None
+    if not is_shared_table(lifted) or not np.array_equal(lifted.value.data.ravel(), states):
+        return None
+    ids = np.broadcast_to(lifted.axes[0].ids, lifted.shape).ravel()
+    if not ids.size or ids.min() < 0:
+        return None
+
+    results: list[np.ndarray] = []
+    # The largest latent fills all entries at once, and the others overwrite theirs.
+    for site in sorted(sites, key=lambda site: -layout.blocks_of[site][0].count):
+        (block,), own = layout.blocks_of[site], weighted.estimates[site]
+        entries = ids - numbering.starts[numbering.blocks.index(block)]
+        inside = (entries >= 0) & (entries < block.count)
+        sources: list[np.ndarray] = [np.ravel(x) for x in (own.mean, own.sd, own.error)]
+        sources.append(np.asarray(own.probs).reshape(block.count, len(states)))
+        for result, source in zip(results, sources):
+            result[inside] = source[entries[inside]]
+        results = results or [source.take(entries, 0, mode="clip") for source in sources]
+    mean, sd, error, probs = (x.reshape(lifted.shape + x.shape[1:]) for x in results)
+    return Estimate(mean, sd, error, states, probs)

@@ -1,0 +1,166 @@
+"""The result of every engine that ends in weighted rows: exact sums, and particles."""
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.planner import Design
+from aeppl_sigma.inference.estimates.averages import Estimate
+from aeppl_sigma.inference.estimates.expectations import Expectations
+from aeppl_sigma.inference.estimates.filtering import filtered_marginal
+from aeppl_sigma.inference.estimates.joint_mode import joint_mode
+from aeppl_sigma.inference.estimates.marginals import estimate_by_draws, marginal_of
+from aeppl_sigma.inference.estimates.model_result import JointValues, ModelResult
+from aeppl_sigma.inference.estimates.predictive import Predictive
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
+from aeppl_sigma.inference.memory import require_room_for_draws
+from aeppl_sigma.inference.problem import ModelProblem, TableProblem
+from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.results.plan import Plan, Step
+from aeppl_sigma.inference.results.result import Pointwise, Values
+from aeppl_sigma.messages import Message, MessageType
+
+import numpy as np
+from aesara.tensor.var import TensorVariable
+
+_WAYS = {
+    "plate": "entry by entry",
+    "chain": "forward and backward",
+    "network": "by a junction tree",
+}
+
+
+class WeightedResult(ModelResult):
+    """Answers lookups on the lattice where that meets the `tolerance`, and else by draws."""
+
+    def __init__(
+        self,
+        problem: ModelProblem,
+        design: Design,
+        weighted: WeightedRows,
+        backend: Host,
+        seed: int,
+        tolerance: float = DEFAULT_TOLERANCE,
+    ) -> None:
+        super().__init__(problem, design)
+        self.expectations = Expectations(design, problem.values, weighted, backend, seed, tolerance)
+        self.exact = weighted.exact
+        self.log_evidence, self.log_evidence_se = weighted.evidence
+        if weighted.failure:
+            sites = design.global_sites or design.core.continuous
+            names = ", ".join(repr(site.name) for site in sites[:6])
+            self.converged, self.failure = (
+                False,
+                f"The particles of {names} did not converge: {weighted.failure}. Hand "
+                "`log_density` to a sampler such as NUTS, or raise the tolerance. `.posterior` "
+                "holds the last estimate.",
+            )
+
+    def move_to(self, design: Design) -> None:
+        old = self.expectations
+        layout = design.with_particles(old.weighted.layout.states, old.weighted.layout.particles)
+        self.expectations = replace(
+            old, design=design, weighted=replace(old.weighted, layout=layout)
+        )
+
+    def marginal_of(self, name: str, expression: TensorVariable) -> Marginal:
+        return marginal_of(self.expectations, name, expression)
+
+    def states_of(self, expression: TensorVariable) -> Estimate:
+        expectations = self.expectations
+        return expectations.estimate(expression) or estimate_by_draws(expectations, expression)
+
+    def filtered(self, key: Any) -> Marginal:
+        expression, name = self.translate(key), self.name_of(key)
+        marginal = self.ask(lambda: filtered_marginal(self.expectations, name, expression))
+        marginal.time_axis = self.time_axis(expression)
+        return marginal
+
+    def sample(self, n: int, rng: np.random.Generator) -> Values:
+        require_room_for_draws(n, self.expectations.entries)
+        draws, _ = self.expectations.draw(max(n, 1), rng)
+        return JointValues(self, {latent: x[:n] for latent, x in draws.items()}, n)
+
+    def mode(self) -> Values:
+        source, reads = self.problem.source, self.design.core.reads
+        observed = {source.name_of(variable) for variable in source.observed}
+        asked = {source.name_of(variable) for variable in source.reported}
+        found = {name: self.translate(name) for name in self.names if name not in observed}
+        # What reads more is a component of an observed mixture, which is summed out.
+        unobserved = [x for name, x in found.items() if name in asked or len(reads(x)) == 1]
+        return JointValues(self, self.ask(lambda: joint_mode(self.expectations, unobserved)), None)
+
+    def pointwise(self, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
+        assert isinstance(draws, JointValues) and draws.count is not None
+        source, latents, count = self.problem.source, draws.draws, draws.count
+        unnamed = {source.names[variable] for variable in source.unnamed}
+
+        def question() -> dict[str, Pointwise]:
+            predictive, found = Predictive(self.expectations, unnamed, latents, count, rng), {}
+            for key, data in self._observed.items():
+                name, sites = source.name_of(key), predictive.sites_of(data)
+                if name in unnamed and len(sites) == 1 and sites[0].name not in found:
+                    name = sites[0].name  # as for ``y[:3]``
+                found[name] = Pointwise(*predictive.of(name, self.translate(key), data))
+            return found
+
+        return self.ask(question)
+
+    @property
+    def _observed(self) -> dict[TensorVariable, TensorVariable]:
+        """For each key of `realized` that is not wholly missing, the input that holds its data."""
+        source, problem = self.problem.source, self.problem
+        given = list(zip(problem.model.inputs, problem.values))[len(source.free) :]
+        return {k: v for k, (v, x) in zip(source.observed, given) if not np.isnan(x).all()}
+
+    @property
+    def observed_names(self) -> set[str]:
+        sites = {site.name for site in self.problem.model.sites if site.observed}
+        return sites | set(map(self.name_of, self._observed))
+
+    @cached_property
+    def plan(self) -> Plan:
+        core, weighted = self.design.core, self.expectations.weighted
+        layout, groups = weighted.layout, defaultdict(list)
+        steps = [Step(tuple(site.name for site in c.sites), c.how, True) for c in core.conditionals]
+        for site, blocks in layout.blocks_of.items():
+            if blocks:
+                way, finite = _WAYS[layout.elimination.how[blocks[0]]], site in layout.states
+                what = "states" if finite else f"{blocks[0].size} particles each,"
+                groups[f"{what} summed {way}", finite].append(site.name)
+        steps += [Step(tuple(names), *key) for key, names in groups.items()]
+        rows = len(weighted.log_weights) if layout.global_sites else 1
+        if layout.global_sites:
+            how = f"a lattice axis of {rows} joint particles"
+            steps.append(Step(tuple(site.name for site in layout.global_sites), how, False))
+        if core.predicted:
+            names = tuple(site.name for site in core.predicted)
+            steps.append(Step(names, "predicted on request, as no datum depends on them", True))
+        return Plan(tuple(steps), layout.cells * rows, layout.bytes_per_row)
+
+    def tables(self) -> TableProblem | None:
+        def question() -> TableProblem:
+            own = self.expectations
+            layout = (own.extended(own.predictions) or [own.weighted.layout])[0]
+            return layout.table_problem([*own.values, np.empty((1, 0), layout.points.dtype)])
+
+        return self.ask(question) if self.exact else None
+
+    def proposals(self) -> dict[str, Message]:
+        core, weighted = self.design.core, self.expectations.weighted
+        points, count = weighted.particles.points, len(weighted.log_weights)
+        return {
+            site.name: Message(
+                MessageType.Particles,
+                batch_shape=(1,),
+                sample_shape=(count,),
+                event_shape=(columns.stop - columns.start,),
+                particles=[points[:, columns]],
+                weight=np.ones((1, count)),
+                log_densities=[weighted.particles.log_proposal],
+            )
+            for site in self.design.global_sites
+            for columns in [weighted.layout.columns[core.coordinates(site).free]]
+        }

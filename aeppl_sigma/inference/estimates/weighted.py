@@ -1,0 +1,185 @@
+"""Weighted rows of a lattice, what was read off them, and how large its errors are."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.layout import Layout
+from aeppl_sigma.inference.estimates.averages import Estimate, JointParticles, average, evidence_of
+from aeppl_sigma.inference.estimates.moments import moments_of
+from aeppl_sigma.inference.estimates.readouts import LatentStates, MeanAndVariance, Readout
+from aeppl_sigma.inference.estimates.weights import effective_size, normalised
+from aeppl_sigma.model.ir import Site
+
+import numpy as np
+
+DEFAULT_TOLERANCE = 0.03
+
+_ERROR_FLOOR = 1e-3
+"""No smaller error is stated: replicates cannot see the far tails that none of them reaches."""
+
+_LEAST_DRAWS = 20
+"""Particles that are worth fewer draws than this cannot even measure their error."""
+
+
+class Proposal(Protocol):
+    """A law of the global latents, from which lookups can have more particles."""
+
+    def draw(
+        self, count: int, copies: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`copies` independent sets of `count` points, end to end, and their log density."""
+
+
+@dataclass(frozen=True)
+class WeightedRows:
+    """Weighted rows, and what was read off them.
+
+    Attributes
+    ----------
+    bias
+        What a finer or wider lattice changes: in the log evidence, and in means in units of the sd.
+    failure
+        Why the tolerance was not met, if it was not.
+    """
+
+    layout: Layout
+    particles: JointParticles
+    log_weights: np.ndarray
+    estimates: dict[Site, Estimate]
+    proposal: Proposal | None = None
+    bias: tuple[float, float] = (0.0, 0.0)
+    failure: str | None = None
+
+    @property
+    def exact(self) -> bool:
+        return not self.layout.core.continuous
+
+    @property
+    def evidence(self) -> tuple[float, float]:
+        """The log evidence and its standard error."""
+        value, error = evidence_of(self.log_weights, len(self.particles.seeds))
+        return value, float(np.hypot(error, self.bias[0]))
+
+    @property
+    def effective_size(self) -> float:
+        """The number of equally weighted draws that the joint particles are worth."""
+        return effective_size(np, self.log_weights) if self.layout.dimension else np.inf
+
+    def state_probs(self) -> dict[Site, Any]:
+        """For each discrete latent, the probabilities of each entry's states."""
+        return {site: self.estimates[site].probs for site in self.layout.states}
+
+    def error_of(self, estimate: Estimate) -> np.ndarray:
+        """The standard error of a mean, bias included."""
+        if self.exact:
+            return estimate.error
+        return np.hypot(
+            estimate.error, self.bias[1] * np.where(estimate.sd < np.inf, estimate.sd, 0)
+        )
+
+    def sd_error(self) -> float:
+        """The largest standard error of an sd, as a share of it."""
+        known = [each for each in self.estimates.values() if each.sd_error is not None]
+        return max((largest_share(each.sd_error, each) for each in known), default=0.0)
+
+    def is_too_narrow(self) -> bool:
+        """Whether, in some direction, only a few floats lie within the posterior's sd."""
+        spacing = 4 * np.finfo(float_dtype()).eps
+        for site in {local.site for local in self.layout.locals}:
+            own = self.estimates.get(site)
+            if (
+                own
+                and site.law.support().upper is None
+                and (own.sd < spacing * abs(own.mean)).any()
+            ):
+                return True
+        weights = normalised(np, self.log_weights)
+        if not 0 < 2 * self.layout.dimension < effective_size(np, self.log_weights):
+            return False
+        kept = weights > 1e-6 * weights.max()
+        points, weights = self.particles.points[kept], weights[kept]
+        offsets = points - points[weights.argmax()]
+        offsets = (offsets - weights @ offsets) * np.sqrt(weights)[:, None]
+        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
+        levels = np.unique((self.log_weights + self.particles.log_proposal)[kept].round(9))
+        floor = 1 if 8 * len(levels) < len(weights) else np.finfo(float_dtype()).tiny
+        sizes = np.maximum(weights @ abs(points), floor)
+        return bool(np.linalg.svd(offsets / sizes, compute_uv=False).min() < spacing)
+
+    def worst(self) -> tuple[float, str]:
+        """The largest error, as `Auto` measures them, and what it is the error of."""
+        errors = [(self.evidence[1], "the log evidence")]
+        for site, estimate in self.estimates.items():
+            errors.append((largest_share(self.error_of(estimate), estimate), repr(site.name)))
+        return max(errors)
+
+
+def largest_share(errors: Any, estimate: Estimate) -> float:
+    """The largest of `errors` as a share of the sd. A state that is all but sure has none."""
+    scale = np.maximum(
+        estimate.sd, 1e-3 if estimate.states is not None else 1e-9 * abs(estimate.mean)
+    )
+    with np.errstate(all="ignore"):
+        shares = errors / scale
+    return float(np.max(shares, initial=0, where=np.isfinite(shares)))
+
+
+def reports(layout: Layout) -> dict[Site, Readout]:
+    """A readout for each latent that bears on the evidence; if exact, for those on the lattice."""
+
+    def build() -> dict[Site, Readout]:
+        core, beliefs = layout.core, layout.beliefs
+        closed = [site for each in core.conditionals for site in each.sites if core.continuous]
+        found: dict[Site, Readout] = {}
+        for site in [*core.sites, *closed]:
+            if site in layout.states:
+                found[site] = LatentStates(layout, site, beliefs)
+            elif (moments := moments_of(core, site.latent, ())) is not None:
+                found[site] = MeanAndVariance(layout, moments, beliefs)
+        return found
+
+    return layout.memo("reports", build)
+
+
+def weigh(
+    density: Density, particles: JointParticles, proposal: Proposal | None = None
+) -> WeightedRows:
+    """The weight of each row, and the estimate of each of the layout's `reports`."""
+    readouts = reports(density.layout)
+    log_weights, estimates = average(density, particles, list(readouts.values()))
+    found = dict(zip(readouts, estimates))
+    return WeightedRows(density.layout, particles, defined(log_weights), found, proposal)
+
+
+def judged(weighted: WeightedRows, tolerance: float = DEFAULT_TOLERANCE) -> WeightedRows:
+    """With a floor under its errors, and with a `failure` if those cannot be trusted."""
+    if weighted.exact:
+        return weighted
+    floor = min(_ERROR_FLOOR, tolerance / 10) * (4 if weighted.layout.dimension > 2 else 1)
+    weighted = replace(weighted, bias=(max(weighted.bias[0], floor), max(weighted.bias[1], floor)))
+    if weighted.failure:
+        return weighted
+    failure = None
+    if weighted.is_too_narrow():
+        failure = "the posterior is narrower than floating-point numbers can resolve"
+    elif weighted.effective_size < _LEAST_DRAWS:
+        failure = f"the joint particles are worth only {weighted.effective_size:.0f} draws"
+    elif not np.isfinite(weighted.worst()[0]):
+        failure = "the particles miss the posterior"
+    return replace(weighted, failure=failure)
+
+
+def defined(log_weights: np.ndarray) -> np.ndarray:
+    """The rare NaN is an overflow at a far particle. More of them are the model's fault."""
+    undefined = ~(log_weights < np.inf)
+    if not undefined.any():
+        return log_weights
+    if undefined.mean() > 0.1:
+        raise ModelError(
+            "The log density is NaN or +inf for values that the latents can take. Check the "
+            "potentials, and every log, root, power and division between the variables."
+        )
+    return np.where(undefined, -np.inf, log_weights)

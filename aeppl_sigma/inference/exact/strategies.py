@@ -1,0 +1,131 @@
+"""Three ways to all the marginals of a graph, and the choice between them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.backend.progress import progress
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.exact.grouped import GroupedTables, Pattern
+from aeppl_sigma.inference.exact.sums import CompiledSum, Evaluated
+
+import numpy as np
+
+_TINY = 400
+"""With this many cells for each variable, a pass takes less time than reading its results."""
+
+_DEAR = 3e7
+"""From this many cells on, it is worth asking whether the graph is cheaper in parts."""
+
+_CELLS_TO_PLAN_A_VARIABLE = 5e4
+_CELLS_BETWEEN_REPORTS = 3e8
+
+
+class Strategy:
+    """One pass each way over the whole graph."""
+
+    def __init__(self, *sums: CompiledSum) -> None:
+        self.sums = sums
+        self.cells = sum(part.sum.cells for part in sums)
+
+    def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
+        """log Z ``(rows,)`` and the probabilities ``(rows, states)``."""
+        return self.sums[0].marginals(evaluated, evidence)
+
+    def run_rows(self, evaluated: Evaluated, evidence: Any, shown: bool) -> Sequence[np.ndarray]:
+        """As `run`, with a progress bar if there are rows enough to take long."""
+        step = max(int(_CELLS_BETWEEN_REPORTS // (self.cells + 1)), 1)
+        if len(evidence) <= 4 * step or not shown:
+            return self.run(evaluated, evidence)
+        results = []
+        with progress("rows", total=len(evidence)) as advance:
+            for start in range(0, len(evidence), step):
+                results.append(self.run(evaluated, evidence[start : start + step]))
+                advance(len(results[-1][0]))
+        return [np.concatenate(parts) for parts in zip(*results)]
+
+
+class _AnyEvidence(Strategy):
+    """A plan that slices nothing out, and so serves every pattern without further planning."""
+
+    def __init__(self, general: CompiledSum, names: Sequence[str]) -> None:
+        super().__init__(general)
+        self._columns = [general.tables.first[name] for name in names]
+
+    def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
+        row = [-1] * self.sums[0].tables.n_entries
+        for column, state in zip(self._columns, evidence[0]):
+            row[column] = state
+        return super().run(evaluated, [row])
+
+
+class _ByAncestors(Strategy):
+    """A pass for each childless variable, over its ancestors and those of the evidence.
+
+    Children tie their parents together, so a graph can be far too wide as a whole while each of
+    these parts is narrow.
+    """
+
+    def __init__(self, tables: GroupedTables, parts: Iterable[CompiledSum]) -> None:
+        super().__init__(*parts)
+        self._tables = tables
+
+    def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
+        probs = np.empty((len(evidence), self._tables.n_states), float_dtype())
+        for part in self.sums:
+            totals, found = part.marginals(evaluated, evidence)
+            for name, span in part.tables.spans.items():
+                probs[:, self._tables.spans[name]] = found[:, span]
+        return totals, probs
+
+
+class Chooser:
+    """Gives the strategy for each pattern of evidence on one graph."""
+
+    def __init__(self, tables: GroupedTables, whole: Callable[[Pattern], CompiledSum]) -> None:
+        self._tables, self._whole = tables, whole
+        self._budget = _TINY * tables.n_entries
+        self._may_be_tiny = False
+
+    def __call__(self, pattern: Pattern) -> Strategy:
+        if self._may_be_tiny and not pattern.rows and (general := self._general(pattern)):
+            return _AnyEvidence(general, pattern.names)
+        try:
+            whole = self._whole(pattern)
+        except TooLarge:
+            parts = [CompiledSum(part, pattern) for part in self._tables.parts(pattern.names)]
+            if not parts:
+                raise
+            return _ByAncestors(self._tables, parts)
+        # Most graphs only ever see one pattern, so the general plan waits for a second.
+        self._may_be_tiny = whole.sum.cells <= self._budget and not self._tables.has_plates
+        parts = self._cheaper_parts(pattern, whole.sum.cells)
+        return _ByAncestors(self._tables, parts) if parts else Strategy(whole)
+
+    def _cheaper_parts(self, pattern: Pattern, cells: float) -> list[CompiledSum]:
+        """The plans of the parts, if they halve the work and can be made in less time than it."""
+        rows, parts = max(pattern.rows, 1), []
+        if cells * rows < _DEAR:
+            return []
+        work, planning = 0.0, 0.0
+        for tables in self._tables.parts(pattern.names):
+            planning += _CELLS_TO_PLAN_A_VARIABLE * len(tables.variables)
+            if planning > 2 * cells * rows:
+                return []
+            try:
+                parts.append(CompiledSum(tables, pattern))
+            except TooLarge:
+                return []
+            work += parts[-1].sum.cells + _TINY * len(tables.variables)
+            if work > cells / 2:
+                return []
+        return parts
+
+    def _general(self, pattern: Pattern) -> CompiledSum | None:
+        names = tuple(self._tables.variables)
+        try:
+            general = self._whole(pattern._replace(names=names, gaps=b"\1" * len(names)))
+        except TooLarge:
+            self._budget = -1
+            return None
+        return general if general.sum.cells <= self._budget else None

@@ -1,0 +1,202 @@
+"""Joint particles of the global latents: find the modes, then draw and adapt until they suffice."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from aeppl_sigma.inference.density.density import Density, power_of_two
+from aeppl_sigma.inference.estimates.averages import JointParticles
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows, defined, weigh
+from aeppl_sigma.inference.estimates.weights import effective_size, normalised
+from aeppl_sigma.inference.particles import tuning
+from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.modes import Mode, bfgs, merge_modes, scatter, tail_components
+from aeppl_sigma.inference.particles.proposal import Mixture
+
+import numpy as np
+
+
+def shortfall(weighted: WeightedRows, tolerance: float) -> float:
+    """By what factor there are too few rows. Errors count only with many effective ones."""
+    weights = normalised(np, weighted.log_weights)
+    needed = (0.1 if weighted.layout.dimension <= 2 else 0.5) / max(
+        tolerance, DEFAULT_TOLERANCE
+    ) ** 2
+    # The bias of local particles is still to be added.
+    room = 0.85 if weighted.layout.locals else 0.99
+    errors = (weighted.worst()[0] / (room * tolerance)) ** 2
+    return max(errors, needed * (weights @ weights), weights.max() * np.sqrt(needed) * 3)
+
+
+def towards_tails(weighted: WeightedRows) -> Mixture:
+    """The rows' proposal, refitted with more weight on rows far from the mean."""
+    points, weights = weighted.particles.points, normalised(np, weighted.log_weights)
+    offsets = points - weights @ points
+    distances = (offsets**2 / (weights @ offsets**2 + 1e-300)).mean(1)
+    assert isinstance(weighted.proposal, Mixture)
+    return weighted.proposal.refitted(points, weighted.log_weights + np.log1p(distances), grow=2)
+
+
+@dataclass(eq=False)
+class AdaptiveSampler:
+    """Adaptive importance sampling of one density."""
+
+    density: Density
+    budget: Budget
+    rng: np.random.Generator
+
+    def __post_init__(self) -> None:
+        self.centre, self.spread = self.density.prior()
+        self._overhead = 0.0
+
+    @property
+    def _affordable(self) -> float:
+        return self.budget.rows(self.density, self._overhead)
+
+    def _draw(self, proposal: Mixture, count: int, copies: int) -> tuple[np.ndarray, np.ndarray]:
+        self._overhead = proposal.cost
+        self.density.work += count * copies * proposal.cost
+        return proposal.draw(count, copies, self.rng)
+
+    def _starts(self, count: int) -> np.ndarray:
+        return scatter(np, self.centre, self.spread, count, self.rng)
+
+    def find_modes(self, hints: list[Mode]) -> tuple[list[Mode], float]:
+        """Search until every mode that matters was reached twice.
+
+        Also gives the share of the mass that is probably in modes which were not found.
+        """
+        dimension = len(self.centre)
+        steps = 40 + 5 * dimension
+        # Wide components of the proposal search a line or a plane, and little of a space.
+        cheap = 2 < dimension <= 16 and self.density.layout.cells < tuning.CHEAP_CELLS
+        most = 256 if cheap else min(8 + 8 * dimension, 64)
+        count = int(np.clip(self._affordable / steps / 40, 4, most))
+        starts = self._starts(count)
+        if hints:
+            starts = np.concatenate([[m.point for m in hints], starts[:: 4 if count > 4 else 2]])
+        modes: list[Mode] = []
+        total = 0
+        while True:
+            modes = merge_modes(self.density, modes, bfgs(self.density, starts, self.spread))
+            total += len(starts)
+            if not modes:
+                if total > 2 * count or not len(starts := self._possible_points()[:count]):
+                    return [], 1
+                continue
+            masses = normalised(np, np.array([mode.log_mass for mode in modes]))
+            lonely = np.array([mode.visits == 1 for mode in modes])
+            if lonely.any():
+                lonely &= Mixture.around(modes, self.centre, self.spread).exposure(modes) > 4
+            unsure = masses[lonely].sum()
+            crowded, modes = masses[tuning.MAX_MODES :].sum() > 1e-3, modes[: tuning.MAX_MODES]
+            if unsure < 0.005 and not crowded:
+                return modes, 0
+            if crowded or 2 * total > tuning.MAX_STARTS or total * steps > self._affordable / 2:
+                # In a plane, the proposal's wide components find what the searches have missed.
+                return modes, 0 if dimension <= 2 else unsure + masses[tuning.MAX_MODES :].sum()
+            starts = self._starts(total)
+
+    def _possible_points(self) -> np.ndarray:
+        """Search widely for points of positive density."""
+        count = power_of_two(np.clip(self._affordable / 200, 16, 1 << 16))
+        points = self._starts(count)
+        stretch = 10 ** self.rng.uniform(0, 3, (count // 2, 1))
+        points[1::2] = self.centre + (points[1::2] - self.centre) * stretch
+        values = self.density.log_density(points)
+        if not np.isfinite(values).any():
+            defined(values[::2])
+        return points[np.isfinite(values)]
+
+    def first_proposal(self, modes: list[Mode]) -> Mixture:
+        """A proposal around `modes`, and their long tails if they are few."""
+        tails = (
+            [x for mode in modes for x in tail_components(self.density, mode)]
+            if len(modes) < 7
+            else []
+        )
+        return Mixture.around(modes + tails, self.centre, self.spread)
+
+    def sample(
+        self,
+        proposal: Mixture,
+        tolerance: float,
+        fixed_rows: int | None,
+        outgrown: Callable[[WeightedRows], bool] | None,
+    ) -> WeightedRows:
+        """Draw rows, refit the proposal and draw more, until the errors are small enough.
+
+        With windows, it ends early once the posterior has `outgrown` them.
+        """
+        layout = self.density.layout
+        replicates = 8 if layout.locals else 16
+        usual: float = tuning.FIRST_ROWS[min(layout.dimension, len(tuning.FIRST_ROWS)) - 1]
+        if layout.dimension > 1:
+            # Where rows are cheap, many of them notice thin tails that few would miss.
+            cheap = (
+                tuning.CHEAP_WORK * min(layout.dimension - 1, 3) / (layout.cells + proposal.cost)
+            )
+            usual = max(usual, min(tuning.CHEAP_ROWS, cheap))
+        total = fixed_rows or power_of_two(np.clip(self._affordable / 16, 256, usual))
+        most_components, adapted = 24 + len(proposal.shares), False
+        while True:
+            count = max(total // replicates, 4 * len(proposal.shares))
+            rows = JointParticles.of(*self._draw(proposal, count, replicates), replicates, self.rng)
+            weighted = weigh(self.density, rows, proposal)
+            if not weighted.estimates or (adapted and fixed_rows):
+                return weighted
+            if adapted and outgrown and outgrown(weighted):
+                return weighted
+            lack = shortfall(weighted, tolerance)
+            # An sd depends on farther tails than a mean, and may not even exist: so try a while.
+            patient = not fixed_rows and 4 * total <= min(
+                tuning.SD_ROWS, tuning.SD_CELLS / (layout.cells + proposal.cost)
+            )
+            if patient and lack <= 1:
+                lack = (weighted.sd_error() / tuning.SD_ERROR) ** 2
+            if lack <= 1:
+                return weighted
+            # Many components take many points to fit, and start out fitting well.
+            enough = 0.4 if len(proposal.shares) < 48 else 0.15
+            if effective_size(np, weighted.log_weights) < enough * len(rows.points):
+                proposal = self._adapt(weighted, 3 if adapted else 40, most_components)
+            elif outgrown and len(proposal.shares) < most_components:
+                # Even weights and a large error: a count's mean rests on a tail that rows miss.
+                proposal = towards_tails(weighted)
+            if not fixed_rows and (adapted or proposal is weighted.proposal):
+                room = self._affordable
+                if room < 2 * total or (lack * total > 30 * room and total > room / 16):
+                    return weighted
+                total = power_of_two(min(total * np.clip(2 * lack, 2, 8), room))
+            adapted = True
+
+    def _adapt(self, weighted: WeightedRows, rounds: int, most_components: int) -> Mixture:
+        """The most efficient of up to `rounds` proposals, each fitted to the last one's draws."""
+        proposal, points, log_weights = (
+            weighted.proposal,
+            weighted.particles.points,
+            weighted.log_weights,
+        )
+        assert isinstance(proposal, Mixture)
+        dimension = points.shape[1]
+        few = 4 * dimension
+        best, score, stale = proposal, effective_size(np, log_weights) / len(points), 0
+        for _ in range(rounds):
+            roomy = effective_size(np, log_weights) > few and len(proposal.shares) < most_components
+            proposal = proposal.refitted(points, log_weights, grow=2 if roomy and stale else 0)
+            self.density.work += 2 * len(points) * proposal.cost
+            wanted = max(len(points), 512, 24 * dimension * len(proposal.shares), 6 * dimension**2)
+            count = power_of_two(min(wanted, self._affordable / 6))
+            if count < 4 * few:
+                break
+            points, log_proposal = self._draw(proposal, count, 1)
+            log_weights = defined(self.density.log_density(points) - log_proposal)
+            if log_weights.max() == -np.inf:
+                break
+            efficiency = effective_size(np, log_weights) / len(points)
+            stale = 0 if efficiency > 1.25 * score else stale + 1
+            # While few points carry the weight, the proposal is still on its way.
+            if efficiency > score or score * len(points) < few:
+                best, score = proposal, efficiency
+            if score > 0.5 or stale >= (4 if score * len(points) > few else 12):
+                break
+        return best

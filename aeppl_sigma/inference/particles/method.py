@@ -1,0 +1,65 @@
+"""The method with a fixed number of particles, and the fit that `Auto` shares with it."""
+
+import numbers
+from dataclasses import dataclass
+from functools import cached_property
+
+from aeppl_sigma.backend.progress import progress
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.planner import Planning, plan
+from aeppl_sigma.inference.estimates.result import WeightedResult
+from aeppl_sigma.inference.exact import Exact, sum_out
+from aeppl_sigma.inference.method import Method, Options, Quadrature, require
+from aeppl_sigma.inference.particles.solver import Solver
+from aeppl_sigma.inference.problem import ModelProblem, Problem, Tables
+from aeppl_sigma.inference.problem.observed import Observed
+from aeppl_sigma.inference.results.result import Result
+
+from aesara.tensor.var import TensorVariable
+
+
+@dataclass(frozen=True)
+class Lattice(Method):
+    """A fixed number of particles for every continuous latent, with no closed forms.
+
+    Parameters
+    ----------
+    particles : int
+        The number of particles, at least 4.
+    memory : int, optional
+        The bytes that a plan may use.
+    """
+
+    particles: int = 64
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        holds = isinstance(self.particles, numbers.Integral) and self.particles >= 4
+        require(holds, "particles", "an integer of at least 4", self.particles)
+
+    def solve(self, problem: Problem, options: Options) -> Result:
+        if isinstance(problem, ModelProblem):
+            return fit_particles(problem, self.planning, options)
+        return sum_out(problem, self, options)
+
+    @cached_property
+    def planning(self) -> Planning:
+        return Planning(self.memory, "split", closed_forms=False, particles=self.particles)
+
+    @property
+    def quadrature(self) -> Quadrature:
+        return Quadrature(self.planning, particles=self.particles)
+
+    def log_partition(self, tables: Tables, observed: Observed) -> TensorVariable:
+        return Exact(memory=self.memory).log_partition(tables, observed)
+
+
+def fit_particles(
+    problem: ModelProblem, planning: Planning, options: Options, tolerance: float | None = None
+) -> WeightedResult:
+    """Particles that are refined to `tolerance`; without one, as many as `planning` says."""
+    design, backend = plan(problem, planning), Host(options.device)
+    with progress("particles", enabled=options.progress) as advance:
+        solver = Solver(design, problem.values, backend, options.seed, tolerance, advance)
+        weighted = solver.solve()
+    return WeightedResult(problem, design, weighted, backend, options.seed, solver.tolerance)

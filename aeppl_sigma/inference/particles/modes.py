@@ -1,0 +1,166 @@
+"""Finds the modes of the global latents, by BFGS from many starts at once."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from aeppl_sigma.inference.density.backends import Arrays
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.particles import tuning
+
+import numpy as np
+
+
+def scatter(xp: Any, centre: Any, spread: Any, count: int, rng: np.random.Generator) -> Any:
+    """Starting points: from the prior, and closer to its centre, where a vague one is sane."""
+    noise = rng.standard_normal((count, len(centre)))
+    share = np.linspace(0, 1.5, count).clip(max=1)[:, None]
+    return centre + 1.5 * noise * xp.minimum(spread, 0.3) ** (1 - share) * spread**share
+
+
+def bfgs(density: Density, starts: Any, spread: Any) -> tuple[Any, Any, Any]:
+    """BFGS in a trust region, on all `starts` together: the points, values and inverse Hessians."""
+    xp, (count, dimension) = density.backend.xp, starts.shape
+    unit = xp.minimum(spread, 1 + xp.abs(starts))
+
+    def measure(points: Any, scales: Any) -> tuple[Any, Any]:
+        values, gradients = density.value_and_gradient(points, scales)
+        return xp.where(xp.isfinite(values), values, -np.inf), xp.where(
+            xp.isfinite(gradients), gradients, 0
+        )
+
+    def step(fixed: Arrays, state: Arrays) -> tuple[Arrays, Any]:
+        (unit,), (x, f, g, inverse, radius) = fixed, state
+        direction = (inverse @ g[..., None])[..., 0]
+        length = xp.sqrt(((direction / unit) ** 2).sum(1))
+        move = direction * xp.minimum(radius / (length + 1e-300), 1)[:, None]
+        scales = xp.minimum(xp.sqrt(xp.abs(xp.einsum("nii->ni", inverse))), unit)
+        new_f, new_g = measure(x + move, scales)
+        better = new_f > f + 1e-4 * (g * move).sum(1)
+
+        change = g - new_g
+        curvature = (move * change).sum(1)
+        bent = better & (curvature > 0)
+        scaled = move / xp.where(bent, curvature, 1)[:, None]
+        pulled = (inverse @ change[..., None])[..., 0]
+        half = (move + scaled * (change * pulled).sum(1, keepdims=True)) / 2 - pulled
+        update = scaled[:, :, None] * half[:, None, :]
+        updated = inverse + update + update.transpose(0, 2, 1)
+        bent &= xp.isfinite(half).all(1) & (xp.einsum("nii->ni", updated) > 0).all(1)
+        inverse = xp.where(bent[:, None, None], updated, inverse * (1 + better)[:, None, None])
+
+        taken = xp.minimum(length, radius)
+        radius = xp.where(better, xp.maximum(radius, 3 * taken), taken / 4)
+        x = xp.where(better[:, None], x + move, x)
+        f, g = xp.where(better, new_f, f), xp.where(better[:, None], new_g, g)
+        expected = (g * (inverse @ g[..., None])[..., 0]).sum(1)
+        stuck = ~better & ~((g * move).sum(1) > tuning.ARRIVED / 20)
+        return [x, f, g, inverse, radius], ~(expected > tuning.ARRIVED) | stuck
+
+    with np.errstate(all="ignore"):
+        values, gradients = measure(starts, unit)
+    inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
+    state = [
+        starts,
+        values.astype(starts.dtype),
+        gradients.astype(starts.dtype),
+        inverse,
+        xp.ones(count),
+    ]
+    x, f, _, inverse, _ = density.backend.iterate(step, [unit], state, 100 + 20 * dimension)
+    return x, f, inverse
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A normal approximation at a local maximum, and how many searches ended there."""
+
+    point: np.ndarray
+    factor: np.ndarray
+    log_height: float
+    visits: int = 1
+
+    @property
+    def log_mass(self) -> float:
+        return self.log_height + np.linalg.slogdet(self.factor)[1]
+
+
+def square_root(covariance: np.ndarray) -> np.ndarray:
+    """A factor of `covariance`, which rounding may have left a little indefinite."""
+    scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150
+    values, vectors = np.linalg.eigh(covariance / scales / scales[:, None])
+    return scales[:, None] * vectors * np.sqrt(np.maximum(values, 1e-14))
+
+
+def merge_modes(
+    density: Density, known: list[Mode], found: tuple[np.ndarray, np.ndarray, np.ndarray]
+) -> list[Mode]:
+    """The modes that matter among those `known` and the results of more searches, largest first."""
+    points, values, inverses = found
+    modes, left = [], np.isfinite(values)
+
+    def claim(mode: Mode) -> None:
+        distances = (np.linalg.solve(mode.factor, (points - mode.point).T) ** 2).sum(0)
+        near = left & (distances < tuning.SAME_MODE + 0.1 * len(mode.point))
+        left[near] = False
+        modes.append(replace(mode, visits=mode.visits + near.sum()))
+
+    for mode in known:
+        claim(mode)
+    for best in np.argsort(-values):
+        if left[best]:
+            rough = Mode(points[best], square_root(inverses[best]), values[best], 0)
+            floor = max((mode.log_mass for mode in modes), default=-np.inf) - tuning.NEGLIGIBLE_MODE
+            if rough.log_mass + 10 < floor:
+                continue
+            if (basin := _same_basin(density, rough, modes)) is None:
+                claim(_with_curvature(density, rough))
+            else:
+                modes[basin] = replace(modes[basin], visits=modes[basin].visits + 1)
+    modes.sort(key=lambda mode: -mode.log_mass)
+    return [mode for mode in modes if mode.log_mass > modes[0].log_mass - tuning.NEGLIGIBLE_MODE]
+
+
+def _same_basin(density: Density, stop: Mode, modes: list[Mode]) -> int | None:
+    """The nearest of `modes` if the way to it is all uphill: the search to `stop` ended early."""
+    if not modes:
+        return None
+    distances = [np.linalg.norm(np.linalg.solve(m.factor, stop.point - m.point)) for m in modes]
+    nearest = int(np.argmin(distances))
+    way = np.array([0.03, 0.1, 0.3, 0.5, 0.7, 0.9])[:, None] * (modes[nearest].point - stop.point)
+    lowest = density.log_density(stop.point + way).min()
+    return nearest if min(lowest, modes[nearest].log_height) > stop.log_height - 0.05 else None
+
+
+def _with_curvature(density: Density, mode: Mode) -> Mode:
+    """`mode`, with the curvature that gradients half a standard deviation away show."""
+    factor, dimension = mode.factor, len(mode.point)
+    for _ in range(4):
+        offsets = 0.5 * np.concatenate([factor.T, -factor.T])
+        scales = np.broadcast_to(np.sqrt((factor**2).sum(1)), offsets.shape)
+        with np.errstate(all="ignore"):
+            gradients = density.value_and_gradient(mode.point + offsets, scales)[1]
+            curvature = (gradients[dimension:] - gradients[:dimension]) @ factor
+        if not np.isfinite(curvature).all():
+            break
+        values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
+        factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
+        if np.all((values > 0.3) & (values < 3)):
+            break
+    return replace(mode, factor=factor)
+
+
+def tail_components(density: Density, mode: Mode) -> list[Mode]:
+    """Further components for the coordinates in which `mode` has a long tail, as log scales do."""
+    covariance = mode.factor @ mode.factor.T
+    steps = covariance / np.sqrt(np.diag(covariance))[:, None]
+    steps = np.concatenate([steps, -steps])
+    # Four standard deviations out, a normal has fallen by 8.
+    falls = mode.log_height - density.log_density(mode.point + 4 * steps)
+    found = []
+    for position in np.argsort(falls)[: tuning.MAX_TAIL_COMPONENTS]:
+        if falls[position] < 5:
+            step = steps[position]
+            factor = square_root(covariance + 3 * np.outer(step, step))
+            height = mode.log_height - max(0.6 * falls[position], 0) - 1
+            found.append(Mode(mode.point + 3 * step, factor, height, 0))
+    return found

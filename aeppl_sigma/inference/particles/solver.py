@@ -1,0 +1,225 @@
+"""Refines the lattice of a model until its errors are small enough, and measures them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from aeppl_sigma.errors import NotConverged, TooLarge
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.impossible import impossible
+from aeppl_sigma.inference.density.planner import Design
+from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.averages import JointParticles
+from aeppl_sigma.inference.estimates.weighted import (
+    DEFAULT_TOLERANCE,
+    WeightedRows,
+    defined,
+    judged,
+    largest_share,
+    weigh,
+)
+from aeppl_sigma.inference.estimates.weights import normalised
+from aeppl_sigma.inference.particles import tuning
+from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler, shortfall, towards_tails
+from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.modes import Mode
+from aeppl_sigma.inference.particles.proposal import Mixture
+
+import numpy as np
+
+
+class Solver:
+    """One run of the particle engine on a design.
+
+    Without a `tolerance` it keeps to the design's number of particles, and only measures errors.
+    """
+
+    def __init__(
+        self,
+        design: Design,
+        values: Sequence[Any],
+        backend: Host,
+        seed: int,
+        tolerance: float | None = None,
+        advance: Callable[[int], Any] | None = None,
+    ) -> None:
+        self.design, self.values, self.backend, self.advance = design, values, backend, advance
+        self.refines, self.tolerance = tolerance is not None, tolerance or DEFAULT_TOLERANCE
+        self.rng, self.particles = np.random.default_rng(seed), design.planning.particles
+        self.windows = Windows.around_prior(design, values)
+        self._modes: list[Mode] = []
+        self._adapted: Mixture | None = None
+        self._budget = Budget(self.tolerance)
+
+    def solve(self) -> WeightedRows:
+        """Grow windows and grids until they hold the posterior, and the rows until they suffice."""
+        while True:
+            density = self._density(self.particles)
+            if density.dimension:
+                weighted = self._with_global_latents(density)
+            else:
+                grids = 8 if density.layout.locals else 1
+                particles = JointParticles.of(np.empty((grids, 0)), 0.0, grids, self.rng)
+                weighted = self._checked(density, weigh(density, particles))
+            if weighted is not None:
+                return self._judged(weighted)
+
+    def density_for(self, points: np.ndarray) -> Density:
+        """A density whose lattice is wide and fine enough in each of these rows."""
+        while True:
+            density = self._density(self.particles)
+            levels = defined(density.log_density(points))
+            if levels.min() == -np.inf:
+                self._look_further(density, f" in draw {levels.argmin()}")
+            elif not density.layout.locals and not self.windows.cut:
+                return density
+            elif weighted := self._checked(
+                density, weigh(density, JointParticles.of(points, levels, 1, self.rng))
+            ):
+                if max(weighted.bias) > self.tolerance and self.refines:
+                    raise NotConverged("The particles cannot resolve the continuous latents.")
+                return density
+
+    def _density(self, particles: int) -> Density:
+        layout = self.design.layout(self.windows.states, particles)
+        density = Density(layout, self.values, self.backend, layout.new_grids(self.rng))
+        density.advance = self.advance
+        self._budget.charge(density)
+        return density
+
+    def _checked(self, density: Density, weighted: WeightedRows) -> WeightedRows | None:
+        """`weighted` with its bias; or None, once the next lattice has been made wider or finer."""
+        if weighted.log_weights.max() == -np.inf:
+            self._look_further(density)
+            return None
+        if cut := self._bias_of_cut(weighted):
+            weighted = replace(weighted, bias=cut)
+        elif self.windows.grow(density.layout, weighted.evidence[0], weighted.state_probs):
+            return None
+        if not density.layout.locals:
+            return weighted
+        bias = self._bias(density, weighted)
+        weighted = replace(weighted, bias=(weighted.bias[0] + bias[0], weighted.bias[1] + bias[1]))
+        error = max(bias) * 2 if density.dimension else weighted.worst()[0]
+        if self.refines and error > self.tolerance and self._can_refine(density):
+            self.particles *= 2
+            return None
+        return weighted
+
+    def _bias_of_cut(self, weighted: WeightedRows) -> tuple[float, float] | None:
+        """What the windows leave out, if that is little and their tails are too long to hold.
+
+        A tail that falls as slowly as a finite variance allows holds four times the outer eighth.
+        """
+        layout, states, probs = weighted.layout, self.windows.states, weighted.state_probs()
+        if not layout.global_sites or layout.dimension < 2 or layout.cells <= tuning.DEAR_ROW:
+            return None
+        needed = self.windows.needed(probs)
+        growing = [len(own) for site, own in states.items() if own != needed[site]]
+        if min(growing, default=0) <= tuning.LONG_WINDOW:
+            return None
+        lost, shift = 0.0, 0.0
+        for site in self.windows.cut:
+            mass = 4 * np.add(*self.windows.edge_masses(site, probs[site]))
+            lost = max(lost, float(np.max(mass, initial=0)))
+            shift = max(shift, largest_share(mass * len(states[site]), weighted.estimates[site]))
+        return (lost, shift) if max(lost, shift) < self.tolerance / 2 else None
+
+    def _is_outgrown(self, weighted: WeightedRows) -> bool:
+        needed = self.windows.needed(weighted.state_probs())
+        return needed != self.windows.states and not self._bias_of_cut(weighted)
+
+    def _can_refine(self, density: Density) -> bool:
+        if 2 * self.particles > tuning.MAX_LOCAL_PARTICLES:
+            return False
+        try:
+            finer = self.design.layout(self.windows.states, 2 * self.particles)
+            ratio = finer.cells / density.layout.cells
+        except TooLarge:
+            return False
+        rows = 500 if density.dimension else 10
+        affordable = self._budget.rows(density) > rows * ratio
+        return affordable and finer.cells * rows < 2 * tuning.BUDGET_CELLS
+
+    def _look_further(self, density: Density, where: str = "") -> None:
+        """Nothing on this lattice is possible: try a wider or finer one, or else say so."""
+        if self.windows.grow(density.layout, -np.inf, dict):
+            return
+        if not (density.layout.locals and self.particles < 1024 and self._can_refine(density)):
+            raise impossible(self.design.core, self.values, where)
+        self.particles *= 2
+
+    def _bias(self, density: Density, weighted: WeightedRows) -> tuple[float, float]:
+        """How much twice the local particles change, in a few typical rows."""
+        count = 8 if density.dimension else 1
+        weights = normalised(np, weighted.log_weights)
+        chosen = np.unique(weights.cumsum().searchsorted((np.arange(count) + 0.5) / count))
+        points = weighted.particles.points[chosen]
+        coarse = weighted
+        if density.dimension:
+            coarse = weigh(density, JointParticles.of(points, 0.0, 1, self.rng))
+        try:
+            other = self._density(2 * self.particles)
+            other.layout.cells  # noqa: B018  (plans it, which may refuse)
+        except TooLarge:
+            other = self._density(self.particles // 2)
+        other.start_chains_from(points[0])
+        levels: Any = coarse.log_weights if density.dimension else coarse.evidence[0]
+        if not np.isfinite(levels).all():
+            return np.inf, np.inf
+        fine = weigh(other, JointParticles.of(points, levels, 1, self.rng))
+        if density.dimension:
+            coarse = weigh(density, replace(coarse.particles, log_proposal=levels))
+        if not fine.estimates:
+            return np.inf, np.inf
+        shifts = [0.0]
+        for site, estimate in fine.estimates.items():
+            old = coarse.estimates[site]
+            gap = np.maximum(abs(estimate.mean - old.mean), abs(estimate.sd - old.sd) / 3)
+            if site not in self.design.global_sites or len(weighted.log_weights) > len(chosen):
+                shifts.append(largest_share(gap, weighted.estimates[site]))
+        return float(np.sqrt(np.mean(fine.log_weights**2))), max(shifts)
+
+    def _with_global_latents(self, density: Density) -> WeightedRows | None:
+        sampler = AdaptiveSampler(density, self._budget, self.rng)
+        self._modes, missed = sampler.find_modes(self._modes)
+        if not self._modes:
+            self._look_further(density)
+            return None
+        density.start_chains_from(self._modes[0].point)
+        # Wider windows add a tail, which is found sooner from the last fit than from the modes.
+        alone = all(mode.log_mass < self._modes[0].log_mass - 5 for mode in self._modes[1:])
+        proposal = (self._adapted if alone else None) or sampler.first_proposal(self._modes)
+        if density.layout.locals or self.windows.cut:
+            # A lattice that is too small shows in a few rows already.
+            few = JointParticles.of(*proposal.draw(16, 1, self.rng), 1, self.rng)
+            trial = weigh(density, few)
+            if trial.estimates and self._checked(density, trial) is None:
+                return None
+        rows = None if self.refines else 16 * self.particles * min(density.dimension, 8)
+        states, outgrown = self.windows.states, self._is_outgrown if self.windows.cut else None
+        sampled = sampler.sample(proposal, self.tolerance, rows, outgrown)
+        weighted = self._checked(density, sampled)
+        self._adapted = (
+            towards_tails(sampled) if self.windows.states != states and sampled.estimates else None
+        )
+        if weighted is None or not missed:
+            return weighted
+        failure = "the posterior has more modes than could be found"
+        bias = weighted.bias[0] + missed, weighted.bias[1] + missed
+        return replace(
+            weighted, bias=bias, failure=failure if missed > self.tolerance / 2 else None
+        )
+
+    def _judged(self, weighted: WeightedRows) -> WeightedRows:
+        """`weighted` with the floor under its errors, and the reason if they are too large."""
+        weighted = judged(weighted, self.tolerance)
+        if weighted.exact or weighted.failure or not self.refines:
+            return weighted
+        (error, subject), failure = weighted.worst(), None
+        if error > self.tolerance:
+            failure = f"the error of {subject} is {error:.3g}, and the tolerance {self.tolerance}"
+        elif weighted.layout.dimension and shortfall(weighted, self.tolerance) > 1.5:
+            failure = f"the joint particles are worth only {weighted.effective_size:.0f} draws"
+        return replace(weighted, failure=failure)

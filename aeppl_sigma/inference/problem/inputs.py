@@ -1,0 +1,115 @@
+"""The values of symbolic inputs, from ``inputs=`` and from shared variables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import evaluate, leaf_value, value_of
+from aeppl_sigma.backend.gaps import has_gaps, require_no_gaps
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph.records import suggestion
+from aeppl_sigma.model.reader import Source, as_data
+from aeppl_sigma.model.reader.data import as_floats
+from aeppl_sigma.model.reader.walks import maker
+
+import numpy as np
+from aesara.compile.sharedvalue import SharedVariable
+from aesara.graph.basic import Constant, Variable
+from aesara.scalar import IsNan
+from aesara.tensor.random.type import RandomType
+from aesara.tensor.type import TensorType
+
+
+def as_list(given: Any) -> list[Any]:
+    """A list or tuple of things, one of them, or None."""
+    if isinstance(given, (list, tuple)):
+        return list(given)
+    return [] if given is None else [given]
+
+
+def as_mapping(given: Any, argument: str) -> Mapping[Any, Any]:
+    """`given`, checked."""
+    if given is not None and not isinstance(given, Mapping):
+        raise ModelError(
+            f"`{argument}` must map variables to values, but is a {type(given).__name__}."
+        )
+    return given or {}
+
+
+def input_values(source: Source, data: Iterable[Any], inputs: Any) -> list[np.ndarray]:
+    """A private array for each of the source's inputs, given the `data` of its observed keys."""
+    data = [as_data(variable, value) for variable, value in zip(source.observed, data)]
+    symbolic = [value for value in data if isinstance(value, Variable)]
+    free = [*source.free, *(v for v in leaves(symbolic) if not isinstance(v, Constant))]
+    known = _by_variable(as_mapping(inputs, "inputs"), free, source)
+    for variable in free:
+        if variable not in known:
+            if not isinstance(variable, SharedVariable):
+                raise ModelError(f"The symbolic input {variable} needs a value in `inputs`.")
+            value = leaf_value(variable)
+            known[variable] = np.array(_with_nan(variable, value, source))
+    found = [value_of(value, known) if isinstance(value, Variable) else value for value in data]
+    return [*(known[variable] for variable in source.free), *map(np.array, found)]
+
+
+def _by_variable(
+    inputs: Mapping[Any, Any], free: Sequence[Variable], source: Source
+) -> dict[Variable, np.ndarray]:
+    known = {}
+    for key, value in inputs.items():
+        if isinstance(key, str):
+            matches = {variable for variable in free if variable.name == key}
+            if len(matches) != 1:
+                hint = "" if matches else suggestion(key, [v.name for v in free if v.name])
+                raise ModelError(f"The model has {len(matches)} inputs named {key!r}. {hint}")
+            (key,) = matches
+        elif key not in free and getattr(key, "owner", True) is not None:
+            raise ModelError(
+                f"{key} is not a symbolic input. Give the values of random variables in `realized`."
+            )
+        known[key] = as_input(key, _with_nan(key, value, source) if key in free else value)
+    return known
+
+
+def _with_nan(variable: Variable, value: Any, source: Source) -> Any:
+    """`value` with NaN in its gaps, which means missing in data or if the model asks `isnan`."""
+    if not has_gaps(value):
+        return value
+    asks = any(isinstance(maker(v), IsNan) for v in source.order)
+    if "float" not in variable.dtype or (variable in source.free and not asks):
+        require_no_gaps(variable, value)
+    return as_floats(value, variable.dtype)
+
+
+def as_input(variable: Any, value: Any) -> np.ndarray:
+    """`value` as a new array of the variable's type."""
+    try:
+        array = np.asarray(value)
+        converted = array.astype(variable.dtype)
+        if converted.dtype.kind != "f" and not np.array_equal(array, converted):
+            raise TypeError(f"it does not fit the dtype {variable.dtype}")
+        unconstrained = variable.type.shape == (None,) * converted.ndim
+        return converted if unconstrained else variable.type.filter(converted)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"Invalid value for the input {variable}: {error}.") from error
+
+
+def values_at(tensors: Sequence[Variable], inputs: Mapping | None) -> list[np.ndarray]:
+    """Evaluate the tensors of a factor graph, given each free input by variable or by name."""
+    inputs = inputs or {}
+    known = {}
+    for leaf in leaves(tensors, inputs):
+        key = leaf if leaf in inputs else leaf.name
+        if key in inputs:
+            require_no_gaps(leaf, inputs[key])
+            known[leaf] = as_input(leaf, inputs[key])
+        elif isinstance(leaf.type, RandomType):
+            raise ModelError(
+                "A table of the factor graph depends on a random variable. Give it a value in "
+                "`inputs=`, or use `log_evidence` as a potential of the model that it belongs to."
+            )
+        elif not isinstance(leaf, (Constant, SharedVariable)):
+            raise ModelError(f"The input {leaf} has no value. Give one in `inputs=`.")
+        elif leaf not in tensors and isinstance(leaf.type, TensorType):
+            require_no_gaps(leaf, leaf_value(leaf))
+    return [np.asarray(value) for value in evaluate(tensors, known)]

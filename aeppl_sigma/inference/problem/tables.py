@@ -1,0 +1,73 @@
+"""A snapshot of a factor graph, with its entries and states numbered for the engines."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.graph import Factor, GraphVariable
+from aeppl_sigma.graph.validation import check_log_values
+from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.problem.inputs import values_at
+from aeppl_sigma.inference.problem.observed import Observed, ScalarStates, read_realized
+
+import numpy as np
+from aesara.graph.basic import Variable
+
+
+class Tables:
+    """Finite variables, and the factors over them.
+
+    Attributes
+    ----------
+    first : dict of str to int
+        The number of each variable's first entry, counting through all variables.
+    spans : dict of str to slice
+        Where each variable's probabilities are in a row of all marginals.
+    symbolic : list of Factor
+        The factors whose log values are tensors.
+    memo : Memo
+        For the plans of the engines.
+    """
+
+    def __init__(self, variables: Mapping[str, GraphVariable], factors: Sequence[Factor]) -> None:
+        self.variables, self.factors = dict(variables), list(factors)
+        self.blocks = [variable.block for variable in variables.values()]
+        counts = [block.count for block in self.blocks]
+        self.first = dict(zip(variables, itertools.accumulate(counts, initial=0)))
+        widths = [count * block.size for count, block in zip(counts, self.blocks)]
+        ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        self.spans = dict(zip(variables, itertools.starmap(slice, ends)))
+        self.n_entries, self.n_states = sum(counts), sum(widths)
+        self.has_particles = any(v.particles is not None for v in variables.values())
+        self.symbolic = [factor for factor in factors if isinstance(factor.log_values, Variable)]
+        self.memo = Memo()
+        self._scalar_states = ScalarStates(self.variables)
+
+    def entries(self, names: Sequence[str]) -> np.ndarray:
+        """The numbers of all entries of these variables."""
+        parts = [self.first[name] + self.variables[name].whole.entries for name in names]
+        return np.concatenate([np.zeros(0, np.int64), *parts])
+
+    def evaluate(self, inputs: Mapping | None) -> dict[Factor, np.ndarray]:
+        """The checked log values ``(count or 1, *sizes)`` of the symbolic factors."""
+        if not self.symbolic:
+            return {}
+        arrays = values_at([factor.log_values for factor in self.symbolic], inputs)
+        found = {}
+        for factor, array in zip(self.symbolic, arrays):
+            check_log_values(factor.name, array)
+            # A copy, so that a later change to a shared variable leaves old posteriors alone.
+            full = np.broadcast_to(array, (len(array), *factor.sizes))
+            found[factor] = np.array(full, float, order="C")
+        return found
+
+    def observe(self, realized: Any, inputs: Mapping | None) -> Observed:
+        """The states that `realized` names. A dict of single states takes a microsecond."""
+        if type(realized) is dict:
+            known = self._scalar_states
+            try:
+                states = [known[name, type(value), value] for name, value in realized.items()]
+                return Observed(tuple(realized), b"", 0, [states])
+            except (KeyError, TypeError):
+                pass
+        return read_realized(self.variables, realized, inputs)

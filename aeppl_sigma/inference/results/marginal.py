@@ -1,0 +1,170 @@
+"""The posterior of one variable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from aeppl_sigma.errors import ModelError, NotConverged
+from aeppl_sigma.inference.problem.observed import state_values
+from aeppl_sigma.messages import Message, MessageType
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from aeppl_sigma.views.summary import Summary
+
+
+def read_only(value: Any) -> Any:
+    """`value`, which can no longer be written to if it is an array."""
+    if isinstance(value, np.ndarray):
+        value.setflags(write=False)
+    return value
+
+
+class ReadOnlyArrays:
+    """A result whose public arrays are read-only, also in a copy or after a pickle."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for value in state.values():
+            read_only(value)
+
+
+class Marginal(ReadOnlyArrays, ABC):
+    """The posterior of one variable, entry by entry. Its arrays are read-only.
+
+    Attributes
+    ----------
+    name : str
+    mean, sd : ndarray
+        In the variable's shape. Where states are labels, these are of the state's index.
+    mcse : ndarray
+        The standard error of `mean`, bias included; 0 when exact.
+    states : sequence
+        For a finite variable, its states.
+    probs : ndarray
+        For a finite variable, its shape plus a last axis over `states`.
+    time_axis : int or None
+        For a chain, the axis of the variable that is time.
+    """
+
+    name: str
+    mean: Any
+    sd: Any
+    mcse: Any
+    time_axis: int | None = None
+    _has_long_tail = False
+
+    def _unless_long_tailed(self, sd: Any) -> Any:
+        if self._has_long_tail:
+            raise NotConverged(
+                f"The sd of {self.name!r} rests on a long tail that the particles do not reach. "
+                "Use its mean and quantiles, or give the count's rate a tighter prior."
+            )
+        return sd
+
+    @property
+    def _shown_sd(self) -> Any:
+        """NaN where `sd` would raise."""
+        return np.full(np.shape(self.mean), np.nan) if self._has_long_tail else self.sd
+
+    @abstractmethod
+    def particles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Values and their probabilities: the variable's shape plus a last axis, or less."""
+
+    def quantile(self, q: Any) -> Any:
+        """The quantiles `q`, with the shape of `q` in front of the variable's."""
+        levels = np.asarray(q, float)
+        if not np.all((levels >= 0) & (levels <= 1)):
+            raise ModelError(f"Quantiles of {self.name!r} must lie in [0, 1], not {q!r}.")
+        results = self._quantiles(levels.ravel())
+        return results.reshape(levels.shape + np.shape(self.mean))[()]
+
+    @abstractmethod
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        """Shape ``(len(levels), *shape)``."""
+
+    @property
+    def message(self) -> Message:
+        """The marginal as a `Message`, with a batch entry for each entry of the variable."""
+        values, weights = self.particles()
+        batch, count = weights.shape[:-1] or (1,), weights.shape[-1]
+        if values.ndim > 1:
+            values = np.broadcast_to(values, (*batch, count))
+        return Message(
+            MessageType.Particles,
+            batch_shape=batch,
+            sample_shape=(count,),
+            event_shape=(1,),
+            particles=[values[..., None].astype(float)],
+            weight=weights.reshape(*batch, count),
+            log_densities=[np.full(values.shape, -np.log(count))],
+        )
+
+    def summary(self, prob: float = 0.95) -> "Summary":
+        """A table with each entry's mean, sd, central interval of probability `prob`, and mcse."""
+        from aeppl_sigma.views.summary import Summary
+
+        return Summary([self], prob)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the fitting picture on matplotlib Axes, and return them.
+
+        That is bars for states, a density for particles, intervals for a plate, a band or a heat
+        map along time, and an image for a large matrix.
+        """
+        from aeppl_sigma.views.plots import plot_marginal
+
+        return plot_marginal(self, ax)
+
+    def _repr_html_(self) -> str:
+        from aeppl_sigma.views.notebook import marginal_html
+
+        return marginal_html(self)
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=12):
+            mean, sd = np.asarray(self.mean), np.asarray(self._shown_sd)
+            return f"Marginal({self.name!r}, mean={mean}, sd={sd})"
+
+
+class FiniteMarginal(Marginal):
+    """A marginal given by the probability of each state. Pass it read-only arrays."""
+
+    def __init__(
+        self, name: str, states: Sequence[Any] | np.ndarray, probs: np.ndarray, mcse: Any = None
+    ) -> None:
+        self.name, self.states, self.probs, self._mcse = name, states, probs, mcse
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return read_only(state_values(self.states))
+
+    @cached_property
+    def mean(self) -> Any:  # type: ignore[override]
+        # Far from zero, the rounding of the probabilities' total would count for more than the sd.
+        values = self._values.astype(self.probs.dtype)
+        origin = np.clip(0, values.min(), values.max()) if len(values) else 0
+        mean = self.probs @ (values - origin)
+        return read_only(mean + origin if origin else mean)
+
+    @cached_property
+    def sd(self) -> Any:  # type: ignore[override]
+        deviations = self._values - np.asarray(self.mean)[..., None]
+        deviations -= np.einsum("...k,...k->...", self.probs, deviations)[..., None]  # its rounding
+        return self._unless_long_tailed(read_only(np.sqrt((self.probs * deviations**2).sum(-1))))
+
+    @cached_property
+    def mcse(self) -> Any:  # type: ignore[override]
+        return read_only(np.zeros(self.probs.shape[:-1])[()] if self._mcse is None else self._mcse)
+
+    def particles(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._values, self.probs
+
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        order = np.argsort(self._values)
+        below = np.cumsum(self.probs[..., order], -1)
+        below /= below[..., -1:]
+        ranks = [((below < level - 1e-12) | (below == 0)).sum(-1) for level in levels]
+        return self._values[order][np.array(ranks, int)]

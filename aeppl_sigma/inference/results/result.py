@@ -1,0 +1,139 @@
+"""What `Method.solve` returns, and a `Posterior` asks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.graph import Factor
+from aeppl_sigma.inference.problem import TableProblem
+from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.results.plan import Plan
+from aeppl_sigma.messages import Message
+
+import numpy as np
+
+
+class Values(Mapping[str, np.ndarray]):
+    """Joint values of a model's variables, indexed like the posterior: by variable or by name."""
+
+    def __init__(self, names: Sequence[str], lookup: Callable[[Any], np.ndarray]) -> None:
+        self._names, self._lookup = names, lookup
+
+    def __getitem__(self, key: Any) -> np.ndarray:
+        return self._lookup(key)
+
+    def __contains__(self, key: object) -> bool:
+        try:
+            self._lookup(key)
+        except ModelError:
+            return False
+        return True
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        with np.printoptions(precision=4, threshold=12):
+            return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+class Pointwise(NamedTuple):
+    """An observed variable at some joint draws.
+
+    Attributes
+    ----------
+    data
+        With NaN in its gaps.
+    predicted, log_likelihood
+        With a leading axis over the draws. The log-likelihood lacks the event axes.
+    """
+
+    data: np.ndarray
+    predicted: np.ndarray
+    log_likelihood: np.ndarray
+
+
+class Result(ABC):
+    """An engine's answer. A key is a variable, a name, or an expression of variables.
+
+    `Posterior` documents the attributes and the lookups that it hands on.
+
+    Attributes
+    ----------
+    failure : str or None
+        Why it is no answer, if it is none. `infer` then raises `NotConverged`.
+    """
+
+    log_evidence: Any
+    log_evidence_se: float = 0.0
+    exact: bool = True
+    converged: bool = True
+    failure: str | None = None
+    residuals: np.ndarray | None = None
+    epsilon: float | None = None
+
+    @property
+    @abstractmethod
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    @abstractmethod
+    def marginal(self, key: Any) -> Marginal: ...
+
+    @abstractmethod
+    def sample(self, n: int, rng: np.random.Generator) -> Values: ...
+
+    @abstractmethod
+    def mode(self) -> Values: ...
+
+    @abstractmethod
+    def joint(self, keys: Sequence[Any]) -> np.ndarray: ...
+
+    def filtered(self, key: Any) -> Marginal:
+        raise ModelError(f"{key} is not a chain, so it has no filtered marginal.")
+
+    def message(self, name: str) -> Message:
+        """The belief about one of the variables that `plan` names."""
+        return self.marginal(name).message
+
+    def has(self, key: Any) -> bool:
+        """Whether `marginal` takes this key."""
+        try:
+            self.marginal(key)
+        except ModelError:
+            return False
+        return True
+
+    def pointwise(self, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
+        """Each observed variable at `draws`, which came from `sample`."""
+        return {}
+
+    @property
+    def observed_names(self) -> Collection[str]:
+        """The names of the variables that have data, and of their parts."""
+        return ()
+
+    def tables(self) -> TableProblem | None:
+        """The part of the problem that was solved as one set of tables, if there is one."""
+        return None
+
+    def table_messages(self) -> Mapping[Factor, Sequence[np.ndarray]] | None:
+        """If the engine passed messages on `tables`: what each factor sent to its slots."""
+        return None
+
+    def proposals(self) -> Mapping[str, Message]:
+        """For each global latent, the particles at which the rest was summed out."""
+        return {}

@@ -1,0 +1,176 @@
+"""What the results of all engines on a `TableProblem` share."""
+
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError
+from aeppl_sigma.graph import GraphVariable, validation
+from aeppl_sigma.graph.records import find_variable
+from aeppl_sigma.graph.tables import Slot
+from aeppl_sigma.inference.memory import require_room
+from aeppl_sigma.inference.problem import TableProblem
+from aeppl_sigma.inference.problem.observed import Observed, state_values
+from aeppl_sigma.inference.results.marginal import FiniteMarginal, Marginal, read_only
+from aeppl_sigma.inference.results.quantiles import particle_quantiles
+from aeppl_sigma.inference.results.result import Result, Values
+
+import numpy as np
+
+
+class TableResult(Result):
+    """Turns an engine's arrays, which all have a leading axis of rows, into what users are given.
+
+    Parameters
+    ----------
+    log_partition
+        The log of the sum over the tables, for each row of evidence.
+    memory
+        As the user gave it.
+    """
+
+    is_exact_sum = True
+    """Whether the beliefs are the true marginals of the tables."""
+
+    def __init__(self, problem: TableProblem, log_partition: np.ndarray, memory: Any) -> None:
+        self.problem, self._memory = problem, memory
+        if problem.observed.rows:
+            self.log_evidence = read_only(log_partition + problem.log_potential)
+            finite = np.isfinite(self.log_evidence).all()
+        else:
+            self.log_evidence = log_partition.item() + problem.log_potential
+            finite = math.isfinite(self.log_evidence)
+        if not finite:
+            raise _refusal(np.ravel(self.log_evidence), problem.observed)
+        if problem.tables.has_particles:
+            self.exact, self.log_evidence_se = False, math.nan
+
+    @abstractmethod
+    def belief(self, variable: GraphVariable) -> np.ndarray:
+        """Each entry's probabilities, ``(rows, count, size)``."""
+
+    @abstractmethod
+    def joint_belief(self, slots: Sequence[Slot]) -> np.ndarray:
+        """The joint probabilities of the entries at each position, ``(rows, count, *sizes)``."""
+
+    @abstractmethod
+    def best_states(self) -> np.ndarray:
+        """The most probable joint state, ``(rows, entries)``."""
+
+    @abstractmethod
+    def draw_states(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """Joint draws, ``(rows, n, entries)``."""
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.problem.tables.variables)
+
+    def tables(self) -> TableProblem:
+        return self.problem
+
+    def has(self, key: Any) -> bool:
+        return key in self.problem.tables.variables if isinstance(key, str) else super().has(key)
+
+    def _by_row(self, values: np.ndarray) -> np.ndarray:
+        """`values` without their leading axis, unless the evidence has rows."""
+        return values if self.problem.observed.rows else values[0, ...]
+
+    def marginal(self, key: Any) -> Marginal:
+        variable = find_variable(self.problem.tables.variables, key)
+        probs = self.belief(variable)
+        probs = self._by_row(probs.reshape(len(probs), *variable.batch_shape, variable.size))
+        if variable.particles is not None:
+            return _ParticleMarginal(variable, probs)
+        mcse = None if self.is_exact_sum else np.full(probs.shape[:-1], np.nan)[()]
+        return FiniteMarginal(variable.name, variable.states, read_only(probs), mcse)
+
+    def sample(self, n: int, rng: np.random.Generator) -> Values:
+        states = self.draw_states(n, rng)
+        return self._values(states.swapaxes(0, 1) if self.problem.observed.rows else states[0])
+
+    def mode(self) -> Values:
+        if self.problem.tables.has_particles:
+            raise ModelError("A graph with particles has no mode. Use `sample` or the marginals.")
+        return self._values(self._by_row(self.best_states()))
+
+    def joint(self, keys: Sequence[Any]) -> np.ndarray:
+        variables = self.problem.tables.variables
+        chosen, entries = zip(*(validation.read_position(variables, key) for key in keys))
+        slots, batch = validation.aligned_slots("joint", [v.block for v in chosen], entries)
+        for a, b in itertools.combinations(slots, 2):
+            if a.block is b.block and (a.entries == b.entries).any():
+                raise ModelError(f"`joint` was given {a.block.name!r} twice. Name each entry once.")
+        shape = (len(self.problem.observed.states), *batch, *(v.size for v in chosen))
+        require_room("This joint table", math.prod(shape), self._memory)
+        return np.array(self._by_row(self.joint_belief(slots).reshape(shape)))
+
+    def _values(self, states: np.ndarray) -> Values:
+        """From indices whose last axis is over all entries."""
+        tables = self.problem.tables
+
+        def lookup(key: Any) -> np.ndarray:
+            variable = find_variable(tables.variables, key)
+            first = tables.first[variable.name]
+            own = states[..., first : first + variable.block.count]
+            return _values_of(variable, own.reshape(states.shape[:-1] + variable.batch_shape))
+
+        return Values(self.names, lookup)
+
+
+def _refusal(totals: np.ndarray, observed: Observed) -> Exception:
+    impossible = np.flatnonzero(totals == -np.inf)
+    if not len(impossible):
+        return ModelError("The log evidence is NaN or +inf. Check the tables and the potentials.")
+    if not observed.names:
+        return ImpossibleEvidence(
+            "Every joint state of the graph has weight zero. Check its tables."
+        )
+    names = ", ".join(observed.names[:8]) + (", ..." if len(observed.names) > 8 else "")
+    if not observed.rows:
+        return ImpossibleEvidence(
+            f"The evidence on {names} has probability zero. Check these states against the tables."
+        )
+    others = ", ".join(map(str, impossible[1:8])) + (", ..." if len(impossible) > 8 else "")
+    return ImpossibleEvidence(
+        f"The evidence in row {impossible[0]} has probability zero"
+        + (f", as it has at positions {others}" if others else "")
+        + ". Drop such rows: `log_evidence` is -inf for them."
+    )
+
+
+def _values_of(variable: GraphVariable, states: np.ndarray) -> np.ndarray:
+    """The values at these indices, whose last axes are the batch shape.
+
+    They are particles, or labels that are numbers. For other labels they are the indices
+    themselves, which is also what a marginal's `mean` averages.
+    """
+    if variable.particles is not None:
+        common = variable.particles.ndim == 1 + len(variable.event_shape)
+        entries = () if common else np.indices(variable.batch_shape, sparse=True)
+        return variable.particles[(*entries, states)]
+    if isinstance(variable.states, range):
+        return states + variable.states.start
+    return state_values(variable.states)[states]
+
+
+class _ParticleMarginal(Marginal):
+    """A continuous variable's weighted particles. The error that they leave is not known."""
+
+    def __init__(self, variable: GraphVariable, probs: np.ndarray) -> None:
+        events = len(variable.event_shape)
+        self.name = variable.name
+        values = np.moveaxis(np.asarray(variable.particles), -1 - events, -1)
+        weights = probs.reshape(*probs.shape[:-1], *[1] * events, variable.size)
+        self._values, self._weights = map(read_only, np.broadcast_arrays(values, weights))
+        self.mean = read_only((self._values * self._weights).sum(-1))
+        deviations = self._values - np.asarray(self.mean)[..., None]
+        self.sd = read_only(np.sqrt((self._weights * deviations**2).sum(-1)))
+        self.mcse = read_only(np.full(np.shape(self.mean), np.nan)[()])
+
+    def particles(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._values, self._weights
+
+    def _quantiles(self, levels: np.ndarray) -> np.ndarray:
+        return particle_quantiles(self._values, self._weights, levels, atoms=True)
