@@ -77,7 +77,7 @@ def entry(name):
         call = textwrap.fill(f"sg.{name}{signature(item)}", 96, subsequent_indent="    ")
         parts.append(f"```text\n{call}\n```")
     parts.append(markdown(inspect.getdoc(item)))
-    if not inspect.isroutine(item):
+    if not inspect.isroutine(item) and not hasattr(item, "solve"):  # that is for contributors
         for heading, member in members(item):
             parts += [f"#### `{name}.{heading}`", markdown(inspect.getdoc(member))]
     return "\n\n".join(parts)

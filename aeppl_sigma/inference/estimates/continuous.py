@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.estimates.averages import Estimate
 from aeppl_sigma.inference.estimates.components import components
@@ -17,7 +18,9 @@ from aeppl_sigma.inference.results.quantiles import (
     particle_quantiles,
 )
 from aeppl_sigma.messages import Message
-from aeppl_sigma.model.laws import Beta, Gamma, Law, Normal, numeric
+from aeppl_sigma.messages.message import message_of
+from aeppl_sigma.model.laws import Law, Normal, numeric
+from aeppl_sigma.model.laws.exponential import ExponentialFamily
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -146,10 +149,8 @@ class MixtureMarginal(ContinuousMarginal):
 
     @property
     def message(self) -> Message:
-        if isinstance(self._law, (Beta, Gamma)) and self._fixed and np.size(self.mean):
-            first, second = self._fixed
-            second = 1 / second if isinstance(self._law, Gamma) else second
-            return Message.from_family(self._law.family, first.copy(), second.copy())
+        if isinstance(self._law, ExponentialFamily) and self._fixed and np.size(self.mean):
+            return message_of(self._law.with_params(tuple(map(as_float, self._fixed))))
         return super().message
 
 

@@ -49,6 +49,9 @@ class Integrand:
     seed: int
     suspect: bool = False
 
+    def __post_init__(self) -> None:
+        self.method.quadrature  # noqa: B018  (a method that has none is refused at once)
+
 
 class Evidence(KernelOp):
     """From the inputs of a model to its log evidence, and the gradients in those at `wrt`."""

@@ -21,7 +21,7 @@ from aeppl_sigma.inference.particles.solver import Solver
 from aeppl_sigma.inference.validity.screening import Named, Screen, failures
 from aeppl_sigma.model.ir import Model, Site, Term
 from aeppl_sigma.model.laws import Bernoulli, Check
-from aeppl_sigma.model.laws.lenient import Lenient, where_valid
+from aeppl_sigma.model.laws.lenient import Lenient
 from aeppl_sigma.model.laws.special import all_of
 
 import aesara.scalar as aes
@@ -170,7 +170,7 @@ def _zeros(model: Model, site: Site) -> Iterator[TensorVariable]:
         if possible is not None and site.mask is not None:
             possible |= constant(~site.mask)
     if possible is not None:
-        yield _log_indicator(possible | ~where_valid(law))
+        yield _log_indicator(possible | ~law.where_valid())
 
 
 class _Rest:

@@ -1,0 +1,101 @@
+"""The parts of the particle engine, each alone, on densities that are known in closed form."""
+
+import aeppl_sigma as sg
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.planner import Planning, plan
+from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.weights import effective_size, resample, tempered
+from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler
+from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.modes import Mode, bfgs
+from aeppl_sigma.inference.particles.proposal import Mixture
+from aeppl_sigma.inference.problem.front_ends import read_problem
+
+import aesara.tensor as at
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import softmax
+
+MEAN = np.array([1.0, -2.0, 0.5, 3.0])
+COVARIANCE = 0.5 * np.eye(4) + 0.4
+
+
+def density_of(realized, *reported, potentials=()):
+    problem = read_problem(reported, realized, None, potentials)
+    design = plan(problem, Planning(closed_forms=False))
+    layout = design.layout(Windows.around_prior(design, problem.values).states)
+    return Density(layout, problem.values, Host())
+
+
+@pytest.fixture(scope="module")
+def normal():
+    x = at.random.RandomStream(0).multivariate_normal(MEAN, COVARIANCE)
+    return density_of({}, potentials=[0 * x])
+
+
+def test_the_density_and_its_gradient_for_rows_of_points(normal):
+    points = np.random.default_rng(0).normal(size=(5, 4))
+    values, gradients = normal.value_and_gradient(points, np.ones((5, 4)))
+    np.testing.assert_allclose(values, stats.multivariate_normal(MEAN, COVARIANCE).logpdf(points))
+    np.testing.assert_allclose(gradients, np.linalg.solve(COVARIANCE, (MEAN - points).T).T)
+
+
+def test_the_density_sums_out_finite_latents_and_has_its_jacobian():
+    srng = at.random.RandomStream(0)
+    rate = srng.exponential(1.0)
+    density = density_of({srng.poisson(srng.bernoulli(0.3) * rate): 0})
+    x = np.linspace(-2, 2, 5)
+    expected = x - np.exp(x) + np.log(0.7 + 0.3 * np.exp(-np.exp(x)))
+    np.testing.assert_allclose(density.log_density(x[:, None]), expected)
+
+
+def test_bfgs_reaches_the_mode_from_every_start(normal):
+    starts = np.random.default_rng(0).normal(0, 5, (8, 4))
+    points, _, _ = bfgs(normal, starts, np.ones(4))
+    np.testing.assert_allclose(points, np.tile(MEAN, (8, 1)), atol=0.1)
+
+
+def test_each_mode_is_found_with_its_mass():
+    srng = at.random.RandomStream(0)
+    x = srng.normal(1, 3)
+    density = density_of({srng.normal(x**2, 0.1): 4.0})
+    modes, missed = AdaptiveSampler(density, Budget(0.03), np.random.default_rng(0)).find_modes([])
+    np.testing.assert_allclose([mode.point[0] for mode in modes], [2, -2], atol=0.01)
+    assert modes[0].log_mass - modes[1].log_mass == pytest.approx(8 / 18, abs=0.02) and not missed
+
+
+def test_a_mixture_states_the_density_of_its_draws_and_refits_to_weights():
+    rng, target = np.random.default_rng(0), stats.multivariate_normal(MEAN, COVARIANCE)
+    mixture = Mixture.around([Mode(np.zeros(4), 2 * np.eye(4), 0.0)], np.zeros(4), np.full(4, 5.0))
+    sizes = []
+    for _ in range(3):
+        points, log_proposal = mixture.draw(4096, 2, rng)
+        log_weights = target.logpdf(points) - log_proposal
+        sizes.append(effective_size(np, log_weights))
+        mixture = mixture.refitted(points, log_weights, grow=0)
+    assert np.exp(log_weights).mean() == pytest.approx(1, abs=0.01)
+    np.testing.assert_allclose(softmax(log_weights) @ points, MEAN, atol=0.02)
+    assert sizes[-1] > 4096 > 10 * sizes[0]
+
+
+def test_tempering_and_resampling():
+    rng = np.random.default_rng(0)
+    log_weights = rng.normal(0, 30, 1000)
+    weights = tempered(np, log_weights, 100)
+    assert effective_size(np, log_weights) < 5 and 100 <= 1 / (weights @ weights) < 500
+    counts = np.bincount(resample(weights, 5000, rng), minlength=1000)
+    assert np.abs(counts - 5000 * weights).max() < 1
+
+
+def test_a_window_grows_towards_its_mass_alone():
+    srng = at.random.RandomStream(0)
+    problem = read_problem([], {srng.normal(srng.poisson(5000.0), 1): 0.0}, None, [])
+    design = plan(problem, sg.Auto().planning)
+    windows, (site,) = Windows.around_prior(design, problem.values), design.discrete
+    first = windows.states[site]
+    assert 0 < first.start < 5000 < first.stop
+    assert not windows.hold({site: stats.poisson.pmf(first, 5000) ** 4})
+    assert windows.hold({site: stats.poisson.pmf(first, first.stop)})
+    assert windows.states[site] == range(first.start, first.stop + len(first))
