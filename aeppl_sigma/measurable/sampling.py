@@ -9,6 +9,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import evaluate
 from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, placeholder, replace
+from aeppl_sigma.backend.walks import is_rng, maker
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.auto import as_method
 from aeppl_sigma.inference.density.coordinates import Coordinates, columns_of, coordinates_of
@@ -24,7 +25,6 @@ from aeppl_sigma.measurable.structure import own_noise
 from aeppl_sigma.model.ir import Examples, Model, Site, invalid
 from aeppl_sigma.model.laws.special import or_impossible
 from aeppl_sigma.model.reader import Source
-from aeppl_sigma.model.reader.walks import is_rng, maker
 from aeppl_sigma.model.vectorize import vectorize
 from aeppl_sigma.ops import compile_graph
 

@@ -12,7 +12,7 @@ from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import TableProblem, Tables
 from aeppl_sigma.inference.problem.observed import GAP, Observed
 from aeppl_sigma.ops import cotangent
-from aeppl_sigma.ops.contract import SumLike
+from aeppl_sigma.ops.fusion.contract import SumLike
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at

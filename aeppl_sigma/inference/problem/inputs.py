@@ -6,11 +6,11 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import evaluate, leaf_value, value_of
 from aeppl_sigma.backend.gaps import has_gaps, require_no_gaps
 from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.records import suggestion
 from aeppl_sigma.model.reader import Source, as_data
 from aeppl_sigma.model.reader.data import as_floats
-from aeppl_sigma.model.reader.walks import maker
 
 import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
