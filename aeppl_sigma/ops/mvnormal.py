@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-from functools import partial
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.batched import BatchedOp
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -18,55 +16,44 @@ from aesara.graph.basic import Apply
 ASYMMETRY = 1e-4  # of a correlation: admits rounding and finite differences
 
 
+def _arrays(xp: Any) -> Arrays:
+    if xp is np:
+        return NUMPY
+    from aeppl_sigma.ops.linalg_jax import JAX
+
+    return JAX
+
+
 def _times(xp: Any, matrices: Any, vectors: Any) -> Any:
     if xp is np and matrices.size == matrices.shape[-1] ** 2:
         return vectors @ matrices.reshape(matrices.shape[-2:]).T
     return xp.einsum("...ij,...j->...i", matrices, vectors)
 
 
-def _factor(arrays: Arrays, cov: Any, identity: Any) -> tuple[Any, Any]:
+def _factor(xp: Any, cov: Any, identity: Any) -> tuple[Any, Any]:
     """Which matrices are symmetric and positive definite, and their Cholesky factors."""
-    xp = arrays.xp
     sd = xp.sqrt(abs(xp.diagonal(cov, axis1=-2, axis2=-1)))
     flipped = transposed(cov)
     symmetric = abs(cov - flipped) <= ASYMMETRY * sd[..., :, None] * sd[..., None, :]
-    return arrays.cholesky_where((cov + flipped) / 2, symmetric.all((-2, -1)), identity)
+    return _arrays(xp).cholesky_where((cov + flipped) / 2, symmetric.all((-2, -1)), identity)
 
 
-def _whiten(arrays: Arrays, residual: Any, cov: Any, mask: Any) -> tuple[Any, ...]:
+def _whiten(xp: Any, residual: Any, cov: Any, mask: Any) -> tuple[Any, ...]:
     """Where all is valid, the inverse Cholesky factors, the whitened residuals and the mask."""
-    xp, size = arrays.xp, cov.shape[-1]
+    size = cov.shape[-1]
     identity = xp.eye(size, dtype=cov.dtype)
     mask = xp.broadcast_to(mask, (*mask.shape[:-1], size))
     # A missing entry becomes an independent standard normal at zero.
     cov = xp.where(mask[..., :, None] & mask[..., None, :], cov, identity)
-    usable, root = _factor(arrays, cov, identity)
+    usable, root = _factor(xp, cov, identity)
     residual = xp.where(mask, residual, 0)
     finite = xp.isfinite(residual)
-    inverse = arrays.invert_lower(root)
+    inverse = _arrays(xp).invert_lower(root)
     white = _times(xp, inverse, xp.where(finite, residual, 0))
     return usable & finite.all(axis=-1), inverse, white, mask
 
 
-class _ArrayOp(KernelOp):
-    """An Op whose NumPy and JAX forms are one method, `compute`."""
-
-    __props__: tuple[str, ...] = ()
-
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
-        """The output, or the list of outputs, for these values of the inputs."""
-        raise NotImplementedError
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return partial(self.compute, NUMPY)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.linalg_jax import JAX
-
-        return partial(self.compute, JAX)
-
-
-class IsCovariance(BatchedOp, _ArrayOp):
+class IsCovariance(BatchedOp):
     """Whether each matrix is symmetric and positive definite, or semi-definite if `singular`."""
 
     __props__ = ("singular",)
@@ -76,9 +63,8 @@ class IsCovariance(BatchedOp, _ArrayOp):
     def __init__(self, singular: bool) -> None:
         self.singular = singular
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
+    def compute(self, xp: Any, *values: Any) -> Any:
         (cov,) = values
-        xp = arrays.xp
         if xp is np and np.array_equal(cov, cov.swapaxes(-2, -1)):
             with contextlib.suppress(np.linalg.LinAlgError):
                 return np.isfinite(np.linalg.cholesky(cov)).all(axis=(-2, -1))
@@ -86,18 +72,18 @@ class IsCovariance(BatchedOp, _ArrayOp):
         if self.singular:
             ridge = abs(cov).max(axis=(-2, -1), keepdims=True) * np.finfo(cov.dtype).eps ** 0.5
             cov = cov + identity * xp.where(ridge > 0, ridge, 1)
-        return _factor(arrays, cov, identity)[0]
+        return _factor(xp, cov, identity)[0]
 
 
-class MvNormalLogDensity(BatchedOp, _ArrayOp):
+class MvNormalLogDensity(BatchedOp):
     """log N(residual; 0, cov) of the entries where `mask` is true; ``-inf`` if `cov` is invalid."""
 
+    __props__ = ()
     core_ndims = (1, 2, 1)
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
+    def compute(self, xp: Any, *values: Any) -> Any:
         residual, cov, mask = values
-        xp = arrays.xp
-        valid, inverse, white, mask = _whiten(arrays, residual, cov, mask)
+        valid, inverse, white, mask = _whiten(xp, residual, cov, mask)
         constant = xp.log(xp.diagonal(inverse, axis1=-2, axis2=-1)).sum(axis=-1)
         constant = constant - 0.5 * math.log(2 * math.pi) * mask.sum(axis=-1)
         result = constant - 0.5 * xp.einsum("...i,...i->...", white, white)
@@ -110,8 +96,10 @@ class MvNormalLogDensity(BatchedOp, _ArrayOp):
         return [*MvNormalGradient()(*inputs, weights[0]), DisconnectedType()()]
 
 
-class MvNormalGradient(_ArrayOp):
+class MvNormalGradient(KernelOp):
     """The gradients of the weighted sum of the log densities in the residual and the covariance."""
+
+    __props__ = ()
 
     def make_node(self, residual: Any, cov: Any, mask: Any, weights: Any) -> Apply:
         return Apply(self, [residual, cov, mask, weights], [residual.type(), cov.type()])
@@ -119,10 +107,9 @@ class MvNormalGradient(_ArrayOp):
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         return list(shapes[:2])
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
+    def compute(self, xp: Any, *values: Any) -> Any:
         residual, cov, mask, weights = values
-        xp = arrays.xp
-        valid, inverse, white, mask = _whiten(arrays, residual, cov, mask)
+        valid, inverse, white, mask = _whiten(xp, residual, cov, mask)
         weights = xp.where(valid, weights, 0)[..., None]
         score = xp.where(weights != 0, _times(xp, transposed(inverse), white), 0)
         weighted = weights * score
@@ -144,7 +131,9 @@ class MvNormalGradient(_ArrayOp):
 mvnormal_log_density = MvNormalLogDensity()
 
 
-class _LikeFirstInput(_ArrayOp):
+class _LikeFirstInput(KernelOp):
+    __props__ = ()
+
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, list(inputs), [inputs[0].type()])
 
@@ -167,12 +156,12 @@ class InverseRoot(_LikeFirstInput):
 
     core_ndims = (2,)
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
-        xp, (cov,) = arrays.xp, values
+    def compute(self, xp: Any, *values: Any) -> Any:
+        (cov,) = values
         order, identity = _widest_first(xp, cov), xp.eye(cov.shape[-1], dtype=cov.dtype)
         cov = _permuted(xp, cov + transposed(cov), order) / 2
-        usable, root = arrays.cholesky_where(cov, xp.isfinite(cov).all((-2, -1)), identity)
-        inverse = xp.where(usable[..., None, None], xp.tril(arrays.invert_lower(root)), 0)
+        usable, root = _arrays(xp).cholesky_where(cov, xp.isfinite(cov).all((-2, -1)), identity)
+        inverse = xp.where(usable[..., None, None], xp.tril(_arrays(xp).invert_lower(root)), 0)
         return _permuted(xp, inverse, xp.argsort(order, -1))
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
@@ -182,8 +171,8 @@ class InverseRoot(_LikeFirstInput):
 class InverseRootGradient(_LikeFirstInput):
     """The gradient in the covariance, from the covariance, W and the gradient in W."""
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
-        xp, (cov, inverse, gradient) = arrays.xp, values
+    def compute(self, xp: Any, *values: Any) -> Any:
+        (cov, inverse, gradient) = values
         ranks = xp.argsort(_widest_first(xp, cov), -1)
         inner = xp.where(xp.isfinite(gradient), gradient, 0) @ transposed(inverse)
         inner = xp.where(ranks[..., :, None] >= ranks[..., None, :], inner, transposed(inner))
@@ -195,7 +184,7 @@ class Congruence(_LikeFirstInput):
 
     core_ndims = (2, 2)
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
+    def compute(self, xp: Any, *values: Any) -> Any:
         x, w = values
         return w @ x @ transposed(w)
 
@@ -211,8 +200,8 @@ class StopGradient(_LikeFirstInput):
 
     core_ndims = (0,)
 
-    def compute(self, arrays: Arrays, *values: Any) -> Any:
-        return arrays.stop_gradient(values[0])
+    def compute(self, xp: Any, *values: Any) -> Any:
+        return _arrays(xp).stop_gradient(values[0])
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False]]

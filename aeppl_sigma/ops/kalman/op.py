@@ -46,7 +46,7 @@ class KalmanOp(KernelOp):
         """The last axes of the outputs, from those of the inputs."""
         raise NotImplementedError
 
-    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+    def results(self, run: Run, *values: Any) -> Sequence[Any]:
         """The outputs, through any form of the kernel."""
         return run(self.goal, *values)
 
@@ -56,7 +56,7 @@ class KalmanOp(KernelOp):
 
         def function(*values: Any) -> Any:
             results = [
-                x if x.dtype == dtype else x.astype(dtype) for x in self.compute(run, *values)
+                x if x.dtype == dtype else x.astype(dtype) for x in self.results(run, *values)
             ]
             return results if len(results) > 1 else results[0]
 
@@ -103,7 +103,7 @@ class KalmanLikelihood(KalmanOp):
     def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
         return [()]
 
-    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+    def results(self, run: Run, *values: Any) -> Sequence[Any]:
         return run(self.goal, *values, values[0][..., 0])
 
     def jax_form(self, node: Apply) -> NodeFunction:
@@ -128,7 +128,7 @@ class KalmanGradient(KalmanOp):
     def make_node(self, *inputs: Any) -> Apply:
         return Apply(self, list(inputs), [x.type() for x in inputs[:_MODEL]])
 
-    def compute(self, run: Run, *values: Any) -> Sequence[Any]:
+    def results(self, run: Run, *values: Any) -> Sequence[Any]:
         return [sum_to(result, x.shape) for result, x in zip(run(self.goal, *values), values)]
 
 

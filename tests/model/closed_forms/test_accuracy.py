@@ -488,7 +488,7 @@ def test_affine_functions_without_a_density_are_refused():
     sg.infer(realized={y: [1.0, 1]}, inputs={a: 2.0})
     with pytest.raises(sg.ModelError, match="rank-deficient"):
         sg.infer(realized={y: [1.0, 1]}, inputs={a: 1.0})
-    with pytest.raises(sg.ModelError, match="closed form"):
+    with pytest.raises(sg.ModelError, match="use no closed forms"):
         sg.infer(realized={x.sum(): 1.0}, method=sg.Lattice())
     with pytest.raises(sg.ModelError, match="the poisson variable 'count' reads"):
         sg.infer(realized={x.sum(): 1.0, srng.poisson(at.exp(x[0]), name="count"): 2})
