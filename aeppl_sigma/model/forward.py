@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate
 from aeppl_sigma.backend.graphs import leaves, placeholder
@@ -18,9 +18,8 @@ from aeppl_sigma.model.vectorize import Vectorizer
 
 import numpy as np
 from aesara.graph.basic import Variable
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Tensor: TypeAlias = TensorVariable
 Arrays = Mapping[Variable, np.ndarray]
 
 _REMEMBERED = 64

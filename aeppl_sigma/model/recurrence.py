@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
@@ -18,9 +18,7 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.type import TensorType
-from aesara.tensor.var import TensorVariable
-
-Tensor: TypeAlias = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 def invariants(outputs: Sequence[Variable], varying: Iterable[Variable]) -> list[Tensor]:
@@ -30,10 +28,8 @@ def invariants(outputs: Sequence[Variable], varying: Iterable[Variable]) -> list
     return [v for v in dict.fromkeys(read) if v not in inside and not isinstance(v, Constant)]
 
 
-def recurrence_of(
-    states: Sequence[State], length: int
-) -> tuple[Recurrence, list[Tensor], list[Tensor]]:
-    """The Op that runs `states`, their initial values, and what stands for each of its operands.
+def recurrence_of(states: Sequence[State], length: int) -> tuple[Recurrence, list[Tensor]]:
+    """The Op that runs `states`, and what stands for each of its operands.
 
     A state with lags beyond 1 is carried as the window of its last values.
     """
@@ -55,11 +51,7 @@ def recurrence_of(
         at.join(0, carry[1:], update[None]) if max(state.taps) > 1 else update
         for state, carry, update in zip(states, carries, updates)
     ]
-    return (
-        Recurrence(length, carries, operands, updates),
-        [state.initial for state in states],
-        outer,
-    )
+    return Recurrence(length, carries, operands, updates), outer
 
 
 def _has_static_shapes(op: Recurrence) -> bool:

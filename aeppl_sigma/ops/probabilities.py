@@ -162,10 +162,8 @@ def _undo(variable: Variable, depth: int) -> TensorVariable | None:
     return rebuild(node, [*node.inputs[:first], *parts, *node.inputs[end:]])[0]
 
 
-def _is_constant(variable: Variable, value: float) -> bool:
-    while isinstance(maker(variable), DimShuffle):
-        variable = variable.owner.inputs[0]
-    return isinstance(variable, Constant) and bool(np.all(variable.data == value))
+def _is_constant(x: Variable, value: float) -> bool:
+    return isinstance(x := _unmoved(x), Constant) and bool(np.all(x.data == value))
 
 
 def under_guard(x: Variable) -> TensorVariable | None:

@@ -1,7 +1,7 @@
 """A deterministic recurrence over time, such as the variance of a GARCH model."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.numpy_ops import NodeFunction
@@ -14,9 +14,7 @@ import numpy as np
 from aesara.gradient import DisconnectedType, grad_undefined
 from aesara.graph.basic import Apply, Variable
 from aesara.tensor.type import TensorType
-from aesara.tensor.var import TensorVariable
-
-Tensor: TypeAlias = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 class Recurrence(KernelOp):

@@ -58,10 +58,7 @@ class AllSteps:
             new.group = tuple(added[other] for other in cyclic) if draw in cyclic else draw.group
             new.time_axis = 1 + draw.time_axis if draw.group and draw.time_axis is not None else 0
         steps = [StepDraw(d.variable, laws[d], self._paths[d.variable]) for d in cyclic]
-        known = {
-            **sequences,
-            **{d.variable: self._paths[d.variable] for d in laws if d not in cyclic},
-        }
+        known = sequences | {d.variable: self._paths[d.variable] for d in laws if d not in cyclic}
         self.chains = [Chain(length, known, states, steps)] if steps else []
 
     def over_time(self, expressions: Sequence[Tensor]) -> list[Tensor]:
@@ -116,10 +113,10 @@ class AllSteps:
 
     def _recurrence(self, states: list[State]) -> list[Tensor]:
         builder = self.builder
-        op, starts, outer = recurrence_of(states, self.length)
+        op, outer = recurrence_of(states, self.length)
         rows = [builder.core(row) for row in self._rows(outer)]
         types = [(x.dtype, (self.length, *builder.shape(x))) for x in op.carries]
-        inputs = [builder.reshape(s, builder.shape(c)) for s, c in zip(starts, op.carries)]
+        inputs = [builder.reshape(s.initial, builder.shape(c)) for s, c in zip(states, op.carries)]
         for row, x in zip(rows, outer):
             inputs.append(builder.broadcast(row, (builder.shape(row)[0], *builder.shape(x))))
         outputs = builder.node(op, inputs, types)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.backend.numpy_ops import numpy_function
-from aeppl_sigma.backend.shapes import compact, padding, squeezing, without_repeats
+from aeppl_sigma.backend.shapes import Shape, compact, padding, squeezing, without_repeats
 from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, invalid
@@ -29,7 +29,6 @@ from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
 Tensor: TypeAlias = TensorVariable
-Shape = tuple[int, ...]
 
 _WORTH_NARROWING = 1024
 
@@ -91,8 +90,11 @@ class Builder:
         """A new leaf, with a value that broadcasts to its shape."""
         variable = tensor_type(dtype, tuple(shape)).make_variable(name)
         self.kinds[variable] = kind
-        self.examples.values[variable] = np.broadcast_to(np.asarray(example, dtype), shape)
+        self.set_example(variable, example)
         return variable
+
+    def set_example(self, x: Tensor, value: Any) -> None:
+        self.examples.values[x] = np.broadcast_to(np.asarray(value, x.dtype), x.type.shape)
 
     def constant(self, value: Any) -> Tensor:
         value = np.asarray(value)
@@ -233,8 +235,9 @@ class Builder:
             return constant(np.broadcast_to(x.data, shape))
         if self.shape(x) == shape:
             return x
-        (result,) = self.node(Alloc(), [x, *map(_length, shape)], [(x.dtype, shape)])
-        self.examples.values[result] = np.broadcast_to(self.examples.value(x), shape)
+        lengths = [constant(size, "int64") for size in shape]
+        (result,) = self.node(Alloc(), [x, *lengths], [(x.dtype, shape)])
+        self.set_example(result, self.examples.value(x))
         return result
 
     def core(self, x: Tensor) -> Tensor:
@@ -255,7 +258,7 @@ class Builder:
         shape = (*shapes[0][:axis], sum(s[axis] for s in shapes), *shapes[0][axis + 1 :])
         if len(parts) == 1:
             return parts[0]
-        return self.node(Join(), [_length(axis), *parts], [(dtype, shape)])[0]
+        return self.node(Join(), [constant(axis, "int64"), *parts], [(dtype, shape)])[0]
 
     def vector(self, scalars: Sequence[Tensor], dtype: str) -> Tensor:
         parts = [self.cast(x, dtype) for x in scalars]
@@ -268,10 +271,6 @@ class Builder:
 
     def switch(self, condition: Any, then: Any, otherwise: Any) -> Tensor:
         return self.elemwise(at.switch, condition, then, otherwise)
-
-
-def _length(size: int) -> Tensor:
-    return constant(size, "int64")
 
 
 def _run(node: Apply, values: Sequence[Any]) -> Sequence[Any]:

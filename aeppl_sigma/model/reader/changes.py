@@ -61,10 +61,8 @@ class Changer:
             except NoDensity as failure:
                 yield origin, failure
             except Forks as fork:
-                labels, every = (
-                    fork.labels.ravel(),
-                    laid_out(origin, self.builder.shape(root)).ravel(),
-                )
+                labels = fork.labels.ravel()
+                every = laid_out(origin, self.builder.shape(root)).ravel()
                 order = np.argsort(labels, kind="stable")
                 pending += np.split(every[order], np.flatnonzero(np.diff(labels[order])) + 1)[::-1]
 
@@ -145,10 +143,8 @@ class Changer:
         draw, matrix = path.draw, builder.cast(matrix, float_dtype())
         if not (draw and path.positions is None and draw.data is None and draw.independent):
             return False
-        if (
-            not isinstance(draw.law, Normal)
-            or math.prod(builder.shape(draw.law.params[1])[:-1]) > 1
-        ):
+        normal = draw.law
+        if not isinstance(normal, Normal) or math.prod(builder.shape(normal.params[1])[:-1]) > 1:
             return False
         mean, scale = (at.atleast_1d(p) + at.zeros(size, p.dtype) for p in draw.law.params)
         root = scale.reshape((size, 1)) * matrix

@@ -152,9 +152,7 @@ class Draws:
         if variable is None:
             dtype = "int64" if whole else float_dtype()
             variable = builder.placeholder(shape, dtype, Kind.LATENT, example, name)
-        builder.examples.values[variable] = np.broadcast_to(
-            np.asarray(example, variable.dtype), shape
-        )
+        builder.set_example(variable, example)
         if whole:
             self.lookups.ranges.known[variable] = range_of(builder, law, template)
         number = len(self._numbered) + 1

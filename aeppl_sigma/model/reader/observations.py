@@ -6,7 +6,7 @@ from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.closed_forms.tracing import affine_operands
-from aeppl_sigma.model.indexing import READS
+from aeppl_sigma.model.indexing import READS, copied_inputs
 from aeppl_sigma.model.ir import Term
 from aeppl_sigma.model.laws import MvNormal, Noiseless, Normal
 from aeppl_sigma.model.laws.categorical import PointMass, coincide
@@ -130,9 +130,7 @@ def _normal_entries(draws: Draws, x: Tensor) -> int:
             continue
         positions, jointly = affine_operands(v.owner)
         if isinstance(maker(v), (aes.Switch, *READS)):
-            chosen_by = (
-                v.owner.inputs[:1] if isinstance(maker(v), aes.Switch) else v.owner.inputs[1:]
-            )
+            chosen_by = [u for i, u in enumerate(v.owner.inputs) if i not in copied_inputs(v)]
             positions = () if draws.read_by(*chosen_by) else positions  # that makes a mixture
         seen = 0
         for position, mask in enumerate(map(draws.read_by, v.owner.inputs)):

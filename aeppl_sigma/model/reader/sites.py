@@ -64,10 +64,7 @@ def assemble(
         template = draw.template if law is site.law else template_of(law)
         (value,) = bindings.resolve([site.value], done)
         if law is not site.law and not site.observed:
-            example = example_of(builder, law, template, draw.shape)
-            builder.examples.values[value] = np.broadcast_to(
-                np.asarray(example, value.dtype), draw.shape
-            )
+            builder.set_example(value, example_of(builder, law, template, draw.shape))
         for own in (laws := draw.checked or []):
             own = bindings.resolve_law(own, done)
             require_valid(builder, draw.name, own, template_of(own), draw.law not in laws)

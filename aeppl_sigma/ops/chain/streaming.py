@@ -129,8 +129,8 @@ class Streaming(Native):
                     local[..., -1:, :] = ahead
                 start = _logs_of(stored[..., :1, :])
                 head = self._head(block, linked, start, local, leaves)
-                edges = head[-1].shape if self.summed is None else self._edge_shape(block, results)
-                options = 0, self.cap, None, local.shape, edges if self.leaves else None
+                edges = head[-1] if self.summed is None else block.edges(results.get(2, head[-1]))
+                options = 0, self.cap, None, local.shape, edges.shape if self.leaves else None
                 _, nodes, pairs = self.kernel.backward(*head, total, stored, 0, weight, *options)
                 self._collect(block, results, nodes, pairs, leaves)
                 # All that lies ahead of a step, its unary too, is its belief over its message.
@@ -139,10 +139,6 @@ class Streaming(Native):
             if 0 in results:
                 _add(blocks[0].of_rows(results[0]), nodes[..., :1, :])
         return [results[position] for position in self.wanted]
-
-    @staticmethod
-    def _edge_shape(block: _Block, results: dict[int, Any]) -> tuple[int, ...] | None:
-        return block.edges(results[2]).shape if 2 in results else None
 
     def _collect(
         self, block: _Block, results: dict[int, Any], nodes: Any, pairs: Any, leaves: Sequence[Any]

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-Shape = tuple[int, ...]
+from aeppl_sigma.backend.shapes import Shape, broadcast_shapes
+
 Labels = tuple[int | None, ...]
 """For each axis of an array, the program's axis that it runs along, or None if its length is 1."""
 
@@ -58,16 +59,6 @@ def needed(code: Sequence[tuple[Any, ...]], roots: Iterable[int], stop: Any = ()
     return sorted(found)
 
 
-def broadcast(shapes: Iterable[Shape], ndim: int) -> Shape:
-    """The broadcast of shapes that all have `ndim` axes."""
-    result = (1,) * ndim
-    for shape in set(shapes):
-        if any(a != b and a != 1 and b != 1 for a, b in zip(result, shape)):
-            raise ValueError(f"Operands of shapes {result} and {shape} do not broadcast.")
-        result = tuple([b if a == 1 else a for a, b in zip(result, shape)])
-    return result
-
-
 def along(labels: Labels, values: Sequence[int], ndim: int, fill: int) -> Shape:
     """An array's lengths or strides, moved to the program's axes."""
     moved = [fill] * ndim
@@ -98,8 +89,8 @@ class ProgramShapes:
         self.cells = [self._span(output.frame + output.extra) for output in program.outputs]
         self.results = [self._result(*pair) for pair in zip(program.outputs, self.cells)]
 
-    def _span(self, positions: Iterable[int]) -> Shape:
-        return broadcast((self.inputs[position] for position in positions), self.program.ndim)
+    def _span(self, positions: Iterable[int]) -> Any:
+        return broadcast_shapes({(1,) * self.program.ndim, *(self.inputs[p] for p in positions)})
 
     def _result(self, output: Output, cells: Shape) -> Shape:
         if output.like is not None:
