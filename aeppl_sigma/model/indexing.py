@@ -5,8 +5,7 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, leaves
-from aeppl_sigma.backend.shapes import compact, padded, pinned, typed  # noqa: F401
-from aeppl_sigma.backend.shapes import shuffled as rearranged  # noqa: F401
+from aeppl_sigma.backend.shapes import padded, typed
 from aeppl_sigma.backend.walks import maker
 
 import aesara.scalar as aes

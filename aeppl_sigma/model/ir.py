@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
+from aeppl_sigma.backend.graphs import leaves
+from aeppl_sigma.backend.walks import dependents
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law
 
@@ -221,18 +223,12 @@ class Model:
 
     @cached_property
     def _input_checks(self) -> tuple[list[tuple[str, Check]], Evaluator]:
-        inputs = set(self.inputs)
-        unknown = {site.latent for site in self.sites}
-        for node in toposort(check.holds for _, check in self.checks):
-            if any(v in unknown or _is_symbolic(v, inputs) for v in node.inputs):
-                unknown.update(node.outputs)
+        tests = [check.holds for _, check in self.checks]
+        free = {v for v in leaves(tests) if not isinstance(v, Constant)} - set(self.inputs)
+        unknown = dependents(toposort(tests), free | {site.latent for site in self.sites})
         checks = [(name, check) for name, check in self.checks if check.holds not in unknown]
         checks = [(name, check) for name, check in checks if not check.loose]
         return checks, Evaluator(self.inputs, [check.holds for _, check in checks])
-
-
-def _is_symbolic(variable: Variable, inputs: set[Variable]) -> bool:
-    return variable.owner is None and variable not in inputs and not isinstance(variable, Constant)
 
 
 def invalid(name: str, check: Check, holds: np.ndarray) -> ModelError:

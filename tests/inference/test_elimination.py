@@ -68,9 +68,8 @@ def test_gradients(case):
 
 def test_mode(case):
     problem, result, truth = case
-    log_maximum, *states = run(problem, [result.log_maximum, *result.mode().values()])
+    states = run(problem, list(result.mode().values()))
     best = truth.log_weights.max(1)
-    assert_rows_close(log_maximum, best, ...)
     assert_rows_close(truth.log_weights[np.arange(ROWS), truth.number(states)], best, ...)
 
 
@@ -149,8 +148,8 @@ def test_filtering_leaves_out_later_factors(structure):
     problem = Problem(1, zeros=0)
     chains = [block for block, how in structure(problem).items() if how == "chain"]
     result, block = eliminate(problem.blocks, problem.tables, 1e9), chains[0]
-    found, evidence = run(problem, [result.filtered(block), result.filtered_evidence(block)])
-    whole, width = Truth(problem), block.count // block.shape[0]
+    (found,) = run(problem, [result.filtered(block)])
+    width = block.count // block.shape[0]
     for entry in range(block.count):
 
         def is_known(table, factor, entry=entry):
@@ -159,8 +158,6 @@ def test_filtering_leaves_out_later_factors(structure):
 
         truth = Truth(problem, is_known)
         assert_allclose(found[:, entry], truth.belief(block)[:, entry])
-        free = (block.shape[0] - 1 - entry // width) * sum(np.log(b.size) for b in chains)
-        assert_allclose(evidence[:, entry] + whole.log_partition, truth.log_partition - free)
 
 
 def test_log_beliefs_of_plates_do_not_underflow():

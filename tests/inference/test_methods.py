@@ -95,6 +95,16 @@ def test_links_show_closed_forms_as_parameters_and_counts_by_value():
     assert mean_of(beliefs["n"]) == pytest.approx(post[n].mean)
 
 
+def test_a_latent_may_be_named_like_a_coordinate_of_another():
+    srng = at.random.RandomStream(0)
+    vector = srng.multivariate_normal(np.zeros(2), np.eye(2), name="m")
+    scalar = srng.normal(5, 1, name="m[0]")
+    realized = {srng.normal(vector, 1): [1, 2], srng.normal(scalar, 1): 4}
+    post = sg.infer(realized=realized, method=sg.Loopy(sweeps=30), seed=0)
+    assert post.log_evidence == pytest.approx(stats.norm.logpdf([1, 2, 1], 0, 2**0.5).sum(), 0.01)
+    assert post[scalar].mean == pytest.approx(4.5, abs=0.02)
+
+
 def test_a_method_is_never_taken_for_another():
     @dataclass(frozen=True)
     class Idle(Method):

@@ -5,6 +5,7 @@ from typing import Any
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.backend.shapes import broadcast
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.density.backends import Backend
 from aeppl_sigma.inference.density.coordinates import latent_shape
@@ -13,7 +14,6 @@ from aeppl_sigma.inference.density.states import bind_states, spans_of
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Entangled, Lifted, Lifter, moves
 from aeppl_sigma.model.lifting.lifted import Axis
-from aeppl_sigma.model.vectorize import broadcast
 
 import aesara.tensor as at
 import numpy as np

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, placeholder
+from aeppl_sigma.backend.shapes import reshaped
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import Factor, GraphVariable
 from aeppl_sigma.graph.tables import Block, Slot, Table
@@ -24,7 +25,6 @@ from aeppl_sigma.inference.problem.observed import NOTHING_OBSERVED
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Lifted, Lifter, factor_tables
 from aeppl_sigma.model.lifting.lifted import Axis
-from aeppl_sigma.model.vectorize import reshaped
 from aeppl_sigma.ops import compile_graph, log_contract
 
 import aesara.tensor as at
@@ -154,11 +154,13 @@ class Layout:
         own = self.core.coordinates(site)
         if own.free not in self.columns:
             shape = own.free.type.shape
-            new = [Local.of(site, block) for block in blocks_for(site, shape, self.particles[site])]
+            blocks = self.blocks_of[site] = blocks_for(
+                self.lifter, site, shape, self.particles[site]
+            )
+            new = [Local.of(site, block) for block in blocks]
             parts = [local.lifted(self.lifter.numbering.add(local.block)) for local in new]
             self.lifter.bind(own.free, self.lifter.assemble(parts, shape))
             self.locals += new
-            self.blocks_of[site] = [local.block for local in new]
         self.lifter.bind(site.latent, self.lifter(own.value))
 
     @cached_property

@@ -51,11 +51,16 @@ class Span:
 _ANYTHING = Span(-math.inf, math.inf)
 
 
-def blocks_for(site: Site, shape: tuple[int, ...], size: int) -> list[Block]:
+def blocks_for(lifter: Lifter, site: Site, shape: tuple[int, ...], size: int) -> list[Block]:
     """A block over the site's plate for each coordinate of an event, which `shape` ends in."""
     plate = batch_shape(site)
     count = math.prod(shape[len(plate) :])
-    names = [site.name] if count == 1 else [f"{site.name}[{i}]" for i in range(count)]
+    if count == 1:
+        return [Block(site.name, plate, size)]
+    # Tables find their blocks by name, and a user may have called another latent ``x[0]``.
+    names, taken = [f"{site.name}[{i}]" for i in range(count)], {s.name for s in lifter.model.sites}
+    while taken.intersection(names):
+        names = [f"{name}'" for name in names]
     return [Block(name, plate, size) for name in names]
 
 
@@ -70,7 +75,7 @@ def bind_states(lifter: Lifter, site: Site, states: range) -> list[Block]:
         )
     values = np.arange(states.start, states.stop).reshape(1, -1, *[1] * len(plate))
     value = constant(values, site.latent.dtype)
-    blocks = blocks_for(site, shape, len(states))
+    blocks = blocks_for(lifter, site, shape, len(states))
     parts = [Lifted(value, plate, (Axis(len(states), lifter.numbering.add(b)),)) for b in blocks]
     lifter.bind(site.latent, lifter.assemble(parts, shape))
     return blocks

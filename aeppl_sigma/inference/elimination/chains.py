@@ -8,6 +8,7 @@ from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.elimination import lazy
+from aeppl_sigma.inference.elimination.alignment import Alignment, Window
 from aeppl_sigma.inference.elimination.gathers import lay_out
 from aeppl_sigma.inference.elimination.plates import states_of
 from aeppl_sigma.inference.elimination.segments import Segments
@@ -21,7 +22,6 @@ from aeppl_sigma.inference.elimination.steps import (
     Step,
     Uniforms,
 )
-from aeppl_sigma.inference.elimination.windows import Alignment, Window
 from aeppl_sigma.ops.chain import ROLES, Chain, Shape
 
 import aesara.tensor as at
@@ -183,7 +183,7 @@ class _AppliedChain(Applied):
         sizes = [1, *step.batch, 1, *(size for _, group in cells for size in group)]
         grid = step.grid(role)
         groups = [(grid, (math.prod(grid),)), *lazy.kept([sizes[axis] for axis in axes[4:]])]
-        return lazy.regroup(lazy.sum_to(x, axes), groups)
+        return lazy.regroup(lazy.summed_to(x, axes), groups)
 
     def _block_axes(self, block: Block) -> list[int]:
         step = self.step
@@ -208,19 +208,16 @@ class _AppliedChain(Applied):
             self._passes[roles, summed] = self.chain.beliefs(weights, roles, summed)
         return self._marginal(self._passes[roles, summed][roles.index(role)], role, axes)
 
-    def filtered(self, block: Block, known: Beliefs) -> tuple[TensorVariable, TensorVariable]:
+    def filtered(self, block: Block, known: Beliefs) -> TensorVariable:
         step = self.step
         log_probs, log_evidence = self._filter
         outside = self._by_sequence(lazy.log_ratio(known[step.outputs[0]], self.messages[0]))
         log_weights = at.shape_padright(outside) + log_evidence
-        outer = tuple(range(3, step.time_axis))
-        total = ops.log_contract([log_weights], outer)
+        total = ops.log_contract([log_weights], tuple(range(3, step.time_axis)))
         spread = lazy.place(total, [0, 1, 2, step.time_axis], log_weights.ndim)
         shares = at.switch(at.isinf(spread), as_float(-np.inf), log_weights - spread)
         probs = at.exp(at.shape_padright(shares) + log_probs)
-        flat = [(step.grid("unary"), (block.count,))]
-        evidence = lazy.regroup(total.dimshuffle(0, 1, 3, 2), flat)
-        return self._marginal(probs, "unary", self._block_axes(block)), evidence
+        return self._marginal(probs, "unary", self._block_axes(block))
 
     def choose(self, rows: TensorVariable, known: States, uniforms: Uniforms) -> States:
         step = self.step

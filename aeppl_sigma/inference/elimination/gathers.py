@@ -3,6 +3,7 @@
 import math
 
 from aeppl_sigma import ops
+from aeppl_sigma.backend.shapes import compact
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.model.indexing import DynamicShape, indices_of
 from aeppl_sigma.ops.gather import Take
@@ -52,22 +53,13 @@ def lay_out(
         if not leaf.broadcastable[1]:
             leaf, known = _source(leaf, 1, _DEEPEST)
             if known is not None:
-                compact = _compact((known if index is None else known[index]).reshape(grid))
-                shape, positions = compact.shape, compact.ravel()
+                distinct = compact((known if index is None else known[index]).reshape(grid))
+                shape, positions = distinct.shape, distinct.ravel()
             if positions is not None:
                 leaf = gather(leaf, positions, leaf.type.shape[1] or -1)
         return lazy.regroup(leaf, [((math.prod(shape),), shape), *lazy.kept(sizes)])
 
     return map_leaves(x, at_leaf)
-
-
-def _compact(index: np.ndarray) -> np.ndarray:
-    """`index` with length 1 along each axis where it is constant."""
-    for axis in range(index.ndim):
-        first = index.take([0], axis)
-        if (index == first).all():
-            index = first
-    return index
 
 
 def _source(x: TensorVariable, axis: int, depth: int) -> tuple[TensorVariable, np.ndarray | None]:

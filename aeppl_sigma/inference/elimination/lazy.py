@@ -6,6 +6,7 @@ from functools import reduce
 from operator import add
 
 from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.shapes import shuffled
 from aeppl_sigma.ops.leaves import map_leaves
 
 import aesara.tensor as at
@@ -37,7 +38,7 @@ def place(x: TensorVariable, axes: Sequence[int], ndim: int) -> TensorVariable:
     order = [axes.index(axis) if axis in axes else "x" for axis in range(ndim)]
     if order == list(range(x.ndim)):
         return x
-    return map_leaves(x, lambda leaf: leaf.dimshuffle(order))
+    return map_leaves(x, lambda leaf: shuffled(leaf, order))
 
 
 def regroup(x: TensorVariable, groups: Sequence[tuple[Sizes, Sizes]]) -> TensorVariable:
@@ -62,8 +63,7 @@ def _regroup_leaf(leaf: TensorVariable, groups: Sequence[tuple[Sizes, Sizes]]) -
         shaped = leaf.reshape(constant([rows or -1, *new], "int64"), ndim=1 + len(new))
         return at.specify_shape(shaped, [rows, *new])
     remaining = iter(long)
-    order = [0, *("x" if size == 1 else next(remaining) for size in new)]
-    return leaf if order == list(range(leaf.ndim)) else leaf.dimshuffle(order)
+    return shuffled(leaf, [0, *("x" if size == 1 else next(remaining) for size in new)])
 
 
 def kept(sizes: Sizes) -> list[tuple[Sizes, Sizes]]:
@@ -87,16 +87,10 @@ def pick(x: TensorVariable, indices: Sequence[TensorVariable]) -> TensorVariable
     return map_leaves(x, at_leaf)
 
 
-def sum_to(x: TensorVariable, axes: Sequence[int]) -> TensorVariable:
+def summed_to(x: TensorVariable, axes: Sequence[int]) -> TensorVariable:
     """`x` summed over all other axes, with `axes` in the order given."""
     others = [axis for axis in range(x.ndim) if axis not in axes and not x.broadcastable[axis]]
     return (x.sum(others, keepdims=True) if others else x).dimshuffle(list(axes))
-
-
-def reorder(x: TensorVariable, axes: Sequence[int]) -> TensorVariable:
-    """`x`, whose axes are a frame's `axes` in rising order, with them in the order given."""
-    order = [sorted(axes).index(axis) for axis in axes]
-    return x if order == sorted(order) else x.dimshuffle(order)
 
 
 def log_ratio(p: TensorVariable, log_q: TensorVariable) -> TensorVariable:

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterable, Sequence
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph.tables import Block
+from aeppl_sigma.inference.elimination.alignment import find_alignment
 from aeppl_sigma.inference.elimination.chains import chain_step
 from aeppl_sigma.inference.elimination.network import NetworkStep
 from aeppl_sigma.inference.elimination.plates import plate_step
 from aeppl_sigma.inference.elimination.splits import MAX_PARTS, Split, split_along
 from aeppl_sigma.inference.elimination.steps import Scope, Step
-from aeppl_sigma.inference.elimination.windows import find_alignment
 from aeppl_sigma.inference.memory import format_bytes
 from aeppl_sigma.model.lifting import Entangled
 
@@ -34,10 +34,7 @@ def plan(
 
     The blocks in `held` are left for as long as any other is a plate or a chain.
     """
-    planner = _Planner(blocks, scopes, memory)
-    if held:
-        planner.run_without(held)
-    return planner.run()
+    return _Planner(blocks, scopes, memory, held).run()
 
 
 def stored_bytes(steps: Iterable[Step]) -> float:
@@ -48,7 +45,13 @@ def stored_bytes(steps: Iterable[Step]) -> float:
 class _Planner:
     """Greedy: the cheapest plate; failing that, a chain; then a split; and last the network."""
 
-    def __init__(self, blocks: Sequence[Block], scopes: Sequence[Scope], memory: float) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        scopes: Sequence[Scope],
+        memory: float,
+        held: Collection[Block],
+    ) -> None:
         self.memory = self.room = memory
         self.steps: list[Step] = []
         # Dicts serve as sets with an order, so that one problem always gets one plan.
@@ -61,18 +64,15 @@ class _Planner:
         self.tickets = itertools.count()
         self.stale = dict.fromkeys(blocks)
         self.refused: list[Step] = []
-        self.held: Collection[Block] = ()
+        self.held = held
 
     def run(self) -> list[Step]:
         while self.touching:
-            self._take(self._plate() or self._chain() or self._other())
+            if (step := self._plate() or self._chain()) or not self.held:
+                self._take(step or self._other())
+            else:
+                self.held, self.stale = (), dict.fromkeys(self.touching)
         return self.steps
-
-    def run_without(self, held: Collection[Block]) -> None:
-        self.held = held
-        while step := self._plate() or self._chain():
-            self._take(step)
-        self.held, self.stale = (), dict.fromkeys(self.touching)
 
     def _add(self, scopes: Iterable[Scope]) -> None:
         for scope in scopes:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
+from aeppl_sigma.backend.shapes import shuffled
 from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.elimination import lazy
 from aeppl_sigma.inference.elimination.gathers import gather
@@ -98,7 +99,7 @@ class _AppliedPlate(Applied):
             outside = lazy.log_ratio(known[step.outputs[0]], self.messages[0])
             operands = [*self.operands, at.shape_padright(outside)]
             self._marginals[others] = ops.log_contract(operands, others)
-        return lazy.reorder(self._marginals[others], axes)
+        return shuffled(self._marginals[others], [sorted(axes).index(axis) for axis in axes])
 
     def log_belief(self, block: Block, known: Beliefs) -> TensorVariable:
         return self._log_marginal([0, 1, self.step.ndim - 1], known)

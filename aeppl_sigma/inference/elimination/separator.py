@@ -53,9 +53,9 @@ class Separator:
             known = self.slots[axis].entries
             if block.count == 1 or known is entries or np.array_equal(known, entries):
                 return axis
-            shared = (known >= 0) & (entries >= 0)
-            agree = np.array_equal(known[shared], entries[shared])
-            if agree and (shared.any() or len(alike) == 1):
+            both = (known >= 0) & (entries >= 0)
+            agree = np.array_equal(known[both], entries[both])
+            if agree and (both.any() or len(alike) == 1):
                 self.slots[axis] = Slot(block, np.maximum(known, entries))
                 return axis
         self.slots.append(Slot(block, entries))
@@ -64,7 +64,8 @@ class Separator:
     def flaws(self) -> list[np.ndarray]:
         """Masks of the senders that lack some slot, or that have one variable in two."""
         masks = [slot.entries < 0 for slot in self.slots if slot.block.count > 1]
-        masks += [a.entries == b.entries for a, b in self._pairs()]
+        pairs = combinations(self.slots, 2)
+        masks += [a.entries == b.entries for a, b in pairs if a.block is b.block]
         return [mask for mask in masks if mask.any()]
 
     def fill(self) -> bool:
@@ -73,9 +74,6 @@ class Separator:
             filled = np.where(slot.entries < 0, slot.entries.max(), slot.entries)
             self.slots[axis] = Slot(slot.block, filled)
         return not self.flaws()
-
-    def _pairs(self) -> list[tuple[Slot, Slot]]:
-        return [(a, b) for a, b in combinations(self.slots, 2) if a.block is b.block]
 
     def scope(self) -> Scope:
         """The scope of the message."""

@@ -43,9 +43,7 @@ def find_starts(steps: Sequence[Step]) -> list[Start]:
         return list(found)
 
     starts = []
-    for chain in steps:
-        if not isinstance(chain, ChainStep):
-            continue
+    for chain in (step for step in steps if isinstance(step, ChainStep)):
         messages = [window for window in chain.alignment.windows if window.scope in makers]
         reach = {w.scope: int(chain.alignment.locate(w.last)[1].max()) for w in messages}
         early = {scope: step for scope, step in reach.items() if step < chain.order}

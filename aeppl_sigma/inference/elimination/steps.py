@@ -111,8 +111,6 @@ class Applied(ABC):
         Each draw is of the problem that `rows` names.
         """
 
-    def filtered(
-        self, block: Block, known: Beliefs
-    ) -> tuple[TensorVariable, TensorVariable] | None:
-        """For a chain, see `Elimination.filtered` and `Elimination.filtered_evidence`."""
+    def filtered(self, block: Block, known: Beliefs) -> TensorVariable | None:
+        """For a chain, the belief that `Elimination.filtered` describes."""
         return None

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import constant, leaves, placeholder
 from aeppl_sigma.backend.numpy_ops import Narrow
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.tables import Slot
 from aeppl_sigma.inference.density.states import bind_states
 from aeppl_sigma.inference.estimates.draws import Draws
 from aeppl_sigma.inference.estimates.expectations import Expectations
-from aeppl_sigma.model.indexing import padded
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.lifting import Lifted, Lifter, tabulate

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.shapes import broadcast, compact, padding, shuffled
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph.tables import Block
-from aeppl_sigma.model.indexing import compact, rearranged
-from aeppl_sigma.model.vectorize import broadcast
 
 import aesara.tensor as at
 import numpy as np
-from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
 
 FREE = -1
@@ -92,34 +90,24 @@ class Lifted:
         lead = self.lead
         own = [axis if isinstance(axis, str) else axis + lead for axis in order]
         return Lifted(
-            shuffle(self.value, [*range(lead), *own]),
+            shuffled(self.value, [*range(lead), *own]),
             tuple(1 if isinstance(axis, str) else self.shape[axis] for axis in order),
-            tuple(Axis(axis.size, rearranged(axis.ids, order)) for axis in self.axes),
+            tuple(Axis(axis.size, shuffled(axis.ids, order)) for axis in self.axes),
         )
 
     def with_ndim(self, ndim: int) -> "Lifted":
-        """With axes of length 1 in front of the tensor's own."""
-        own = len(self.shape)
-        return self.shuffled([*["x"] * (ndim - own), *range(own)])
+        """The tensor with axes of length 1 in front of its own, up to `ndim` of those."""
+        return self.shuffled(padding(len(self.shape), ndim - len(self.shape)))
 
     def dense(self, along: Sequence[int]) -> "Lifted":
-        """With `value` spelled out along some of the tensor's own axes."""
+        """The tensor with its `value` broadcast in full `along` some of its own axes."""
         own = [size if axis in along else 1 for axis, size in enumerate(self.shape)]
         return replace(self, value=broadcast(self.value, [*[1] * self.lead, *own]))
 
     def only_where(self, used: np.ndarray) -> "Lifted":
-        """For a caller that discards every element where `used` is false."""
+        """The tensor with no latent entry behind the elements where `used` is false."""
         axes = (Axis(axis.size, compact(np.where(used, axis.ids, FREE))) for axis in self.axes)
         return replace(self, axes=tuple(axes))
-
-
-def shuffle(value: TensorVariable, order: Sequence[int | str]) -> TensorVariable:
-    """``dimshuffle``, without a node for a constant or for no change."""
-    if list(order) == list(range(value.ndim)):
-        return value
-    if isinstance(value, Constant):
-        return constant(rearranged(value.data, order))
-    return value.dimshuffle(list(order))
 
 
 def _merged(a: np.ndarray, b: np.ndarray) -> np.ndarray | None:
@@ -156,7 +144,7 @@ def unify(groups: Sequence[Sequence[Axis]]) -> tuple[list[Axis], list[list[int]]
 def aligned(x: Lifted, places: Sequence[int], count: int) -> TensorVariable:
     """`x.value` with its lattice axes at `places` among `count`."""
     lattice = [1 + places.index(place) if place in places else "x" for place in range(count)]
-    return shuffle(x.value, [0, *lattice, *range(x.lead, x.value.ndim)])
+    return shuffled(x.value, [0, *lattice, *range(x.lead, x.value.ndim)])
 
 
 def together(parts: Sequence[Lifted], shape: tuple[int, ...]) -> list[Lifted]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.graphs import constant, leaves
+from aeppl_sigma.backend.shapes import broadcast, common_size, padded, padding, pinned, shuffled
 from aeppl_sigma.model import indexing, vectorize
-from aeppl_sigma.model.indexing import padded, pinned
 from aeppl_sigma.model.ir import Model
 from aeppl_sigma.model.lifting import moves
 from aeppl_sigma.model.lifting.lifted import (
@@ -19,7 +19,6 @@ from aeppl_sigma.model.lifting.lifted import (
     Numbering,
     aligned,
     separate,
-    shuffle,
     unify,
 )
 from aeppl_sigma.model.vectorize import register
@@ -66,7 +65,7 @@ class Lifter:
         ndim = len(parts[0].shape)
         if ndim == len(shape):
             return parts[0]
-        columns = [part.shuffled([*range(ndim), "x"]) for part in parts]
+        columns = [part.shuffled(padding(ndim, 0, 1)) for part in parts]
         joined = moves.join(columns, ndim, parts[0].value.dtype)
         return self.limits.stored(joined if joined.shape == shape else moves.reshape(joined, shape))
 
@@ -81,7 +80,7 @@ class Lifter:
         if variable in self._lifted:
             return self._lifted[variable]
         shape, tensor = self._shape(variable), at.as_tensor_variable(variable)
-        return Lifted(shuffle(pinned(tensor, shape), ["x", *range(len(shape))]), shape)
+        return Lifted(shuffled(pinned(tensor, shape), padding(len(shape), 1)), shape)
 
     def _shape(self, variable: Variable) -> tuple[int, ...]:
         return self.model.examples.shape(variable)
@@ -98,10 +97,10 @@ class Lifter:
         self.limits.check(axes, max(len(part.shape) for part in parts))
         sizes = [axis.size for axis in axes]
         values = [aligned(part, own, len(axes)) for part, own in zip(parts, places)]
-        rows = vectorize.common_size(values)
+        rows = common_size(values)
         if axes:
             for position, part in enumerate(parts):
-                full = vectorize.broadcast(values[position], (rows, *sizes, *part.shape))
+                full = broadcast(values[position], (rows, *sizes, *part.shape))
                 self.limits.stored(Lifted(full, part.shape, tuple(axes)))
                 values[position] = pinned(full.reshape((-1, *part.shape)), (None, *part.shape))
         inputs = [values.pop(0) if flag else v for v, flag in zip(node.inputs, flags)]
@@ -220,7 +219,7 @@ class Lifter:
                     index = self.concrete(index)
             left = ndim - right - index.ndim
             if isinstance(index, Variable):
-                indices.append(lifted.shuffled([*["x"] * left, *range(index.ndim), *["x"] * right]))
+                indices.append(lifted.shuffled(padding(index.ndim, left, right)))
             else:
                 indices.append(padded(index, left, right))
         return [moves.gather(x, indices, self._shape(node.outputs[0]), self.limits)]
@@ -259,16 +258,16 @@ class Lifter:
         a, b = (self._get(variable) for variable in node.inputs)
         if not a.axes and not b.axes:
             return self._mixing(node)
-        shared, trailing = len(a.shape) - 1, len(b.shape) - 1
-        a = a.shuffled([*range(shared + 1), *["x"] * trailing])
+        inner, trailing = len(a.shape) - 1, len(b.shape) - 1
+        a = a.shuffled(padding(inner + 1, 0, trailing))
         b = b.with_ndim(len(a.shape))
         # A design matrix of mostly zeros reads only a few entries for each of its rows.
         if isinstance(a.value, Constant) and not a.axes:
             b = b.only_where(a.value.data[0] != 0)
         if isinstance(b.value, Constant) and not b.axes:
             a = a.only_where(b.value.data[0] != 0)
-        x = self._whole(self._elementwise(at.mul, [a, b])[0], [shared])
-        return [_reduced(x, [shared], x.value.sum(x.lead + shared).astype(node.outputs[0].dtype))]
+        x = self._whole(self._elementwise(at.mul, [a, b])[0], [inner])
+        return [_reduced(x, [inner], x.value.sum(x.lead + inner).astype(node.outputs[0].dtype))]
 
 
 def _reduced(x: Lifted, along: Sequence[int], value: Any) -> Lifted:

@@ -7,19 +7,18 @@ from typing import Any
 
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import constant
-from aeppl_sigma.model import indexing
-from aeppl_sigma.model.indexing import compact
-from aeppl_sigma.model.lifting.lifted import (
-    FREE,
-    Axis,
-    Lifted,
-    Limits,
-    aligned,
-    separate,
-    shuffle,
-    unify,
+from aeppl_sigma.backend.shapes import (
+    broadcast,
+    common_size,
+    compact,
+    padded,
+    pinned,
+    reshaped,
+    shuffled,
+    typed,
 )
-from aeppl_sigma.model.vectorize import broadcast, common_size, reshaped
+from aeppl_sigma.model import indexing
+from aeppl_sigma.model.lifting.lifted import FREE, Axis, Lifted, Limits, aligned, separate, unify
 
 import numpy as np
 from aesara.graph.basic import Constant
@@ -40,7 +39,7 @@ def take(value: TensorVariable, index: np.ndarray, axis: int) -> TensorVariable:
     chosen = slice(int(index[0]), int(index[-1]) + 1, int(steps[:1].sum()) or 1) if even else index
     result = ops.take(value, chosen, axis)
     ones = [len(index) if a == axis else n for a, n in enumerate(value.type.shape)]
-    return indexing.pinned(result, ones)
+    return pinned(result, ones)
 
 
 def gather(
@@ -82,11 +81,11 @@ def _index_value(value: TensorVariable, homes: list[int], own: list[Any], ndim: 
         if len(dict(sources)) == len({axis for _, axis in sources}) == len(sources):
             for axis, index in enumerate(own, lead):
                 value = take(value, index.ravel(), axis)
-            return shuffle(value, [dict(sources).get(home, "x") for home in range(ndim)])
+            return shuffled(value, [dict(sources).get(home, "x") for home in range(ndim)])
     kept = []
     for axis, home in enumerate(homes):
         positions = indexing.positions_along(value, axis, 1 + axis).flatten()
-        kept.append(indexing.padded(positions, home, ndim - home - 1))
+        kept.append(padded(positions, home, ndim - home - 1))
     if isinstance(value, Constant) and all(isinstance(index, np.ndarray) for index in own):
         return constant(value.data[(*kept, *own)])
     return indexing.index_with(value, [*kept, *own])
@@ -99,13 +98,10 @@ def reshape(x: Lifted, shape: tuple[int, ...]) -> Lifted:
         for axis in x.axes
     )
     if all(size == 1 for size in x.value.type.shape[x.lead :]):
-        return Lifted(shuffle(x.value, [*range(x.lead), *["x"] * len(shape)]), shape, axes)
+        return Lifted(shuffled(x.value, [*range(x.lead), *["x"] * len(shape)]), shape, axes)
     value = x.dense(range(len(x.shape))).value
-    return Lifted(reshaped(value, (None, *_lattice_shape(x), *shape)), shape, axes)
-
-
-def _lattice_shape(x: Lifted) -> list[int]:
-    return [1 if n == 1 else axis.size for axis, n in zip(x.axes, x.value.type.shape[1:])]
+    lattice = [1 if n == 1 else axis.size for axis, n in zip(x.axes, x.value.type.shape[1:])]
+    return Lifted(reshaped(value, (None, *lattice, *shape)), shape, axes)
 
 
 def as_states(known: np.ndarray, like: Lifted) -> Lifted | None:
@@ -146,12 +142,10 @@ def join(parts: Sequence[Lifted], axis: int, dtype: str) -> Lifted:
     if all(is_shared_table(p) and np.array_equal(p.value.data, first.data) for p in parts):
         return Lifted(constant(first.data, dtype), tuple(shape), tuple(axes))
     values = [aligned(part, own, len(sizes)) for part, own in zip(parts, places)]
-    target = [
-        common_size(values, position)
-        for position in range(first.ndim - parts[0].lead + 1 + len(sizes))
-    ]
-    for position, size in enumerate([*sizes, *shape], 1):
-        target[position] = size if any(v.type.shape[position] != 1 for v in values) else 1
+    target = [common_size(values), *sizes, *shape]
+    for position in range(1, len(target)):
+        if all(value.type.shape[position] == 1 for value in values):
+            target[position] = 1
     joined = 1 + len(sizes) + axis
     values = [
         broadcast(value, [*target[:joined], part.shape[axis], *target[joined + 1 :]])
@@ -159,7 +153,7 @@ def join(parts: Sequence[Lifted], axis: int, dtype: str) -> Lifted:
     ]
     target[joined] = shape[axis]
     inputs = [constant(joined), *(value.astype(dtype) for value in values)]
-    return Lifted(indexing.typed(Join(), inputs, target, dtype), tuple(shape), tuple(axes))
+    return Lifted(typed(Join(), inputs, target, dtype), tuple(shape), tuple(axes))
 
 
 def _share_axes(parts: Sequence[Lifted]) -> tuple[list[int], list[list[int]]]:

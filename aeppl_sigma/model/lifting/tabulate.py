@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from aeppl_sigma import ops
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import broadcast, padded, pinned, reshaped, shuffled
 from aeppl_sigma.graph.tables import Slot, Table
 from aeppl_sigma.model import indexing
-from aeppl_sigma.model.lifting.lifted import FREE, Axis, Lifted, Numbering, shuffle
+from aeppl_sigma.model.lifting.lifted import FREE, Axis, Lifted, Numbering
 from aeppl_sigma.model.lifting.moves import take
-from aeppl_sigma.model.vectorize import broadcast, reshaped
 
 import numpy as np
 from aesara.tensor.elemwise import DimShuffle, Elemwise
@@ -29,8 +29,8 @@ def factor_tables(term: Lifted, numbering: Numbering) -> list[Table]:
     if summed := [lead + a for a in alike if static[lead + a] != 1]:
         value = ops.log_contract([value], (), plate_axes=tuple(summed))
         kept = iter(range(value.ndim))
-        value = shuffle(value, ["x" if a in summed else next(kept) for a in range(lead + ndim)])
-        value = indexing.pinned(value, static)
+        value = shuffled(value, ["x" if a in summed else next(kept) for a in range(lead + ndim)])
+        value = pinned(value, static)
     if (copies := math.prod(term.shape[a] for a in alike if static[lead + a] == 1)) != 1:
         value = value * as_float(copies)
     shape = tuple(1 if a in alike else size for a, size in enumerate(term.shape))
@@ -103,9 +103,9 @@ def _own_axes(
         for position, kind in enumerate(kinds):
             home = 2 + (kind - n_blocks if kind >= n_blocks else position)
             size = 1 if value.type.shape[2 + position] == 1 else axes[position].size
-            index.append(indexing.padded(np.arange(size), home, value.ndim - home - 1))
+            index.append(padded(np.arange(size), home, value.ndim - home - 1))
         value = indexing.index_with(value, index)
-    return shuffle(value, [0, 1, *(2 + p for p, kind in enumerate(kinds) if 0 <= kind < n_blocks)])
+    return shuffled(value, [0, 1, *(2 + p for p, kind in enumerate(kinds) if 0 <= kind < n_blocks)])
 
 
 def _flat(x: Lifted) -> TensorVariable:
@@ -113,7 +113,7 @@ def _flat(x: Lifted) -> TensorVariable:
     lattice = list(range(1, x.lead))
     long = [x.lead + axis for axis, size in enumerate(x.shape) if size != 1]
     if len(long) < 2:
-        return shuffle(x.value, [0, long[0] if long else "x", *lattice])
+        return shuffled(x.value, [0, long[0] if long else "x", *lattice])
     sizes = [x.shape[axis - x.lead] for axis in long]
     done: dict[tuple[TensorVariable, tuple], TensorVariable] = {}
 
@@ -125,7 +125,7 @@ def _flat(x: Lifted) -> TensorVariable:
         own, rest = varies[1 : 1 + len(long)], varies[1 + len(long) :]
         op = value.owner.op if value.owner and depth < _LAZY_DEPTH else None
         if not any(own):
-            result = shuffle(value, [order[0], "x", *order[1 + len(long) :]])
+            result = shuffled(value, [order[0], "x", *order[1 + len(long) :]])
         elif isinstance(op, DimShuffle):
             inner = tuple(axis if axis == "x" else op.new_order[axis] for axis in order)
             result = flat(value.owner.inputs[0], inner, depth + 1)
@@ -133,7 +133,7 @@ def _flat(x: Lifted) -> TensorVariable:
             inputs = [flat(parent, order, depth + 1) for parent in value.owner.inputs]
             result = op.make_node(*inputs).outputs[value.index]
         else:
-            full = broadcast(shuffle(value, order), [1, *sizes, *[1] * len(rest)])
+            full = broadcast(shuffled(value, order), [1, *sizes, *[1] * len(rest)])
             ends = [axis.size if flag else 1 for axis, flag in zip(x.axes, rest)]
             result = reshaped(full, (None, math.prod(sizes), *ends))
         return done.setdefault((value, order), result)

@@ -10,7 +10,7 @@ from aeppl_sigma.inference.elimination.lookups import plain
 from aeppl_sigma.inference.elimination.planner import plan, stored_bytes
 from aeppl_sigma.inference.elimination.segments import Segments
 from aeppl_sigma.inference.elimination.splits import Split
-from aeppl_sigma.inference.elimination.starts import Start, find_starts
+from aeppl_sigma.inference.elimination.starts import find_starts
 from aeppl_sigma.inference.elimination.steps import Applied, Scope, Step, Uniforms
 
 import aesara.tensor as at
@@ -83,7 +83,6 @@ class Elimination:
         held: Collection[Block] = (),
     ) -> None:
         self._blocks, self._memory, self._held = blocks, memory, held
-        self._filters: dict[Block, tuple[TensorVariable, TensorVariable] | None] = {}
         self._scopes = {table: _scope_of(table) for table in tables if table.count}
         uncertain = [block for block in blocks if block.count and block.size > 1]
         self._steps = plan(uncertain, list(self._scopes.values()), memory, held)
@@ -124,10 +123,6 @@ class Elimination:
     def _sums(self) -> tuple[dict[Step, Applied], TensorVariable]:
         return self._forward("sum")
 
-    @cached_property
-    def _maxima(self) -> tuple[dict[Step, Applied], TensorVariable]:
-        return self._forward("max")
-
     def _applied(self, item: Block | Scope) -> Applied:
         """The step that takes `item`, once the beliefs that it needs are in `_beliefs`."""
         stack = list(self._taker[item].results)
@@ -153,11 +148,6 @@ class Elimination:
         """The log of the sum, ``(rows,)``: differentiable, and -inf for an impossible row."""
         return self._sums[1]
 
-    @property
-    def log_maximum(self) -> TensorVariable:
-        """The log of the largest term, ``(rows,)``."""
-        return self._maxima[1]
-
     def belief(self, block: Block) -> TensorVariable:
         """Each entry's probabilities, ``(rows, count, size)``; finite even in impossible rows."""
         if block not in self._taker:
@@ -179,45 +169,25 @@ class Elimination:
         groups = [(new, old) for old, new in _groups_of(table)]
         return lazy.expand(lazy.regroup(self._belief(self._scopes[table]), groups), shape)
 
-    @cached_property
-    def _starts(self) -> list[Start]:
-        return find_starts(self._steps)
-
-    def _filtered(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
-        if block not in self._filters:
-            self._filters[block] = self._filter(block)
-        return self._filters[block]
-
-    def _filter(self, block: Block) -> tuple[TensorVariable, TensorVariable] | None:
-        for start in self._starts:
-            if block in start.blocks:
-                tables = [t for t, scope in self._scopes.items() if scope not in start.later]
-                prior = Elimination(self._blocks, tables, self._memory)
-                shift = lazy.log_ratio(as_float(1), self.log_partition) + prior.log_partition
-                belief, evidence = prior._filtered(block) or (prior.belief(block), as_float(0))
-                return belief, shift[:, None] + evidence
-            if block in start.chain.blocks and start.blurs and not self._held:
-                tables = list(self._scopes)
-                return Elimination(self._blocks, tables, self._memory, start.blocks)._filtered(
-                    block
-                )
-        return self._applied(block).filtered(block, self._beliefs) if block in self._taker else None
-
     def filtered(self, block: Block) -> TensorVariable | None:
-        """As `belief`, but without the chain's factors that reach past each entry's step.
+        """A chain's `belief` without the factors that reach past each entry's step.
 
         None if `block` is neither a chain nor the start of one.
         """
-        found = self._filtered(block)
-        return None if found is None else lazy.expand(found[0], [block.count, block.size])
-
-    def filtered_evidence(self, block: Block) -> TensorVariable | None:
-        """What leaving out those factors adds to `log_partition`, ``(rows, count)``.
-
-        It reweights the rows for each entry of `filtered`. None where that is.
-        """
-        found = self._filtered(block)
-        return None if found is None else lazy.expand(found[1], [block.count])
+        blocks, scopes, memory = self._blocks, self._scopes, self._memory
+        for start in find_starts(self._steps):
+            if block in start.blocks:
+                prior = eliminate(
+                    blocks, [t for t in scopes if scopes[t] not in start.later], memory
+                )
+                found = prior.filtered(block)
+                return prior.belief(block) if found is None else found
+            if block in start.chain.blocks and start.blurs and not self._held:
+                return Elimination(blocks, list(scopes), memory, start.blocks).filtered(block)
+        found = (
+            self._applied(block).filtered(block, self._beliefs) if block in self._taker else None
+        )
+        return None if found is None else lazy.expand(found, [block.count, block.size])
 
     def draw(self, rows: TensorVariable, uniforms: TensorVariable) -> dict[Block, TensorVariable]:
         """Joint draws: for each block, states of shape ``(n, count)``.
@@ -233,7 +203,7 @@ class Elimination:
 
     def mode(self) -> dict[Block, TensorVariable]:
         """The states of the largest term: for each block, ``(rows, count)``."""
-        applied, total = self._maxima
+        applied, total = self._forward("max")
         rows = constant([0]) if total.broadcastable[0] else at.arange(total.shape[0])
         return self._choose(applied, rows, None)
 
