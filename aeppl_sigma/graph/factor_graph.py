@@ -148,7 +148,7 @@ class FactorGraph:
         names = factor.scope
         if child is not None and child not in names:
             raise ModelError(f"The child {child!r} of factor {name!r} is not in its scope {names}.")
-        parts = [factor] if len(set(names)) == len(names) else validation.without_repeats(factor)
+        parts = [factor] if len(set(names)) == len(names) else validation.with_diagonals(factor)
         if node is not None:
             self._nodes.of_factor(factor)
         self.factors += parts

@@ -48,8 +48,7 @@ class PlateNode(VariableNode):
         """
         weights = at.atleast_2d(as_tensor(log_weight, "the log weights"))
         record = self.record
-        states = np.arange(self.size) + getattr(record.states, "start", 0)
-        particles = states if record.particles is None else record.particles
+        particles = np.arange(self.size) if record.particles is None else record.particles
         particles = particles.reshape(-1, self.size, self._event)
         uniform = np.full(self.size, -math.log(self.size))
         densities = uniform if record.log_densities is None else record.log_densities

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.shapes import padded
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph.tables import Block, Slot, Table
 
@@ -113,6 +114,12 @@ class Factor:
         """The number of states in each slot."""
         return tuple(slot.block.size for slot in self.slots)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `log_values`."""
+        values = self.require_values()
+        return values.shape if isinstance(values, np.ndarray) else values.type.shape
+
     def require_values(self) -> np.ndarray | TensorVariable:
         """`log_values`, or a `ModelError` for a node that has only a rule for its messages."""
         if self.log_values is None:
@@ -124,7 +131,4 @@ class Factor:
 
     def table(self) -> Table:
         """The factors as the engine sees them, with one row."""
-        values = self.require_values()
-        if isinstance(values, np.ndarray):
-            return Table(self.slots, self.count, as_float(values[None]))
-        return Table(self.slots, self.count, as_float(values).dimshuffle("x", *range(values.ndim)))
+        return Table(self.slots, self.count, as_float(padded(self.require_values(), 1)))

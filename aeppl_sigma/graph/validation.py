@@ -243,7 +243,7 @@ def _checked_tensor(
     return at.specify_shape(tensor.reshape(flat), flat)
 
 
-def without_repeats(factor: Factor) -> list[Factor]:
+def with_diagonals(factor: Factor) -> list[Factor]:
     """`factor`, split so that members with one variable entry in two slots take the diagonal."""
     parts = [factor]
     for second, first in itertools.combinations(reversed(range(len(factor.slots))), 2):
@@ -271,7 +271,7 @@ def _split(factor: Factor, first: int, second: int) -> list[Factor]:
         repeated,
         name=f"diagonal of {factor.name}",
         slots=repeated.slots[:second] + repeated.slots[second + 1 :],
-        log_values=_diagonal(repeated.log_values, first + 1, second + 1),
+        log_values=_diagonal(repeated, first + 1, second + 1),
         child=None,
     )
     if same.all():
@@ -283,13 +283,9 @@ def _with_shape(values: Any, shape: Sequence[int]) -> Any:
     return _frozen(values) if isinstance(values, np.ndarray) else at.specify_shape(values, shape)
 
 
-def _shape_of(values: Any) -> list[int]:
-    return list(values.shape if isinstance(values, np.ndarray) else values.type.shape)
-
-
 def _members(factor: Factor, chosen: np.ndarray) -> Factor:
     values: Any = factor.log_values
-    count, *sizes = _shape_of(values)
+    count, *sizes = factor.shape
     if count != 1:
         index = chosen if isinstance(values, np.ndarray) else constant(chosen)
         values = _with_shape(values[index], [len(chosen), *sizes])
@@ -297,9 +293,9 @@ def _members(factor: Factor, chosen: np.ndarray) -> Factor:
     return dataclasses.replace(factor, slots=slots, count=len(chosen), log_values=values)
 
 
-def _diagonal(values: Any, first: int, second: int) -> Any:
-    """`values` where two axes have the same index, which takes the place of the first."""
-    shape = _shape_of(values)
+def _diagonal(factor: Factor, first: int, second: int) -> Any:
+    """The log values where two axes have the same index, which takes the place of the first."""
+    values, shape = factor.require_values(), list(factor.shape)
     front = [first, second, *(axis for axis in range(len(shape)) if axis not in (first, second))]
     picked = values.transpose(front)[np.arange(shape[first]), np.arange(shape[second])]
     back = [*range(1, first + 1), 0, *range(first + 1, picked.ndim)]

@@ -10,6 +10,7 @@ from aeppl_sigma.inference.posterior import Posterior
 from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem
 from aeppl_sigma.inference.problem.front_ends import read_problem
 from aeppl_sigma.inference.results.result import Result
+from aeppl_sigma.inference.results.tables import TableResult
 from aeppl_sigma.inference.validity import check_after, check_before
 from aeppl_sigma.ops import check_device
 
@@ -63,11 +64,19 @@ def infer(
     method = as_method(method)
     check_device(device)
     problem = read_problem(model, realized, inputs, potentials)
-    return solve(problem, method, Options(seed, device, progress))
+    result = solve(problem, method, Options(seed, device, progress))
+    if result.failure:
+        raise NotConverged(result.failure, Posterior(result))
+    return Posterior(result)
 
 
-def solve(problem: Problem, method: Method, options: Options) -> Posterior:
-    """The posterior that `method` finds, once the problem and the result have passed the checks."""
+def solve(problem: Problem, method: Method, options: Options) -> Result:
+    """The result of `method`, with the checks before and after it."""
+    if isinstance(problem, TableProblem):
+        result = method.solve(problem, options)
+        if isinstance(result, TableResult):
+            result.require_possible()
+        return result
 
     def checked(problem: ModelProblem) -> Result:
         check_before(problem, method.planning)
@@ -75,9 +84,4 @@ def solve(problem: Problem, method: Method, options: Options) -> Posterior:
         check_after(result)
         return result
 
-    # A table cannot be invalid for some states only: its values were checked as they were read.
-    is_plain = isinstance(problem, TableProblem)
-    result = method.solve(problem, options) if is_plain else problem.attempt(checked)
-    if result.failure:
-        raise NotConverged(result.failure, Posterior(result))
-    return Posterior(result)
+    return problem.attempt(checked)

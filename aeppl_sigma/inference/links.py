@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.graph import Factor, FactorNode, VariableNode
+from aeppl_sigma.graph import Factor, FactorNode, GraphVariable, VariableNode
 from aeppl_sigma.graph.links import Nodes
 from aeppl_sigma.graph.nodes import ports_of
 from aeppl_sigma.inference.exact.result import solve_tables
@@ -14,8 +14,9 @@ from aeppl_sigma.inference.loopy.beliefs import propagate, propagation_for
 from aeppl_sigma.inference.loopy.propagation import Settings
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import TableProblem
-from aeppl_sigma.inference.problem.observed import GAP
+from aeppl_sigma.inference.problem.observed import GAP, state_values
 from aeppl_sigma.inference.results.result import Result
+from aeppl_sigma.inference.results.tables import TableResult
 from aeppl_sigma.messages import LinkData, Message
 from aeppl_sigma.ops.loopy import without_own
 
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 Sent = Mapping[Factor, Sequence[np.ndarray]]
 """For each factor, the ``(count, size)`` log weights that it sends to each of its slots."""
 
-_SWEEPS_WITH_LOOPS = 20
+_SWEEPS, _MOST_CELLS = 20, 1e8
+"""The sweeps behind exact messages. A tree gets as many as it is deep, up to so much work."""
 
 
 def links_of(result: Result) -> "nx.DiGraph":
@@ -38,15 +40,14 @@ def links_of(result: Result) -> "nx.DiGraph":
     if (problem := result.tables()) is not None:
         if problem.observed.rows:
             raise ModelError("Each row of evidence has its own messages. Infer on one row alone.")
-        sent = result.table_messages()
-        graph = _table_links(problem, _exact_messages(problem) if sent is None else sent)
+        graph = _table_links(problem, result.table_messages() or _messages_of(result, problem))
         for *_, link in graph.edges(data="data"):
             link.new = not result.converged
     known = {node.name for node in graph if isinstance(node, VariableNode)}
     proposals = {VariableNode(name): message for name, message in result.proposals().items()}
     nodes = {node.name: node for node in proposals}
     for step in result.plan.steps:
-        if names := [name for name in step.variables if not {name, f"{name}[0]"} & known]:
+        if names := [name for name in step.variables if name not in known]:
             factor = FactorNode(step.how)
             for name in names:
                 node = nodes.get(name) or VariableNode(name)
@@ -72,7 +73,8 @@ def _link(
 def _table_links(problem: TableProblem, sent: Sent) -> "nx.DiGraph":
     """New nodes, apart from the user's. The evidence on a variable is one more factor."""
     sent = {_detached(problem, factor): own for factor, own in sent.items()} | _evidence(problem)
-    nodes, totals = Nodes(problem.tables.variables), _totals(problem, sent)
+    nodes = Nodes({name: _with_values(v) for name, v in problem.tables.variables.items()})
+    totals = _totals(problem, sent)
     for factor, outgoing in sent.items():
         node = nodes.of_factor(factor)
         with np.errstate(invalid="ignore"):
@@ -87,6 +89,13 @@ def _table_links(problem: TableProblem, sent: Sent) -> "nx.DiGraph":
                 joined = np.concatenate([by_neighbour[neighbour] for neighbour in ports.neighbours])
                 link.write(ports.neighbours[0].message(joined, ports.entries), check_diff=False)
     return nodes.to_networkx(sent)
+
+
+def _with_values(variable: GraphVariable) -> GraphVariable:
+    """`variable`, with its states as particles if they are numbers other than their indices."""
+    values = state_values(variable.states)
+    is_index = np.array_equal(values, np.arange(variable.size))
+    return variable if is_index else replace(variable, particles=values)
 
 
 def _detached(problem: TableProblem, factor: Factor) -> Factor:
@@ -118,25 +127,29 @@ def _totals(problem: TableProblem, sent: Sent) -> dict[str, np.ndarray]:
     return totals
 
 
-def _exact_messages(problem: TableProblem) -> Sent:
-    """Messages whose product at each variable is its exact marginal.
+def _messages_of(result: Result, problem: TableProblem) -> Sent:
+    """Messages whose product at each variable is its marginal, if the engine passed none.
 
-    On a tree they are those of sum-product. With loops, elimination works on clusters and not on
-    links, so the links of each variable share out what it adds to their loopy messages.
+    For an exact sum on a tree they are those of sum-product. Elsewhere the links of each variable
+    share out what the engine adds to their loopy messages. So they do on a long chain, where
+    sweeps alone would take quadratic time.
     """
-    propagation = propagation_for(problem.tables, Settings(), "cpu")
-    (observed,) = propagation.packing.observed_rows(problem.observed)
-    if propagation.tree_depth(observed) is not None:
-        return propagate(problem, Settings(), Options()).messages()
-    sent = propagate(problem, Settings(sweeps=_SWEEPS_WITH_LOOPS), Options()).messages()
-    totals, exact = _totals(problem, sent), solve_tables(problem, None, Options())
+    solved = result if isinstance(result, TableResult) else solve_tables(problem, None, Options())
+    packing = propagation_for(problem.tables, Settings(), "cpu").packing
+    depth = packing.tree_depth(*packing.observed_rows(problem.observed))
+    if solved.is_exact_sum and depth and depth * packing.cells <= _MOST_CELLS:
+        return propagate(problem, Settings(), Options()).table_messages()
+    settings = Settings(0.0 if depth else 0.5, sweeps=_SWEEPS)
+    sent = propagate(problem, settings, Options()).table_messages()
+    totals = _totals(problem, sent)
     wide = {f: [np.ones_like(x) for x in own] for f, own in sent.items() if len(f.slots) > 1}
-    shares = {}
-    for name, degree in _totals(problem, wide).items():
+    shares, degrees = {}, _totals(problem, wide)
+    for block in problem.tables.blocks:
         with np.errstate(divide="ignore", invalid="ignore"):
-            wanted = np.log(exact.belief(problem.tables.variables[name])[0])
-            shares[name] = np.where(wanted > -np.inf, (wanted - totals[name]) / degree, -np.inf)
+            wanted = np.log(solved.belief(block)[0])
+            gap = (wanted - totals[block.name]) / degrees[block.name]
+        shares[block] = np.where(wanted > -np.inf, gap, -np.inf)
     return dict(sent) | {
-        factor: [x + shares[s.block.name][s.entries] for s, x in zip(factor.slots, sent[factor])]
+        factor: [x + shares[s.block][s.entries] for s, x in zip(factor.slots, sent[factor])]
         for factor in wide
     }

@@ -62,7 +62,7 @@ class Method(ABC):
 
     @abstractmethod
     def solve(self, problem: Problem, options: Options) -> Result:
-        """The answer to a problem whose inputs are valid."""
+        """The answer to either kind of problem. Raise `ModelError` for a kind that it lacks."""
 
     @cached_property
     def planning(self) -> Planning:

@@ -7,6 +7,7 @@ from typing import Any
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.inference.problem.observed import state_values
 from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.results.quantiles import particle_quantiles
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.tensors import run
 from aeppl_sigma.views.extras import require
@@ -39,15 +40,10 @@ def _whole_ticks(axis: Any) -> None:
     axis.get_major_locator().set_params(integer=True)
 
 
-def _quantiles(values: np.ndarray, weights: np.ndarray, levels: Any) -> np.ndarray:
-    order = np.argsort(values)
-    return np.interp(levels, np.cumsum(weights[order]) - weights[order] / 2, values[order])
-
-
 def density_curve(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
     """A kernel estimate of the density over the bulk of some particles; None for a point mass."""
     values, weights = values[weights > 0], weights[weights > 0]
-    low, *deciles, high = _quantiles(values, weights, [0.001, *np.arange(1, 10) / 10, 0.999])
+    low, *deciles, high = particle_quantiles(values, weights, np.r_[0.001, 0.1:0.9:9j, 0.999])
     # Heavy tails would squeeze the bulk into a sliver.
     reach = 1.5 * (deciles[-1] - deciles[0]) or np.inf
     low, high = max(low, deciles[0] - reach), min(high, deciles[-1] + reach)
@@ -186,7 +182,7 @@ def _residuals(ax: Any, residuals: np.ndarray, epsilon: float | None) -> None:
 
 def plot_posterior(posterior: Any, variables: Sequence[Any] | None) -> Any:
     """See `Posterior.plot`."""
-    residuals = getattr(posterior, "residuals", None) if variables is None else None
+    residuals = posterior.residuals if variables is None else None
     room = _MOST_PANELS - (residuals is not None)
     keys = list(posterior.names)[:room] if variables is None else variables
     marginals = [posterior[key] for key in keys]
@@ -194,7 +190,7 @@ def plot_posterior(posterior: Any, variables: Sequence[Any] | None) -> Any:
     for marginal, ax in zip(marginals, axes):
         plot_marginal(marginal, ax)
     if residuals is not None:
-        _residuals(axes[-1], np.asarray(residuals, float), getattr(posterior, "epsilon", None))
+        _residuals(axes[-1], np.asarray(residuals, float), posterior.epsilon)
     if variables is None and len(posterior) > room:
         figure.suptitle(f"The first {room} of {len(posterior)} variables", fontsize="medium")
     return figure

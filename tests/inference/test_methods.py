@@ -4,8 +4,10 @@ import pickle
 from dataclasses import dataclass
 
 import aeppl_sigma as sg
+from aeppl_sigma.inference import links
 from aeppl_sigma.inference.exact import sum_out
 from aeppl_sigma.inference.method import Method
+from aeppl_sigma.inference.results.tables import TableResult
 from aeppl_sigma.ops import compile_graph
 
 import aesara
@@ -23,11 +25,11 @@ each_method = pytest.mark.parametrize("method", METHODS, ids=lambda method: type
 
 
 def beliefs_of(post):
-    links = post.to_networkx()
-    for source, target, link in links.edges(data="data"):
+    graph = post.to_networkx()
+    for source, target, link in graph.edges(data="data"):
         assert isinstance(link, sg.LinkData) and isinstance(link.memory, sg.Message)
         assert (source, target) == ((link.vn, link.fn) if link.to_fn else (link.fn, link.vn))
-    return {node.name: node.belief.eval() for node in links if isinstance(node, sg.VariableNode)}
+    return {node.name: node.belief.eval() for node in graph if isinstance(node, sg.VariableNode)}
 
 
 def mean_of(message):
@@ -93,6 +95,54 @@ def test_links_show_closed_forms_as_parameters_and_counts_by_value():
     assert beliefs["p"].type is sg.MessageType.Parameter
     assert mean_of(beliefs["p"]) == pytest.approx(9 / 15)
     assert mean_of(beliefs["n"]) == pytest.approx(post[n].mean)
+
+
+def test_links_have_a_node_for_each_variable_with_its_values():
+    srng = at.random.RandomStream(0)
+    flag, x = srng.bernoulli(0.3, name="x[0]"), srng.normal(0, 1, name="x")
+    beliefs = beliefs_of(sg.infer(flag, realized={srng.normal(x, 1): 1.0}))
+    assert mean_of(beliefs["x"]) == pytest.approx(0.5)
+    p = srng.dirichlet([2.0, 2.0, 3.0], name="p")
+    post = sg.infer(realized={srng.categorical(p): 0}, method=sg.Loopy(sweeps=5), seed=0)
+    np.testing.assert_allclose(mean_of(beliefs_of(post)["p"]), [3 / 8, 2 / 8, 3 / 8], atol=0.01)
+    graph = sg.FactorGraph()
+    graph.add_variable("die", [5, 7])
+    assert mean_of(beliefs_of(sg.infer(graph))["die"]) == pytest.approx(6)
+
+
+def test_links_of_a_chain_that_is_too_long_to_sweep(monkeypatch):
+    monkeypatch.setattr(links, "_MOST_CELLS", 0)
+    monkeypatch.setattr(links, "_SWEEPS", 1)
+    graph = grid(1, 8, np.random.default_rng(0).normal(size=(8, 2)), 3 * np.eye(2))
+    belief = beliefs_of(sg.infer(graph))["pixel"]
+    np.testing.assert_allclose(belief.weight.data, Enumerated(graph).marginal("pixel"), atol=1e-12)
+
+
+@pytest.mark.parametrize("method", [sg.Exact(memory=1000), sg.Loopy(memory=1000)], ids=repr)
+def test_symbolic_tables_are_refused_before_they_are_computed(method):
+    graph, without_value = sg.FactorGraph(), at.dscalar()
+    graph.add_variable("a", 300, 100)
+    graph.add_factor([("a", np.s_[1:]), ("a", np.s_[:-1])], without_value * np.eye(300))
+    with pytest.raises(sg.TooLarge):
+        sg.infer(graph, method=method)
+
+
+def test_an_engine_on_tables_needs_only_beliefs():
+    class Uniform(TableResult):
+        def belief(self, block):
+            return np.full((1, block.count, block.size), 1 / block.size)
+
+    @dataclass(frozen=True)
+    class Guess(Method):
+        def solve(self, problem, options):
+            return Uniform(problem, np.zeros(1), is_exact_sum=False)
+
+    post = sg.infer(grid(2, 2, np.zeros((4, 2)), np.eye(2)), method=Guess())
+    assert not post.exact and np.isnan(post["pixel"].mcse).all() and "Uniform" in repr(post.plan)
+    np.testing.assert_allclose(beliefs_of(post)["pixel"].weight.data, 0.5)
+    for lookup in post.mode, lambda: post.sample(1), lambda: post.joint("pixel"):
+        with pytest.raises(sg.ModelError, match="This method gives no"):
+            lookup()
 
 
 def test_a_latent_may_be_named_like_a_coordinate_of_another():

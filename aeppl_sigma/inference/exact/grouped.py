@@ -20,12 +20,8 @@ class Pattern(NamedTuple):
 
     Attributes
     ----------
-    names
-        The observed variables. Their entries, one after another, are the columns of the evidence.
-    gaps
-        A flag for each column: whether some row lacks it. Empty if none does.
-    rows
-        The order of magnitude of the number of rows, or 0 if there is no axis of rows.
+    names, gaps, rows
+        Those of its `Observed`.
     memory, device
         As the user gave them.
     """
@@ -101,8 +97,7 @@ class GroupedTables(Tables):
         """The shapes of `values`."""
         shapes = [np.shape(table) for table in self._tables]
         for factor, number in self._symbolic.items():
-            count = as_float(factor.log_values).type.shape[0]
-            shapes[number] = (1, count, *factor.sizes)
+            shapes[number] = (1, factor.shape[0], *factor.sizes)
         return shapes
 
     def tensors(self) -> list[TensorVariable]:
@@ -158,11 +153,7 @@ class GroupedTables(Tables):
 
     def needed_for(self, wanted: Collection[str], probe: Factor | None = None) -> "GroupedTables":
         """The part that decides the joint distribution of `wanted`, and the evidence on them."""
-        return self._without(self.barren(wanted), probe)
-
-    def _without(
-        self, barren: Mapping[str, Factor], probe: Factor | None = None
-    ) -> "GroupedTables":
+        barren = self.barren(wanted)
         if not barren and not probe:
             return self
         dropped = set(barren.values())
@@ -173,8 +164,7 @@ class GroupedTables(Tables):
 
     def parts(self, wanted: Collection[str]) -> Iterator["GroupedTables"]:
         """What `wanted` and each childless variable need. There are none if nothing is barren."""
-        barren = self.barren(wanted)
-        core = self._without(barren)
+        barren, core = self.barren(wanted), self.needed_for(wanted)
         covered: set[str] = set()
         for childless in barren:
             if childless in covered:

@@ -42,7 +42,7 @@ def _sliced(table: Table, fixed: dict[Block, TensorVariable]) -> Table:
 
 
 class PlatedSum:
-    """The sum over the tables' blocks, plate by plate and along chains. See `sums.Sum`.
+    """The sum over the tables' blocks, plate by plate and along chains. See `NetworkSum`.
 
     A variable without any gap is sliced out of the tables, and one with gaps gets an indicator.
     """

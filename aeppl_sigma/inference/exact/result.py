@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from aeppl_sigma.graph import GraphVariable
-from aeppl_sigma.graph.tables import Slot
+from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.exact.grouped import Pattern
-from aeppl_sigma.inference.exact.plans import Plans
+from aeppl_sigma.inference.exact.strategies import Plans
 from aeppl_sigma.inference.memory import require_room
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import TableProblem
@@ -49,7 +48,7 @@ class ExactTables(TableResult):
         log_partition: np.ndarray,
         probs: np.ndarray,
     ) -> None:
-        super().__init__(problem, log_partition, pattern.memory)
+        super().__init__(problem, log_partition, True, pattern.memory)
         self._plans, self._pattern, self._probs = plans, pattern, read_only(probs)
         self._scalars, self._row = ({}, probs) if pattern.rows else (plans.scalars, probs[0])
 
@@ -59,9 +58,9 @@ class ExactTables(TableResult):
             return FiniteMarginal(key, states, self._row[span])
         return super().marginal(key)
 
-    def belief(self, variable: GraphVariable) -> np.ndarray:
-        probs = self._probs[:, self.problem.tables.spans[variable.name]]
-        return probs.reshape(len(probs), variable.block.count, variable.size)
+    def belief(self, block: Block) -> np.ndarray:
+        probs = self._probs[:, self.problem.tables.spans[block.name]]
+        return probs.reshape(len(probs), block.count, block.size)
 
     def joint_belief(self, slots: Sequence[Slot]) -> np.ndarray:
         probe = tuple((slot.block.name, slot.entries.astype(np.int64).tobytes()) for slot in slots)

@@ -3,12 +3,12 @@
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph import Factor
+from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.exact.grouped import GroupedTables, Pattern
 from aeppl_sigma.inference.exact.plated import PlatedSum
 from aeppl_sigma.inference.memory import memory_limit, require_room
@@ -23,8 +23,10 @@ Evaluated = Mapping[Factor, np.ndarray]
 """The present log values of the symbolic factors."""
 
 
-class Sum(Protocol):
-    """A plan and its results, given a table for each group and evidence ``(rows, columns)``.
+class NetworkSum:
+    """The sum in which each entry is a variable of one network. `PlatedSum` has the same members.
+
+    It takes a table for each group, and evidence ``(rows, columns)``.
 
     Attributes
     ----------
@@ -33,32 +35,6 @@ class Sum(Protocol):
     n_uniforms
         How many uniforms a draw takes.
     """
-
-    cells: float
-    memory: float
-    n_uniforms: int
-
-    def how(self, name: str) -> str:
-        """Whether a variable is summed out as part of a "plate", a "chain" or a "network"."""
-
-    def log_partition(self) -> TensorVariable:
-        """The log of the sum, ``(rows,)``."""
-
-    def marginals(self) -> list[TensorVariable]:
-        """log Z, and a row of probabilities that the tables' `spans` index."""
-
-    def last_belief(self) -> TensorVariable:
-        """The belief ``(rows, count, *sizes)`` of the last group."""
-
-    def mode(self) -> TensorVariable:
-        """The most probable joint state, ``(rows, entries)``."""
-
-    def draw(self, rows: TensorVariable, uniforms: TensorVariable) -> TensorVariable:
-        """A joint draw in each of `rows`, ``(draws, entries)``."""
-
-
-class NetworkSum:
-    """The `Sum` in which each entry is a variable of one network."""
 
     def __init__(
         self, tables: GroupedTables, pattern: Pattern, log_values: Tensors, evidence: TensorVariable
@@ -72,29 +48,34 @@ class NetworkSum:
         self.n_uniforms = len(self.network.sizes)
 
     def how(self, name: str) -> str:
+        """Whether a variable is summed out as part of a "plate", a "chain" or a "network"."""
         return "network"
 
     def log_partition(self) -> TensorVariable:
+        """The log of the sum, ``(rows,)``."""
         return self.network.log_partition(self._log_values, self._evidence)
 
     def marginals(self) -> list[TensorVariable]:
+        """log Z, and a row of probabilities that the tables' `spans` index."""
         return self.network.marginals(self._log_values, self._evidence)
 
     def last_belief(self) -> TensorVariable:
-        return self.network.table_beliefs(
-            self._log_values, [len(self._log_values) - 1], self._evidence
-        )[0]
+        """The belief ``(rows, count, *sizes)`` of the last group."""
+        last = len(self._log_values) - 1
+        return self.network.table_beliefs(self._log_values, [last], self._evidence)[0]
 
     def mode(self) -> TensorVariable:
+        """The most probable joint state, ``(rows, entries)``."""
         return self.network.mode(self._log_values, self._evidence)[1]
 
     def draw(self, rows: TensorVariable, uniforms: TensorVariable) -> TensorVariable:
+        """A joint draw in each of `rows`, ``(draws, entries)``."""
         return self.network.draw(self._log_values, rows, uniforms, self._evidence)
 
 
 def plan_sum(
     tables: GroupedTables, pattern: Pattern, log_values: Tensors, evidence: TensorVariable
-) -> Sum:
+) -> NetworkSum | PlatedSum:
     """The plan that suits the graph."""
     if tables.has_plates:
         try:
@@ -107,7 +88,7 @@ def plan_sum(
 
 
 class CompiledSum:
-    """A `Sum` on arrays. Each query is compiled when first asked for."""
+    """The result of `plan_sum`, run on arrays. Each query is compiled when first asked for."""
 
     def __init__(self, tables: GroupedTables, pattern: Pattern) -> None:
         self.tables, self.pattern = tables, pattern
@@ -115,8 +96,7 @@ class CompiledSum:
         columns = sum(tables.variables[name].block.count for name in pattern.names)
         evidence = placeholder([None if pattern.rows else 1, columns], "int64")
         self.sum = plan_sum(tables, pattern, log_values, evidence)
-        self._inputs = [evidence, *log_values]
-        self._dtype = float_dtype()
+        self._inputs, self._dtype, self._programs = [evidence, *log_values], float_dtype(), Memo()
         # The network Op works through rows by itself, but plates hold all of theirs at once.
         room = int(memory_limit(pattern.memory) / 2 // (self.sum.memory + 1))
         self._most_rows = sys.maxsize if isinstance(self.sum, NetworkSum) else max(room, 1)
@@ -126,8 +106,11 @@ class CompiledSum:
         if isinstance(self.sum, NetworkSum) and is_plain:
             self._solver = self.sum.network.solver()
 
-    def _compile(self, outputs: Tensors, *own: TensorVariable) -> Callable[..., list[np.ndarray]]:
-        function = compile_graph([*self._inputs, *own], outputs, self.pattern.device)
+    def _program(self, key: str, outputs: Callable[[], Tensors], *own: TensorVariable) -> Callable:
+        """The function of the tables, the evidence and `own` inputs that gives `outputs`."""
+        function = self._programs(
+            key, lambda: compile_graph([*self._inputs, *own], outputs(), self.pattern.device)
+        )
 
         def run(log_values: Sequence[np.ndarray], evidence: Any, *values: Any) -> list[np.ndarray]:
             arrays = [table.astype(self._dtype, copy=False) for table in log_values]
@@ -144,36 +127,20 @@ class CompiledSum:
         parts = [function(arrays, evidence[i : i + step]) for i in range(0, len(evidence), step)]
         return [np.concatenate(results) for results in zip(*parts)]
 
-    @cached_property
-    def _marginals(self) -> Callable:
-        return self._compile(self.sum.marginals())
-
-    @cached_property
-    def _mode(self) -> Callable:
-        return self._compile([self.sum.mode()])
-
-    @cached_property
-    def _draw(self) -> Callable:
-        rows, uniforms = placeholder([None], "int64"), placeholder([None, self.sum.n_uniforms])
-        return self._compile([self.sum.draw(rows, uniforms)], rows, uniforms)
-
-    @cached_property
-    def _last_belief(self) -> Callable:
-        return self._compile([self.sum.last_belief()])
-
     def marginals(self, values: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
         """log Z ``(rows,)`` and the probabilities ``(rows, states)``."""
         if self._solver:
             return self._solver.marginals(self.tables.values(values), evidence)
-        return self._by_rows(self._marginals, values, evidence)
+        return self._by_rows(self._program("marginals", self.sum.marginals), values, evidence)
 
     def last_belief(self, values: Evaluated, evidence: Any) -> np.ndarray:
         """The belief of the last group, ``(rows, count, *sizes)``."""
-        return self._by_rows(self._last_belief, values, evidence)[0]
+        program = self._program("belief", lambda: [self.sum.last_belief()])
+        return self._by_rows(program, values, evidence)[0]
 
     def mode(self, values: Evaluated, evidence: Any) -> np.ndarray:
         """The most probable joint state, ``(rows, entries)``."""
-        return self._by_rows(self._mode, values, evidence)[0]
+        return self._by_rows(self._program("mode", lambda: [self.sum.mode()]), values, evidence)[0]
 
     def draw(
         self, values: Evaluated, evidence: Any, n: int, rng: np.random.Generator
@@ -182,11 +149,13 @@ class CompiledSum:
         entries = self.tables.n_entries
         cells = len(evidence) * n * (entries + self.sum.n_uniforms)
         require_room("These draws", cells, self.pattern.memory)
+        own = placeholder([None], "int64"), placeholder([None, self.sum.n_uniforms])
+        program = self._program("draw", lambda: [self.sum.draw(*own)], *own)
 
         def draw(arrays: Sequence[np.ndarray], evidence: Any) -> list[np.ndarray]:
             rows = np.repeat(np.arange(len(evidence)), n)
             uniforms = rng.random((len(rows), self.sum.n_uniforms), np.dtype(self._dtype))
-            (states,) = self._draw(arrays, evidence, rows, uniforms)
+            (states,) = program(arrays, evidence, rows, uniforms)
             return [states.reshape(len(evidence), n, entries)]
 
         return self._by_rows(draw, values, evidence)[0]

@@ -1,20 +1,24 @@
-"""Propagation on a `TableProblem`, and the distributions that its messages stand for."""
+"""Propagation on a `TableProblem`, and its result: the beliefs that the messages stand for."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from aeppl_sigma.backend.progress import progress
-from aeppl_sigma.errors import ModelError, NotConverged
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.graph.tables import Block, Slot
+from aeppl_sigma.inference.exact.result import solve_tables
 from aeppl_sigma.inference.loopy.decoding import find_mode
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.inference.loopy.propagation import Propagation, Run, Settings, not_converged_text
 from aeppl_sigma.inference.loopy.rules import RulePropagation
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import TableProblem, Tables
+from aeppl_sigma.inference.results.marginal import read_only
+from aeppl_sigma.inference.results.plan import Plan, Step
+from aeppl_sigma.inference.results.tables import TableResult
 from aeppl_sigma.ops.loopy import along_slot
 
 import numpy as np
@@ -42,56 +46,66 @@ def propagate(problem: TableProblem, settings: Settings, options: Options) -> "B
     total = settings.sweeps and settings.sweeps * rows
     with progress("sweeps", total, options.progress) as advance:
         runs = [
-            propagation.run(weights, observed, settings, advance=advance)
+            propagation.run(weights, observed, settings, advance)
             for observed in packing.observed_rows(problem.observed)
         ]
     return Beliefs(problem, settings, options, propagation, weights, runs)
 
 
-@dataclass(frozen=True, eq=False)
-class Beliefs:
-    """The outcome of `propagate`, with a run for each row of evidence."""
+class Beliefs(TableResult):
+    """Beliefs in place of marginals, and the Bethe estimate as the evidence of each row."""
 
-    problem: TableProblem
-    settings: Settings
-    options: Options
-    propagation: Propagation
-    weights: Weights
-    runs: list[Run]
-
-    @property
-    def log_partition(self) -> np.ndarray:
-        """The Bethe estimate for each row; ``-inf`` where no state is possible."""
-        return np.array([run.log_partition for run in self.runs])
-
-    @property
-    def converged(self) -> bool:
-        """Whether each row has come to rest, or is impossible."""
-        return all(run.converged or run.impossible for run in self.runs)
-
-    @property
-    def exact(self) -> bool:
-        """Whether the graph is a tree, on which the beliefs are the true marginals."""
-        return all(run.exact for run in self.runs)
-
-    @property
-    def failure(self) -> str | None:
-        """What is wrong with a row that is not at rest, unless the sweeps were fixed."""
-        if self.settings.sweeps is not None or self.converged:
-            return None
-        row = next(i for i, run in enumerate(self.runs) if not (run.converged or run.impossible))
-        where = f" in row {row}" if len(self.runs) > 1 else ""
-        advice = not_converged_text(self.runs[row], self.settings)
-        return f"Loopy propagation did not converge{where}. {advice}"
+    def __init__(
+        self,
+        problem: TableProblem,
+        settings: Settings,
+        options: Options,
+        propagation: Propagation,
+        weights: Weights,
+        runs: list[Run],
+    ) -> None:
+        estimates = np.array([run.log_partition for run in runs])
+        super().__init__(problem, estimates, all(run.exact for run in runs), settings.memory)
+        self.settings, self.options, self.propagation = settings, options, propagation
+        self.weights, self.runs, self.epsilon = weights, runs, settings.epsilon
+        by_sweep = itertools.zip_longest(*(run.residuals for run in runs), fillvalue=0.0)
+        self.residuals = read_only(np.array(list(map(max, by_sweep)), float))
+        restless = [row for row, run in enumerate(runs) if not (run.converged or run.impossible)]
+        self.converged = not restless
+        if restless and settings.sweeps is None:
+            where = f" in row {restless[0]}" if len(runs) > 1 else ""
+            advice = not_converged_text(runs[restless[0]], settings)
+            self.failure = f"Loopy propagation did not converge{where}. {advice}"
+        if propagation.packing.rules:  # a rule says nothing about the scale of its factor
+            self.log_evidence = read_only(self.log_evidence * math.nan)
 
     @property
-    def residuals(self) -> np.ndarray:
-        """For each sweep, the largest undamped change of a link in any row."""
-        by_sweep = itertools.zip_longest(*(run.residuals for run in self.runs), fillvalue=0.0)
-        return np.array(list(map(max, by_sweep)), float)
+    def plan(self) -> Plan:
+        kind = "belief propagation on a tree" if self.is_exact_sum else "loopy belief propagation"
+        sweeps = f"{len(self.residuals)} sweeps{', not converged' * (not self.converged)}"
+        step = Step(tuple(self.names), f"by {kind} ({sweeps})", self.exact)
+        return Plan(
+            (step,), self.propagation.packing.cells * len(self.runs), self.propagation.bytes
+        )
+
+    def require_joint_law(self) -> None:
+        """Raise `ModelError` unless there is a distribution to draw from."""
+        if not self.is_exact_sum:
+            raise ModelError(
+                "Loopy beliefs define a joint distribution only once they are exact, on a tree, so "
+                "there is none to draw from. Use the marginals or `mode`, or Auto()."
+            )
+
+    @cached_property
+    def _on_tree(self) -> TableResult:
+        """On a tree, elimination gives the same distribution, and has all of its joint law."""
+        self.require_joint_law()
+        return solve_tables(self.problem, self.settings.memory, self.options)
+
+    def draw_states(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        return self._on_tree.draw_states(n, rng)
 
     def belief(self, block: Block) -> np.ndarray:
-        """Probabilities of shape ``(rows, count, size)``."""
         packing = self.propagation.packing
         totals = np.array([packing.of_block(run.totals, block) for run in self.runs], packing.dtype)
         return _probabilities(totals.reshape(len(self.runs), block.count, block.size))
@@ -122,6 +136,8 @@ class Beliefs:
         """``(rows, count, *sizes)``: for each tuple of entries, a factor's belief about them."""
         if len(slots) == 1:
             return self.belief(slots[0].block)[:, slots[0].entries]
+        if self.is_exact_sum:
+            return self._on_tree.joint_belief(slots)
         wanted = np.stack([slot.entries for slot in slots], 1)
         joint = np.zeros((len(self.runs), len(wanted), *(slot.block.size for slot in slots)))
         missing = np.ones(len(wanted), bool)
@@ -140,14 +156,13 @@ class Beliefs:
         if missing.any():
             names = ", ".join(dict.fromkeys(repr(slot.block.name) for slot in slots))
             raise ModelError(
-                "On a graph with loops, propagation has joint beliefs only of entries that share a "
-                f"factor with a table. These entries of {names} do not. Use an exact method."
+                "Until it is exact on a tree, propagation has joint beliefs only of entries that "
+                f"share a factor with a table. These entries of {names} do not. Use Auto()."
             )
         return joint
 
-    @cached_property
-    def mode(self) -> np.ndarray:
-        """The joint mode by max-product, ``(rows, entries)``."""
+    def best_states(self) -> np.ndarray:
+        """The joint mode by max-product."""
         packing = self.propagation.packing
         if packing.rules:
             raise ModelError(
@@ -161,7 +176,7 @@ class Beliefs:
             ]
         return np.array(states, np.int64).reshape(len(self.runs), packing.n_variables)
 
-    def messages(self) -> Mapping[Factor, list[np.ndarray]]:
+    def table_messages(self) -> Mapping[Factor, list[np.ndarray]]:
         """For the first row: the ``(count, size)`` log weights that each factor sends to a slot."""
         packing, (own, *of_rules) = self.propagation.packing, self.runs[0].memories
         memories, sent = packing.schedule.memories(own), {}
@@ -173,11 +188,6 @@ class Beliefs:
                 values = self.problem.log_values(factor) if len(factor.slots) == 1 else 0.0
                 sent[factor] = [np.broadcast_to(values, (factor.count, n)) for n in factor.sizes]
         return sent | {rule: [of_rules.pop(0) for _ in rule.slots] for rule in packing.rules}
-
-    def require_converged(self) -> None:
-        """Raise `NotConverged` if there is a `failure`."""
-        if self.failure:
-            raise NotConverged(self.failure)
 
 
 def _probabilities(log_weights: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
-from aeppl_sigma.errors import ModelError
+from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.graph.validation import check_log_values
 from aeppl_sigma.inference.loopy.beliefs import propagate, propagation_for
 from aeppl_sigma.inference.loopy.propagation import Settings
@@ -71,7 +71,8 @@ class BetheEstimate(KernelOp):
             observed = Observed(self.names, b"", 1, states)
             problem = TableProblem(self.tables, dict(zip(symbolic, arrays)), observed)
             beliefs = propagate(problem, self.settings, Options())
-            beliefs.require_converged()
+            if beliefs.failure:
+                raise NotConverged(beliefs.failure)
             if not self.gradient:
                 return [beliefs.log_partition]
             results = list(map(beliefs.factor_belief, symbolic))
@@ -96,7 +97,7 @@ class BetheEstimate(KernelOp):
             xp = np if isinstance(states, np.ndarray) else states.__array_namespace__()
             observed = xp.concatenate([states, xp.full((len(states), 1), GAP)], 1)[:, sources]
             # Only what every row is known to observe can cut a loop.
-            known = observed.min(0) if xp is np and len(states) else None
+            known = observed.min(0) if xp is np and len(states) else np.full(len(sources), GAP)
             pace, given = propagation.pace(self.settings, known), zip(self.tables.symbolic, arrays)
             estimate, beliefs = traced_estimate(packing, pace, fixed, observed, dict(given))
             return beliefs if self.gradient else [estimate]

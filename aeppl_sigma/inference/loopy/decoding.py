@@ -31,7 +31,7 @@ _MAX_STEPS, _SEARCH_CELLS = 1000, 10**6
 def find_mode(
     propagation: Propagation,
     weights: Weights,
-    observed: np.ndarray | None,
+    observed: np.ndarray,
     settings: Settings,
     advance: Advance,
 ) -> np.ndarray:
@@ -49,7 +49,7 @@ def find_mode(
         for banned, _instead in steps:
             prior[banned] = -np.inf
         narrowed = dataclasses.replace(weights, prior=prior)
-        run = propagation.run(narrowed, observed, settings, maximise=True, advance=advance)
+        run = propagation.run(narrowed, observed, settings, advance, maximise=True)
         if run.impossible:
             _backtrack(steps)
             continue

@@ -10,7 +10,6 @@ from aeppl_sigma.inference.loopy.bethe import bethe_log_partition
 from aeppl_sigma.inference.loopy.lattice import LatticeBeliefs
 from aeppl_sigma.inference.loopy.model_result import LoopyModel
 from aeppl_sigma.inference.loopy.propagation import Settings
-from aeppl_sigma.inference.loopy.result import LoopyTables
 from aeppl_sigma.inference.method import Method, Options, Quadrature, is_positive, require
 from aeppl_sigma.inference.problem import Problem, TableProblem, Tables
 from aeppl_sigma.inference.problem.observed import Observed
@@ -53,7 +52,7 @@ class Loopy(Method):
 
     def solve(self, problem: Problem, options: Options) -> Result:
         if isinstance(problem, TableProblem):
-            return LoopyTables(propagate(problem, self._settings, options))
+            return propagate(problem, self._settings, options)
         design = plan(problem, self.planning)
         fit = LatticeBeliefs(design, problem.values, self._settings, options)
         result = LoopyModel(problem, design, fit)

@@ -1,7 +1,7 @@
 """The answer that loopy propagation gives to a `ModelProblem`."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -19,10 +19,9 @@ from aeppl_sigma.inference.estimates.model_result import JointValues, ModelResul
 from aeppl_sigma.inference.estimates.moments import Moments
 from aeppl_sigma.inference.estimates.readouts import OnLattice, TooManyStates, readout_for
 from aeppl_sigma.inference.loopy.lattice import LatticeBeliefs
-from aeppl_sigma.inference.loopy.result import plan_of, require_joint_law
 from aeppl_sigma.inference.problem import ModelProblem, TableProblem, Tables
-from aeppl_sigma.inference.results.marginal import Marginal, read_only
-from aeppl_sigma.inference.results.plan import Plan
+from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.results.plan import Plan, Step
 from aeppl_sigma.inference.results.result import Pointwise, Result, Values
 
 import numpy as np
@@ -40,7 +39,7 @@ class LoopyModel(ModelResult):
             raise ImpossibleEvidence("The data have probability zero: propagation leaves no state.")
         self.exact = beliefs.exact and not design.core.continuous
         self.log_evidence_se = 0.0 if self.exact else np.nan
-        self.residuals, self.epsilon = read_only(beliefs.residuals), beliefs.settings.epsilon
+        self.residuals, self.epsilon = beliefs.residuals, beliefs.epsilon
         self.converged, self.failure = beliefs.converged and fit.settled, beliefs.failure
         if not (fit.settled or self.failure or beliefs.settings.sweeps is not None):
             self.failure = "The particles keep moving under loopy propagation. Try Auto()."
@@ -59,7 +58,8 @@ class LoopyModel(ModelResult):
 
     @property
     def plan(self) -> Plan:
-        return plan_of(self._fit.beliefs, [s.name for s in self.design.core.sites], self.exact)
+        plan, names = self._fit.beliefs.plan, tuple(site.name for site in self.design.core.sites)
+        return replace(plan, steps=(Step(names, plan.steps[0].how, self.exact),))
 
     def marginal_of(self, name: str, expression: TensorVariable) -> Marginal:
         estimate = self.states_of(expression)
@@ -87,20 +87,24 @@ class LoopyModel(ModelResult):
         return self.on_tree.joint(keys) if self._fit.beliefs.exact else super().joint(keys)
 
     def sample(self, n: int, rng: np.random.Generator) -> Values:
-        require_joint_law(self._fit.beliefs)
+        self._fit.beliefs.require_joint_law()
         return self.on_tree.sample(n, rng)
 
     def pointwise(self, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
         return self.on_tree.pointwise(draws, rng)
+
+    @property
+    def observed_names(self) -> Collection[str]:
+        return self.on_tree.observed_names
 
     def mode(self) -> Values:
         for site in self.design.core.continuous:
             raise ModelError(
                 f"A joint mode needs an all-discrete posterior, and {site.name!r} is not."
             )
-        layout, beliefs = self._fit.layout, self._fit.beliefs
-        entries = beliefs.problem.tables.entries
-        states = {block: beliefs.mode[:, entries([block.name])] for block in layout.blocks}
+        layout, best = self._fit.layout, self._fit.beliefs.best_states()
+        entries = self._fit.beliefs.problem.tables.entries
+        states = {block: best[:, entries([block.name])] for block in layout.blocks}
         return JointValues(self, as_draws(layout, states), None)
 
     def tables(self) -> TableProblem:
@@ -117,7 +121,7 @@ class LoopyModel(ModelResult):
         return replace(problem, tables=Tables(variables, problem.tables.factors))
 
     def table_messages(self) -> Mapping[Factor, Sequence[np.ndarray]]:
-        return self._fit.beliefs.messages()
+        return self._fit.beliefs.table_messages()
 
 
 def _particles(fit: LatticeBeliefs, expression: TensorVariable) -> Particles:

@@ -138,13 +138,12 @@ class Packing:
         """A ``(count, size)`` view of the block's part of values over all cells."""
         return cells[self.tables.spans[block.name]].reshape(block.count, block.size)
 
-    def observed_rows(self, observed: Observed) -> Iterator[np.ndarray | None]:
-        """For each row, the state of every variable or else `GAP`; None without any evidence."""
+    def observed_rows(self, observed: Observed) -> Iterator[np.ndarray]:
+        """For each row, the state of every variable or else `GAP`."""
         columns = self.tables.entries(observed.names)
         for states in observed.states:
-            row = np.full(self.n_variables, GAP) if observed.names else None
-            if row is not None:
-                row[columns] = states
+            row = np.full(self.n_variables, GAP)
+            row[columns] = states
             yield row
 
     def pack(self, log_values: Sequence[np.ndarray]) -> Weights:
@@ -171,11 +170,11 @@ class Packing:
             cells = self.cells_of(slot)
             np.add.at(prior, cells.ravel(), np.broadcast_to(values, cells.shape).ravel())
 
-    def conditioned(self, prior: np.ndarray, observed: np.ndarray | None) -> np.ndarray:
+    def conditioned(self, prior: np.ndarray, observed: np.ndarray) -> np.ndarray:
         """`prior` without what `observed` (a state or -1 for each variable) rules out."""
-        if observed is None:
-            return prior
         starts, seen = self.schedule.starts, observed >= 0
+        if not seen.any():
+            return prior
         allowed = np.repeat(~seen, np.diff(starts))
         allowed[starts[:-1][seen] + observed[seen]] = True
         return np.where(allowed, prior, -np.inf)
@@ -189,29 +188,21 @@ class Packing:
         with np.errstate(over="ignore"):
             return centred.astype(self.dtype, copy=False), float(top.sum())
 
-    @cached_property
-    def edge_factors(self) -> np.ndarray:
-        """For each of the schedule's edges, the number of its factor."""
-        shapes = np.array([group.variables.shape for group in self.schedule.groups], int)
-        counts, arities = shapes.reshape(-1, 2).T
-        return np.repeat(np.arange(counts.sum()), np.repeat(arities, counts))
-
     def incidence(self, chosen: np.ndarray) -> Any:
         """The edges of the `chosen` variables, as a sparse graph over variables and factors."""
         edges = self.schedule.edges
-        kept = chosen[edges]
-        size = self.n_variables + sum(len(group.variables) for group in self.schedule.groups)
-        ends = edges[kept], (self.n_variables + self.edge_factors[kept]).astype(np.int32)
-        return coo_array((np.ones(len(ends[0])), ends), (size, size)).tocsr()
+        shapes = np.array([group.variables.shape for group in self.schedule.groups], int)
+        counts, arities = shapes.reshape(-1, 2).T
+        size, kept = self.n_variables + counts.sum(), chosen[edges]
+        factors = np.arange(self.n_variables, size, dtype=np.int32).repeat(arities.repeat(counts))
+        return coo_array((np.ones(kept.sum()), (edges[kept], factors[kept])), (size, size)).tocsr()
 
-    def tree_depth(self, observed: np.ndarray | None) -> int | None:
+    def tree_depth(self, observed: np.ndarray) -> int | None:
         """The undamped sweeps after which all messages are exact; None if there is a loop.
 
         A loop through an observed variable, or one with a single state, does not count.
         """
-        free = np.diff(self.schedule.starts) > 1
-        if observed is not None:
-            free &= observed < 0
+        free = (np.diff(self.schedule.starts) > 1) & (observed < 0)
         n_factors = sum(len(group.variables) for group in self.schedule.groups)
         if np.count_nonzero(free.take(self.schedule.edges)) > np.count_nonzero(free) + n_factors:
             return None
@@ -221,9 +212,7 @@ class Packing:
 
 
 def _has_one_table(members: Sequence[Factor]) -> bool:
-    values = members[0].require_values()
-    shape = values.shape if isinstance(values, np.ndarray) else values.type.shape
-    return len(members) == 1 and shape[0] == 1
+    return len(members) == 1 and members[0].shape[0] == 1
 
 
 def hops_from_roots(graph: Any) -> tuple[np.ndarray, int]:

@@ -29,10 +29,6 @@ PROGRESS = 0.9
 """A run gives up when a round leaves more than this share of the residual."""
 
 
-def _silently(*args: Any, **figures: Any) -> None:
-    pass
-
-
 class Settings(NamedTuple):
     """The arguments of `Loopy`."""
 
@@ -97,7 +93,7 @@ class Propagation:
         self.packing, self.device = packing, device
         self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
         self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
-        self._depths: dict[bytes | None, int | None] = {}
+        self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
         self._sweep_seconds = 1e-6 + 1e-8 * (packing.cells + 10 * packing.links)
 
@@ -112,11 +108,10 @@ class Propagation:
     def run(
         self,
         weights: Weights,
-        observed: np.ndarray | None,
+        observed: np.ndarray,
         settings: Settings,
-        *,
+        advance: Advance,
         maximise: bool = False,
-        advance: Advance = _silently,
     ) -> Run:
         """Propagate, from uniform messages.
 
@@ -147,7 +142,7 @@ class Propagation:
         eps = float(np.finfo(self.packing.dtype).eps)
         return eps**0.7, max(settings.epsilon, 64 * eps)
 
-    def pace(self, settings: Settings, observed: np.ndarray | None) -> Pace:
+    def pace(self, settings: Settings, observed: np.ndarray) -> Pace:
         """How to sweep for these settings and this pattern of evidence."""
         rounding, epsilon = self._tolerances(settings)
         if settings.sweeps is not None:
@@ -157,9 +152,9 @@ class Propagation:
             return Pace(0.0, rounding, depth)
         return Pace(settings.damping, epsilon, round(_PATIENCE / (1 - settings.damping)), True)
 
-    def tree_depth(self, observed: np.ndarray | None) -> int | None:
+    def tree_depth(self, observed: np.ndarray) -> int | None:
         """`Packing.tree_depth`, remembered for the last pattern of evidence."""
-        key = None if observed is None else np.packbits(observed < 0).tobytes()
+        key = np.packbits(observed < 0).tobytes()
         depths = self._depths
         if key not in depths:
             depths = self._depths = {key: self.packing.tree_depth(observed)}

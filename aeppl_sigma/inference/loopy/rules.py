@@ -56,7 +56,7 @@ class RulePropagation(Propagation):
         self._given = values_at(free, inputs)
         self._function = compile_graph([*arguments, *free], outputs, device, fetch=False)
 
-    def tree_depth(self, observed: np.ndarray | None) -> None:
+    def tree_depth(self, observed: np.ndarray) -> None:
         """None, since a rule need not settle even on a tree."""
         return None
 

@@ -1,4 +1,4 @@
-"""The front ends: from the arguments of a call to a frozen `Problem`."""
+"""A frozen `Problem`, and the front ends that read one from the arguments of a call."""
 
 from aeppl_sigma.inference.problem.problem import ModelProblem, Problem, TableProblem
 from aeppl_sigma.inference.problem.tables import Tables

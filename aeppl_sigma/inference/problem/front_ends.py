@@ -41,7 +41,7 @@ def read_problem(model: Sequence[Any], realized: Any, inputs: Any, potentials: A
         tables = tables_of(subject)
         observed = tables.observe(realized, inputs)
         total = float(values_at([total_of(potentials)], inputs)[0]) if potentials else 0.0
-        return TableProblem(tables, tables.evaluate(inputs), observed, total, inputs)
+        return TableProblem(tables, None, observed, total, inputs)
     query = Query.of(subject, realized, potentials, inputs=inputs)
     return query.problem(input_values(query.source, realized.values(), inputs))
 
@@ -64,7 +64,10 @@ def total_of(potentials: Sequence[Any]) -> TensorVariable:
 
 
 def unwrap(model: Sequence[Any], realized: Any, potentials: Any) -> tuple[Any, Any, Any]:
-    """The graph or the variables that a call is about, with its data and its potentials."""
+    """The graph or the variables that a call is about, with its data and its potentials.
+
+    An unchanged `ModelGraph` gives way to the model that it was read from.
+    """
     graph, potentials = model[0] if model else None, as_list(potentials)
     if not isinstance(graph, FactorGraph):
         return model, as_mapping(realized, "realized"), potentials

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from aeppl_sigma.errors import SigmaError
@@ -27,27 +28,32 @@ class TableProblem:
     ----------
     tables
         The variables and factors, which all calls on one version of a graph share.
-    values
-        The present log values of each symbolic factor, ``(count or 1, *sizes)``.
+    evaluated
+        `values`, if they are known already.
     log_potential
         The sum of the potentials.
     inputs
-        The user's, for the rules of their own nodes.
+        The user's, for the symbolic factors and for the rules of their own nodes.
     """
 
     tables: Tables
-    values: Mapping[Factor, np.ndarray]
+    evaluated: Mapping[Factor, np.ndarray] | None
     observed: Observed
     log_potential: float = 0.0
     inputs: Mapping[Any, Any] | None = None
 
+    @cached_property
+    def values(self) -> Mapping[Factor, np.ndarray]:
+        """The tables of the symbolic factors. An engine can refuse their size before it asks."""
+        return self.tables.evaluate(self.inputs) if self.evaluated is None else self.evaluated
+
     def log_values(self, factor: Factor) -> np.ndarray:
-        """The present table of any factor that has one."""
-        return self.values.get(factor, factor.log_values)  # type: ignore[arg-type]
+        """The table ``(count or 1, *sizes)`` of a factor, at the present inputs."""
+        return self.values.get(factor, factor.require_values())  # type: ignore[arg-type]
 
 
-class Plan(Protocol):
-    """What was planned on a draft of a model (see `Model.draft`), which other calls may reuse."""
+class Planned(Protocol):
+    """A plan, such as a `Design`, on a draft of a model (see `Model.draft`). Calls share it."""
 
     model: Model
 
@@ -73,14 +79,14 @@ class ModelProblem:
     model: Model
     values: Sequence[Any]
     _cache: Recent[tuple[Hashable, Any]] = field(default_factory=lambda: Recent(_KEPT_PLANS))
-    _plans: dict[Hashable, Plan] = field(default_factory=dict)
+    _plans: dict[Hashable, Planned] = field(default_factory=dict)
     _checked: dict[Hashable, int] = field(default_factory=dict)
 
     def at(self, values: Sequence[Any]) -> "ModelProblem":
         """The problem for other values that `model` holds for. It shares the cached plans."""
         return ModelProblem(self.source, self.model, values, self._cache)
 
-    def plan(self, key: Hashable, build: Callable[[], Plan]) -> Any:
+    def plan(self, key: Hashable, build: Callable[[], Planned]) -> Any:
         """The plan of this kind: a cached one that fits `values`, or else what `build` gives."""
         if key not in self._plans:
             _, plan = self._cache(
@@ -91,10 +97,10 @@ class ModelProblem:
         return self._plans[key]
 
     def attempt(self, work: Callable[["ModelProblem"], T]) -> T:
-        """What `work` gives; on plans of its own, if it made a cached one unfit for `values`.
+        """The result of ``work(self)``; or of a second run on new plans, if a guard has failed.
 
-        A cached plan grows when a new lookup is compiled, and may then fix an index at the value
-        of the call that made the plan.
+        A cached plan gains guards when a new lookup is compiled on it. They hold for the values of
+        the call that made the plan, and need not hold for `values`.
         """
         try:
             found = work(self)

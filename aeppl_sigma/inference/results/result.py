@@ -8,7 +8,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.inference.problem import TableProblem
 from aeppl_sigma.inference.results.marginal import Marginal
-from aeppl_sigma.inference.results.plan import Plan
+from aeppl_sigma.inference.results.plan import Plan, Step
 from aeppl_sigma.messages import Message
 
 import numpy as np
@@ -87,8 +87,9 @@ class Result(ABC):
     def names(self) -> Sequence[str]: ...
 
     @property
-    @abstractmethod
-    def plan(self) -> Plan: ...
+    def plan(self) -> Plan:
+        step = Step(tuple(self.names), f"by {type(self).__name__}", self.exact)
+        return Plan((step,), 0, 0)
 
     @abstractmethod
     def marginal(self, key: Any) -> Marginal: ...
@@ -103,7 +104,7 @@ class Result(ABC):
     def joint(self, keys: Sequence[Any]) -> np.ndarray: ...
 
     def filtered(self, key: Any) -> Marginal:
-        raise ModelError(f"{key} is not a chain, so it has no filtered marginal.")
+        raise ModelError(f"{key} has no filtered marginal: that takes a model's chain, and Auto().")
 
     def message(self, name: str) -> Message:
         """The belief about one of the variables that `plan` names."""

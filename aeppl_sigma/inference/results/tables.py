@@ -9,7 +9,7 @@ from typing import Any
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.graph import GraphVariable, validation
 from aeppl_sigma.graph.records import find_variable
-from aeppl_sigma.graph.tables import Slot
+from aeppl_sigma.graph.tables import Block, Slot
 from aeppl_sigma.inference.memory import require_room
 from aeppl_sigma.inference.problem import TableProblem
 from aeppl_sigma.inference.problem.observed import Observed, state_values
@@ -23,45 +23,53 @@ import numpy as np
 class TableResult(Result):
     """Turns an engine's arrays, which all have a leading axis of rows, into what users are given.
 
+    An engine must give `belief`. The other lookups are refused unless it overrides them.
+
     Parameters
     ----------
     log_partition
         The log of the sum over the tables, for each row of evidence.
+    is_exact_sum
+        Whether the beliefs are the true marginals of the tables.
     memory
         As the user gave it.
     """
 
-    is_exact_sum = True
-    """Whether the beliefs are the true marginals of the tables."""
-
-    def __init__(self, problem: TableProblem, log_partition: np.ndarray, memory: Any) -> None:
-        self.problem, self._memory = problem, memory
-        if problem.observed.rows:
-            self.log_evidence = read_only(log_partition + problem.log_potential)
-            finite = np.isfinite(self.log_evidence).all()
-        else:
-            self.log_evidence = log_partition.item() + problem.log_potential
-            finite = math.isfinite(self.log_evidence)
-        if not finite:
-            raise _refusal(np.ravel(self.log_evidence), problem.observed)
-        if problem.tables.has_particles:
+    def __init__(
+        self,
+        problem: TableProblem,
+        log_partition: np.ndarray,
+        is_exact_sum: bool,
+        memory: Any = None,
+    ) -> None:
+        self.problem, self.log_partition, self.is_exact_sum = problem, log_partition, is_exact_sum
+        total = log_partition if problem.observed.rows else log_partition.item()
+        self.log_evidence = self._total = read_only(total + problem.log_potential)
+        self._memory = memory
+        if problem.tables.has_particles or not is_exact_sum:
             self.exact, self.log_evidence_se = False, math.nan
 
     @abstractmethod
-    def belief(self, variable: GraphVariable) -> np.ndarray:
+    def belief(self, block: Block) -> np.ndarray:
         """Each entry's probabilities, ``(rows, count, size)``."""
 
-    @abstractmethod
     def joint_belief(self, slots: Sequence[Slot]) -> np.ndarray:
         """The joint probabilities of the entries at each position, ``(rows, count, *sizes)``."""
+        raise ModelError("This method gives no joint tables. Use Auto().")
 
-    @abstractmethod
     def best_states(self) -> np.ndarray:
         """The most probable joint state, ``(rows, entries)``."""
+        raise ModelError("This method gives no mode. Use Auto().")
 
-    @abstractmethod
     def draw_states(self, n: int, rng: np.random.Generator) -> np.ndarray:
         """Joint draws, ``(rows, n, entries)``."""
+        raise ModelError("This method gives no draws. Use Auto().")
+
+    def require_possible(self) -> None:
+        """Raise a named error unless the evidence of each row is finite."""
+        total, observed = self._total, self.problem.observed
+        if not (np.isfinite(total).all() if observed.rows else math.isfinite(total)):
+            raise _refusal(np.ravel(total), observed)
 
     @property
     def names(self) -> list[str]:
@@ -79,7 +87,7 @@ class TableResult(Result):
 
     def marginal(self, key: Any) -> Marginal:
         variable = find_variable(self.problem.tables.variables, key)
-        probs = self.belief(variable)
+        probs = self.belief(variable.block)
         probs = self._by_row(probs.reshape(len(probs), *variable.batch_shape, variable.size))
         if variable.particles is not None:
             return _ParticleMarginal(variable, probs)
