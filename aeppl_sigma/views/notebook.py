@@ -39,13 +39,8 @@ def message_html(message: Message) -> str:
         rows.append(("parameter", batch + param, _preview(message.parameter)))
     for j, (x, density) in enumerate(zip(message.particles or (), message.log_densities or ())):
         rows.append((f"particles[{j}]", batch * (x.ndim > 2) + (sample[j], event[j]), _preview(x)))
-        rows.append(
-            (
-                f"log_densities[{j}]",
-                batch * (density.ndim > 1) + sample[j : j + 1],
-                _preview(density),
-            )
-        )
+        shape = batch * (density.ndim > 1) + sample[j : j + 1]
+        rows.append((f"log_densities[{j}]", shape, _preview(density)))
     if message.type.name in ("Particles", "Both"):
         rows.append(("weight", batch + sample, _preview(message.weight)))
     if message.particles:

@@ -254,8 +254,8 @@ def test_what_loops_leave_undefined_is_refused():
     post = loopy(sprinkler())
     with pytest.raises(sg.ModelError, match="none to draw from"):
         post.sample(1)
-    for names in ["cw", "cc", ""]:
-        with pytest.raises(sg.ModelError, match="share a factor"):
+    for names, cause in {"cw": "share a factor", "cc": "twice", "": "one or more"}.items():
+        with pytest.raises(sg.ModelError, match=cause):
             post.joint(*names)
     with pytest.raises(sg.ModelError, match="Did you mean 'w'"):
         post["W"]

@@ -67,21 +67,6 @@ class GroupedTables(Tables):
             if not isinstance(group[0].log_values, np.ndarray)
         }
 
-    def sizes(self) -> list[int]:
-        """The number of states of each entry."""
-        sizes, counts = [b.size for b in self.blocks], [b.count for b in self.blocks]
-        return np.repeat(np.array(sizes, np.int64), counts).tolist()
-
-    def scopes(self) -> list[np.ndarray]:
-        """For each group, the entries ``(count, arity)`` that its factors are over."""
-        scopes = []
-        for group in self.groups:
-            firsts = np.array([[self.first[s.block.name] for s in f.slots] for f in group], int)
-            if len(group) == 1 and group[0].slots:
-                firsts = firsts + np.stack([slot.entries for slot in group[0].slots], 1)
-            scopes.append(firsts)
-        return scopes
-
     @cached_property
     def _tables(self) -> list[Any]:
         """The array of each group, with one row; None where it is symbolic."""

@@ -43,7 +43,8 @@ class NetworkSum:
         columns = tables.entries(pattern.names).tolist()
         optional = set(itertools.compress(columns, pattern.gaps))
         memory, rows = memory_limit(pattern.memory), max(pattern.rows, 1)
-        self.network = Network(tables.sizes(), tables.scopes(), memory, columns, optional, rows)
+        scopes = [tables.scopes(group).astype(int) for group in tables.groups]
+        self.network = Network(tables.sizes().tolist(), scopes, memory, columns, optional, rows)
         self.cells, self.memory = self.network.schedule.cells, self.network.schedule.memory
         self.n_uniforms = len(self.network.sizes)
 

@@ -84,9 +84,8 @@ class Beliefs(TableResult):
         kind = "belief propagation on a tree" if self.is_exact_sum else "loopy belief propagation"
         sweeps = f"{len(self.residuals)} sweeps{', not converged' * (not self.converged)}"
         step = Step(tuple(self.names), f"by {kind} ({sweeps})", self.exact)
-        return Plan(
-            (step,), self.propagation.packing.cells * len(self.runs), self.propagation.bytes
-        )
+        packing, native = self.propagation.packing, self.propagation.native
+        return Plan((step,), packing.cells * len(self.runs), packing.bytes(native))
 
     def require_joint_law(self) -> None:
         """Raise `ModelError` unless there is a distribution to draw from."""

@@ -48,6 +48,8 @@ class Packing:
         The factors with tables, and the users' nodes that send any message.
     members
         For each group, its factors.
+    cells
+        The table cells and variable states that one sweep visits.
     """
 
     def __init__(self, tables: Tables) -> None:
@@ -62,33 +64,20 @@ class Packing:
                 alone = _has_one_table([factor]) and factor.count >= _TILE
                 pools[factor if alone else factor.sizes].append(factor)
         self.members = list(pools.values())
-
-    @cached_property
-    def _totals(self) -> tuple[int, int, int, int]:
-        """The table cells visited and stored, and the message values without and with padding."""
-        visited = stored = values = padded = 0
+        self.cells, self.n_message_cells, self._stored, self._padding = self.n_cells, 0, 0, 0
         for members in self.members:
             sizes, count = members[0].sizes, sum(factor.count for factor in members)
-            visited += count * math.prod(sizes)
-            stored += (1 if _has_one_table(members) else count + _TILE // 2) * math.prod(sizes)
-            values += count * sum(sizes)
-            padded += (count + _TILE) * sum(sizes)
-        return visited, stored, values, padded
-
-    @property
-    def cells(self) -> int:
-        """The table cells and variable states that one sweep visits."""
-        return self._totals[0] + self.n_cells
-
-    @property
-    def links(self) -> int:
-        """About how many values the link memories hold."""
-        return self._totals[3]
+            self.cells += count * math.prod(sizes)
+            self.n_message_cells += count * sum(sizes)
+            self._stored += (1 if _has_one_table(members) else count + _TILE // 2) * math.prod(
+                sizes
+            )
+            self._padding += _TILE * sum(sizes)
 
     def bytes(self, native: bool, rows: int = 1) -> int:
         """The peak memory of a run for each row. Only NumPy and JAX store the visited cells."""
-        visited, stored, values, _ = self._totals
-        tiles = 2 * stored + self.links + (0 if native else 3 * visited)
+        values, visited = self.n_message_cells, self.cells - self.n_cells
+        tiles = 2 * self._stored + values + self._padding + (0 if native else 3 * visited)
         return (tiles + (3 + rows) * (values + 2 * self.n_cells)) * np.dtype(self.dtype).itemsize
 
     def check_size(self, memory: int | None, native: bool, rows: int = 1) -> None:
@@ -99,24 +88,15 @@ class Packing:
                 f"Loopy propagation needs about {format_bytes(needed)}, more than the "
                 f"{format_bytes(limit)} it may use. {advice}, or pass Loopy(memory=...)."
             )
-        if max(self.links, self.n_cells) > _MAX_INDEX:
+        if max(self.n_message_cells + self._padding, self.n_cells) > _MAX_INDEX:
             raise TooLarge(f"Loopy propagation holds at most {_MAX_INDEX} weights. {advice}.")
 
     @cached_property
     def schedule(self) -> Schedule:
         """The schedule of the sweeps."""
-        sizes = np.array([0, *(block.size for block in self.tables.blocks)], np.int32)
-        counts = [1, *(block.count for block in self.tables.blocks)]
-        starts = np.cumsum(np.repeat(sizes, counts), dtype=np.int32)
-        return Schedule(starts, tuple(map(self._group, self.members)))
-
-    def _group(self, members: Sequence[Factor]) -> Group:
-        counts = [factor.count for factor in members]
-        variables = np.empty((sum(counts), len(members[0].slots)), np.int32)
-        for column, slots in zip(variables.T, zip(*(factor.slots for factor in members))):
-            column[:] = np.repeat([self.tables.first[slot.block.name] for slot in slots], counts)
-            column += np.concatenate([slot.entries for slot in slots])
-        return Group(members[0].sizes, variables, _has_one_table(members))
+        starts = np.cumsum(np.r_[0, self.tables.sizes()], dtype=np.int32)
+        groups = (Group(m[0].sizes, self.tables.scopes(m), _has_one_table(m)) for m in self.members)
+        return Schedule(starts, tuple(groups))
 
     @cached_property
     def places(self) -> dict[Factor, tuple[int, slice]]:

@@ -95,15 +95,10 @@ class Propagation:
         self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
-        self._sweep_seconds = 1e-6 + 1e-8 * (packing.cells + 10 * packing.links)
+        self._sweep_seconds = 1e-6 + 1e-8 * (packing.cells + 10 * packing.n_message_cells)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_functions": {}}
-
-    @property
-    def bytes(self) -> int:
-        """The estimated peak memory of one run."""
-        return self.packing.bytes(self.native)
 
     def run(
         self,

@@ -48,6 +48,20 @@ class Tables:
         parts = [self.first[name] + self.variables[name].whole.entries for name in names]
         return np.concatenate([np.zeros(0, np.int64), *parts])
 
+    def sizes(self) -> np.ndarray:
+        """The number of states of each entry."""
+        sizes, counts = [b.size for b in self.blocks], [b.count for b in self.blocks]
+        return np.repeat(np.array(sizes, np.int32), counts)
+
+    def scopes(self, factors: Sequence[Factor]) -> np.ndarray:
+        """The numbers ``(count, arity)`` of the entries that like `factors` are over."""
+        counts = [factor.count for factor in factors]
+        scopes = np.empty((sum(counts), len(factors[0].slots)), np.int32)
+        for column, slots in zip(scopes.T, zip(*(factor.slots for factor in factors))):
+            column[:] = np.repeat([self.first[slot.block.name] for slot in slots], counts)
+            column += np.concatenate([slot.entries for slot in slots])
+        return scopes
+
     def evaluate(self, inputs: Mapping | None) -> dict[Factor, np.ndarray]:
         """The checked log values ``(count or 1, *sizes)`` of the symbolic factors."""
         if not self.symbolic:
