@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -18,7 +19,7 @@ class Block:
     shape: tuple[int, ...]
     size: int
 
-    @property
+    @cached_property
     def count(self) -> int:
         """The number of entries."""
         return math.prod(self.shape)

@@ -10,7 +10,6 @@ from aeppl_sigma.inference.posterior import Posterior
 from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem
 from aeppl_sigma.inference.problem.front_ends import read_problem
 from aeppl_sigma.inference.results.result import Result
-from aeppl_sigma.inference.results.tables import TableResult
 from aeppl_sigma.inference.validity import check_after, check_before
 from aeppl_sigma.ops import check_device
 
@@ -74,8 +73,7 @@ def solve(problem: Problem, method: Method, options: Options) -> Result:
     """The result of `method`, with the checks before and after it."""
     if isinstance(problem, TableProblem):
         result = method.solve(problem, options)
-        if isinstance(result, TableResult):
-            result.require_possible()
+        result.require_possible()
         return result
 
     def checked(problem: ModelProblem) -> Result:

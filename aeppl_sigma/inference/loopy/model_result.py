@@ -118,7 +118,7 @@ class LoopyModel(ModelResult):
             name: replace(variable, particles=particles.get(name))
             for name, variable in problem.tables.variables.items()
         }
-        return replace(problem, tables=Tables(variables, problem.tables.factors))
+        return problem._replace(tables=Tables(variables, problem.tables.factors))
 
     def table_messages(self) -> Mapping[Factor, Sequence[np.ndarray]]:
         return self._fit.beliefs.table_messages()

@@ -10,7 +10,7 @@ from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.problem.inputs import as_list, as_mapping, input_values, values_at
 from aeppl_sigma.inference.problem.problem import Problem, TableProblem
 from aeppl_sigma.inference.problem.query import Query
-from aeppl_sigma.inference.problem.tables import Tables
+from aeppl_sigma.inference.problem.tables import SymbolicValues, Tables
 
 import aesara.tensor as at
 import numpy as np
@@ -41,7 +41,8 @@ def read_problem(model: Sequence[Any], realized: Any, inputs: Any, potentials: A
         tables = tables_of(subject)
         observed = tables.observe(realized, inputs)
         total = float(values_at([total_of(potentials)], inputs)[0]) if potentials else 0.0
-        return TableProblem(tables, None, observed, total, inputs)
+        values = SymbolicValues(tables.symbolic, inputs) if tables.symbolic else {}
+        return TableProblem(tables, values, observed, total, inputs)
     query = Query.of(subject, realized, potentials, inputs=inputs)
     return query.problem(input_values(query.source, realized.values(), inputs))
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from aeppl_sigma.errors import SigmaError
 from aeppl_sigma.graph import Factor
@@ -20,36 +19,31 @@ T = TypeVar("T")
 _KEPT_PLANS = 8
 
 
-@dataclass(frozen=True, eq=False)
-class TableProblem:
+class TableProblem(NamedTuple):
     """A problem whose variables are finite and whose factors are tables.
 
     Attributes
     ----------
     tables
         The variables and factors, which all calls on one version of a graph share.
-    evaluated
-        `values`, if they are known already.
+    values
+        The present log values of each symbolic factor, ``(count or 1, *sizes)``.
     log_potential
         The sum of the potentials.
     inputs
-        The user's, for the symbolic factors and for the rules of their own nodes.
+        The user's, for the rules of their own nodes.
     """
 
     tables: Tables
-    evaluated: Mapping[Factor, np.ndarray] | None
+    values: Mapping[Factor, np.ndarray]
     observed: Observed
     log_potential: float = 0.0
     inputs: Mapping[Any, Any] | None = None
 
-    @cached_property
-    def values(self) -> Mapping[Factor, np.ndarray]:
-        """The tables of the symbolic factors. An engine can refuse their size before it asks."""
-        return self.tables.evaluate(self.inputs) if self.evaluated is None else self.evaluated
-
     def log_values(self, factor: Factor) -> np.ndarray:
         """The table ``(count or 1, *sizes)`` of a factor, at the present inputs."""
-        return self.values.get(factor, factor.require_values())  # type: ignore[arg-type]
+        given = factor.require_values()
+        return given if isinstance(given, np.ndarray) else self.values[factor]
 
 
 class Planned(Protocol):

@@ -14,6 +14,25 @@ import numpy as np
 from aesara.graph.basic import Variable
 
 
+class SymbolicValues(dict):
+    """The checked log values ``(count or 1, *sizes)`` of symbolic `factors` at these `inputs`.
+
+    All are computed at the first lookup, so that an engine can refuse their size before.
+    """
+
+    def __init__(self, factors: Sequence[Factor], inputs: Mapping | None) -> None:
+        self._factors, self._inputs = factors, inputs
+
+    def __missing__(self, key: Factor) -> np.ndarray:
+        arrays = values_at([factor.log_values for factor in self._factors], self._inputs)
+        for factor, array in zip(self._factors, arrays):
+            check_log_values(factor.name, array)
+            # A copy, so that a later change to a shared variable leaves old posteriors alone.
+            full = np.broadcast_to(array, (len(array), *factor.sizes))
+            self[factor] = np.array(full, float, order="C")
+        return self[key]
+
+
 class Tables:
     """Finite variables, and the factors over them.
 
@@ -61,19 +80,6 @@ class Tables:
             column[:] = np.repeat([self.first[slot.block.name] for slot in slots], counts)
             column += np.concatenate([slot.entries for slot in slots])
         return scopes
-
-    def evaluate(self, inputs: Mapping | None) -> dict[Factor, np.ndarray]:
-        """The checked log values ``(count or 1, *sizes)`` of the symbolic factors."""
-        if not self.symbolic:
-            return {}
-        arrays = values_at([factor.log_values for factor in self.symbolic], inputs)
-        found = {}
-        for factor, array in zip(self.symbolic, arrays):
-            check_log_values(factor.name, array)
-            # A copy, so that a later change to a shared variable leaves old posteriors alone.
-            full = np.broadcast_to(array, (len(array), *factor.sizes))
-            found[factor] = np.array(full, float, order="C")
-        return found
 
     def observe(self, realized: Any, inputs: Mapping | None) -> Observed:
         """The states that `realized` names. A dict of single states takes a microsecond."""

@@ -103,6 +103,9 @@ class Result(ABC):
     @abstractmethod
     def joint(self, keys: Sequence[Any]) -> np.ndarray: ...
 
+    def require_possible(self) -> None:  # noqa: B027
+        """Raise a named error unless the evidence of a `TableProblem` is finite in each row."""
+
     def filtered(self, key: Any) -> Marginal:
         raise ModelError(f"{key} has no filtered marginal: that takes a model's chain, and Auto().")
 

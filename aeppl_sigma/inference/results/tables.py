@@ -43,9 +43,9 @@ class TableResult(Result):
         memory: Any = None,
     ) -> None:
         self.problem, self.log_partition, self.is_exact_sum = problem, log_partition, is_exact_sum
-        total = log_partition if problem.observed.rows else log_partition.item()
-        self.log_evidence = self._total = read_only(total + problem.log_potential)
-        self._memory = memory
+        rows, potential, self._memory = problem.observed.rows, problem.log_potential, memory
+        total = read_only(log_partition + potential) if rows else log_partition.item() + potential
+        self.log_evidence = self._total = total
         if problem.tables.has_particles or not is_exact_sum:
             self.exact, self.log_evidence_se = False, math.nan
 
@@ -66,7 +66,6 @@ class TableResult(Result):
         raise ModelError("This method gives no draws. Use Auto().")
 
     def require_possible(self) -> None:
-        """Raise a named error unless the evidence of each row is finite."""
         total, observed = self._total, self.problem.observed
         if not (np.isfinite(total).all() if observed.rows else math.isfinite(total)):
             raise _refusal(np.ravel(total), observed)
