@@ -79,6 +79,11 @@ class Site:
     checked: bool = True
     data: TensorVariable | None = None
 
+    @cached_property
+    def kind(self) -> str:
+        """The kind of its law's support, which takes building a graph to find."""
+        return self.law.support().kind
+
 
 @dataclass(frozen=True, eq=False)
 class Term:

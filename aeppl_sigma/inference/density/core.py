@@ -172,4 +172,4 @@ class Core:
 
 def is_discrete(site: Site) -> bool:
     """Whether the site's latent takes whole numbers."""
-    return site.law.support().kind == "integer"
+    return site.kind == "integer"
