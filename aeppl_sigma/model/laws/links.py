@@ -176,15 +176,22 @@ def _move(x: Tensor, *parts: Tensor) -> Tensor:
 
 
 class PolynomialReader:
-    """Reads expressions as polynomials."""
+    """Reads expressions as polynomials.
+
+    Attributes
+    ----------
+    cancelling
+        The quotients read so far whose complements subtract the numerator from something else.
+    """
 
     def __init__(self) -> None:
+        self.cancelling: set[Tensor] = set()
         self._risks: dict[Tensor, int] = {}
         self._known: dict[Any, Polynomial] = {}
         self._first: dict[Any, Any] = {}
         self._depth = 0
 
-    def _original(self, x: Tensor) -> Tensor:
+    def original(self, x: Tensor) -> Tensor:
         """The first variable that was computed as `x` is: ``r[group]`` may be written twice."""
 
         def key(v: Any) -> Any:
@@ -235,7 +242,7 @@ class PolynomialReader:
 
     def read(self, x: Tensor, order: tuple[Any, ...] | None = None) -> Polynomial:
         """``x.dimshuffle(order)``. The shuffle goes to the atoms, so that equal ones meet."""
-        x, order = self._original(x), tuple(range(x.ndim)) if order is None else order
+        x, order = self.original(x), tuple(range(x.ndim)) if order is None else order
         if (x, order) not in self._known:
             self._depth += 1
             self._known[x, order] = self._expand(x, order)
@@ -263,7 +270,7 @@ class PolynomialReader:
             if len(cuts) == 1 == y.ndim - x.ndim and y.type.shape[axis := min(cuts)] in _CLASSES:
                 terms = list(map(as_float, _entries(y, axis)))
                 new = reduce(at.add, terms) if isinstance(op, Sum) else terms[cuts[axis]]
-                if self._original(new) is not x and len(pl.atoms_of(self.read(new, order))) <= 2:
+                if self.original(new) is not x and len(pl.atoms_of(self.read(new, order))) <= 2:
                     return self.read(new, order)
         if isinstance(op, DimShuffle):
             return self.read(inputs[0], tuple(a if a == "x" else op.new_order[a] for a in order))
@@ -280,12 +287,15 @@ class PolynomialReader:
             top, whole = inputs[0], inputs[0].owner.inputs[0]
             axes, bottom = (list(_cuts(top)), inputs[-1]) if total.ndim else (None, total)
             own = whole.sum(axes, keepdims=bool(axes) and top.ndim == whole.ndim)
-            if self._original(own) is self._original(bottom):  # entries over their sum are shares
+            if self.original(own) is self.original(bottom):  # entries over their sum are shares
                 return self.read(_move(top, whole / whole.sum(axes, keepdims=True)), order)
         if isinstance(op, _ORDERING) and self.risk(x) > 1:
             return self._ordered(x, shuffled)
         if type(op) in _ARITHMETIC and shares_of(x) is None:
-            return _ARITHMETIC[type(op)](*(self.read(v, order) for v in inputs))
+            parts = [self.read(v, order) for v in inputs]
+            if isinstance(op, aes.TrueDivide) and pl.minus(*parts).keys() & parts[0].keys() - {()}:
+                self.cancelling.add(x)
+            return _ARITHMETIC[type(op)](*parts)
         if type(op) in _LINKS:
             offset, scale, link, stretch = _LINKS[type(op)]
             t = shuffled(as_float(inputs[0]) if stretch == 1 else stretch * as_float(inputs[0]))

@@ -8,7 +8,7 @@ from functools import cache, reduce
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, rebuild
-from aeppl_sigma.backend.walks import maker
+from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.model.laws.base import Check, Law
 from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.links import (
@@ -205,6 +205,16 @@ def _rounds(x: Tensor, in_exponent: bool) -> bool:
     return not isinstance(op, Softmax) and any(isinstance(m, SATURATING) for m in makers)
 
 
+def _reads_sum(x: Tensor) -> bool:
+    """Whether `x` is a quotient or a power of a sum, which may have lost its smaller term."""
+    if not isinstance(maker(x), (aes.TrueDivide, aes.Reciprocal, aes.Pow, aes.Sqrt)):
+        return False
+    if isinstance(maker(x), aes.TrueDivide) and literal(x.owner.inputs[1]) is not None:
+        return False
+    below = postorder([x], lambda v: v.owner.inputs[followed_inputs(v)] if v.owner else ())
+    return any(isinstance(maker(v), aes.Add) and "float" in v.dtype for v in below)
+
+
 def _path(p: Tensor) -> dict[Tensor, bool]:
     """What the value of `p` comes from, parents first; and for each, if it is in an exponent."""
     path = {p: False}
@@ -216,7 +226,21 @@ def _path(p: Tensor) -> dict[Tensor, bool]:
     return {x: path[x] for node in toposort([p]) for x in node.outputs if x in path}
 
 
-def _nudged(path: Iterable[Tensor], rounded: list[Tensor], error: float) -> Tensor:
+def _rounded_parts(p: Tensor, path: dict[Tensor, bool]) -> dict[Tensor, bool]:
+    """The parts of `p` whose rounding may decide it; and for each, whether also near 1."""
+    rounded = {x: True for x, in_exponent in path.items() if _rounds(x, in_exponent)}
+    if suspects := [x for x, in_exponent in path.items() if not in_exponent and _reads_sum(x)]:
+        reader = PolynomialReader()
+        reader.side(p, False)
+        for x in suspects:
+            near_one = not reader.risk(x) or reader.original(x) in reader.cancelling
+            # Away from 1, it may still cancel against another atom, as in t * (1 / (1 + t)).
+            if near_one or len(atoms_of(reader.read(p))) > 1:
+                rounded[x] = near_one
+    return rounded
+
+
+def _nudged(path: Iterable[Tensor], rounded: dict[Tensor, bool], error: float) -> Tensor:
     """The end of a `_path`, with this `error` in each of its `rounded` parts."""
     new: dict[Tensor, Tensor] = {}
     for x in path:
@@ -226,6 +250,7 @@ def _nudged(path: Iterable[Tensor], rounded: list[Tensor], error: float) -> Tens
             new[x] = x + as_float(error)
         else:
             new[x] = x * as_float(1 + error)
+            new[x] = new[x] if rounded[x] else at.switch(abs(x - 1) < 0.25, x, new[x])
     return new[x]
 
 
@@ -236,7 +261,7 @@ def rounding_check(law: Law, value: Tensor) -> Check | None:
         return None
     params, densities = list(law.params), []
     path = _path(params[conjugacy.position])
-    if not (rounded := [x for x, in_exponent in path.items() if _rounds(x, in_exponent)]):
+    if not (rounded := _rounded_parts(params[conjugacy.position], path)):
         return None
     for error in (64 * float(precision().eps), -64 * float(precision().eps)):
         params[conjugacy.position] = _nudged(path, rounded, error)
@@ -245,7 +270,7 @@ def rounding_check(law: Law, value: Tensor) -> Check | None:
     best, own = at.maximum(*densities), law.log_density(value)
     gains = best - own > 0.01 + 1e-6 * abs(best)
     demand = (
-        f"rounding in `{maker(rounded[0])}` must not decide its probability, or the "
+        f"rounding in `{maker(next(iter(rounded)))}` must not decide its probability, or the "
         "complement of that. Write it with a link such as `sigmoid`, `erfc` or `softmax`"
     )
     return Check(~gains, demand)

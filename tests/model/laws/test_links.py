@@ -205,6 +205,28 @@ def test_a_complement_that_no_rule_follows_is_refused_once_rounding_decides_it(n
         evidence(y, 0, inputs={t: 60.0})
 
 
+# Each tends to 1 as t grows, and its complement would be a difference of large numbers.
+CANCELLING = {
+    "algebraic": lambda t: 0.5 + 0.5 * t / (1 + t**2) ** 0.5,
+    "algebraic, factored": lambda t: 0.5 * (1 + t / (1 + t * t) ** 0.5),
+    "softsign": lambda t: 0.5 + 0.5 * t / (1 + abs(t)),
+    "scaled numerator": lambda t: 0.5 + 0.5 * t / (1 + t),
+    "reciprocal": lambda t: t * (1 / (1 + t)),
+    "squares": lambda t: t * t / ((t + 1) * (t + 1)),
+}
+
+
+@pytest.mark.parametrize("name", CANCELLING)
+def test_a_complement_that_cancels_is_refused_once_rounding_decides_it(name):
+    t, spelling = at.dscalar(), CANCELLING[name]
+    y, complement = at.random.bernoulli(spelling(t)), 1 - spelling(mp.mpf(1000))
+    assert_allclose(evidence(y, 0, inputs={t: 1000.0}), float(mp.log(complement)))
+    assert_allclose(evidence(y, 1, inputs={t: 1e4}), float(mp.log(spelling(1e4))), 1e-6)
+    for large in (3.3e15, 1e18):
+        with pytest.raises(sg.ModelError, match="rounding in"):
+            evidence(y, 0, inputs={t: large})
+
+
 def test_complements_within_rates_and_shapes():
     srng, t = at.random.RandomStream(0), at.dscalar()
     p = probit(at, t)
