@@ -21,6 +21,7 @@ from aeppl_sigma.inference.model_graph import factor_graph
 from aeppl_sigma.inference.particles import Lattice
 from aeppl_sigma.inference.posterior import Posterior
 from aeppl_sigma.inference.results.marginal import Marginal
+from aeppl_sigma.inference.sampler import Sampler
 from aeppl_sigma.io import read_evidence, read_network
 from aeppl_sigma.measurable import log_density, marginal_rewriter, marginalize, recover
 from aeppl_sigma.messages import (
@@ -54,6 +55,7 @@ __all__ = [
     "NoDerivative",
     "NotConverged",
     "Posterior",
+    "Sampler",
     "SigmaError",
     "TooLarge",
     "Variable",

@@ -1,27 +1,39 @@
 """The default method: a policy over the engines."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from aeppl_sigma.inference.density.planner import Planning, plan
+from aeppl_sigma.backend.gradients import NoDerivative
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.exact import Exact, sum_out
 from aeppl_sigma.inference.method import Method, Options, Quadrature, is_positive, require
 from aeppl_sigma.inference.particles import fit_particles
-from aeppl_sigma.inference.problem import ModelProblem, Problem, Tables
+from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem, Tables
 from aeppl_sigma.inference.problem.observed import Observed
 from aeppl_sigma.inference.results.result import Result
+from aeppl_sigma.inference.sampler import Sampler
 
 from aesara.tensor.var import TensorVariable
+
+_THOROUGH = 2
+"""In so few dimensions particles cover the space, so chains would not mend their failure."""
+
+_FEW_DIMENSIONS, _DEAR_CELLS = 32, 5e6
+"""Chains come first beyond so many global coordinates, or so much work in a row's local lattice."""
 
 
 @dataclass(frozen=True)
 class Auto(Method):
-    """Exact wherever possible, and a particle lattice for the rest, refined to `tolerance`.
+    """Exact wherever possible. For the rest, particles or gradient chains, to `tolerance`.
+
+    Particles come first in few dimensions and `Sampler` in many. If one fails, the other is tried.
 
     Parameters
     ----------
     tolerance : float
-        The largest `mcse` as a share of each variable's sd, and the largest `log_evidence_se`.
+        The largest `mcse` as a share of each variable's sd, and the aim for `log_evidence_se`.
     memory : int, optional
         The bytes that a plan may use.
     """
@@ -33,17 +45,50 @@ class Auto(Method):
         require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
 
     def solve(self, problem: Problem, options: Options) -> Result:
-        if isinstance(problem, ModelProblem) and plan(problem, self.planning).core.continuous:
+        if isinstance(problem, TableProblem):
+            return sum_out(problem, self, options)
+        design = plan(problem, self.planning)
+        if not design.core.continuous:
+            return sum_out(problem, self, options)
+        results, errors = [], []
+        for engine in self._engines(design, problem):
+            try:
+                results.append(engine(problem, options))
+            except (NoDerivative, TooLarge) as error:
+                errors.append(error)
+                continue
+            if not results[-1].failure:
+                return results[-1]
+        if not results:
+            raise errors[0]
+        return results[0]
+
+    def _engines(self, design: Design, problem: ModelProblem) -> list[Callable[..., Result]]:
+        """The engines that could answer, with the likeliest first."""
+
+        def particles(problem: ModelProblem, options: Options) -> Result:
             return fit_particles(problem, self.planning, options, self.tolerance)
-        return sum_out(problem, self, options)
+
+        chains = Sampler(self.tolerance, memory=self.memory).solve
+        if design.planning.continuous == "global":
+            return [chains]
+        layout = design.layout(design.first_states(design.discrete, problem.values))
+        if layout.dimension <= _THOROUGH and not layout.locals:
+            return [particles]
+        is_dear = layout.dimension and layout.locals and layout.cells > _DEAR_CELLS
+        if layout.dimension > _FEW_DIMENSIONS or is_dear:
+            return [chains, particles]
+        return [particles, chains]
 
     @cached_property
     def planning(self) -> Planning:
-        return Planning(self.memory, "split", particles=16, chain_factor=2, thinned=True)
+        return Planning(
+            self.memory, "split", particles=16, chain_factor=2, thinned=True, or_global=True
+        )
 
     @property
     def quadrature(self) -> Quadrature:
-        return Quadrature(self.planning._replace(particles=32), self.tolerance)
+        return Quadrature(self.planning._replace(particles=32, or_global=False), self.tolerance)
 
     def log_partition(self, tables: Tables, observed: Observed) -> TensorVariable:
         return Exact(memory=self.memory).log_partition(tables, observed)
@@ -56,6 +101,6 @@ def as_method(method: Method | None) -> Method:
     """`method`, checked, or the default."""
     if method is None:
         return _DEFAULT
-    expected = "Auto(), Exact(), Lattice(...) or Loopy(...)"
+    expected = "Auto(), Exact(), Lattice(...), Sampler() or Loopy(...)"
     require(isinstance(method, Method), "method", expected, method)
     return method

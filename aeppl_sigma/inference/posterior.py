@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.links import links_of
-from aeppl_sigma.inference.results.marginal import Marginal, ReadOnlyArrays
+from aeppl_sigma.inference.results.marginal import Marginal, ReadOnlyArrays, read_only
 from aeppl_sigma.inference.results.plan import Plan
 from aeppl_sigma.inference.results.result import Result, Values
 
@@ -30,14 +30,13 @@ class Posterior(ReadOnlyArrays):
 
     Attributes
     ----------
-    log_evidence : float or ndarray
-        The log probability of the data; one for each row where the evidence has rows.
-    log_evidence_se : float
-        Its standard error, bias included; 0 when exact, and NaN when unknown.
     exact : bool
         Whether every latent was summed out exactly.
     converged : bool
         Whether the method's tolerance was met.
+    diagnostics : dict of str to float
+        With global latents, the ``"effective_draws"``. Under `Sampler` also the largest ``"r_hat"``
+        and the number of ``"divergences"``.
     residuals, epsilon : ndarray, float
         Under `Loopy`: the largest undamped change of a link in each sweep, and the change that
         counts as converged. Otherwise None.
@@ -45,9 +44,19 @@ class Posterior(ReadOnlyArrays):
 
     def __init__(self, result: Result) -> None:
         self._result = result
-        self.log_evidence, self.log_evidence_se = result.log_evidence, result.log_evidence_se
         self.exact, self.converged = result.exact, result.converged
         self.residuals, self.epsilon = result.residuals, result.epsilon
+        self.diagnostics = dict(result.diagnostics)
+
+    @property
+    def log_evidence(self) -> Any:
+        """The log probability of the data; an array of them where the evidence has rows."""
+        return read_only(self._result.log_evidence)
+
+    @property
+    def log_evidence_se(self) -> float:
+        """Its standard error, bias included; 0 when exact, and NaN when unknown."""
+        return self._result.log_evidence_se
 
     @property
     def names(self) -> Sequence[str]:

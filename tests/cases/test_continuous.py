@@ -188,8 +188,8 @@ def test_too_many_tied_dimensions_are_refused_with_the_way_out():
     srng = at.random.RandomStream(0)
     beta = srng.laplace(0, 1, size=300, name="beta")
     y = srng.bernoulli(at.sigmoid(at.dot(np.ones((5, 300)), beta)))
-    with pytest.raises(sg.TooLarge, match="'beta'.*log_density"):
-        sg.infer(realized={y: np.ones(5)})
+    with pytest.raises(sg.TooLarge, match="'beta'.*Auto"):
+        sg.infer(realized={y: np.ones(5)}, method=sg.Lattice())
 
 
 def test_unbounded_counts_beneath_unknown_parameters():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.inference.density.backends import Arrays, Backend
 from aeppl_sigma.inference.density.guesses import prior_guess
@@ -84,12 +84,16 @@ class Density:
             (key, backend), lambda: backend.compile([*layout.inputs, *extra], outputs())
         )
 
+    def count(self, rows: int) -> None:
+        """Add so many `rows` to the work, and to the progress."""
+        self.work += rows * self.layout.cells
+        if self.advance and self.work > _LONG_WORK:
+            self.advance(rows)
+
     def call(self, program: Any, rows: Arrays, grids: Grids, *extra: Any) -> Arrays:
         """`program` on rows that have their proposals. Each result has that many rows, or one."""
         count = len(rows[0])
-        self.work += count * self.layout.cells
-        if self.advance and self.work > _LONG_WORK:
-            self.advance(count)
+        self.count(count)
         nodes = [x for grid in grids for x in grid]
         size = self.backend.row_count(count, self.layout.cells) if self.dimension else count
         if size == count or extra:
@@ -168,10 +172,16 @@ class Density:
         parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
         return self.backend.xp.concatenate([self.each_row(self.value_program, x)[0] for x in parts])
 
-    def value_and_gradient(self, points: Any, scales: Any) -> tuple[Any, Any]:
-        """The log density and its gradient. `scales` say how far it takes to change by about 1."""
+    def value_and_gradient(self, points: Any, scales: Any = None) -> tuple[Any, Any]:
+        """The log density and its gradient in each row.
+
+        `scales` say how far it takes to change by about 1. With them, differences may be taken.
+        """
         xp, dimension = self.backend.xp, self.dimension
-        exact = self._point_gradient_program() if dimension > _DIFFERENCES_UP_TO else None
+        is_few = scales is not None and dimension <= _DIFFERENCES_UP_TO
+        exact = None if is_few else self._point_gradient_program()
+        if exact is None and scales is None:
+            raise NoDerivative("The density has no gradient in its latents. Use Lattice().")
         values, gradients = [], []
         for chunk in self.chunks(len(points), 1 if exact else 2 * dimension + 1):
             rows = self.with_proposals(points[chunk])

@@ -42,6 +42,10 @@ _ROW_CELLS = 2e7
 _KEPT_LAYOUTS = 12
 
 
+class _BeyondReach(TooLarge):
+    """Joint particles would have too many coordinates."""
+
+
 class Planning(NamedTuple):
     """How a method wants a model simplified. Methods that agree in it share their plans.
 
@@ -57,6 +61,8 @@ class Planning(NamedTuple):
         The first number for each local coordinate, and how many times as many a chain gets.
     thinned
         Whether plates get fewer particles where a table has many axes of them.
+    or_global
+        Whether a split with too many global coordinates gives way to the default planning.
     varying
         Inputs of the model that have another value in each row.
     """
@@ -67,6 +73,7 @@ class Planning(NamedTuple):
     particles: int = 0
     chain_factor: int = 1
     thinned: bool = False
+    or_global: bool = False
     varying: tuple[Variable, ...] = ()
 
 
@@ -179,7 +186,12 @@ def plan(problem: ModelProblem, planning: Planning, validate: bool = True) -> De
     def build() -> Design:
         if validate:
             problem.check_inputs()
-        return design_for(problem.model.draft(problem.values), problem.values, planning)
+        try:
+            return design_for(problem.model.draft(problem.values), problem.values, planning)
+        except _BeyondReach:
+            if not planning.or_global:
+                raise
+        return plan(problem, Planning(planning.memory), validate=False)
 
     return problem.plan(planning, build)
 
@@ -254,10 +266,10 @@ def _smallest(core: Core, sites: Sequence[Site]) -> Site:
 def _check_reach(core: Core, chosen: Sequence[Site]) -> None:
     if (dimension := _dimension(core, chosen)) > MAX_GLOBAL:
         largest = max(chosen, key=lambda site: _dimension(core, [site]))
-        raise TooLarge(
+        raise _BeyondReach(
             f"{largest.name!r} and the latents tied to it make {dimension} continuous dimensions "
             f"without a closed form or a plate to split them, and particles reach {MAX_GLOBAL} at "
-            "most. Hand `log_density` to a gradient sampler such as NUTS."
+            "most. Use `infer` with Auto(), or hand `log_density` to a gradient sampler."
         )
 
 

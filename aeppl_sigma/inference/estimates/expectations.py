@@ -229,6 +229,7 @@ class Expectations:
         chosen = rng.permutation(resample(normalised(np, log_weights), count, rng))
         draws = draw_lattice(self.density(self.weighted.layout), points, chosen, rng)
         size = effective_size(np, log_weights) if self.weighted.layout.dimension else np.inf
+        size *= self.weighted.efficiency
         return complete(self.core, self._forward, self.values, draws, count, rng), size
 
     @cached_property

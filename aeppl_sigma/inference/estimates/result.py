@@ -35,6 +35,8 @@ _WAYS = {
 class WeightedResult(ModelResult):
     """Answers lookups on the lattice where that meets the `tolerance`, and else by draws."""
 
+    rows = "joint particles"
+
     def __init__(
         self,
         problem: ModelProblem,
@@ -47,16 +49,31 @@ class WeightedResult(ModelResult):
         super().__init__(problem, design)
         self.expectations = Expectations(design, problem.values, weighted, backend, seed, tolerance)
         self.exact = weighted.exact
-        self.log_evidence, self.log_evidence_se = weighted.evidence
+        self.diagnostics = (
+            {"effective_draws": weighted.effective_size} if design.global_sites else {}
+        )
         if weighted.failure:
-            sites = design.global_sites or design.core.continuous
-            names = ", ".join(repr(site.name) for site in sites[:6])
-            self.converged, self.failure = (
-                False,
-                f"The particles of {names} did not converge: {weighted.failure}. Hand "
-                "`log_density` to a sampler such as NUTS, or raise the tolerance. `.posterior` "
-                "holds the last estimate.",
+            names = ", ".join(
+                repr(s.name) for s in (design.global_sites or design.core.continuous)[:6]
             )
+            self.converged = False
+            self.failure = (
+                f"The estimates of {names} did not converge: {weighted.failure}. Reparametrise, "
+                "tighten the priors, or raise the tolerance. `.posterior` holds the last ones."
+            )
+
+    @cached_property
+    def evidence(self) -> tuple[float, float]:
+        """The log evidence and its standard error."""
+        return self.expectations.weighted.evidence
+
+    @property
+    def log_evidence(self) -> float:  # type: ignore[override]
+        return self.evidence[0]
+
+    @property
+    def log_evidence_se(self) -> float:  # type: ignore[override]
+        return self.evidence[1]
 
     def move_to(self, design: Design) -> None:
         old = self.expectations
@@ -133,7 +150,7 @@ class WeightedResult(ModelResult):
         steps += [Step(tuple(names), *key) for key, names in groups.items()]
         rows = len(weighted.log_weights) if layout.global_sites else 1
         if layout.global_sites:
-            how = f"a lattice axis of {rows} joint particles"
+            how = f"a lattice axis of {rows} {self.rows}"
             steps.append(Step(tuple(site.name for site in layout.global_sites), how, False))
         if core.predicted:
             names = tuple(site.name for site in core.predicted)

@@ -43,6 +43,8 @@ class WeightedRows:
         What a finer or wider lattice changes: in the log evidence, and in means in units of the sd.
     failure
         Why the tolerance was not met, if it was not.
+    efficiency
+        What a row is worth as a share of an independent one, if the rows come from chains.
     """
 
     layout: Layout
@@ -52,6 +54,7 @@ class WeightedRows:
     proposal: Proposal | None = None
     bias: tuple[float, float] = (0.0, 0.0)
     failure: str | None = None
+    efficiency: float = 1.0
 
     @property
     def exact(self) -> bool:
@@ -66,7 +69,8 @@ class WeightedRows:
     @property
     def effective_size(self) -> float:
         """The number of equally weighted draws that the joint particles are worth."""
-        return effective_size(np, self.log_weights) if self.layout.dimension else np.inf
+        size = effective_size(np, self.log_weights) if self.layout.dimension else np.inf
+        return float(self.efficiency * size)
 
     def state_probs(self) -> dict[Site, Any]:
         """For each discrete latent, the probabilities of each entry's states."""
@@ -145,11 +149,14 @@ def reports(layout: Layout) -> dict[Site, Readout]:
 
 
 def weigh(
-    density: Density, particles: JointParticles, proposal: Proposal | None = None
+    density: Density,
+    particles: JointParticles,
+    proposal: Proposal | None = None,
+    log_weights: np.ndarray | None = None,
 ) -> WeightedRows:
-    """The weight of each row, and the estimate of each of the layout's `reports`."""
+    """The weight of each row unless it is given, and the estimate of each of the `reports`."""
     readouts = reports(density.layout)
-    log_weights, estimates = average(density, particles, list(readouts.values()))
+    log_weights, estimates = average(density, particles, list(readouts.values()), log_weights)
     found = dict(zip(readouts, estimates))
     return WeightedRows(density.layout, particles, defined(log_weights), found, proposal)
 

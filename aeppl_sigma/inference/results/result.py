@@ -79,6 +79,7 @@ class Result(ABC):
     exact: bool = True
     converged: bool = True
     failure: str | None = None
+    diagnostics: Mapping[str, float] = {}
     residuals: np.ndarray | None = None
     epsilon: float | None = None
 

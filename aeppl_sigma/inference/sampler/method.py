@@ -1,0 +1,74 @@
+"""The method that runs gradient chains, and its result."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from aeppl_sigma.backend.progress import progress
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.planner import Design, plan
+from aeppl_sigma.inference.estimates.result import WeightedResult
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
+from aeppl_sigma.inference.exact import sum_out
+from aeppl_sigma.inference.method import Method, Options, is_positive, require
+from aeppl_sigma.inference.problem import ModelProblem, Problem
+from aeppl_sigma.inference.results.result import Result
+from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.sampling import Sample, sample
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Sampler(Method):
+    """Gradient chains on the continuous latents that exact sums and closed forms leave.
+
+    Its `log_evidence` is estimated when first read, with an error that may exceed the tolerance.
+
+    Parameters
+    ----------
+    tolerance : float
+        The largest `mcse` as a share of each variable's sd.
+    memory : int, optional
+        The bytes that a plan may use.
+    """
+
+    tolerance: float = DEFAULT_TOLERANCE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
+
+    def solve(self, problem: Problem, options: Options) -> Result:
+        if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
+            return sum_out(problem, self, options)
+        design, backend = plan(problem, self.planning), Host(options.device)
+        with progress("gradients", enabled=options.progress) as advance:
+            found = sample(design, problem.values, backend, options.seed, self.tolerance, advance)
+        return SampledResult(problem, design, found, backend, options.seed, self.tolerance)
+
+
+class SampledResult(WeightedResult):
+    """Rows of equal weight, whose evidence takes further work."""
+
+    rows = "draws of gradient chains"
+
+    def __init__(
+        self,
+        problem: ModelProblem,
+        design: Design,
+        found: Sample,
+        backend: Host,
+        seed: int,
+        tolerance: float,
+    ) -> None:
+        super().__init__(problem, design, found.weighted, backend, seed, tolerance)
+        self._sample = found
+        self.diagnostics |= {"r_hat": found.r_hat, "divergences": found.draws.divergences}
+
+    @cached_property
+    def evidence(self) -> tuple[float, float]:
+        own = self.expectations
+        value, error = log_evidence(
+            self._sample, own.tolerance, np.random.default_rng([own.seed, 5])
+        )
+        return value, float(np.hypot(error, own.weighted.bias[1]))

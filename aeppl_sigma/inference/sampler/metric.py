@@ -1,0 +1,89 @@
+"""The normal law that preconditions the chains: a diagonal scale, and a few stretched directions.
+
+It minimises the Fisher divergence to draws and their gradients (Seyboldt, Carlson and Carpenter,
+arXiv 2603.18845). So it is exact for a normal density long before the draws have spread out.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_MAX_DRAWS = 512
+"""The directions are found from at most so many draws, or from four for each dimension."""
+
+_MAX_RANK = 128
+_LEAST_STRETCH = 1.5
+"""A direction is kept if its variance is more than this many times too large or too small."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    """The covariance ``S (I + U (stretch - 1) U') S``, for `scales` S and `directions` U.
+
+    Its methods take and give arrays ``(rows, dimension)``.
+    """
+
+    scales: np.ndarray
+    directions: np.ndarray
+    stretch: np.ndarray
+
+    @classmethod
+    def diagonal(cls, scales: np.ndarray) -> "Metric":
+        """The metric with these standard deviations, which may differ by row."""
+        return cls(scales, np.zeros((0, 0)), np.zeros(0))
+
+    def _stretched(self, x: np.ndarray, power: float) -> np.ndarray:
+        if not self.stretch.size:
+            return x
+        return x + (x @ self.directions * (self.stretch**power - 1)) @ self.directions.T
+
+    def colour(self, noise: np.ndarray) -> np.ndarray:
+        """Offsets with this covariance, from standard normal `noise`."""
+        return self.scales * self._stretched(noise, 0.5)
+
+    def whiten(self, offsets: np.ndarray) -> np.ndarray:
+        """The inverse of `colour`."""
+        return self._stretched(offsets / self.scales, -0.5)
+
+    def momentum(self, noise: np.ndarray) -> np.ndarray:
+        """Momenta with the inverse covariance, from standard normal `noise`."""
+        return self._stretched(noise, -0.5) / self.scales
+
+    def velocity(self, momentum: np.ndarray) -> np.ndarray:
+        """The covariance times `momentum`."""
+        return self.scales * self._stretched(self.scales * momentum, 1)
+
+    @property
+    def log_volume(self) -> float:
+        """The log of the normal law's normalising constant."""
+        return np.log(self.scales * np.sqrt(2 * np.pi)).sum() + np.log(self.stretch).sum() / 2
+
+    def refitted(self, points: np.ndarray, gradients: np.ndarray) -> "Metric":
+        """The fit to draws and their gradients, each ``(draws, dimension)``."""
+        points, gradients = points - points.mean(0), gradients - gradients.mean(0)
+        with np.errstate(all="ignore"):
+            scales = np.sqrt(points.std(0) / gradients.std(0))
+        # A flat density has no gradient to go by.
+        scales = np.where(np.isfinite(scales), np.minimum(scales, 3 * points.std(0)), points.std(0))
+        scales = np.where(scales > 0, scales, self.scales)
+        count, dimension = points.shape
+        every = -(-count // (max(_MAX_DRAWS, 4 * dimension) if dimension < 1000 else _MAX_DRAWS))
+        x, g = points[::every] / scales, gradients[::every] * scales
+        basis = np.linalg.qr(np.concatenate([x, g]).T)[0] if 2 * len(x) < dimension else None
+        if basis is not None:
+            x, g = x @ basis, g @ basis
+        # With fewer draws than dimensions, the ridge keeps unseen directions at their scale.
+        ridge = np.eye(x.shape[1]) * (1e-9 if len(x) > 2 * dimension else dimension / len(x))
+        root = _power(g.T @ g / len(g) + ridge, 0.5)
+        inverse = np.linalg.inv(root)
+        middle = _power(root @ (x.T @ x / len(x) + ridge) @ root, 0.5)
+        stretch, vectors = np.linalg.eigh(inverse @ middle @ inverse)
+        sizes = np.abs(np.log(np.maximum(stretch, 1e-12)))
+        kept = np.argsort(-sizes)[: min((sizes > np.log(_LEAST_STRETCH)).sum(), _MAX_RANK)]
+        directions = vectors[:, kept] if basis is None else basis @ vectors[:, kept]
+        return Metric(scales, directions, np.maximum(stretch[kept], 1e-12))
+
+
+def _power(matrix: np.ndarray, power: float) -> np.ndarray:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.maximum(values, 1e-15 * values.max()) ** power @ vectors.T

@@ -1,0 +1,90 @@
+"""Coordinates in which each vector is stretched by powers of the model's scale parameters.
+
+In ``scale * z`` with strong data, `z` must shrink as the scale grows: a funnel, but the other way
+round. The powers are those that leave the least variance in the gradient of the scales.
+"""
+
+from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.sampler.hmc import State
+from aeppl_sigma.inference.sampler.recentred import Recentred
+
+import numpy as np
+
+_LONG = 6
+"""A latent with at least so many entries is a vector. Shorter bounded ones may be scales."""
+
+_LEAST_GAIN = 0.2
+"""A scale stretches nothing unless that removes this share of its gradient's variance."""
+
+
+class Rescaled:
+    """A `Density` in the coordinates that the chains move, the scores. Arrays have rows."""
+
+    def __init__(self, density: Density) -> None:
+        self.density, self._inner, layout = density, Recentred(density), density.layout
+        self._vectors: list[slice] = []
+        self._scales: list[int] = []
+        for site in layout.global_sites:
+            columns, support = (
+                layout.columns[layout.core.coordinates(site).free],
+                site.law.support(),
+            )
+            if columns.stop - columns.start >= _LONG:
+                self._vectors += [columns] * (support.lower is None and support.kind == "real")
+            elif support.lower is not None or support.kind == "simplex":
+                self._scales += range(columns.start, columns.stop)
+        self._sizes = np.array([own.stop - own.start for own in self._vectors])
+        self._powers = np.zeros((len(self._scales), len(self._vectors)))
+        self._origin = np.zeros(len(self._scales))
+
+    def _log_factors(self, x: np.ndarray) -> np.ndarray:
+        return (x[:, self._scales] - self._origin) @ self._powers
+
+    def _stretched(self, x: np.ndarray, log_factors: np.ndarray) -> np.ndarray:
+        x = x.copy()
+        for columns, factor in zip(self._vectors, np.exp(log_factors.T)):
+            x[:, columns] *= factor[:, None]
+        return x
+
+    def _pulls(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+        """The derivative of the log density in the log factor of each vector."""
+        return (
+            np.stack([(x[:, c] * gradients[:, c]).sum(1) for c in self._vectors], 1) + self._sizes
+        )
+
+    def __call__(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The log density, and its gradient."""
+        if not self._powers.any():
+            return self._inner(scores)
+        log_factors = self._log_factors(scores)
+        values, inner = self._inner(x := self._stretched(scores, log_factors))
+        gradients = self._stretched(inner, log_factors)
+        gradients[:, self._scales] += self._pulls(x, inner) @ self._powers.T
+        return values + log_factors @ self._sizes, gradients
+
+    def points(self, scores: np.ndarray) -> np.ndarray:
+        """The density's own coordinates."""
+        return self._inner.points(self._stretched(scores, self._log_factors(scores)))
+
+    def state_at(self, points: np.ndarray) -> State:
+        """The scores of `points`, with their log density and gradient."""
+        x = self._inner.scores(points)
+        return State.at(self._stretched(x, -self._log_factors(x)), self)
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether `refit` can change anything."""
+        return self._inner.has_funnels or bool(self._powers.size)
+
+    def refit(self, points: np.ndarray, stretch: bool) -> None:
+        """Choose the coordinates for these draws; the powers only if vectors may `stretch`."""
+        if self._inner.has_funnels:
+            self._inner.refit(points)
+        if stretch and self._powers.size:
+            x, _, gradients = State.at(self._inner.scores(points), self._inner)
+            pulls, own = self._pulls(x, gradients), gradients[:, self._scales]
+            pulls, own = pulls - pulls.mean(0), own - own.mean(0)
+            if np.isfinite(pulls).all() and np.isfinite(own).all():
+                powers = -np.linalg.lstsq(pulls, own, rcond=None)[0]
+                useful = (own + pulls @ powers).var(0) < (1 - _LEAST_GAIN) * own.var(0)
+                self._powers, self._origin = (powers * useful).T, x[:, self._scales].mean(0)

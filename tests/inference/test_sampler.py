@@ -1,0 +1,177 @@
+"""The gradient sampler: its parts alone, and its answers against quadrature and calibration."""
+
+import pickle
+
+import aeppl_sigma as sg
+from aeppl_sigma.inference.sampler.hmc import State, transition
+from aeppl_sigma.inference.sampler.metric import Metric
+from aeppl_sigma.inference.sampler.sampling import mixing
+
+import aesara.tensor as at
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.special import expit, logsumexp, softmax
+
+from tests.models import assert_mean
+
+
+def sampled(*model, **arguments):
+    return sg.infer(*model, **arguments, method=sg.Sampler(), seed=0)
+
+
+def assert_moments(marginal, mean, sd):
+    assert np.mean(np.abs(marginal.mean - mean) <= 3 * marginal.mcse) >= 0.95, marginal
+    assert np.all(marginal.mcse <= 0.03 * marginal.sd)
+    np.testing.assert_allclose(marginal.sd, np.broadcast_to(sd, np.shape(marginal.sd)), rtol=0.1)
+
+
+def moments_on(grid, log_weights):
+    weights = softmax(log_weights, -1)
+    mean = (weights * grid).sum(-1)
+    return mean, np.sqrt((weights * grid**2).sum(-1) - mean**2)
+
+
+def test_the_metric_whitens_a_normal_density_from_any_draws():
+    rng = np.random.default_rng(0)
+    covariance = np.outer(*[np.array([1e-3, 1.0, 1e4])] * 2) * (0.99 + 0.01 * np.eye(3))
+    points = rng.random((50, 3)) * np.sqrt(np.diag(covariance))
+    metric = Metric.diagonal(np.ones(3)).refitted(points, -np.linalg.solve(covariance, points.T).T)
+    whitened = metric.whiten(metric.whiten(covariance).T)
+    assert np.abs(np.log(np.linalg.eigvalsh(whitened))).max() < np.log(1.5)
+    root = metric.colour(np.eye(3))
+    np.testing.assert_allclose(metric.velocity(np.eye(3)), root.T @ root)
+    np.testing.assert_allclose(metric.whiten(metric.colour(points)), points)
+    assert metric.log_volume == pytest.approx(np.linalg.slogdet(np.sqrt(2 * np.pi) * root)[1])
+
+
+def test_a_transition_keeps_its_density_and_takes_no_wall_for_a_divergence():
+    def half_normal(x):
+        return np.where(x[:, 0] > 0, -(x**2).sum(1) / 2, -np.inf), -x
+
+    rng, metric = np.random.default_rng(0), Metric.diagonal(np.array([0.7, 1.3]))
+    first = state = State.at(np.abs(rng.normal(size=(20000, 2))), half_normal)
+    for _ in range(10):
+        state, outcome = transition(state, half_normal, metric, np.full(20000, 0.7), 2, rng)
+        assert not outcome.diverged.any()
+    assert np.mean(state.points != first.points) > 0.9
+    assert stats.kstest(np.abs(state.points).ravel(), stats.halfnorm.cdf).pvalue > 0.01
+    with np.errstate(all="ignore"):
+        assert transition(state, half_normal, metric, np.full(20000, 9.0), 4, rng)[1].diverged.any()
+
+
+def test_adapted_coordinates_keep_the_density():
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
+    centred = srng.normal(srng.normal(), srng.halfnormal(), size=8)
+    scaled = srng.halfnormal() * srng.normal(size=8)
+    post = sampled(
+        realized={srng.logistic(at.stack([centred, scaled]), 0.1): rng.normal(size=(2, 8))}
+    )
+    adapted = post._result._sample.chains.log_density
+    assert adapted._powers.any()
+    scores, steps = post._result._sample.draws.scores[0, :1], 1e-5 * np.eye(19)
+    (value,), (gradient,) = adapted(scores)
+    jacobian = (adapted.points(scores + steps) - adapted.points(scores - steps)) / 2e-5
+    (plain,) = adapted.density.log_density(adapted.points(scores))
+    assert value == pytest.approx(plain + np.linalg.slogdet(jacobian)[1], abs=1e-5)
+    differences = (adapted(scores + steps)[0] - adapted(scores - steps)[0]) / 2e-5
+    np.testing.assert_allclose(gradient, differences, atol=1e-4)
+    np.testing.assert_allclose(adapted.state_at(adapted.points(scores)).points, scores)
+
+
+def test_mixing_sees_autocorrelation_and_a_chain_apart():
+    noise = np.random.default_rng(0).normal(size=(400, 64, 1))
+    assert mixing(noise) == pytest.approx((1, 25600), rel=0.25)
+    assert mixing(np.repeat(noise[:40], 10, 0))[1] == pytest.approx(2560, rel=0.25)
+    assert mixing(noise + 5 * (np.arange(64) == 0)[:, None])[0] > 1.1
+
+
+@pytest.mark.parametrize("noise", [0.3, 30.0], ids=["strong data", "weak data"])
+def test_a_centred_hierarchy_against_quadrature(noise):
+    srng, data = at.random.RandomStream(0), np.random.default_rng(0).normal(0, 2, 12)
+    tau = srng.halfnormal(0, 3, name="tau")
+    theta = srng.normal(0, tau, size=12, name="theta")
+    post = sampled(realized={srng.logistic(theta, noise): data})
+    taus, z = np.linspace(0.01, 15, 750)[:, None], np.linspace(-6, 6, 1201)
+    each = [stats.logistic.logpdf(y, taus * z, noise) + stats.norm.logpdf(z) for y in data]
+    joint = sum(logsumexp(x, 1) + np.log(0.01) for x in each) + stats.halfnorm.logpdf(
+        taus[:, 0], 0, 3
+    )
+    assert_moments(post[tau], *moments_on(taus[:, 0], joint))
+    assert (
+        abs(post.log_evidence - logsumexp(joint) - np.log(0.02)) < 3 * post.log_evidence_se < 0.15
+    )
+    assert post.diagnostics["r_hat"] < 1.05 and post.diagnostics["effective_draws"] > 1000
+    assert "gradient chains" in repr(post.plan) and not post.exact
+
+
+def test_counts_and_closed_forms_are_summed_out_beneath_the_chains():
+    srng, counts = at.random.RandomStream(0), np.array([[3, 0, 5], [4, 1, 5]])
+    p = srng.uniform(0.05, 0.9, name="p")
+    totals, level = srng.poisson(5.0, size=3, name="totals"), srng.normal(p, 1, name="level")
+    realized = {srng.binomial(totals, p, size=(2, 3)): counts, srng.normal(level, 1): 2.0}
+    post = pickle.loads(pickle.dumps(sampled(realized=realized)))
+    grid, n = np.linspace(0.05, 0.9, 851), np.arange(80)[:, None, None]
+    terms = stats.poisson.logpmf(n, 5) + stats.binom.logpmf(counts[:, None, :, None], n, grid).sum(
+        0
+    )
+    joint = logsumexp(terms, 0).sum(0) + stats.norm.logpdf(2, grid, np.sqrt(2))
+    mean, sd = moments_on(grid, joint)
+    assert_moments(post["p"], mean, sd)
+    assert_mean(post["level"], mean / 2 + 1)
+    assert_mean(post["totals"], (softmax(terms, 0) * n).sum(0) @ softmax(joint))
+    assert abs(post.log_evidence - logsumexp(joint) + np.log(850)) < 3 * post.log_evidence_se
+    assert (post.sample(50, seed=0)["totals"] >= counts.max(0)).all()
+
+
+def test_auto_answers_hundreds_of_tied_dimensions():
+    """A rotation of independent latents, whose posterior and evidence are known by quadrature."""
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
+    rotation, data = stats.ortho_group.rvs(150, random_state=0), rng.poisson(3.0, 150)
+    log_rates = at.dot(rotation, srng.normal(0, 1, size=150))
+    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, seed=0)
+    grid = np.linspace(-7, 7, 1401)
+    joint = stats.norm.logpdf(grid) + stats.poisson.logpmf(data[:, None], np.exp(grid))
+    assert_moments(post[log_rates], *moments_on(grid, joint))
+    truth = (logsumexp(joint, 1) + np.log(0.01)).sum()
+    assert abs(post.log_evidence - truth) < 3 * post.log_evidence_se < 0.6
+
+
+def test_ranks_of_simulated_truths_are_uniform():
+    """Simulation-based calibration, with many independent small problems in one model."""
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(1)
+    scales = rng.lognormal(0, 0.5, (30, 1))
+    effects = rng.normal(0, scales, (30, 3))
+    scale = srng.lognormal(0, 0.5, size=(30, 1))
+    effect = srng.normal(0, scale, size=(30, 3))
+    post = sampled(realized={srng.binomial(8, at.sigmoid(effect)): rng.binomial(8, expit(effects))})
+    draws = post.sample(1000, seed=0)
+    for variable, truth in (scale, scales), (effect, effects):
+        assert stats.kstest((draws[variable] < truth).mean(0).ravel(), "uniform").pvalue > 0.01
+
+
+def test_chains_that_disagree_give_no_answer():
+    srng = at.random.RandomStream(0)
+    x = srng.normal(0, 3, name="x")
+    with pytest.raises(sg.NotConverged, match="'x'.*disagree") as caught:
+        sampled(realized={srng.normal(x**2, 0.1): 4.0})
+    assert caught.value.posterior.diagnostics["r_hat"] > 2
+
+
+def test_a_mode_without_mass_is_given_up():
+    srng = at.random.RandomStream(0)
+    x = srng.normal(0, 3, name="x")
+    post = sampled(realized={srng.normal(x**2, 0.1): 4.0, srng.normal(x, 0.3): 2.0})
+    grid = np.linspace(1, 3, 2001)
+    joint = sum(map(stats.norm.logpdf, [grid, 4, 2], [0, grid**2, grid], [3, 0.1, 0.3]))
+    assert_moments(post[x], *moments_on(grid, joint))
+
+
+def test_a_constraint_and_impossible_data():
+    srng = at.random.RandomStream(0)
+    x = srng.normal(0, 1, size=2, name="x")
+    post = sampled(x, potentials=[at.switch(x[0] < x[1], 0.0, -np.inf)])
+    assert_moments(post[x], np.array([-1, 1]) / np.sqrt(np.pi), np.sqrt(1 - 1 / np.pi))
+    assert abs(post.log_evidence - np.log(0.5)) < 3 * post.log_evidence_se
+    with pytest.raises(sg.ImpossibleEvidence, match="'y'"):
+        sampled(realized={srng.uniform(0, srng.uniform(0, 1), name="y"): 2.0})
