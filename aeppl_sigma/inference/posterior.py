@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.links import links_of
-from aeppl_sigma.inference.results.marginal import Marginal, ReadOnlyArrays, read_only
+from aeppl_sigma.inference.results.marginal import Marginal, read_only
 from aeppl_sigma.inference.results.plan import Plan
 from aeppl_sigma.inference.results.result import Result, Values
 
@@ -23,30 +23,39 @@ def arviz_name(name: str) -> str:
     return f"{name}_" if name in ("chain", "draw") else name.replace("/", "_over_")
 
 
-class Posterior(ReadOnlyArrays):
+class Posterior:
     """The answer to a query. ``post[variable]`` or ``post["name"]`` is a `Marginal`.
 
     Any deterministic function of a model's variables can be looked up too.
-
-    Attributes
-    ----------
-    exact : bool
-        Whether every latent was summed out exactly.
-    converged : bool
-        Whether the method's tolerance was met.
-    diagnostics : dict of str to float
-        With global latents, the ``"effective_draws"``. Under `Sampler` also the largest ``"r_hat"``
-        and the number of ``"divergences"``.
-    residuals, epsilon : ndarray, float
-        Under `Loopy`: the largest undamped change of a link in each sweep, and the change that
-        counts as converged. Otherwise None.
     """
 
     def __init__(self, result: Result) -> None:
         self._result = result
-        self.exact, self.converged = result.exact, result.converged
-        self.residuals, self.epsilon = result.residuals, result.epsilon
-        self.diagnostics = dict(result.diagnostics)
+
+    @property
+    def exact(self) -> bool:
+        """Whether every latent was summed out exactly."""
+        return self._result.exact
+
+    @property
+    def converged(self) -> bool:
+        """Whether the method's tolerance was met."""
+        return self._result.converged
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """With global latents ``"effective_draws"``; for chains ``"r_hat"``, ``"divergences"``."""
+        return dict(self._result.diagnostics)
+
+    @property
+    def residuals(self) -> np.ndarray | None:
+        """Under `Loopy`, the largest undamped change of a link in each sweep."""
+        return read_only(self._result.residuals)
+
+    @property
+    def epsilon(self) -> float | None:
+        """Under `Loopy`, the change that counts as converged."""
+        return self._result.epsilon
 
     @property
     def log_evidence(self) -> Any:

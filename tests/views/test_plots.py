@@ -55,7 +55,7 @@ def test_long_series_are_pooled():
 def test_a_posterior_has_a_bounded_number_of_panels_and_its_residuals():
     shapes = [(), (0,), (1, 1), (8,), (2, 3, 2), (9, 9), (100,)] * 2
     posterior = independent(*(NormalMarginal(f"v{i}", np.ones(s)) for i, s in enumerate(shapes)))
-    posterior.residuals = np.array([np.inf, 1, 0.1, 0])
+    posterior._result.residuals = np.array([np.inf, 1, 0.1, 0])
     titles = [ax.get_title() for ax in posterior.plot().axes if ax.get_title()]
     assert len(titles) == 12 and titles[-1] == "residual"
     assert [ax.get_title() for ax in posterior.plot("v13").axes] == ["v13"]

@@ -193,20 +193,14 @@ def _listed(
     expectations: Expectations, expressions: list[TensorVariable], shape: tuple[int, ...]
 ) -> list[np.ndarray] | None:
     """Their `components`, or None where draws are the better way."""
-    core = expectations.core
-    reads, global_ = (
-        core.reads(*expressions),
-        {site.latent for site in expectations.design.global_sites},
-    )
+    core, reads = expectations.core, expectations.core.reads(*expressions)
     if not reads <= {site.latent for site in (*core.sites, *expectations.predictions)}:
         return None
     # Each list takes a pass over the rows, while one set of draws serves all of many variables.
     crowded = len(core.site_of) > _FEW_VARIABLES and np.prod(shape) < expectations.entries / 16
-    if (
-        crowded
-        and not expectations.weighted.exact
-        and not (reads <= global_ and len(expressions) == 1)
-    ):
+    in_rows = {site.latent for site in expectations.design.global_sites}
+    is_cheap = expectations.weighted.exact or (reads <= in_rows and len(expressions) == 1)
+    if crowded and not is_cheap:
         return None
     extension = expectations.lattice_for(*expressions)
     if extension is None or not expectations.affords(layout := extension[0], expressions):

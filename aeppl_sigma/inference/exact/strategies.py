@@ -65,7 +65,7 @@ class _AnyEvidence(Strategy):
         row = [-1] * self.sums[0].tables.n_entries
         for column, state in zip(self._columns, evidence[0]):
             row[column] = state
-        return super().run(evaluated, [row])
+        return self.sums[0].marginals(evaluated, [row])
 
 
 class _ByAncestors(Strategy):
