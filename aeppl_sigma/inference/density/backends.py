@@ -43,6 +43,10 @@ class Host:
         bits = (max(count, least) - 1).bit_length()
         return 1 << (bits + bits % step if cells * count < 10 * cheap else bits)
 
+    def only_if(self, condition: Any, test: Callable[..., Any], *arguments: Any) -> Any:
+        """Whether both `condition` and the `test` hold. The test runs only if needed."""
+        return condition and test(*arguments)
+
     def iterate(self, step: RowStep, fixed: Arrays, state: Arrays, rounds: int) -> Arrays:
         """Apply `step` to each row until it is done, at most `rounds` times."""
         state = [np.array(x) for x in state]
@@ -82,6 +86,11 @@ class Traced:
 
     def row_count(self, count: int, cells: float) -> int:
         return count
+
+    def only_if(self, condition: Any, test: Callable[..., Any], *arguments: Any) -> Any:
+        import jax
+
+        return jax.lax.cond(condition, lambda: test(*arguments), lambda: self.xp.asarray(False))
 
     def iterate(self, step: RowStep, fixed: Arrays, state: Arrays, rounds: int) -> Arrays:
         """As `Host.iterate`."""

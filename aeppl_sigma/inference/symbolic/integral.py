@@ -16,6 +16,8 @@ from aeppl_sigma.inference.particles.solver import Solver
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.problem.observed import NOTHING_OBSERVED
 from aeppl_sigma.inference.symbolic.attempt import Attempt
+from aeppl_sigma.inference.symbolic.gradient import Gradient
+from aeppl_sigma.inference.symbolic.jumps import has_fixed_steps, moves_a_jump
 from aeppl_sigma.inference.validity import Validity
 from aeppl_sigma.ops.zeros import one_sided_gradient
 
@@ -26,8 +28,8 @@ from aesara.tensor.var import TensorVariable
 _MAX_REFINEMENT, _MAX_CELLS = 16, 1e9
 """A lattice gets at most so many times its particles, and none more beyond so many cells."""
 
-_CHEAP_CELLS = 3e6
-"""Up to this much work, the local particles are refined far below the tolerance."""
+_CHEAP_CELLS, _MAX_CHEAP_REFINEMENT = 3e6, 128
+"""Up to this much work, particles are refined far below the tolerance, for the gradient's sake."""
 
 
 class Integral:
@@ -94,11 +96,10 @@ class Integral:
 
     def __call__(self, values: Sequence[Any], backend: Backend) -> Arrays:
         """The value and the gradients. The lattice is enlarged while it shows itself too small."""
-        if not isinstance(backend, Host):
+        with np.errstate(all="ignore"):
+            if isinstance(backend, Host):
+                return self._refined(values, backend)
             return self._traced(values, backend)
-        attempt = self._resolved(values, backend)
-        self.validity.check_faults(values, self.validity.faults_on(attempt.density, attempt.rows))
-        return attempt.results(self.wrt)
 
     def _traced(self, values: Sequence[Any], backend: Backend) -> Arrays:
         """A trace cannot enlarge its lattice. It starts with wide windows, and fails with NaN."""
@@ -111,9 +112,46 @@ class Integral:
         faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse]
         faults += [x for pair in ends.values() for x in pair]
         failed = xp.array(faults).any() & (attempt.value > -np.inf)
-        return [xp.where(failed, np.nan, x) for x in attempt.results(self.wrt)]
+        results = [attempt.value]
+        if self.wrt:
+            gradient = Gradient(attempt, self.wrt)
+            moved = moves_a_jump(attempt.density, attempt.rows, self.wrt, self.seed)
+            results += gradient.arrays([a | b for a, b in zip(moved, gradient.contradicted())])
+        return [xp.where(failed, np.nan, x) for x in results]
 
-    def _resolved(self, values: Sequence[Any], backend: Host) -> Attempt:
+    def _refined(self, values: Sequence[Any], backend: Host) -> Arrays:
+        """The value from the first lattice that resolves it. The gradient may take a finer one."""
+        attempt, local, joint = self._resolved(values, backend)
+        self.validity.check_faults(values, self.validity.faults_on(attempt.density, attempt.rows))
+        return [attempt.value, *(self._gradient(attempt, local, joint) if self.wrt else ())]
+
+    def _gradient(self, attempt: Attempt, local: int, joint: int) -> Arrays:
+        """From `attempt`, or from a finer lattice if its particles miss a step."""
+        values, backend = attempt.density.values, attempt.density.backend
+        gradient = Gradient(attempt, self.wrt)
+        if any(moved := moves_a_jump(attempt.density, attempt.rows, self.wrt, self.seed)):
+            return gradient.arrays(moved)
+        while True:
+            layout = attempt.layout
+            work = layout.cells * len(attempt.weights)
+            most = _MAX_CHEAP_REFINEMENT if work < _CHEAP_CELLS else _MAX_REFINEMENT
+            finer, denser = (
+                gradient.rough_locally and local < most,
+                gradient.rough_globally and joint < most,
+            )
+            can_refine = (finer or denser) and work < _MAX_CELLS
+            # Roughness is the sharper test, but no refinement removes that of a fixed jump.
+            if not (can_refine and work < _CHEAP_CELLS and not has_fixed_steps(layout, self.wrt)):
+                contradicted = gradient.contradicted()
+                if not (can_refine and any(contradicted)):
+                    return gradient.arrays(contradicted)
+            local, joint = 2 * local if finer else local, 4 * joint if denser else joint
+            layout = self.design.layout(layout.states, self.design.planning.particles * local)
+            attempt = Attempt(layout, values, backend, self.quadrature, self.seed, joint)
+            gradient = Gradient(attempt, self.wrt)
+
+    def _resolved(self, values: Sequence[Any], backend: Host) -> tuple[Attempt, int, int]:
+        """An attempt that passes its checks, and by what factors it has more particles."""
         windows, local, joint = Windows.around_prior(self.design, values), 1, 1
         while True:
             layout = self.design.layout(windows.states, self.design.planning.particles * local)
@@ -121,13 +159,13 @@ class Integral:
             if windows.grow(layout, attempt.value, partial(attempt.window_probs, windows.cut)):
                 continue
             if not attempt.value > -np.inf:
-                return attempt
+                return attempt, local, joint
             is_coarse = attempt.gap() > self._allowed_gap(local, layout)
             if not (is_coarse or attempt.sparse):
-                return attempt
+                return attempt, local, joint
             factor = local if is_coarse else joint
             if attempt.multimodal or factor >= _MAX_REFINEMENT or layout.cells >= _MAX_CELLS:
-                return self._adapted(values, backend)
+                return self._adapted(values, backend), _MAX_CHEAP_REFINEMENT, _MAX_CHEAP_REFINEMENT
             local, joint = (2 * local, joint) if is_coarse else (local, 4 * joint)
 
     def _allowed_gap(self, factor: int, layout: Layout) -> float:

@@ -11,7 +11,7 @@ from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import as_float, float_dtype
 from aeppl_sigma.inference.density.backends import Arrays
-from aeppl_sigma.inference.density.core import Core, Dependence
+from aeppl_sigma.inference.density.core import Core, Dependence, summands
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.model.laws.base import Law
@@ -42,6 +42,37 @@ def steps_in(layout: Layout) -> list[TensorVariable]:
         return [layout.lifter(x).value for x in steps if core.reads(x) <= on_lattice]
 
     return layout.memo("steps", lifted)
+
+
+def _moving_steps(layout: Layout, wrt: Sequence[int]) -> list[TensorVariable]:
+    reads = Dependence(layout.core.model.inputs[position] for position in wrt)
+    return layout.memo(("moving steps", wrt), lambda: list(filter(reads, steps_in(layout))))
+
+
+def has_fixed_steps(layout: Layout, wrt: Sequence[int]) -> bool:
+    """Whether some step reads none of the inputs at the positions `wrt`."""
+    return len(_moving_steps(layout, wrt)) < len(steps_in(layout))
+
+
+def inputs_in_likelihood(core: Core, wrt: Sequence[int]) -> list[int]:
+    """The positions in `wrt` of inputs that share parameters or a potential with particles.
+
+    Only those can move a step. The others, like a latent's own mean, act through smooth formulas.
+    """
+
+    def find() -> list[int]:
+        latents = dict(zip((site.latent for site in core.continuous), core.continuous_values))
+        groups = [[x] for term in core.model.terms for x in summands(term.log_values)]
+        for site in core.model.sites:
+            if site not in core.predicted:
+                groups.append([*site.law.params, *[site.value] * site.observed])
+        reads, found = Dependence(core.model.inputs), set[Variable]()
+        for group in groups:
+            if particles := [latents[x] for x in core.reads(*group) if x in latents]:
+                found |= reads(*group, *particles)
+        return [position for position in wrt if core.model.inputs[position] in found]
+
+    return core.memo(("in likelihood", wrt), find)
 
 
 def _steps(expressions: list[Variable], smooth: set[Any]) -> list[TensorVariable]:
@@ -116,9 +147,7 @@ def moves_a_jump(density: Density, rows: Arrays, wrt: Sequence[int], seed: int) 
     neighbouring `rows` closes in on steps, and the density is compared on their two sides.
     """
     layout, xp, limits = density.layout, density.backend.xp, np.finfo(float_dtype())
-    reads = Dependence(layout.core.model.inputs[position] for position in wrt)
-    steps = layout.memo(("moving steps", wrt), lambda: list(filter(reads, steps_in(layout))))
-    if not steps:
+    if not (steps := _moving_steps(layout, wrt)):
         return [False] * len(wrt)
     sums = (as_float(x).sum(list(range(1, x.ndim))) for x in steps)
     program = density.program(("steps", wrt), lambda: [_level(sums)])
