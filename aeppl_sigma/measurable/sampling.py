@@ -18,6 +18,7 @@ from aeppl_sigma.inference.method import Method
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.problem.inputs import as_mapping, input_values
 from aeppl_sigma.inference.problem.query import Query
+from aeppl_sigma.inference.validity.checks import require_defined_densities
 from aeppl_sigma.inference.validity.screening import can_fail
 from aeppl_sigma.measurable.marginal_op import Marginal, summed_out_of
 from aeppl_sigma.measurable.marginals import as_variables
@@ -74,6 +75,7 @@ def log_density(
     query = Query.of([], realized, potentials, inputs=inputs)
     problem = query.problem(input_values(query.source, realized.values(), inputs))
     problem.model.validate(problem.values)
+    require_defined_densities(problem.model)
     sites = _remaining_sites(query.source, problem.model, over)
     return LogDensity(problem, sites, as_method(method), seed)
 

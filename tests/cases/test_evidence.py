@@ -70,6 +70,19 @@ def test_global_latents_have_the_gradient_of_their_value(size, device):
         assert_gradient(f, s, n, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["global", "local"])
+def test_the_gradient_in_a_scale_that_is_almost_zero(kind):
+    """The evidence is even in it, so the truth is from its expansion to second order."""
+    srng, scale = at.random.RandomStream(0), at.dscalar()
+    if kind == "global":
+        y = srng.normal(srng.normal(0, srng.halfnormal(0, scale), size=6), 1)
+    else:
+        y = srng.poisson(at.exp(srng.normal(0, scale, size=6)))
+    f = function([scale], sg.log_evidence(realized={y: COUNTS}, seed=0))
+    curvature = ((COUNTS - (kind == "local")) ** 2 - 1).sum()
+    assert f(1e-7)[1] == pytest.approx(1e-7 * curvature, rel=0.01)
+
+
 def test_both_modes_count():
     srng, noise = at.random.RandomStream(0), at.dscalar()
     y = srng.normal(srng.normal(0, 3) ** 2, noise)

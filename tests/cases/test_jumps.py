@@ -6,7 +6,7 @@ import aesara
 import aesara.tensor as at
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 srng = at.random.RandomStream(0)
 c = at.dscalar("c")
@@ -49,6 +49,46 @@ def test_steps_that_move_without_a_jump_or_without_weight():
     x = srng.normal(0, 1, size=4)
     found = gradient_of({srng.normal((x > c) * (x - c), 1): DATA})
     assert found == exact(*(lambda x, c, y=y: normal(x) * normal(y, max(x - c, 0)) for y in DATA))
+
+
+STEEP = {
+    "hinge": (lambda k, x: at.switch(x > c, k * (x - c), 0), lambda t: max(t, 0)),
+    "sigmoid": (lambda k, x: at.sigmoid(k * (x - c)), special.expit),
+}
+
+
+@pytest.mark.parametrize("size", [(), (2,)])
+@pytest.mark.parametrize("kind", STEEP)
+def test_a_steep_step_is_resolved_or_refused(kind, size):
+    (symbolic, mean), k = STEEP[kind], aesara.shared(200.0)
+    y = srng.normal(symbolic(k, srng.normal(0, 1, size=size)), 1)
+    logp = sg.log_evidence(realized={y: np.full(size, 1.2)}, seed=0)
+    gradient = aesara.function([c], aesara.grad(logp, c), "FAST_COMPILE")
+
+    def moment(power):
+        def f(t):
+            return t**power * normal(t) * normal(1.2, mean(200 * (t - 0.5)))
+
+        return integrate.quad(f, -9, 9, points=[0.4, 0.5, 0.53, 0.6])[0]
+
+    assert gradient(0.5) == pytest.approx(-np.prod(size) * moment(1) / moment(0), rel=0.1)
+    k.set_value(1e7)
+    with pytest.raises(sg.NoDerivative, match="too steep"):
+        gradient(0.5)
+
+
+def test_a_steep_step_that_stays_in_place():
+    found = gradient_of({srng.normal(at.sigmoid(1e7 * srng.normal(c, 1)), 0.5): 1.2})
+    assert found == exact(lambda x, c: normal(x, c) * normal(1.2, x > 0, 0.5))
+
+
+def test_jax_gives_nan_for_a_steep_step_that_moves():
+    pytest.importorskip("jax")
+    k = at.dscalar()
+    logp = sg.log_evidence(realized={srng.normal(at.tanh(k * (srng.normal() - c)), 1): 1.2}, seed=0)
+    gradient = aesara.function([c, k], aesara.grad(logp, c), "JAX")
+    assert gradient(0.5, 2.0) == exact(lambda x, c: normal(x) * normal(1.2, np.tanh(2 * (x - c))))
+    assert np.isnan(gradient(0.5, 1e7))
 
 
 MOVING = {

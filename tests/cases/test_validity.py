@@ -249,6 +249,38 @@ def test_faults_with_weight_are_named(srng, evidence, model):
         evidence(realized=realized, potentials=potentials)
 
 
+@pytest.mark.parametrize("model", [narrow_gap, narrow_gap_of_a_local_latent, one_far_count])
+def test_loopy_and_jax_find_narrow_faults_too(srng, model):
+    realized, _ = model(srng)
+    with pytest.raises(sg.ModelError, match="'y"):
+        inferred(realized=realized, method=sg.Loopy())
+    pytest.importorskip("jax")
+    assert np.isnan(function([], realized=realized, mode="JAX")())
+
+
+@both_ways
+def test_infinite_densities_within_the_posterior_are_not_dropped(srng, evidence):
+    x = srng.normal()
+    with pytest.raises(sg.ModelError, match="NaN or \\+inf"):
+        evidence(realized={srng.gamma(1 - 0.5 * (abs(x - 0.3) < 0.05), 1): 0.0})
+
+
+@both_ways
+def test_rounding_is_judged_where_the_posterior_is(srng, evidence):
+    def model(centre):
+        t = srng.normal(0, 30)
+        y = srng.bernoulli(at.sin(np.pi / 2 * at.sigmoid(t)))
+        return {srng.laplace(t, 0.01): centre, y: 0}
+
+    expected = stats.norm.logpdf(1, 0, 30) + np.log(1 - np.sin(np.pi / 2 * special.expit(1)))
+    assert_allclose(evidence(realized=model(1.0)), expected, atol=0.02)
+    with pytest.raises(sg.ModelError, match="rounding in"):
+        evidence(realized=model(60.0))
+    groups = srng.normal(0, 1e8) + srng.normal(0, 1e8, size=3)[np.arange(8) % 3]
+    with pytest.raises(sg.ModelError, match="Rounding would decide"):
+        evidence(realized={srng.normal(groups, srng.halfnormal()): 1e-12 * np.sin(np.arange(8))})
+
+
 def test_predictions_are_judged_by_the_posterior(srng):
     total = srng.poisson(6)
     first = srng.binomial(total, 0.5)
@@ -412,6 +444,43 @@ def test_an_index_may_be_out_of_range_in_states_without_weight(srng, evidence):
         evidence(realized={caught: 2, left: 0.3})
     with pytest.raises(sg.ModelError, match="'n'.*3 entries"):  # the last must not stand in
         evidence(realized={srng.bernoulli(at.as_tensor([0.5, 0.5, 0])[n]): 1})
+
+
+@both_ways
+def test_a_count_may_be_out_of_range_where_it_has_no_weight(srng, evidence):
+    n, means = srng.poisson(3, name="n"), np.linspace(0, 2, 20)
+    each = stats.poisson.pmf(range(20), 3) * stats.norm.pdf(0.3, means)
+    short = {srng.normal(at.as_tensor(means[:4])[n], 1): 0.3}
+    assert_allclose(evidence(realized=short, potentials=only_if(n < 4)), np.log(each[:4].sum()))
+    with pytest.raises(sg.ModelError, match="'n'.*4 entries"):
+        evidence(realized=short)
+    mean = at.as_tensor(means)[n]
+    assert_allclose(evidence(realized={srng.normal(mean, 1): 0.3}), np.log(each.sum()))
+    with pytest.raises(sg.ModelError, match="'n'.*20 entries"):
+        evidence(realized={srng.normal(mean, 0.01): 2.0})
+
+
+class SquareRV(RandomVariable):
+    """Of density ``x**2 * exp(-abs(x))``, on the line or with `signs` of 1 on its positive half."""
+
+    name, ndim_supp, ndims_params, dtype = "square", 0, [0], "floatX"
+
+    def rng_fn(self, rng, signs, size):
+        return rng.gamma(3, size=size) * np.where(rng.random(size) < 1 / signs, 1, -1)
+
+
+@_logprob.register
+def _square_logprob(op: SquareRV, values, rng, size, dtype, signs, **kwargs):
+    return 2 * at.log(values[0]) - abs(values[0]) - at.log(2 * signs)
+
+
+@both_ways
+def test_a_users_density_may_be_nan_only_outside_its_support(srng, evidence):
+    expected = log_integral(lambda x: stats.gamma.pdf(x, 3) * stats.norm.pdf(2, x), 0, 12)
+    found = evidence(realized={srng.normal(srng.gen(SquareRV(), 1.0), 1): 2.0})
+    assert_allclose(found, expected, atol=0.02)
+    with pytest.raises(sg.ModelError, match="'x' is NaN at -"):
+        evidence(realized={srng.normal(srng.gen(SquareRV(), 2.0, name="x"), 1): 2.0})
 
 
 class RootRV(RandomVariable):

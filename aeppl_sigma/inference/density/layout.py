@@ -226,6 +226,18 @@ class Layout:
         start = self.memo("priors", lambda: compile_graph(inputs, self.first_proposals()))
         return [*rows, *start(*rows), *(x for grid in grids for x in grid)]
 
+    def global_latents(self, values: Sequence[Any], point: np.ndarray) -> dict[Variable, Any]:
+        """The global latents beside closed forms, at one `point` of shape ``(1, dimension)``."""
+        if not (self.global_sites and self.core.conditionals):
+            return {}
+        lifted = {site.latent: self.lifter(site.latent) for site in self.global_sites}
+        own = {latent: x.value for latent, x in lifted.items() if not x.axes}
+        inputs = [*self.core.model.inputs, self.points]
+        program = self.memo("global latents", lambda: compile_graph(inputs, list(own.values())))
+        return {
+            v: np.broadcast_to(x[0], v.type.shape) for v, x in zip(own, program(*values, point))
+        }
+
     @property
     def is_overgrown(self) -> bool:
         """True if lookups of ever new expressions have left much more than the model needs."""

@@ -163,10 +163,12 @@ class Design:
             lambda: (key, Layout(self.core, self.global_sites, dict(states), *rest)),
         )[1]
 
-    def check_rounding(self, values: Sequence[Any], lookup: Sequence[Variable] = ()) -> None:
+    def check_rounding(
+        self, values: Sequence[Any], lookup: Sequence[Variable] = (), latents: Any = None
+    ) -> None:
         """Raise if rounding decides a closed form's evidence at `values`, or else a `lookup`."""
         for conditional in self.core.conditionals:
-            conditional.check_rounding(values, lookup)
+            conditional.check_rounding(values, lookup, latents)
 
     def is_stale(self, values: Sequence[Any]) -> bool:
         """True if the cached plan no longer fits the inputs, or has grown too large to keep."""

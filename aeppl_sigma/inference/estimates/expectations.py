@@ -85,6 +85,12 @@ class Expectations:
     def _best_row(self) -> np.ndarray:
         return self.weighted.particles.points[[self.weighted.log_weights.argmax()]]
 
+    @cached_property
+    def heaviest_latents(self) -> dict[Any, np.ndarray]:
+        """The values of the global latents at which the rounding of closed forms is judged."""
+        point = self._best_row.astype(self.weighted.layout.points.dtype)
+        return self.weighted.layout.global_latents(self.values, point)
+
     def _average(self, layout: Layout, readouts: Sequence[Readout]) -> list[Estimate]:
         weighted = self.weighted
         return average(self.density(layout), weighted.particles, readouts, weighted.log_weights)[1]
@@ -173,7 +179,7 @@ class Expectations:
         """The estimate of `moments` under some `kind` of belief, or None if it is too large."""
         if not self.affords(layout, moments.parts):
             return None
-        self.design.check_rounding(self.values, moments.parts)
+        self.design.check_rounding(self.values, moments.parts, self.heaviest_latents)
         for finite in (True, False):
             build = partial(readout_for, layout, moments, beliefs, finite)
             try:

@@ -158,7 +158,9 @@ def weigh(
     readouts = reports(density.layout)
     log_weights, estimates = average(density, particles, list(readouts.values()), log_weights)
     found = dict(zip(readouts, estimates))
-    return WeightedRows(density.layout, particles, defined(log_weights), found, proposal)
+    return WeightedRows(
+        density.layout, particles, defined(log_weights, particles.points), found, proposal
+    )
 
 
 def judged(weighted: WeightedRows, tolerance: float = DEFAULT_TOLERANCE) -> WeightedRows:
@@ -179,14 +181,31 @@ def judged(weighted: WeightedRows, tolerance: float = DEFAULT_TOLERANCE) -> Weig
     return replace(weighted, failure=failure)
 
 
-def defined(log_weights: np.ndarray) -> np.ndarray:
-    """The rare NaN is an overflow at a far particle. More of them are the model's fault."""
+def defined(log_weights: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
+    """With ``-inf`` for the rare NaN, which is an overflow at a far particle.
+
+    More of them are the model's fault, and so are any whose `points` lie among heavy ones.
+    """
     undefined = ~(log_weights < np.inf)
     if not undefined.any():
         return log_weights
-    if undefined.mean() > 0.1:
+    if undefined.mean() > 0.1 or (points is not None and hides_mass(np, log_weights, points)):
         raise ModelError(
             "The log density is NaN or +inf for values that the latents can take. Check the "
-            "potentials, and every log, root, power and division between the variables."
+            "potentials, data at a pole of their density, and every log, root, power and division "
+            "between the variables."
         )
     return np.where(undefined, -np.inf, log_weights)
+
+
+def hides_mass(xp: Any, log_weights: Any, points: Any) -> Any:
+    """Whether rows that are NaN or ``+inf`` would matter, to judge by their nearest neighbours."""
+    undefined = ~(log_weights < np.inf)
+    with np.errstate(all="ignore"):
+        weights = normalised(xp, xp.where(undefined, -np.inf, log_weights))
+        offsets = points - weights @ points
+        white = offsets / xp.sqrt(weights @ offsets**2)
+        inner = xp.argsort(xp.where(undefined, (white**2).sum(1), np.inf))[:16]
+        distances = (white**2).sum(1) - 2 * white[inner] @ white.T
+        nearest = xp.where(undefined, np.inf, distances).argmin(1)
+        return weights[nearest] @ undefined[inner] > _ERROR_FLOOR

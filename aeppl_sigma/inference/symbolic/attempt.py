@@ -8,7 +8,7 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.density.windows import Probs
 from aeppl_sigma.inference.estimates.averages import JointParticles
-from aeppl_sigma.inference.estimates.weighted import defined
+from aeppl_sigma.inference.estimates.weighted import defined, hides_mass
 from aeppl_sigma.inference.estimates.weights import effective_size, normalised
 from aeppl_sigma.inference.method import Quadrature
 from aeppl_sigma.inference.symbolic.proposal import FittedProposal
@@ -31,6 +31,8 @@ class Attempt:
     ----------
     sparse, multimodal
         Whether the joint particles are too few for the posterior, and whether they miss a mode.
+    undefined
+        In a trace, which cannot raise: whether rows that matter are NaN.
     """
 
     def __init__(
@@ -64,10 +66,13 @@ class Attempt:
         self.chunks = list(density.chunks(len(points)))
         parts = [density.with_proposals(points[chunk]) for chunk in self.chunks]
         self.rows = [self.xp.concatenate(x) for x in zip(*parts)]
-        levels = density.each_row(density.value_program, self.rows)[0]
-        if dimension and not backend.traced:
-            levels = defined(levels)
-        self.log_weights, self.value = self._weighed(levels)
+        log_weights = density.each_row(density.value_program, self.rows)[0] - self.log_proposal
+        self.undefined = np.False_
+        if dimension and backend.traced:
+            self.undefined = hides_mass(self.xp, log_weights, points)
+        elif dimension:
+            log_weights = defined(log_weights, points)
+        self.log_weights, self.value = self._with_mean(log_weights)
         self.weights = self.xp.nan_to_num(normalised(self.xp, self.log_weights))
         self.sparse = self.multimodal = np.False_
         if proposal and self.tolerance < np.inf:
@@ -75,19 +80,27 @@ class Attempt:
             self.multimodal = proposal.misses_a_mode
             self.sparse = few | proposal.misses_a_mode | proposal.is_too_narrow
 
-    def _weighed(self, levels: Any) -> tuple[Any, Any]:
-        """The log weights of rows with these log densities, and the log of their mean."""
-        xp, log_weights = self.xp, levels - self.log_proposal
+    def _with_mean(self, log_weights: Any) -> tuple[Any, Any]:
+        """The log weights, with ``-inf`` for overflows, and the log of the mean weight."""
+        xp = self.xp
         if self.layout.dimension:
             log_weights = xp.where(log_weights < np.inf, log_weights, -np.inf)
         top = log_weights.max()
         mean = top + xp.log(xp.exp(log_weights - top).mean())
         return log_weights, xp.where(xp.isfinite(top), mean, top)
 
+    def matter(self, rows: Any) -> Any:
+        """Whether the rows in this mask would have weight, to judge by their neighbours."""
+        if not self.layout.dimension:
+            return rows[0]
+        without = self.xp.where(rows, np.nan, self.log_weights)
+        return (self.weights @ rows > 0.5) | hides_mass(self.xp, without, self.rows[0])
+
     def value_at(self, values: Sequence[Any], grids: Grids) -> Any:
         """The log evidence for other inputs or grids, with the proposals left where they are."""
         density = Density(self.layout, values, self.density.backend, grids)
-        return self._weighed(density.each_row(density.value_program, self.rows)[0])[1]
+        levels = density.each_row(density.value_program, self.rows)[0]
+        return self._with_mean(levels - self.log_proposal)[1]
 
     def gap(self) -> Any:
         """By how much grids with other shifts change the value, beyond a millionth of it."""

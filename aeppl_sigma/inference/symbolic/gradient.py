@@ -120,8 +120,8 @@ def _program(
 ) -> Any:
     """From a weight for each row: gradients in some inputs, local roughness, those in the points.
 
-    If it `follows`, local proposals that are no rougher than `limit` move with the inputs. Unless it
-    follows or `measures`, nothing is differentiated in the latents.
+    If it `follows`, local proposals that are no rougher than `limit` move with the inputs. Unless
+    it follows or `measures`, nothing is differentiated in the latents.
     """
     layout, count = density.layout, len(positions)
     weights = layout.memo("by row", lambda: placeholder((None,)))

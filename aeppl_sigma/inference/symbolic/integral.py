@@ -6,7 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import ModelError, NotConverged
-from aeppl_sigma.inference.density.backends import Arrays, Backend, Host
+from aeppl_sigma.inference.density.backends import Arrays, Host, Traced
 from aeppl_sigma.inference.density.core import Dependence
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import plan
@@ -19,6 +19,7 @@ from aeppl_sigma.inference.symbolic.attempt import Attempt
 from aeppl_sigma.inference.symbolic.gradient import Gradient
 from aeppl_sigma.inference.symbolic.jumps import has_fixed_steps, moves_a_jump
 from aeppl_sigma.inference.validity import Validity
+from aeppl_sigma.model.laws import Check
 from aeppl_sigma.ops.zeros import one_sided_gradient
 
 import aesara.tensor as at
@@ -94,22 +95,28 @@ class Integral:
         faults = [at.switch(x, as_float(0), as_float(1)).sum() for x in conditions if reads(x)]
         return at.eq(sum(faults[1:], faults[0]), 0) if faults else constant(True)
 
-    def __call__(self, values: Sequence[Any], backend: Backend) -> Arrays:
-        """The value and the gradients. The lattice is enlarged while it shows itself too small."""
-        with np.errstate(all="ignore"):
-            if isinstance(backend, Host):
-                return self._refined(values, backend)
-            return self._traced(values, backend)
+    def on_host(self, values: Sequence[Any]) -> Arrays:
+        """The value from the first lattice that resolves it, and the gradients."""
+        attempt, local, joint = self._resolved(values)
+        heaviest = [x[[attempt.log_weights.argmax()]] for x in attempt.rows]
+        self.validity.check_rows(values, attempt.density, attempt.rows)
+        self.validity.check_rounding_at(attempt.density, heaviest)
+        gradients = self._gradient(values, attempt, local, joint) if self.wrt else []
+        return [attempt.value, *gradients]
 
-    def _traced(self, values: Sequence[Any], backend: Backend) -> Arrays:
-        """A trace cannot enlarge its lattice. It starts with wide windows, and fails with NaN."""
+    def traced(self, values: Sequence[Any]) -> tuple[Arrays, dict[Check, Any]]:
+        """The value and the gradients under JAX, and whether each check fails in rows that matter.
+
+        A trace cannot enlarge its lattice. It starts with wide windows, and fails with NaN.
+        """
+        backend = Traced()
         windows, xp = Windows(self.design, self._first.states), backend.xp
         for _ in range(3):
             windows.widen()
         layout = self.design.layout(windows.states)
         attempt = Attempt(layout, values, backend, self.quadrature, self.seed)
         ends = windows.open_ends(attempt.window_probs(windows.cut) if windows.cut else {})
-        faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse]
+        faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse, attempt.undefined]
         faults += [x for pair in ends.values() for x in pair]
         failed = xp.array(faults).any() & (attempt.value > -np.inf)
         results = [attempt.value]
@@ -117,17 +124,12 @@ class Integral:
             gradient = Gradient(attempt, self.wrt)
             moved = moves_a_jump(attempt.density, attempt.rows, self.wrt, self.seed)
             results += gradient.arrays([a | b for a, b in zip(moved, gradient.contradicted())])
-        return [xp.where(failed, np.nan, x) for x in results]
+        invalid = self.validity.faults_on(attempt.density, attempt.rows)
+        results = [xp.where(failed, np.nan, x) for x in results]
+        return results, {check: attempt.matter(rows) for check, rows in invalid.items()}
 
-    def _refined(self, values: Sequence[Any], backend: Host) -> Arrays:
-        """The value from the first lattice that resolves it. The gradient may take a finer one."""
-        attempt, local, joint = self._resolved(values, backend)
-        self.validity.check_faults(values, self.validity.faults_on(attempt.density, attempt.rows))
-        return [attempt.value, *(self._gradient(attempt, local, joint) if self.wrt else ())]
-
-    def _gradient(self, attempt: Attempt, local: int, joint: int) -> Arrays:
+    def _gradient(self, values: Sequence[Any], attempt: Attempt, local: int, joint: int) -> Arrays:
         """From `attempt`, or from a finer lattice if its particles miss a step."""
-        values, backend = attempt.density.values, attempt.density.backend
         gradient = Gradient(attempt, self.wrt)
         if any(moved := moves_a_jump(attempt.density, attempt.rows, self.wrt, self.seed)):
             return gradient.arrays(moved)
@@ -135,10 +137,8 @@ class Integral:
             layout = attempt.layout
             work = layout.cells * len(attempt.weights)
             most = _MAX_CHEAP_REFINEMENT if work < _CHEAP_CELLS else _MAX_REFINEMENT
-            finer, denser = (
-                gradient.rough_locally and local < most,
-                gradient.rough_globally and joint < most,
-            )
+            finer = gradient.rough_locally and local < most
+            denser = gradient.rough_globally and joint < most
             can_refine = (finer or denser) and work < _MAX_CELLS
             # Roughness is the sharper test, but no refinement removes that of a fixed jump.
             if not (can_refine and work < _CHEAP_CELLS and not has_fixed_steps(layout, self.wrt)):
@@ -147,15 +147,15 @@ class Integral:
                     return gradient.arrays(contradicted)
             local, joint = 2 * local if finer else local, 4 * joint if denser else joint
             layout = self.design.layout(layout.states, self.design.planning.particles * local)
-            attempt = Attempt(layout, values, backend, self.quadrature, self.seed, joint)
+            attempt = Attempt(layout, values, Host(), self.quadrature, self.seed, joint)
             gradient = Gradient(attempt, self.wrt)
 
-    def _resolved(self, values: Sequence[Any], backend: Host) -> tuple[Attempt, int, int]:
+    def _resolved(self, values: Sequence[Any]) -> tuple[Attempt, int, int]:
         """An attempt that passes its checks, and by what factors it has more particles."""
         windows, local, joint = Windows.around_prior(self.design, values), 1, 1
         while True:
             layout = self.design.layout(windows.states, self.design.planning.particles * local)
-            attempt = Attempt(layout, values, backend, self.quadrature, self.seed, joint)
+            attempt = Attempt(layout, values, Host(), self.quadrature, self.seed, joint)
             if windows.grow(layout, attempt.value, partial(attempt.window_probs, windows.cut)):
                 continue
             if not attempt.value > -np.inf:
@@ -165,7 +165,7 @@ class Integral:
                 return attempt, local, joint
             factor = local if is_coarse else joint
             if attempt.multimodal or factor >= _MAX_REFINEMENT or layout.cells >= _MAX_CELLS:
-                return self._adapted(values, backend), _MAX_CHEAP_REFINEMENT, _MAX_CHEAP_REFINEMENT
+                return self._adapted(values), _MAX_CHEAP_REFINEMENT, _MAX_CHEAP_REFINEMENT
             local, joint = (2 * local, joint) if is_coarse else (local, 4 * joint)
 
     def _allowed_gap(self, factor: int, layout: Layout) -> float:
@@ -176,13 +176,13 @@ class Integral:
         entries = sum(local.block.count for local in layout.locals)
         return tolerance * min(max(entries / 10, 1) ** 0.5 / 300, 1)
 
-    def _adapted(self, values: Sequence[Any], backend: Host) -> Attempt:
+    def _adapted(self, values: Sequence[Any]) -> Attempt:
         """Where one component cannot cover the posterior: the particles that `infer` would find."""
         tolerance = self.quadrature.tolerance
-        weighted = Solver(self.design, values, backend, self.seed, tolerance).solve()
+        weighted = Solver(self.design, values, Host(), self.seed, tolerance).solve()
         if not weighted.failure:
             particles = weighted.particles if self.design.global_sites else None
-            arguments = weighted.layout, values, backend, self.quadrature, self.seed
+            arguments = weighted.layout, values, Host(), self.quadrature, self.seed
             attempt = Attempt(*arguments, particles=particles)
             if not attempt.gap() > tolerance:
                 return attempt

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 from aeppl_sigma.backend.building import building
@@ -17,6 +18,7 @@ from aeppl_sigma.inference.method import Method
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.problem.query import Query
 from aeppl_sigma.inference.symbolic.integral import Integral
+from aeppl_sigma.model.laws import Check
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
@@ -177,7 +179,9 @@ class _Runner:
 
         def work(problem: ModelProblem) -> _Compiled:
             integral = self._integral(problem)
-            return _Compiled(integral, self._compile(integral, Host()))
+            if integral.direct:
+                return _Compiled(integral, self._compile(integral, Host()))
+            return _Compiled(integral, partial(self._on_lattice, integral))
 
         problem = self._problem([np.array(value) for value in values])
         if self.checked:
@@ -191,33 +195,25 @@ class _Runner:
 
     @building()
     def _compile(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]]:
-        """The function that gives whether its plan holds, and then the node's outputs."""
+        """The function that gives whether its plan holds, and then any `direct` outputs."""
         inputs = integral.problem.model.inputs
-        dtypes = [output.dtype for output in self.node.outputs]
-        outputs = [x.astype(t) for x, t in zip(integral.graph(), dtypes)] if integral.direct else []
+        outputs = zip(integral.graph(), self.node.outputs) if integral.direct else ()
         valid = integral.validity_graph(self.fixed if self.checked else range(len(inputs)))
-        function = backend.compile(inputs, [valid, *outputs])
-        return (
-            function if integral.direct else partial(self._on_lattice, integral, backend, function)
-        )
+        return backend.compile(inputs, [valid, *(x.astype(y.dtype) for x, y in outputs)])
 
-    def _on_lattice(self, integral: Integral, backend: Backend, valid: Any, *values: Any) -> Any:
-        (holds,) = valid(*values) if backend.traced else [True]
+    def _on_lattice(self, integral: Integral, *values: Any) -> list[Any]:
         try:
-            results = integral(values, backend)
+            with np.errstate(all="ignore"):
+                results = integral.on_host(values)
         except NotConverged:
             if self.checked:
                 raise
             results = self._filled(values, np.nan, np.nan)
-        return [
-            holds,
-            *(backend.xp.asarray(x, v.dtype) for x, v in zip(results, self.node.outputs)),
-        ]
+        return [True, *(np.asarray(x, y.dtype) for x, y in zip(results, self.node.outputs))]
 
     def trace(self, *values: Any) -> Any:
         """The JAX form. Inputs that are invalid, or that the plan does not hold for, give NaN."""
-        backend = Traced()
-        examples, unknown = [], []
+        xp, examples, unknown = Traced().xp, [], []
         for position, (variable, value) in enumerate(zip(self.node.inputs, values)):
             if isinstance(value, (np.ndarray, np.generic)):
                 examples.append(np.asarray(value, variable.dtype))
@@ -227,12 +223,21 @@ class _Runner:
                 examples.append(np.ones(value.shape, variable.dtype))
                 unknown.append(position)
         integral = self._traced_integral(examples, unknown)
-        holds, *results = self._compile(integral, backend)(*values)
+        holds, *results = self._compile(integral, Traced())(*values)
+        faults: dict[Check, Any] = {}
+        if not integral.direct:
+            results, faults = integral.traced(values)
         if self._needs_host(integral, examples):
-            valid, zeros = _valid_on_host(integral, values), self._filled(values, -np.inf, 0)
+            valid, zeros = (
+                _valid_on_host(integral, values, faults),
+                self._filled(values, -np.inf, 0),
+            )
             holds &= valid | (not self.checked)
-            results = [backend.xp.where(valid, *pair) for pair in zip(results, zeros)]
-        results = [backend.xp.where(holds, result, np.nan) for result in results]
+            results = [xp.where(valid, *pair) for pair in zip(results, zeros)]
+        elif faults:  # the screen missed them, and only the host could tell that they are harmless
+            holds &= ~xp.array(list(faults.values())).any()
+        outputs = zip(results, self.node.outputs)
+        results = [xp.where(holds, x, np.nan).astype(y.dtype) for x, y in outputs]
         return results if self.wrt else results[0]
 
     def _needs_host(self, integral: Integral, examples: Sequence[Any]) -> bool:
@@ -263,20 +268,21 @@ class _Runner:
         return integral
 
 
-def _valid_on_host(integral: Integral, values: Sequence[Any]) -> Any:
+def _valid_on_host(integral: Integral, values: Sequence[Any], faults: dict[Check, Any]) -> Any:
     """Whether traced `values` pass the checks, whose search and weighing cannot be traced."""
     import jax
 
-    def passes(*arrays: Any) -> np.ndarray:
-        inputs = integral.problem.model.inputs
+    def passes(arrays: Sequence[Any], flags: Sequence[Any]) -> np.ndarray:
+        arrays = [np.asarray(x, v.dtype) for x, v in zip(arrays, integral.problem.model.inputs)]
         try:
-            integral.validity.check([np.asarray(x, v.dtype) for x, v in zip(arrays, inputs)])
+            integral.validity.check(arrays)
+            integral.validity.check_faults(arrays, list(compress(faults, flags)))
         except (ModelError, IndexError):
             return np.array(False)
         return np.array(True)
 
-    fixed = jax.lax.stop_gradient(values)
-    return jax.pure_callback(passes, np.array(True), *fixed, vmap_method="sequential")
+    arguments = jax.lax.stop_gradient(values), list(faults.values())
+    return jax.pure_callback(passes, np.array(True), *arguments, vmap_method="sequential")
 
 
 @node_rewriter([Evidence])

@@ -9,13 +9,15 @@ from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import TooLarge
-from aeppl_sigma.inference.density.backends import Arrays
+from aeppl_sigma.inference.density.backends import Arrays, Host
 from aeppl_sigma.inference.density.core import Dependence
 from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.impossible import rounding_checks
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
-from aeppl_sigma.inference.estimates.expectations import Expectations
 from aeppl_sigma.inference.estimates.result import WeightedResult
+from aeppl_sigma.inference.estimates.weighted import WeightedRows
+from aeppl_sigma.inference.loopy.model_result import LoopyModel
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.validity.screening import (
@@ -26,8 +28,9 @@ from aeppl_sigma.inference.validity.screening import (
     potential_checks,
 )
 from aeppl_sigma.inference.validity.weighing import FaultWeigher, params_of
-from aeppl_sigma.model.ir import Site, Term
+from aeppl_sigma.model.ir import Model, Site, Term, invalid
 from aeppl_sigma.model.laws import Check
+from aeppl_sigma.model.laws.foreign import require_defined
 
 import aesara.tensor as at
 import numpy as np
@@ -35,6 +38,12 @@ from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
 _WATCHED_ROWS = 64
+
+_REACH = 5
+"""Faults are looked for within so many spreads of a local proposal."""
+
+_ROUNDED_SHARE = 0.01
+"""The posterior mass within which rounding may decide a probability."""
 
 
 def check_before(problem: ModelProblem, planning: Planning) -> None:
@@ -45,16 +54,58 @@ def check_before(problem: ModelProblem, planning: Planning) -> None:
 
 
 def check_after(result: Result) -> None:
-    """Raise `ModelError` for checks that fail at the particles of `result`."""
-    if isinstance(result, WeightedResult):
-        Validity.of(result.design).check_rows(result.expectations)
+    """Raise `ModelError` for checks that fail at the particles of `result`, or for its rounding."""
+    if not isinstance(result, (WeightedResult, LoopyModel)):
+        return
+    validity, values = Validity.of(result.design), result.problem.values
+    if isinstance(result, LoopyModel):
+        layout, arguments = result._fit.layout, result._fit.arguments[len(values) :]
+        split = 1 + 2 * len(layout.locals)
+        rows, nodes = arguments[:split], arguments[split:]
+        density = Density(layout, values, Host(), list(zip(nodes[::2], nodes[1::2])))
+        validity.check_rows(values, density, rows)
+    else:
+        expectations, weighted = result.expectations, result.expectations.weighted
+        if validity.fault_counts(weighted.layout):
+            density, points = expectations.density(weighted.layout), _watched(weighted)
+            for chunk in density.chunks(len(points)):
+                validity.check_rows(values, density, density.with_proposals(points[chunk]))
+        if latents := expectations.heaviest_latents:
+            result.design.check_rounding(values, latents=latents)
+    for name, check in validity.rounding:
+        if np.any(result.states_of(check.holds).mean < 1 - _ROUNDED_SHARE):
+            raise invalid(name, check, np.array(False))
+
+
+def require_defined_densities(model: Model) -> None:
+    """Raise `ModelError` for a user's own density that is NaN inside its support."""
+    for site in model.sites:
+        require_defined(site.name, site.law, model.examples.value)
+
+
+def _watched(weighted: WeightedRows) -> np.ndarray:
+    """A few points within the posterior's bulk: some of density zero, and some others."""
+    rows, log_weights = weighted.particles, weighted.log_weights
+    if not weighted.layout.dimension:
+        return rows.points[:1]
+    within = rows.log_proposal >= rows.log_proposal[log_weights > log_weights.max() - 10].min()
+    groups = (rows.points[within & x] for x in (log_weights == -np.inf, log_weights > -np.inf))
+    return np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])
 
 
 class Validity:
-    """The checks of a design's model, as far as closed forms have not relaxed them."""
+    """The checks of a design's model, as far as closed forms have not relaxed them.
+
+    Attributes
+    ----------
+    rounding
+        That rounding does not decide the probability of data whose parameters read latents.
+    """
 
     def __init__(self, design: Design) -> None:
+        require_defined_densities(design.model)
         self.screen, self._design = Screen(design, all_checks(design.core)), design
+        self.rounding = rounding_checks(design.core)
         self._weigher: FaultWeigher | None = None
 
     @classmethod
@@ -74,38 +125,38 @@ class Validity:
             ]
         self._weigh(values, suspects)
 
-    def faults_on(self, density: Density, rows: Arrays) -> dict[Check, np.ndarray]:
-        """The checks that fail at some of the density's particles, and in which of these `rows`."""
-        if not (counts := self._fault_counts(density.layout)):
+    def faults_on(self, density: Density, rows: Arrays) -> dict[Check, Any]:
+        """For the checks that read particles or windows, in which of these `rows` each fails."""
+        if not (counts := self.fault_counts(density.layout)):
             return {}
         program = density.program("faults", lambda: list(counts.values()))
-        found = zip(counts, density.each_row(program, rows))
-        return {check: x > 0 for check, x in found if x.any()}
+        # The outermost local particles have no weight, and often overflow.
+        grids = [(nodes.clip(-_REACH, _REACH), log_weights) for nodes, log_weights in density.grids]
+        return {check: x > 0 for check, x in zip(counts, density.each_row(program, rows, grids))}
+
+    def check_rows(self, values: Sequence[Any], density: Density, rows: Arrays) -> None:
+        """As `check`, for the checks that fail in `rows`."""
+        faults = self.faults_on(density, rows)
+        self.check_faults(values, [check for check in faults if faults[check].any()])
 
     def check_faults(self, values: Sequence[Any], faults: Collection[Check]) -> None:
-        """As `check`, for `faults` that the screen may have missed."""
-        self._weigh(values, [(self._owners[check].name, check) for check in faults])
-
-    def check_rows(self, expectations: Expectations) -> None:
-        """As `check`, for new faults at a few rows within the posterior's bulk."""
-        weighted, values = expectations.weighted, expectations.values
-        if not self._fault_counts(weighted.layout):
-            return
-        density = expectations.density(weighted.layout)
-        rows, log_weights = weighted.particles, weighted.log_weights
-        chosen = np.zeros(1, int)
-        if density.layout.dimension:
-            bulk = rows.log_proposal[log_weights > log_weights.max() - 10].min()
-            within, empty = rows.log_proposal >= bulk, log_weights == -np.inf
-            parts = np.flatnonzero(within & empty), np.flatnonzero(within & ~empty)
-            chosen = np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in parts])
-        faults: dict[Check, Any] = {}
-        for chunk in density.chunks(len(chosen)):
-            faults |= self.faults_on(density, density.with_proposals(rows.points[chosen[chunk]]))
+        """As `check`, for those of the `faults` that the screen has missed."""
         found = self.screen.suspects(values) if faults else []
         weighed = {(name, check.demand) for name, check in found}
-        missed = [c for c in faults if (self._owners[c].name, c.demand) not in weighed]
-        self.check_faults(values, missed)
+        named = [(self._owners[check].name, check) for check in faults]
+        self._weigh(values, [(name, c) for name, c in named if (name, c.demand) not in weighed])
+
+    def check_rounding_at(self, density: Density, row: Arrays) -> None:
+        """Raise `ModelError` if rounding decides the density at most particles of one `row`."""
+        layout, core = density.layout, density.layout.core
+        if latents := layout.global_latents(density.values, row[0]):
+            self._design.check_rounding(density.values, latents=latents)
+        for name, check in self.rounding:
+            if core.reads(check.holds) <= {site.latent for site in core.continuous}:
+                x = layout.lifter(check.holds)
+                share = density.program(check, lambda x=x: [as_float(x.value).mean(range(1, x.lead))])
+                if (density.call(share, row, density.grids)[0] < 0.5).any():
+                    raise invalid(name, check, np.array(False))
 
     @cached_property
     def _owners(self) -> dict[Check, Site | Term]:
@@ -123,7 +174,7 @@ class Validity:
                 self._weigher = FaultWeigher(self._design, values, self._owners)
             self._weigher.check(values, suspects)
 
-    def _fault_counts(self, layout: Layout) -> dict[Check, TensorVariable]:
+    def fault_counts(self, layout: Layout) -> dict[Check, TensorVariable]:
         """For the checks that read particles or windows, at how many cells of a row each fails."""
         return layout.memo("faults", lambda: self._count_faults(layout))
 

@@ -88,15 +88,20 @@ class FaultWeigher:
             for other in faulty
             if finite or not ancestors.isdisjoint(core.ancestors(other.holds))
         )
+
+        def weighs(with_data: bool, clips: bool) -> bool:
+            key = ancestors, undefined, finite, with_data, clips
+            if key not in self._rests:
+                self._rests[key] = _Rest(self._rest(*key), self._planning)
+            return self._rests[key].share(holds, values, solved) > (0 if finite else _NEGLIGIBLE)
+
         # Data cannot vouch for arithmetic that no density owns, but for an index they never read.
         owned = any(check.demand == own.demand for own in self._owners)
         for with_data in (True, False) if owned or check.clipped else (False,):
-            key = ancestors, undefined, finite, with_data, check.clipped
-            if key not in self._rests:
-                self._rests[key] = _Rest(self._rest(*key), self._planning)
             with suppress(TooLarge):  # then the prior has to do
-                share = self._rests[key].share(holds, values, solved)
-                return share > (0 if finite else _NEGLIGIBLE)
+                # Those that do read an index may pull it to the end of its range, and so past it.
+                pulled = with_data and check.clipped and not finite
+                return weighs(with_data, check.clipped) or (pulled and weighs(True, False))
         return True
 
     def _rest(

@@ -1,10 +1,12 @@
 """The law of a user's own `RandomVariable`, from the density that it registered with aeppl."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.evaluator import toposort, value_of
 from aeppl_sigma.backend.graphs import as_float, constant, leaves, replace
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.special import log_subtract, or_impossible
 
@@ -19,6 +21,7 @@ from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.random.type import random_generator_type
 from aesara.tensor.var import TensorVariable as Tensor
 
+_DRAWS = 4096
 _FIXED_BOUNDS = {
     transforms.LogTransform: (0, None),
     transforms.LogOddsTransform: (0, 1),
@@ -120,3 +123,26 @@ class Foreign(Law):
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         batch = shape[: len(shape) - self.event_ndim]
         return np.asarray(self.op.rng_fn(rng, *map(np.asarray, params), batch or None))
+
+
+def require_defined(name: str, law: Law, example: Callable[[Tensor], np.ndarray]) -> None:
+    """Raise if a scalar foreign part of `law` is NaN at its own draws, for `example` parameters.
+
+    Any other NaN lies outside its support, as that of ``log(x)`` in the density of a positive x.
+    """
+    for part in getattr(law, "parts", ()):
+        require_defined(name, part, example)
+    if not isinstance(law, Foreign) or law.event_ndim or any(law.param_ndims):
+        return
+    params = [np.resize(x, _DRAWS) for x in np.broadcast_arrays(*map(example, law.params))]
+    try:
+        draws = law.draw(np.random.default_rng(0), params, (_DRAWS,))
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        return  # it has no sampler, or none for these parameters
+    own = law.with_params(tuple(map(constant, params)))
+    undefined = at.isnan(own._score(_logprob, constant(draws))[0]) & own.where_valid()
+    if (found := value_of(undefined, {}) & np.isfinite(draws) & (draws != 0)).any():
+        raise ModelError(
+            f"The density of {name!r} is NaN at {draws[found][0]:g}, which its own `rng_fn` draws. "
+            f"Correct the `_logprob` of {type(law.op).__name__}."
+        )

@@ -237,8 +237,8 @@ class Lookups:
                     inside = builder.elemwise(at.eq, v, builder.elemwise(at.clip, v, low, high))
                     builder.fixed(builder.apply(at.math.All(), [inside])[0], "An index")
                 return index
-        # Finitely many states are weighed later. A window could miss the rest of an endless range.
-        if found.tight and not (self.lazy or (found.finite and builder.kind(index) == Kind.LATENT)):
+        # The values of latents are weighed later.
+        if found.tight and not (self.lazy or builder.kind(index) == Kind.LATENT):
             raise _out_of_range(x, size, found, _culprit(builder, index))
         safe = builder.elemwise(at.clip, index, -size, size - 1)
         demand = f"as an index, it must select one of {size} entries"
