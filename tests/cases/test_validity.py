@@ -3,6 +3,7 @@
 import itertools
 
 import aeppl_sigma as sg
+from aeppl_sigma.inference.estimates.weighted import defined
 
 import aesara
 import aesara.tensor as at
@@ -249,20 +250,26 @@ def test_faults_with_weight_are_named(srng, evidence, model):
         evidence(realized=realized, potentials=potentials)
 
 
-@pytest.mark.parametrize("model", [narrow_gap, narrow_gap_of_a_local_latent, one_far_count])
-def test_loopy_and_jax_find_narrow_faults_too(srng, model):
-    realized, _ = model(srng)
+@pytest.mark.parametrize("model", [narrow_gap, narrow_gap_of_a_local_latent])
+def test_loopy_finds_narrow_faults_too(srng, model):
     with pytest.raises(sg.ModelError, match="'y"):
-        inferred(realized=realized, method=sg.Loopy())
+        inferred(realized=model(srng)[0], method=sg.Loopy())
+
+
+def test_jax_finds_narrow_faults_too(srng):
     pytest.importorskip("jax")
-    assert np.isnan(function([], realized=realized, mode="JAX")())
+    x, datum = srng.normal(0, 10), at.dscalar()
+    realized = {srng.normal(x, 0.3): datum, srng.normal(0, at.sqrt(abs(x - 7) - 0.05)): 0.3}
+    f = function([datum], realized=realized, mode="JAX")
+    assert np.isnan(f(7.0)) and np.isfinite(f(0.0))
 
 
-@both_ways
-def test_infinite_densities_within_the_posterior_are_not_dropped(srng, evidence):
-    x = srng.normal()
-    with pytest.raises(sg.ModelError, match="NaN or \\+inf"):
-        evidence(realized={srng.gamma(1 - 0.5 * (abs(x - 0.3) < 0.05), 1): 0.0})
+def test_only_rows_far_from_the_posterior_may_be_nan():
+    log_proposal = -np.arange(100.0)
+    far, near = (np.where(np.arange(100) == row, np.nan, log_proposal) for row in (90, 1))
+    assert defined(far, log_proposal)[90] == -np.inf
+    with pytest.raises(sg.ModelError, match="NaN"):
+        defined(near, log_proposal)
 
 
 @both_ways

@@ -158,9 +158,8 @@ def weigh(
     readouts = reports(density.layout)
     log_weights, estimates = average(density, particles, list(readouts.values()), log_weights)
     found = dict(zip(readouts, estimates))
-    return WeightedRows(
-        density.layout, particles, defined(log_weights, particles.points), found, proposal
-    )
+    log_weights = defined(log_weights, particles.log_proposal)
+    return WeightedRows(density.layout, particles, log_weights, found, proposal)
 
 
 def judged(weighted: WeightedRows, tolerance: float = DEFAULT_TOLERANCE) -> WeightedRows:
@@ -181,31 +180,24 @@ def judged(weighted: WeightedRows, tolerance: float = DEFAULT_TOLERANCE) -> Weig
     return replace(weighted, failure=failure)
 
 
-def defined(log_weights: np.ndarray, points: np.ndarray | None = None) -> np.ndarray:
-    """With ``-inf`` for the rare NaN, which is an overflow at a far particle.
+def in_bulk(xp: Any, log_weights: Any, log_proposal: Any, depth: float = 4) -> Any:
+    """Which rows were proposed as densely as one whose log weight is within `depth` of the top."""
+    finite = xp.where(log_weights < np.inf, log_weights, -np.inf)
+    return log_proposal >= xp.where(finite > finite.max() - depth, log_proposal, np.inf).min()
 
-    More of them are the model's fault, and so are any whose `points` lie among heavy ones.
+
+def defined(log_weights: np.ndarray, log_proposal: np.ndarray | None = None) -> np.ndarray:
+    """The log weights, with ``-inf`` for the rare NaN, which is an overflow at a far particle.
+
+    More of them are the model's fault, and so is one that `log_proposal` shows to be in the bulk.
     """
     undefined = ~(log_weights < np.inf)
     if not undefined.any():
         return log_weights
-    if undefined.mean() > 0.1 or (points is not None and hides_mass(np, log_weights, points)):
+    is_near = log_proposal is not None and undefined[in_bulk(np, log_weights, log_proposal)].any()
+    if is_near or undefined.mean() > 0.1:
         raise ModelError(
             "The log density is NaN or +inf for values that the latents can take. Check the "
-            "potentials, data at a pole of their density, and every log, root, power and division "
-            "between the variables."
+            "potentials, and every log, root, power and division between the variables."
         )
     return np.where(undefined, -np.inf, log_weights)
-
-
-def hides_mass(xp: Any, log_weights: Any, points: Any) -> Any:
-    """Whether rows that are NaN or ``+inf`` would matter, to judge by their nearest neighbours."""
-    undefined = ~(log_weights < np.inf)
-    with np.errstate(all="ignore"):
-        weights = normalised(xp, xp.where(undefined, -np.inf, log_weights))
-        offsets = points - weights @ points
-        white = offsets / xp.sqrt(weights @ offsets**2)
-        inner = xp.argsort(xp.where(undefined, (white**2).sum(1), np.inf))[:16]
-        distances = (white**2).sum(1) - 2 * white[inner] @ white.T
-        nearest = xp.where(undefined, np.inf, distances).argmin(1)
-        return weights[nearest] @ undefined[inner] > _ERROR_FLOOR

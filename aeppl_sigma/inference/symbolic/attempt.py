@@ -8,7 +8,7 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.density.windows import Probs
 from aeppl_sigma.inference.estimates.averages import JointParticles
-from aeppl_sigma.inference.estimates.weighted import defined, hides_mass
+from aeppl_sigma.inference.estimates.weighted import defined, in_bulk
 from aeppl_sigma.inference.estimates.weights import effective_size, normalised
 from aeppl_sigma.inference.method import Quadrature
 from aeppl_sigma.inference.symbolic.proposal import FittedProposal
@@ -32,7 +32,7 @@ class Attempt:
     sparse, multimodal
         Whether the joint particles are too few for the posterior, and whether they miss a mode.
     undefined
-        In a trace, which cannot raise: whether rows that matter are NaN.
+        Which rows are NaN or ``+inf``. They count as ``-inf``.
     """
 
     def __init__(
@@ -67,11 +67,9 @@ class Attempt:
         parts = [density.with_proposals(points[chunk]) for chunk in self.chunks]
         self.rows = [self.xp.concatenate(x) for x in zip(*parts)]
         log_weights = density.each_row(density.value_program, self.rows)[0] - self.log_proposal
-        self.undefined = np.False_
-        if dimension and backend.traced:
-            self.undefined = hides_mass(self.xp, log_weights, points)
-        elif dimension:
-            log_weights = defined(log_weights, points)
+        self.undefined = ~(log_weights < np.inf)
+        if dimension and not backend.traced:
+            log_weights = defined(log_weights, self.log_proposal)
         self.log_weights, self.value = self._with_mean(log_weights)
         self.weights = self.xp.nan_to_num(normalised(self.xp, self.log_weights))
         self.sparse = self.multimodal = np.False_
@@ -89,12 +87,9 @@ class Attempt:
         mean = top + xp.log(xp.exp(log_weights - top).mean())
         return log_weights, xp.where(xp.isfinite(top), mean, top)
 
-    def matter(self, rows: Any) -> Any:
-        """Whether the rows in this mask would have weight, to judge by their neighbours."""
-        if not self.layout.dimension:
-            return rows[0]
-        without = self.xp.where(rows, np.nan, self.log_weights)
-        return (self.weights @ rows > 0.5) | hides_mass(self.xp, without, self.rows[0])
+    def any_in_bulk(self, rows: Any) -> Any:
+        """Whether one of the rows in this mask lies within the posterior's bulk."""
+        return (rows & in_bulk(self.xp, self.log_weights, self.log_proposal)).any()
 
     def value_at(self, values: Sequence[Any], grids: Grids) -> Any:
         """The log evidence for other inputs or grids, with the proposals left where they are."""

@@ -27,6 +27,9 @@ from aesara.gradient import NullTypeGradError
 from aesara.tensor.var import TensorVariable
 
 _ROUGH = 0.05
+"""A smooth density has far less roughness than this, and a jump of ordinary height far more."""
+
+_SHRINK = 2.5
 
 _MOVING_STEP = (
     "The density jumps in a continuous latent (of {}), or is too steep for its particles, at a "
@@ -202,18 +205,22 @@ def _contradicted(attempt: Attempt, position: int, found: Any) -> Any:
         return attempt.value_at(values, density.grids) - attempt.value
 
     def shrink(_: Arrays, state: Arrays) -> tuple[Arrays, Any]:
-        increment, last_secant, last_size, largest, _ = state[0][0]
+        increment, last_secant, last_size, last_bend, largest, _ = state[0][0]
         up, down = change(increment), change(-increment)
         secant, size = (up - down) / (2 * increment), xp.maximum(abs(up), abs(down))
-        # A tenth of the gradient, and of the root of the curvature, which is its natural unit.
-        slack = ((size + abs(up + down) ** 0.5) / 10 + rounding) / increment
+        # The root of the curvature is a gradient's natural unit. A kink in the input itself, as at
+        # the end of its domain, is the part of the bend that does not shrink like a square.
+        bend = abs(up + down)
+        kink = xp.maximum(bend - last_bend / _SHRINK**2, 0)
+        slack = ((size + bend**0.5) / 10 + kink + rounding) / increment
         counts = (size < 0.5) & (1.5 * size < last_size)
         wrong = counts & (abs(claimed - secant) > abs(secant - last_secant) + slack)
         largest = xp.minimum(xp.fmax(largest, size), 0.5)
-        state = [xp.array([[increment / 2.5, secant, size, largest, wrong]])]
+        state = [xp.array([[increment / _SHRINK, secant, size, bend, largest, wrong]])]
         return state, (wrong | (size <= largest / 8))[None]
 
-    return density.backend.iterate(shrink, [], [xp.array([[1.0, 0, 0, 0, 0]])], 30)[0][0, -1] > 0
+    (state,) = density.backend.iterate(shrink, [], [xp.array([[1.0, 0, 0, 0, 0, 0]])], 30)
+    return state[0, -1] > 0
 
 
 def _gains_of_empty_rows(attempt: Attempt, inputs: tuple[int, ...]) -> Arrays:

@@ -105,7 +105,7 @@ class Integral:
         return [attempt.value, *gradients]
 
     def traced(self, values: Sequence[Any]) -> tuple[Arrays, dict[Check, Any]]:
-        """The value and the gradients under JAX, and whether each check fails in rows that matter.
+        """The value and the gradients under JAX, and whether each check fails in the bulk.
 
         A trace cannot enlarge its lattice. It starts with wide windows, and fails with NaN.
         """
@@ -116,7 +116,8 @@ class Integral:
         layout = self.design.layout(windows.states)
         attempt = Attempt(layout, values, backend, self.quadrature, self.seed)
         ends = windows.open_ends(attempt.window_probs(windows.cut) if windows.cut else {})
-        faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse, attempt.undefined]
+        faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse]
+        faults.append(attempt.any_in_bulk(attempt.undefined))
         faults += [x for pair in ends.values() for x in pair]
         failed = xp.array(faults).any() & (attempt.value > -np.inf)
         results = [attempt.value]
@@ -126,7 +127,7 @@ class Integral:
             results += gradient.arrays([a | b for a, b in zip(moved, gradient.contradicted())])
         invalid = self.validity.faults_on(attempt.density, attempt.rows)
         results = [xp.where(failed, np.nan, x) for x in results]
-        return results, {check: attempt.matter(rows) for check, rows in invalid.items()}
+        return results, {check: attempt.any_in_bulk(rows) for check, rows in invalid.items()}
 
     def _gradient(self, values: Sequence[Any], attempt: Attempt, local: int, joint: int) -> Arrays:
         """From `attempt`, or from a finer lattice if its particles miss a step."""

@@ -16,7 +16,7 @@ from aeppl_sigma.inference.density.impossible import rounding_checks
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
-from aeppl_sigma.inference.estimates.weighted import WeightedRows
+from aeppl_sigma.inference.estimates.weighted import WeightedRows, in_bulk
 from aeppl_sigma.inference.loopy.model_result import LoopyModel
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.result import Result
@@ -88,7 +88,7 @@ def _watched(weighted: WeightedRows) -> np.ndarray:
     rows, log_weights = weighted.particles, weighted.log_weights
     if not weighted.layout.dimension:
         return rows.points[:1]
-    within = rows.log_proposal >= rows.log_proposal[log_weights > log_weights.max() - 10].min()
+    within = in_bulk(np, log_weights, rows.log_proposal, depth=10)
     groups = (rows.points[within & x] for x in (log_weights == -np.inf, log_weights > -np.inf))
     return np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])
 
@@ -154,7 +154,9 @@ class Validity:
         for name, check in self.rounding:
             if core.reads(check.holds) <= {site.latent for site in core.continuous}:
                 x = layout.lifter(check.holds)
-                share = density.program(check, lambda x=x: [as_float(x.value).mean(range(1, x.lead))])
+                share = density.program(
+                    check, lambda x=x: [as_float(x.value).mean(range(1, x.lead))]
+                )
                 if (density.call(share, row, density.grids)[0] < 0.5).any():
                     raise invalid(name, check, np.array(False))
 
