@@ -250,6 +250,13 @@ def test_draws_and_joint_tables_on_a_tree():
     np.testing.assert_allclose(counts / 20000, truth, atol=0.015)
 
 
+def test_a_count_that_no_message_has_reached_is_refused():
+    srng = at.random.RandomStream(0)
+    count = srng.poisson(1 + srng.bernoulli(0.3), name="n")
+    with pytest.raises(sg.TooLarge, match="'n' keep growing"):
+        sg.infer(count, method=sg.Loopy(sweeps=0))
+
+
 def test_what_loops_leave_undefined_is_refused():
     post = loopy(sprinkler())
     with pytest.raises(sg.ModelError, match="none to draw from"):

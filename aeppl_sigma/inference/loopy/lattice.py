@@ -1,5 +1,6 @@
 """Loopy propagation on the lattice of an Aesara model, with particles refitted to its beliefs."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,6 +25,9 @@ _PARTICLES, _SMALL_CELLS = (64, 48, 32, 24, 16), 2e7
 _REFITS, _SETTLED = 40, 0.1
 """At most so many refits, until none moves a proposal by more than so many spreads."""
 
+_GROWTHS = 10
+"""A count that too few sweeps have left flat fills any window, so windows grow only this often."""
+
 
 class LatticeBeliefs:
     """The beliefs of a model's lattice, once its windows and particles have stopped moving.
@@ -41,11 +45,16 @@ class LatticeBeliefs:
     ) -> None:
         self._settings, self._options = settings, options
         windows, rng = Windows.around_prior(design, values), np.random.default_rng(options.seed)
-        while True:
+        for growths in itertools.count():
             cells = self._choose_layout(design, windows)
             self._fit(values, rng)
             if not windows.grow(self.layout, self.beliefs.log_partition[0], self._probs, cells):
                 break
+            if growths >= _GROWTHS and not self.beliefs.converged:
+                raise TooLarge(
+                    f"The states of {windows.cut[0].name!r} keep growing, as the beliefs have not "
+                    "come to rest. Allow more sweeps, or use Auto()."
+                )
 
     def _choose_layout(self, design: Design, windows: Windows) -> int:
         """Set `layout`, and give the cells of a sweep."""
