@@ -5,24 +5,21 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import toposort, value_of
-from aeppl_sigma.backend.graphs import leaves, replace
-from aeppl_sigma.backend.walks import is_rng
+from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.graphs import replace
+from aeppl_sigma.backend.walks import is_rng, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.evidence import log_evidence
 from aeppl_sigma.inference.method import Method
 from aeppl_sigma.measurable.unmeasurable import Forwarding
 from aeppl_sigma.model.laws import law_of
+from aeppl_sigma.model.laws.free import settled
 from aeppl_sigma.model.reader.snapshot import Snapshot
 
 import aesara.tensor as at
 import numpy as np
 from aeppl import transforms
-from aeppl.abstract import (
-    MeasurableVariable,
-    UnmeasurableVariable,
-    ValuedVariable,
-)
+from aeppl.abstract import MeasurableVariable, UnmeasurableVariable, ValuedVariable
 from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.random.basic import VonMisesRV
@@ -148,15 +145,13 @@ def summed_out_of(marginal: Variable) -> list[Variable]:
     return [x for node in toposort([draw], set(given)) if is_random(node) for x in node.outputs]
 
 
-class _Valued:
-    """The variables that aeppl has bound to a value, as a container."""
-
-    def __contains__(self, variable: Variable) -> bool:
-        return variable.owner is not None and isinstance(variable.owner.op, ValuedVariable)
+def unvalued(variables: Sequence[Variable]) -> list[Apply]:
+    """The nodes that make those `variables` which aeppl has not bound to a value."""
+    return [x.owner for x in variables if x.owner and not isinstance(x.owner.op, ValuedVariable)]
 
 
 def _require_values(name: str, given: Sequence[Variable]) -> None:
-    for node in reversed(toposort(given, _Valued())):
+    for node in reversed(postorder(unvalued(given), lambda node: unvalued(node.inputs))):
         if is_random(node):
             raise ModelError(
                 f"The density of {name} needs a value for {label(node)}. Give it one, or add it "
@@ -196,11 +191,8 @@ def _fixed_transform(child: Variable) -> transforms.RVTransform | None:
     support = law_of(child.owner.op, child.owner.inputs[3:]).support()
     if support.kind == "simplex":
         return transforms.SimplexTransform()
-    bounds = [support.lower, support.upper]
-    for side, bound in enumerate(bounds):
-        if bound is not None:
-            fixed = all(isinstance(leaf, Constant) for leaf in leaves([bound]))
-            bounds[side] = at.constant(value_of(bound)) if fixed else None
+    ends = map(settled, (support.lower, support.upper))
+    bounds = [end if isinstance(end, Constant) else None for end in ends]
     if support.kind != "real" or bounds == [None, None]:
         return None
     return transforms.IntervalTransform(lambda *inputs: bounds)

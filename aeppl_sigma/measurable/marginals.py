@@ -11,12 +11,7 @@ from aeppl_sigma.backend.walks import copy_node, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.auto import as_method
 from aeppl_sigma.inference.method import Method
-from aeppl_sigma.measurable.marginal_op import (
-    Marginal,
-    Siblings,
-    is_random,
-    summed_out_of,
-)
+from aeppl_sigma.measurable.marginal_op import Marginal, Siblings, is_random, summed_out_of
 from aeppl_sigma.measurable.rewiring import Changes, Closures, rewire, with_draws_merged
 from aeppl_sigma.measurable.safeguard import guard_aeppl
 from aeppl_sigma.measurable.structure import Region, own_noise

@@ -187,18 +187,16 @@ class _Keyed:
         # A copy of a variable would find nothing, and would bring its whole graph along.
         return _recovered, (self._plain(), {k: x for k, x in self.keyed.items() if type(k) is str})
 
-    def _plain(self) -> Sequence[Any]:
-        raise NotImplementedError
+    def _plain(self) -> Any:
+        return tuple(self) if isinstance(self, tuple) else np.asarray(self)
 
 
 class _Arrays(_Keyed, tuple):
-    def _plain(self) -> Any:
-        return tuple(self)
+    """The draws of several variables."""
 
 
 class _Array(_Keyed, np.ndarray):
-    def __new__(cls, array: np.ndarray) -> "_Array":
-        return array.view(cls)
+    """The draws of one variable."""
 
     def __array_wrap__(self, array: np.ndarray, *_: Any) -> Any:  # type: ignore[override]
         return np.asarray(array)[()]
@@ -206,11 +204,8 @@ class _Array(_Keyed, np.ndarray):
     def __repr__(self) -> str:
         return repr(self._plain())
 
-    def _plain(self) -> Any:
-        return np.asarray(self)
-
 
 def _recovered(plain: Any, keyed: dict[Any, np.ndarray]) -> _Keyed:
-    result = _Arrays(plain) if isinstance(plain, tuple) else _Array(plain)
+    result = _Arrays(plain) if isinstance(plain, tuple) else plain.view(_Array)
     result.keyed = keyed
     return result

@@ -3,7 +3,7 @@
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.graphs import as_float, constant
+from aeppl_sigma.backend.graphs import constant, float_dtype
 from aeppl_sigma.backend.walks import maker, twin
 from aeppl_sigma.inference.auto import as_method
 from aeppl_sigma.inference.method import Method
@@ -13,7 +13,6 @@ from aeppl_sigma.measurable.rewiring import Closures, rewire, with_draws_merged
 from aeppl_sigma.measurable.safeguard import Safeguard, require_own_values
 from aeppl_sigma.measurable.structure import Region
 
-import aesara.tensor as at
 from aeppl.abstract import ValuedVariable, valued_variable
 from aeppl.logprob import _logprob
 from aesara.graph.basic import Apply, Constant, Variable
@@ -38,7 +37,7 @@ def marginal_rewriter(method: Method | None = None, seed: Any = None) -> GraphRe
 
     Examples
     --------
-    >>> import aeppl, numpy as np
+    >>> import aeppl, aesara.tensor as at, numpy as np
     >>> srng = at.random.RandomStream(0)
     >>> y = srng.bernoulli(0.8 * srng.bernoulli(0.25))
     >>> logp, (value,) = aeppl.joint_logprob(y, ir_rewriter=marginal_rewriter())
@@ -98,12 +97,7 @@ def _widened(variable: Variable) -> Variable:
     node = variable.owner
 
     def widen(param: Variable) -> Variable:
-        if "int" not in param.dtype:
-            return as_float(param)
-        return (
-            constant(param.data, "int64")
-            if isinstance(param, Constant)
-            else at.cast(param, "int64")
-        )
+        dtype = "int64" if "int" in param.dtype else float_dtype()
+        return constant(param.data, dtype) if isinstance(param, Constant) else param.astype(dtype)
 
     return twin(node, [*node.inputs[:3], *map(widen, node.inputs[3:])]).outputs[variable.index]

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from functools import cache
 
-from aeppl_sigma.backend.walks import maker, postorder
+from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.measurable.marginal_op import Marginal, label, summed_out_of
+from aeppl_sigma.measurable.marginal_op import Marginal, label, summed_out_of, unvalued
 from aeppl_sigma.measurable.structure import data_inputs, generators
 
 from aeppl.abstract import ValuedVariable
@@ -60,31 +60,23 @@ def _require_single_use(scored: Collection[Apply], joins_marginals: bool) -> Non
         for draw in summed_out_of(marginal.outputs[0]):
             for rng in generators(draw.owner):
                 if rng in users:
-                    raise _used_outside(marginal, users[rng])
+                    raise ModelError(
+                        f"The marginal of {label(marginal)} holds {label(users[rng])}, which this "
+                        "graph also uses outside it. Pass what depends on that to the same "
+                        "`marginalize`, and score the results. If it is to have a value of its "
+                        "own, pass it too, and leave it out of `over`."
+                    )
                 other = holders.setdefault(rng, marginal)
                 if other.op.siblings is not marginal.op.siblings and not joins_marginals:
-                    raise _held_twice(other, marginal, draw.owner)
+                    raise ModelError(
+                        f"The marginals of {label(other)} and {label(marginal)} come from separate "
+                        f"calls that both hold {label(draw.owner)}, so they are not independent. "
+                        "Pass the two to one `marginalize`, and score its results."
+                    )
 
 
 def _parents(node: Apply) -> list[Apply]:
-    inputs = node.inputs[1:] if isinstance(node.op, Marginal) else data_inputs(node)
-    return [x.owner for x in inputs if x.owner and not isinstance(maker(x), ValuedVariable)]
-
-
-def _used_outside(marginal: Apply, node: Apply) -> ModelError:
-    return ModelError(
-        f"The marginal of {label(marginal)} holds {label(node)}, which this graph also uses "
-        "outside it. Pass what depends on that to the same `marginalize`, and score the results. "
-        "If it is to have a value of its own, pass it too, and leave it out of `over`."
-    )
-
-
-def _held_twice(first: Apply, second: Apply, node: Apply) -> ModelError:
-    return ModelError(
-        f"The marginals of {label(first)} and {label(second)} come from separate calls that both "
-        f"hold {label(node)}, so they are not independent. Pass the two to one `marginalize`, "
-        "and score its results."
-    )
+    return unvalued(node.inputs[1:] if isinstance(node.op, Marginal) else data_inputs(node))
 
 
 @cache

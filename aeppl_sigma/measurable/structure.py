@@ -168,11 +168,9 @@ class Region:
             links.add_edges_from(
                 (child, rng) for node in self.nodes_of(child) for rng in generators(node)
             )
-        label = {x: i for i, part in enumerate(nx.connected_components(links)) for x in part}
-        groups: dict[int, list[Variable]] = {}
-        for child in self.children:
-            groups.setdefault(label[child], []).append(child)
-        return list(groups.values())
+        rank = {child: position for position, child in enumerate(self.children)}
+        parts = nx.connected_components(links)
+        return [sorted(part & rank.keys(), key=rank.__getitem__) for part in parts]
 
 
 def _is_plumbing(node: Apply) -> bool:

@@ -1,7 +1,7 @@
 """Messages as a vector space, and the distances between them."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, float_dtype
 from aeppl_sigma.backend.shapes import padded
@@ -16,9 +16,7 @@ from aeppl_sigma.messages.weights import LogWeights, log_count, power
 
 import aesara.tensor as at
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 _OTHER_PARTICLES = (
     "Expected messages with the same particles and log densities, got different ones. "
@@ -38,7 +36,7 @@ class Arithmetic(Contents):
     # NumPy then leaves ``array * message`` to us.
     __array_ufunc__ = None
 
-    def __add__(self, other: "Self") -> "Self":
+    def __add__(self, other: Self) -> Self:
         """Add the parameters, and multiply the unnormalised weights.
 
         The result has the components that both messages have. An identity gives the other message.
@@ -68,18 +66,18 @@ class Arithmetic(Contents):
             fields |= self._weight_product(other, checks)
         return self._replace(type=msg_type, attr=attr, _batch=batch, **fields)
 
-    def __radd__(self, other: Any) -> "Self":
+    def __radd__(self, other: Any) -> Self:
         """Let `sum` start from 0."""
         return self if isinstance(other, int) and other == 0 else self + other
 
-    def _common_batch(self, other: "Self") -> tuple[Sizes, list[TensorVariable]]:
+    def _common_batch(self, other: Self) -> tuple[Sizes, list[TensorVariable]]:
         checks = shape_guards(other._batch, self._batch, "the other batch", float_dtype())
         return merge(self._batch, other._batch), checks
 
-    def _other_parameter(self, other: "Self") -> tuple[TensorVariable, Sizes]:
+    def _other_parameter(self, other: Self) -> tuple[TensorVariable, Sizes]:
         return conform(other._parameter, self._batch + self._param, "the other parameter")
 
-    def _parameter_sum(self, other: "Self") -> dict[str, Any]:
+    def _parameter_sum(self, other: Self) -> dict[str, Any]:
         if self._parameter is None or other._parameter is None:
             return (other if self._parameter is None else self)._fields(PARAMETER_FIELDS)
         families = [family_name(message.attr) for message in (self, other)]
@@ -88,7 +86,7 @@ class Arithmetic(Contents):
         addend, sizes = self._other_parameter(other)
         return {"_parameter": self._parameter + addend, "_param": sizes[-1:]}
 
-    def _weight_product(self, other: "Self", checks: list[TensorVariable]) -> dict[str, Any]:
+    def _weight_product(self, other: Self, checks: list[TensorVariable]) -> dict[str, Any]:
         if not (self._weights and other._weights):
             fuller = max(self, other, key=lambda m: (bool(m._weights), m.num_rvs))
             return fuller._fields(PARTICLE_FIELDS)
@@ -99,7 +97,7 @@ class Arithmetic(Contents):
             "_weights": self._weights + (other._weights + LogWeights(tuple(checks))),
         }
 
-    def product(self, other: "Self") -> "Self":
+    def product(self, other: Self) -> Self:
         """The product of the densities, Q1·Q2: as ``+``, with 1/P counted once.
 
         If each `log_scale` estimates the log of its own density's integral, as after
@@ -111,7 +109,7 @@ class Arithmetic(Contents):
         terms = tuple(total._on_lattice(d, j) for j, d in enumerate(total._densities))
         return total._replace(_weights=total._weights + LogWeights(terms, log_count(total._sample)))
 
-    def __mul__(self, other: Any) -> "Self":
+    def __mul__(self, other: Any) -> Self:
         """Scale the parameters, and raise the unnormalised weights to a power.
 
         `other` is one number, or a tensor of the batch shape.
@@ -137,13 +135,13 @@ class Arithmetic(Contents):
             weights = LogWeights((term,), offset)
         return self._replace(_parameter=parameter, _weights=weights)
 
-    def __iadd__(self, other: "Self") -> "Self":
+    def __iadd__(self, other: Self) -> Self:
         """``self + other``, as a new message."""
         return self + other
 
     __rmul__ = __imul__ = __mul__
 
-    def same_particles_as(self, other: "Self") -> Truth:
+    def same_particles_as(self, other: Self) -> Truth:
         """Whether both have particles, with equal values and log densities or identity weights.
 
         Returns
@@ -161,13 +159,13 @@ class Arithmetic(Contents):
         pairs = zip(self._particles + self._densities, other._particles + other._densities)
         return all_of(equal(mine, theirs) for mine, theirs in pairs)
 
-    def _parameter_change(self, other: "Self") -> TensorVariable | None:
+    def _parameter_change(self, other: Self) -> TensorVariable | None:
         """The difference of the parameters, up to its sign. None if both are the identity."""
         if self._parameter is None or other._parameter is None:
             return other._parameter if self._parameter is None else self._parameter
         return difference(self._parameter, self._other_parameter(other)[0])
 
-    def diff_param(self, other: "Self") -> Any:
+    def diff_param(self, other: Self) -> Any:
         """The batch average of the L2 distance between the parameters; 0 for two identities."""
         require_message(other, "diff_param")
         for message in (self, other):
@@ -181,7 +179,7 @@ class Arithmetic(Contents):
         distance = at.switch(zero, as_float(0), at.sqrt(at.switch(zero, as_float(1), square)))
         return fold(average(distance))
 
-    def _weight_pair(self, other: "Self", log: bool) -> tuple[TensorVariable, TensorVariable]:
+    def _weight_pair(self, other: Self, log: bool) -> tuple[TensorVariable, TensorVariable]:
         """Both normalised weights, where an identity is uniform over the other's particles."""
         if not other._weights:
             return other._weight_pair(self, log)[::-1]
@@ -192,7 +190,7 @@ class Arithmetic(Contents):
         theirs, _ = conform(theirs, self._batch + self._sample, "the other weights")
         return self.log_weight if log else self.weight, theirs
 
-    def diff_weight(self, other: "Self") -> Any:
+    def diff_weight(self, other: Self) -> Any:
         """The mean absolute difference of the weights; 0 for two identities."""
         require_message(other, "diff_weight")
         for message in (self, other):

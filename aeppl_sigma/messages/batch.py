@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.errors import MessageError
@@ -17,9 +17,7 @@ from aeppl_sigma.messages.weights import LogWeights
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 Function = Callable[[TensorVariable], TensorVariable]
 
@@ -80,7 +78,7 @@ class BatchOperations(Contents):
             "_densities": tuple(function(x) if x.ndim > 1 else x for x in self._densities),
         }
 
-    def _map_batch(self, function: Function, batch: Sizes, **fields: Any) -> "Self":
+    def _map_batch(self, function: Function, batch: Sizes, **fields: Any) -> Self:
         parameter = None if self._parameter is None else function(self._parameter)
         weights = LogWeights((function(self._weights.total),)) if self._weights else LogWeights()
         fields = fields or self._map_particles(function)
@@ -89,20 +87,20 @@ class BatchOperations(Contents):
                 batch = merge(batch, sizes_of(tensor))
         return self._replace(_batch=batch, _parameter=parameter, _weights=weights, **fields)
 
-    def _shuffle(self, order: Sequence[int | str]) -> "Self":
+    def _shuffle(self, order: Sequence[int | str]) -> Self:
         count = len(self._batch)
         batch = tuple(self._batch[axis] if isinstance(axis, int) else 1 for axis in order)
         return self._map_batch(lambda x: x.dimshuffle(*order, *range(count, x.ndim)), batch)
 
-    def _move_last(self, dims: Sequence[int]) -> "Self":
+    def _move_last(self, dims: Sequence[int]) -> Self:
         order = [axis for axis in range(len(self._batch)) if axis not in dims] + list(dims)
         return self if order == sorted(order) else self._shuffle(order)
 
-    def _move(self, move: Move, *index: TensorVariable) -> "Self":
+    def _move(self, move: Move, *index: TensorVariable) -> Self:
         batch = move.shape(self.b_shape, moves.known(index))
         return self._map_batch(lambda x: Rearrange(move)(x, *index), batch)
 
-    def _move_and_fill(self, move: Move, axis: int, *index: TensorVariable) -> "Self":
+    def _move_and_fill(self, move: Move, axis: int, *index: TensorVariable) -> Self:
         """As `_move`, where new entries along `axis` need particles too."""
         batch = move.shape(self.b_shape, moves.known(index))
         uniform, op = self._uniform_along(axis), Rearrange(move)
@@ -115,11 +113,10 @@ class BatchOperations(Contents):
 
         return uniform._map_batch(lambda x: op(x, *index), batch, **uniform._map_particles(fill))
 
-    def _uniform_along(self, axis: int) -> "Self":
+    def _uniform_along(self, axis: int) -> Self:
         """This message, checked to have the same particles in all entries along `axis`."""
-        own = [x for x in self._particles if x.ndim > 2] + [
-            x for x in self._densities if x.ndim > 1
-        ]
+        own = [x for x in self._particles if x.ndim > 2]
+        own += [x for x in self._densities if x.ndim > 1]
         checks = guards(
             all_of(decide(at.all(at.eq(x, _first(x, axis)))) for x in own),
             "Expected the same particles in all batch entries that are merged or filled, "
@@ -131,24 +128,24 @@ class BatchOperations(Contents):
         densities = tuple(sum(checks, density) for density in self._densities)
         return self._replace(_weights=weights, _densities=densities)
 
-    def batch_permute(self, target_dims: Iterable[int]) -> "Self":
+    def batch_permute(self, target_dims: Iterable[int]) -> Self:
         """Put the batch dimensions in the order `target_dims`."""
         order = as_dims(target_dims, len(self._batch), "target_dims")
         if len(order) != len(self._batch):
             raise MessageError(f"Expected {len(self._batch)} target_dims, got {len(order)}.")
         return self._shuffle(order)
 
-    def batch_unsqueeze(self, dim: int) -> "Self":
+    def batch_unsqueeze(self, dim: int) -> Self:
         """Insert a batch dimension of size 1 at `dim`."""
         order: list[int | str] = list(range(len(self._batch)))
         order.insert(as_dim(dim, len(order) + 1, "dim"), "x")
         return self._shuffle(order)
 
-    def batch_index_select(self, dim: int, index: Any) -> "Self":
+    def batch_index_select(self, dim: int, index: Any) -> Self:
         """Slice i of the result, along `dim`, is slice ``index[i]`` of this message."""
         return self._move(moves.Select(self._dim(dim)), _as_index(index))
 
-    def batch_index_put(self, dim: int, index: Any) -> "Self":
+    def batch_index_put(self, dim: int, index: Any) -> Self:
         """Slice ``index[i]`` of the result, along `dim`, is slice i; the rest are identities.
 
         The indices must be distinct. The new size is ``max(index) + 1``.
@@ -159,14 +156,14 @@ class BatchOperations(Contents):
             return self._move(moves.Put(axis), index)
         return self._move_and_fill(moves.Put(axis), axis, index)
 
-    def batch_diagonal(self, dim1: int = 0, dim2: int = 1) -> "Self":
+    def batch_diagonal(self, dim1: int = 0, dim2: int = 1) -> Self:
         """Replace `dim1` and `dim2` by their diagonal, as the last batch dimension."""
         dims = as_dims([dim1, dim2], len(self._batch), "dim1 and dim2")
         return self._move_last(dims)._move(moves.Diagonal(len(self._batch) - 2))
 
     def batch_diag_embed(
         self, diag_dim: int = -1, target_dim1: int = -2, target_dim2: int = -1
-    ) -> "Self":
+    ) -> Self:
         """Put `diag_dim` on the diagonal of two dimensions of the result, among identities."""
         diag, last = self._dim(diag_dim, "diag_dim"), len(self._batch) - 1
         targets = as_dims([target_dim1, target_dim2], last + 2, "target_dim1 and target_dim2")
@@ -175,17 +172,17 @@ class BatchOperations(Contents):
             order.insert(target, source)
         return self._move_last([diag])._move_and_fill(moves.Embed(last), last)._shuffle(order)
 
-    def batch_narrow(self, dim: int, length: int) -> "Self":
+    def batch_narrow(self, dim: int, length: int) -> Self:
         """Keep the first `length` entries along `dim`."""
         (length,) = _as_sizes([length], 0, "length")
         return self._move(moves.Resize(self._dim(dim), length, grow=False))
 
-    def batch_broaden(self, dim: int, length: int) -> "Self":
+    def batch_broaden(self, dim: int, length: int) -> Self:
         """Append identities along `dim`, up to the greater size `length`."""
         axis, (length,) = self._dim(dim), _as_sizes([length], 0, "length")
         return self._move_and_fill(moves.Resize(axis, length, grow=True), axis)
 
-    def batch_summarize(self, dim: int, reduce: str = "mean") -> "Self":
+    def batch_summarize(self, dim: int, reduce: str = "mean") -> Self:
         """Remove `dim`, multiplying the weights along it.
 
         Parameters are averaged, or with ``reduce="sum"`` added, which multiplies the densities
@@ -214,7 +211,7 @@ class BatchOperations(Contents):
         particles = uniform._map_particles(drop)
         return self._replace(_batch=batch, _parameter=parameter, _weights=weights, **particles)
 
-    def batch_flatten(self, dims: Iterable[int] | None = None) -> "Self":
+    def batch_flatten(self, dims: Iterable[int] | None = None) -> Self:
         """Merge `dims` (by default all), in the order given, into one last batch dimension."""
         count = len(self._batch)
         merged = as_dims(range(count) if dims is None else dims, count, "dims")
@@ -222,14 +219,14 @@ class BatchOperations(Contents):
             raise MessageError("Expected at least one batch dimension to flatten, got none.")
         return self._move_last(merged)._move(moves.Regroup(count - len(merged), count, (-1,)))
 
-    def batch_reshape(self, new_batch_shape: Iterable[int]) -> "Self":
+    def batch_reshape(self, new_batch_shape: Iterable[int]) -> Self:
         """Give the same entries another batch shape, in which one size may be -1."""
         sizes = _as_sizes(new_batch_shape, -1, "new_batch_shape")
         if sizes.count(-1) > 1:
             raise MessageError(f"Expected at most one -1 in new_batch_shape, got {sizes}.")
         return self._move(moves.Regroup(0, len(self._batch), sizes))
 
-    def batch_expand(self, new_batch_shape: Iterable[int]) -> "Self":
+    def batch_expand(self, new_batch_shape: Iterable[int]) -> Self:
         """Repeat batch dimensions of size 1. A size of -1 leaves a dimension as it is."""
         sizes = _as_sizes(new_batch_shape, -1, "new_batch_shape")
         if len(sizes) != len(self._batch):

@@ -8,6 +8,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import CheckShape, may_agree
 from aeppl_sigma.messages.tensors import fold
+from aeppl_sigma.model.laws.patterns import Originals
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -15,7 +16,6 @@ import numpy as np
 from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.raise_op import CheckAndRaise
-from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.type import TensorType
 from aesara.tensor.var import TensorVariable
 
@@ -129,33 +129,5 @@ def equal(first: TensorVariable, second: TensorVariable) -> Truth:
     """Whether two tensors have equal values. One may lack the other's leading axes."""
     if not _trailing_agree(first.type.shape, second.type.shape):
         return False
-    return _same_computation(first, second) or decide(Equal()(first, second))
-
-
-def _same_computation(first: Variable, second: Variable) -> bool:
-    stack, seen = [(first, second)], set()
-    while stack:
-        a, b = pair = tuple(map(_unchecked, stack.pop()))
-        if a is b or pair in seen:
-            continue
-        seen.add(pair)
-        if isinstance(a, Constant) and isinstance(b, Constant):
-            if not np.array_equal(a.data, b.data):
-                return False
-        elif _same_step(a, b):
-            stack.extend(zip(a.owner.inputs, b.owner.inputs))
-        else:
-            return False
-    return True
-
-
-def _same_step(a: Variable, b: Variable) -> bool:
-    if a.owner is None or b.owner is None or isinstance(a.owner.op, RandomVariable):
-        return False
-    return (a.owner.op, a.index, a.owner.nin, a.type) == (b.owner.op, b.index, b.owner.nin, b.type)
-
-
-def _unchecked(variable: Variable) -> Variable:
-    while variable.owner and isinstance(variable.owner.op, CheckShape):
-        variable = variable.owner.inputs[0]
-    return variable
+    original = Originals(CheckShape)
+    return first is second or original(first) is original(second) or decide(Equal()(first, second))

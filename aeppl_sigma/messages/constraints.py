@@ -169,18 +169,15 @@ def intersection(constraints: Iterable[Constraint]) -> Constraint:
     ranges = [part for part in parts if isinstance(part, Interval | IntegerInterval)]
     lower = max((part.lower for part in ranges), default=-math.inf)
     upper = min((part.upper for part in ranges), default=math.inf)
+    whole = any(isinstance(part, IntegerInterval) for part in ranges)
     if len(ranges) < len(parts):
         others = parts.difference(ranges)
-        if others == {simplex} and lower <= 0 and upper >= 1 and not _any_integer(ranges):
+        if others == {simplex} and lower <= 0 and upper >= 1 and not whole:
             return simplex
         raise MessageError(f"Expected constraints that can be combined, got {parts}.")
-    if not _any_integer(ranges):
+    if not whole:
         return Interval(lower, upper, any(not p.check([lower, upper]).all() for p in ranges))
     lower, upper = float(np.ceil(lower)), float(np.floor(upper))
     lower += not all(part.check(lower) for part in ranges)
     upper -= not all(part.check(upper) for part in ranges)
     return IntegerInterval(lower, upper)
-
-
-def _any_integer(constraints: Iterable[Constraint]) -> bool:
-    return any(isinstance(constraint, IntegerInterval) for constraint in constraints)

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import MessageError
@@ -10,13 +10,12 @@ from aeppl_sigma.messages.message_type import MessageType
 from aeppl_sigma.messages.sizes import Shape, Sizes, static, zeros
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.messages.weights import LogWeights, log_count
+from aeppl_sigma.ops.normalize import Normalize
 from aeppl_sigma.ops.zeros import one_sided
 
 from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 # A lattice of more cells stays a graph even if it is constant, so that it need not be stored.
 _MOST_FOLDED_CELLS = 1 << 22
@@ -51,7 +50,7 @@ class Contents:
     def _fields(self, names: tuple[str, ...] = _FIELDS) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
-    def _replace(self, **changes: Any) -> "Self":
+    def _replace(self, **changes: Any) -> Self:
         result = object.__new__(type(self))
         result._assign(**{**self._fields(), **changes})
         return result
@@ -83,7 +82,10 @@ class Contents:
         return one_sided(fold(tensor) if folds else tensor)
 
     def _normalized(self, log: bool) -> TensorVariable:
-        return self._folded(self._weights.normalized(len(self._batch), log))
+        weights = self._weights
+        # A contraction over no axes computes a lazy table in the fused kernel.
+        table = weights.contract(()) if len(weights.terms) > 1 else weights.terms[0]
+        return self._folded(Normalize(len(self._batch), log)(table))
 
     def _require(self, msg_type: MessageType, method: str) -> None:
         if msg_type not in self.type:

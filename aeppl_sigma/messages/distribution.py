@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype
 from aeppl_sigma.errors import MessageError
@@ -20,9 +20,7 @@ from aeppl_sigma.ops.zeros import one_sided
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 
 def _result(tensor: TensorVariable) -> TensorVariable:
@@ -123,7 +121,7 @@ class Distribution(EventOperations):
 
     def to_particles(
         self, particles: Any = None, seed: Any = None, inputs: Mapping | None = None
-    ) -> "Self":
+    ) -> Self:
         """A ``Both`` message, with particles weighted by the family's density.
 
         The weights stay differentiable in the parameters.
@@ -141,28 +139,25 @@ class Distribution(EventOperations):
                 particles = particles.event_concatenate(range(particles.num_rvs))
             fields = particles._fields(PARTICLE_FIELDS)
         else:
-            x, log_density = (
-                self._listed() if particles is None else self._drawn(particles, seed, inputs)
-            )
+            x, log_density = self._new_particles(particles, seed, inputs)
             fields = {"_particles": (x,), "_densities": (log_density,)}
             fields |= {"_sample": x.type.shape[-2:-1], "_event": (size or x.type.shape[-1],)}
         both = self._replace(type=MessageType.Both, **fields | {"_weights": LogWeights()})
         return both.event_reweight(self.log_prob(both._particles[0]))
 
-    def _listed(self) -> tuple[TensorVariable, TensorVariable]:
-        states = self.family.states(self.p_shape[0])
-        if states is None:
-            raise MessageError(
-                f"Expected a number of particles for a {self.family.name}, got None."
-            )
+    def _new_particles(self, n: Any, seed: Any, inputs: Any) -> tuple[TensorVariable, ...]:
+        """`n` draws, or for None all states; and their log sampling density."""
+        if n is not None:
+            draws = np.moveaxis(self.sample(n, seed, inputs), 0, -2)
+            x = as_tensor(draws, "draws", keep_integers=True)
+            return x, as_float(run([self.log_prob(x)], inputs, self.device)[0])
+        if (states := self.family.states(self.p_shape[0])) is None:
+            name = self.family.name
+            raise MessageError(f"Expected a number of particles for a {name}, got None.")
         uniform = np.full(len(states), -np.log(len(states)))
         return constant(np.array(states, np.int64)[:, None]), as_float(uniform)
 
-    def _drawn(self, n: int, seed: Any, inputs: Mapping | None) -> tuple[TensorVariable, ...]:
-        x = as_tensor(np.moveaxis(self.sample(n, seed, inputs), 0, -2), "draws", keep_integers=True)
-        return x, as_float(run([self.log_prob(x)], inputs, self.device)[0])
-
-    def to_parameter(self, family: str | None = None, size: int | None = None) -> "Self":
+    def to_parameter(self, family: str | None = None, size: int | None = None) -> Self:
         """A ``Both`` message, with the member of a family that has the particles' moments.
 
         The mean and variance are matched: for the mvnormal the covariance, for the Dirichlet

@@ -1,7 +1,7 @@
 """The operations on a message's particles."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
@@ -16,9 +16,7 @@ from aeppl_sigma.messages.weights import LogWeights, log_count
 import aesara.tensor as at
 from aeppl.transforms import ChainedTransform, RVTransform
 from aesara.tensor.var import TensorVariable
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 _BY_VARIABLE = ("_sample", "_event", "_particles", "_densities")
 
@@ -26,7 +24,7 @@ _BY_VARIABLE = ("_sample", "_event", "_particles", "_densities")
 class EventOperations(Contents):
     """The part of `Message` that transforms, reweights and sums out random variables."""
 
-    def event_transform(self, trans: RVTransform) -> "Self":
+    def event_transform(self, trans: RVTransform) -> Self:
         """Map every particle through an aeppl transform, keeping the weights.
 
         With y = ``trans.forward(x)``, log P(y) = log P(x) + ``trans.log_jac_det(y)``.
@@ -43,7 +41,7 @@ class EventOperations(Contents):
             _event=tuple(sizes_of(y)[-1] for y, _ in pairs) or self._event,
         )
 
-    def event_reweight(self, target_log_prob: Any) -> "Self":
+    def event_reweight(self, target_log_prob: Any) -> Self:
         """Weight the particles by a target's density over their sampling density.
 
         The old weights are discarded. The new ones include 1/∏K, so that `log_scale` estimates
@@ -66,7 +64,7 @@ class EventOperations(Contents):
         weights = LogWeights(tuple(terms), -log_count(sample))
         return self._replace(_batch=batch, _sample=sample, _weights=weights)
 
-    def event_marginalize(self, event_dim: int, grid: bool = False) -> "Self":
+    def event_marginalize(self, event_dim: int, grid: bool = False) -> Self:
         """Sum out a random variable, keeping `log_scale`. The result is a ``Particles`` message.
 
         Parameters
@@ -101,9 +99,7 @@ class EventOperations(Contents):
         summed = summed.folded() if self._foldable else summed
         return summed.shifted(self._weights.log_sum(n_batch) - summed.log_sum(n_batch))
 
-    def event_concatenate(
-        self, cat_event_dims: Iterable[int], target_event_dim: int = -1
-    ) -> "Self":
+    def event_concatenate(self, cat_event_dims: Iterable[int], target_event_dim: int = -1) -> Self:
         """Join random variables into one, whose particles are all combinations of theirs.
 
         The first of `cat_event_dims` varies slowest, and comes first in each event. The new

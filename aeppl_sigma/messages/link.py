@@ -158,7 +158,8 @@ def _differs(old: Message, new: Message, epsilon: float, worst_case: bool) -> Tr
         return True
     if old is new:
         return False
-    if not (old.isid or new.isid or _comparable(old, new)):
+    shapes = [m.shape[:1] if m._parameter is None else m.shape[:2] for m in (old, new)]
+    if not (old.isid or new.isid or all(map(may_agree, *shapes))):
         return True
     moved = MessageType.Particles in new.type and negation(old.same_particles_as(new))
     if moved is True:
@@ -174,13 +175,6 @@ def _differs(old: Message, new: Message, epsilon: float, worst_case: bool) -> Tr
     # Written so that NaN counts as a change.
     within = (decide(at.all(change <= as_float(epsilon))) for change in changes)
     return any_of([moved, *map(negation, within)])
-
-
-def _comparable(old: Message, new: Message) -> bool:
-    parameters = old._parameter is None or new._parameter is None
-    return may_agree(old.b_shape, new.b_shape) and (
-        parameters or may_agree(old.p_shape, new.p_shape)
-    )
 
 
 def _cosine(first: TensorVariable, second: TensorVariable, n_batch: int) -> TensorVariable:

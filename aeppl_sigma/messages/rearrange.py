@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import Shape
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -31,12 +32,8 @@ class Move(ABC):
         """The result's shape, or a `MessageError`. `index` is None if it is not known."""
 
     @abstractmethod
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
-        """The result, which has this `shape`."""
-
-    @abstractmethod
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        """The gradient in an argument of this `shape`."""
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
+        """The map of `x`, or going `back` its transpose. The result has this `shape`."""
 
 
 def _with_size(shape: Sequence[Any], axis: int, size: int | None) -> Shape:
@@ -65,11 +62,8 @@ class Regroup(Move):
         sizes = (rest if size == -1 else size for size in self.sizes)
         return (*shape[: self.start], *sizes, *shape[self.stop :])
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
         return x.reshape(shape)
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return gradient.reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -89,12 +83,8 @@ class Expand(Move):
         sizes = (size if new is None else new for size, new in zip(old, self.sizes))
         return (*sizes, *shape[len(old) :])
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return xp.broadcast_to(x, shape).copy()
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        axes = tuple(axis for axis, size in enumerate(shape) if size != gradient.shape[axis])
-        return gradient.sum(axes, keepdims=True)
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
+        return sum_to(x, shape) if back else xp.broadcast_to(x, shape).copy()
 
 
 @dataclass(frozen=True)
@@ -112,25 +102,22 @@ class Resize(Move):
             raise MessageError(f"Expected a length {bound} {size}, got {self.length}.")
         return _with_size(shape, self.axis, self.length)
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
         if shape[self.axis] <= x.shape[self.axis]:
             return x[tuple(slice(size) for size in shape)]
         return xp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)])
 
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return self.forward(xp, gradient, shape, index)
 
-
-def _scatter(xp: Any, values: Any, shape: tuple[int, ...], where: tuple) -> Any:
-    result = xp.zeros(shape, values.dtype)
+def _scatter(xp: Any, x: Any, shape: Shape, axis: int, *index: Any, repeats: bool = False) -> Any:
+    """Zeros of `shape`, with `x` added at an `index` that starts at `axis`."""
+    result, where = xp.zeros(shape, x.dtype), (*[slice(None)] * axis, *index)
     if xp is not np:
-        return result.at[where].set(values)
-    result[where] = values
+        return result.at[where].add(x)
+    if repeats:
+        np.add.at(result, where, x)
+    else:
+        result[where] = x
     return result
-
-
-def _along(axis: int, *index: Any) -> tuple:
-    return (*[slice(None)] * axis, *index)
 
 
 @dataclass(frozen=True)
@@ -148,15 +135,10 @@ class Select(Move):
             raise MessageError(f"Expected indices in [0, {size}), got {index[outside][0]}.")
         return _with_size(shape, self.axis, len(index))
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
+        if back:
+            return _scatter(xp, x, shape, self.axis, index, repeats=True)
         return xp.take(x, index, self.axis)
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        result, where = xp.zeros(shape, gradient.dtype), _along(self.axis, index)
-        if xp is not np:
-            return result.at[where].add(gradient)
-        np.add.at(result, where, gradient)
-        return result
 
 
 @dataclass(frozen=True)
@@ -174,16 +156,13 @@ class Put(Move):
             raise MessageError(f"Expected distinct, non-negative indices, got {index}.")
         return _with_size(shape, self.axis, int(index.max(initial=-1)) + 1)
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
         if None in shape:
             raise MessageError(
                 "Expected a constant index: batch_index_put takes its size from the index's "
                 "values, which JAX cannot trace."
             )
-        return _scatter(xp, x, shape, _along(self.axis, index))
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return xp.take(gradient, index, self.axis)
+        return xp.take(x, index, self.axis) if back else _scatter(xp, x, shape, self.axis, index)
 
 
 @dataclass(frozen=True)
@@ -196,13 +175,11 @@ class Diagonal(Move):
         pair: Any = shape[self.axis : self.axis + 2]
         return (*shape[: self.axis], None if None in pair else min(pair), *shape[self.axis + 2 :])
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
-        steps = xp.arange(shape[self.axis])
-        return x[_along(self.axis, steps, steps)]
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        steps = xp.arange(gradient.shape[self.axis])
-        return _scatter(xp, gradient, shape, _along(self.axis, steps, steps))
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
+        steps = xp.arange((x.shape if back else shape)[self.axis])
+        if back:
+            return _scatter(xp, x, shape, self.axis, steps, steps)
+        return x[(*[slice(None)] * self.axis, steps, steps)]
 
 
 @dataclass(frozen=True)
@@ -214,11 +191,8 @@ class Embed(Move):
     def shape(self, shape: Shape, index: np.ndarray | None) -> Shape:
         return (*shape[: self.axis + 1], *shape[self.axis :])
 
-    def forward(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return Diagonal(self.axis).adjoint(xp, x, shape, index)
-
-    def adjoint(self, xp: Any, gradient: Any, shape: tuple[int, ...], index: Any) -> Any:
-        return Diagonal(self.axis).forward(xp, gradient, shape, index)
+    def apply(self, xp: Any, x: Any, shape: tuple[int, ...], index: Any, back: bool) -> Any:
+        return Diagonal(self.axis).apply(xp, x, shape, index, not back)
 
 
 def known(index: Sequence[TensorVariable]) -> np.ndarray | None:
@@ -245,10 +219,10 @@ class Rearrange(KernelOp):
     def _form(self, xp: Any, node: Apply) -> NodeFunction:
         def forward(x: Any, index: Any = None) -> Any:
             shape: Any = self.move.shape(x.shape, index if xp is np else known(node.inputs[1:]))
-            return self.move.forward(xp, x, shape, index)
+            return self.move.apply(xp, x, shape, index, False)
 
         def back(gradient: Any, x: Any, index: Any = None) -> Any:
-            return self.move.adjoint(xp, gradient, x.shape, index)
+            return self.move.apply(xp, gradient, x.shape, index, True)
 
         return back if self.back else forward
 

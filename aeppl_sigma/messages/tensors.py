@@ -5,6 +5,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from aeppl_sigma.backend.evaluator import evaluate, toposort
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, leaves, replace
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.ops import compile_graph
@@ -96,16 +97,13 @@ def computed(
         # A result may be a view of a shared variable's value, which updates change in place.
         return [constant(np.array(x, copy=bool(free))) for x in function(*given.values())]
     # As inputs, the data is neither folded on the host nor compiled into the program.
-    data = {leaf: leaf.type() for leaf in leaves(outputs, given) if _is_data(leaf)}
+    floats = (x for x in leaves(outputs, given) if isinstance(x, TensorConstant) and is_real(x))
+    data = {leaf: leaf.type() for leaf in floats if np.size(leaf.data) > 1}
     given |= {stand_in: _on_device(leaf, device) for leaf, stand_in in data.items()}
     function = compile_graph(list(given), replace(outputs, data), device, fetch=False)
     results = {constant(np.array(array)): (device, array) for array in function(*given.values())}
     _RESIDENT.update(results)
     return list(results)
-
-
-def _is_data(leaf: Variable) -> bool:
-    return isinstance(leaf, TensorConstant) and leaf.data.dtype.kind == "f" and leaf.data.size > 1
 
 
 def _on_device(tensor: TensorConstant, device: str) -> Any:

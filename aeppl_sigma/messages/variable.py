@@ -65,7 +65,11 @@ class Variable:
                 "Expected value_constraints for Random variables and for no others, got "
                 f"{value_constraints!r} for the {metatype.name} variable {name!r}."
             )
-        constraints = None if value_constraints is None else _as_set(value_constraints, name)
+        parts: Any = () if value_constraints is None else value_constraints
+        parts = list(parts) if isinstance(parts, Iterable) else [parts]
+        if not all(isinstance(part, Constraint) for part in parts):
+            raise MessageError(f"Expected members of `constraints` for {name!r}, got {parts!r}.")
+        constraints = None if value_constraints is None else frozenset(parts)
         vars(self).update(name=name, metatype=metatype, size=int(size), constraints=constraints)
 
     @property
@@ -80,10 +84,3 @@ class Variable:
 
     def __str__(self) -> str:
         return self.name
-
-
-def _as_set(constraints: Any, name: str) -> frozenset[Constraint]:
-    parts = list(constraints) if isinstance(constraints, Iterable) else [constraints]
-    if not all(isinstance(part, Constraint) for part in parts):
-        raise MessageError(f"Expected members of `constraints` for {name!r}, got {parts!r}.")
-    return frozenset(parts)

@@ -11,7 +11,7 @@ from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import Sizes
 from aeppl_sigma.messages.tensors import fold
 from aeppl_sigma.ops import log_contract
-from aeppl_sigma.ops.normalize import INVALID_WEIGHTS, Normalize
+from aeppl_sigma.ops.normalize import INVALID_WEIGHTS
 
 import aesara.tensor as at
 import numpy as np
@@ -85,11 +85,6 @@ class LogWeights:
         log_sum = self.contract(range(n_batch, self.ndim))
         finite = at.all(at.lt(at.abs(log_sum), np.inf))
         return CheckAndRaise(MessageError, INVALID_WEIGHTS)(log_sum, finite)
-
-    def normalized(self, n_batch: int, log: bool) -> TensorVariable:
-        """Weights that sum to 1 in each batch entry, or their logs."""
-        # A contraction over no axes computes a lazy table in the fused kernel.
-        return Normalize(n_batch, log)(self.contract(()) if len(self.terms) > 1 else self.terms[0])
 
     def folded(self) -> "LogWeights":
         """With everything computed that depends on constants alone."""

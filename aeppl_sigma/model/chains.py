@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import constant
@@ -19,9 +19,7 @@ from aesara.scan.op import Scan
 from aesara.tensor.random.op import RandomVariable
 from aesara.tensor.shape import specify_broadcastable, unbroadcast
 from aesara.tensor.type import TensorType
-from aesara.tensor.var import TensorVariable
-
-Tensor: TypeAlias = TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 def markov_chain(step: Callable[..., Any], init: Any, n_steps: Any, name: Any = None) -> Any:

@@ -54,10 +54,6 @@ def recurrence_of(states: Sequence[State], length: int) -> tuple[Recurrence, lis
     return Recurrence(length, carries, operands, updates), outer
 
 
-def _has_static_shapes(op: Recurrence) -> bool:
-    return all(None not in x.type.shape for x in (*op.carries, *op.operands))
-
-
 def _shapes_inside(op: Recurrence) -> Any:
     """The shape of any variable of the inner graph."""
     return Examples({x: np.zeros(x.type.shape, x.dtype) for x in (*op.carries, *op.operands)}).shape
@@ -65,7 +61,7 @@ def _shapes_inside(op: Recurrence) -> Any:
 
 @batch_rule.register
 def _batched(op: Recurrence, node: Apply, inputs: Any, batched: Any, shape_of: Any) -> Any:
-    if not _has_static_shapes(op):
+    if any(None in x.type.shape for x in (*op.carries, *op.operands)):
         return batch_rule.dispatch(object)(op, node, inputs, batched, shape_of)
     count = len(op.carries)
     rows = common_size([x for x, flag in zip(inputs, batched) if flag])

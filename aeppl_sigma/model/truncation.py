@@ -97,7 +97,9 @@ def truncated(rv: TensorVariable, lower: Any = None, upper: Any = None) -> Tenso
     if isinstance(base, TruncatedRV):
         *params, low, high = params
         base, bounds = base.base, [at.maximum(low, bounds[0]), at.minimum(high, bounds[1])]
-    _require_ordered(rv, *bounds)
+    low, high = map(literal, bounds)
+    if low is not None and high is not None and not np.all(low <= high):
+        raise ModelError(f"The lower bound of truncated {rv} must not exceed its upper bound.")
     # A law that cannot be truncated is refused here, and not at the first draw.
     Truncated(law_of(base, params), 0, 1).checks()
     op = TruncatedRV(f"truncated_{base.name}", 0, (*base.ndims_params, 0, 0), rv.dtype, False, base)
@@ -106,12 +108,6 @@ def truncated(rv: TensorVariable, lower: Any = None, upper: Any = None) -> Tenso
     if own_rng is not rng:
         own_rng.default_update = result.owner.outputs[0]
     return result
-
-
-def _require_ordered(rv: TensorVariable, lower: TensorVariable, upper: TensorVariable) -> None:
-    low, high = literal(lower), literal(upper)
-    if low is not None and high is not None and not np.all(low <= high):
-        raise ModelError(f"The lower bound of truncated {rv} must not exceed its upper bound.")
 
 
 def _offspring(rng: Any) -> Any:

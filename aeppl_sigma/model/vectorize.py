@@ -82,7 +82,10 @@ class Vectorizer:
 
 def apply_rule(node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> list[Any]:
     """The outputs of `node` with a leading axis, which the `batched` inputs have."""
-    results = batch_rule(node.op, node, inputs, batched, shape_of)
+    try:
+        results = batch_rule(node.op, node, inputs, batched, shape_of)
+    except indexing.DynamicShape:
+        results = _looped(node, inputs, batched)
     if isinstance(node.op, (Elemwise, DimShuffle)):
         return results
     return [pinned(new, (None, *shape_of(old))) for old, new in zip(node.outputs, results)]
@@ -260,10 +263,7 @@ def _index_with_rows(
 @register(batch_rule, *indexing.READS)
 def _read(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: ShapeOf) -> Any:
     x = _with_rows(inputs[:1], batched)[0]
-    try:
-        index = _index_with_rows(node, x, inputs, batched, shape_of)
-    except indexing.DynamicShape:
-        return _looped(node, inputs, batched)
+    index = _index_with_rows(node, x, inputs, batched, shape_of)
     return [x[index] if isinstance(index[0], slice) else indexing.index_with(x, index)]
 
 
@@ -272,10 +272,7 @@ def _write(op: Any, node: Apply, inputs: Tensors, batched: Flags, shape_of: Shap
     x, y = _with_rows(inputs[:2], batched)
     rows = common_size([row for row, flag in zip(inputs, batched) if flag])
     x = broadcast(x, (rows, *[1] * (x.ndim - 1)))
-    try:
-        target = x[_index_with_rows(node, x, inputs, batched, shape_of)]
-    except indexing.DynamicShape:
-        return _looped(node, inputs, batched)
+    target = x[_index_with_rows(node, x, inputs, batched, shape_of)]
     write = at.set_subtensor if op.set_instead_of_inc else at.inc_subtensor
     y = padded(y, target.ndim - y.ndim, after=1)
     return [pinned(write(target, y), x.type.shape)]

@@ -102,8 +102,8 @@ class _Child:
             result = or_impossible(as_float(0), (self.value >= 0) & (self.value < link.shape[-1]))
         else:
             params, x = list(self.law.params), link.spread(best)
-            if exponent < 0:
-                x = at.switch(x > 0, x, 1) ** as_float(exponent)
+            if exponent != 1:
+                x = (x if exponent > 0 else at.switch(x > 0, x, 1)) ** as_float(exponent)
             params[position] = x if tn.is_all(params[position], 1) else params[position] * x
             result = self.law.with_params(tuple(params)).log_density(self.value)
         return events.masked(_sized(result, events.entries.shape))

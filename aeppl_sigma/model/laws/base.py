@@ -1,5 +1,6 @@
 """What the engine needs to know about a conditional distribution."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,7 +12,8 @@ from aeppl_sigma.model.laws.special import all_of, is_finite, is_whole, or_impos
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
+from typing_extensions import Self
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,10 @@ class Support:
     """
 
     kind: Literal["integer", "real", "simplex", "other"]
-    lower: TensorVariable | None = None
-    upper: TensorVariable | None = None
+    lower: Tensor | None = None
+    upper: Tensor | None = None
 
-    def constrain(self, free: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """The value that `Law.from_free` gives, and each entry's share of the log Jacobian."""
         if self.kind == "simplex":
             logs = constrain_simplex(free)
@@ -60,7 +62,7 @@ class Check:
         Whether it is about an index, which the model reads clipped into range.
     """
 
-    holds: TensorVariable
+    holds: Tensor
     demand: str
     singular: bool = False
     ndim: int = 0
@@ -68,7 +70,7 @@ class Check:
     clipped: bool = False
 
     @property
-    def by_event(self) -> TensorVariable:
+    def by_event(self) -> Tensor:
         """Whether it holds for the whole of each event."""
         return self.holds.all(list(range(-self.ndim, 0))) if self.ndim else self.holds
 
@@ -95,20 +97,22 @@ class Law(ABC):
     """
 
     family: str
-    params: tuple[TensorVariable, ...]
+    params: tuple[Tensor, ...]
     param_ndims: tuple[int, ...]
     event_ndim: int = 0
     discrete: bool = False
 
-    @abstractmethod
-    def with_params(self, params: tuple[TensorVariable, ...]) -> "Law":
+    def with_params(self, params: tuple[Tensor, ...]) -> Self:
         """The same law on other expressions."""
+        law = copy.copy(self)
+        law.params = tuple(params)
+        return law
 
     @abstractmethod
-    def log_density(self, value: TensorVariable) -> TensorVariable:
+    def log_density(self, value: Tensor) -> Tensor:
         """One log density for each event: ``-inf`` off the support or for invalid parameters."""
 
-    def masked_log_density(self, value: TensorVariable, mask: TensorVariable) -> TensorVariable:
+    def masked_log_density(self, value: Tensor, mask: Tensor) -> Tensor:
         """As `log_density`, with the entries where `mask` is false summed out."""
         if self.event_ndim:
             raise ModelError(
@@ -116,22 +120,22 @@ class Law(ABC):
             )
         return at.switch(mask, self.log_density(value), 0)
 
-    def log_tail(self, value: TensorVariable, upper: bool) -> TensorVariable:
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
         """`log_survival` if `upper`, else `log_cdf`."""
         raise NoDistributionFunction(
             f"The {self.family} law has no distribution function here, so it cannot be truncated, "
             "censored or rounded. Make the unclipped value a latent variable instead."
         )
 
-    def log_cdf(self, value: TensorVariable) -> TensorVariable:
+    def log_cdf(self, value: Tensor) -> Tensor:
         """log P(X <= value)."""
         return self.log_tail(value, False)
 
-    def log_survival(self, value: TensorVariable) -> TensorVariable:
+    def log_survival(self, value: Tensor) -> Tensor:
         """log P(X > value)."""
         return self.log_tail(value, True)
 
-    def is_atom(self, value: TensorVariable) -> TensorVariable | None:
+    def is_atom(self, value: Tensor) -> Tensor | None:
         """Where `value` has a probability of its own. None for a law with a plain density."""
         return self.log_density(value) > -np.inf if self.discrete else None
 
@@ -139,12 +143,12 @@ class Law(ABC):
     def checks(self) -> list[Check]:
         """What the parameters must satisfy."""
 
-    def where_valid(self) -> TensorVariable:
+    def where_valid(self) -> Tensor:
         """For each event, whether the parameters pass all checks."""
         valid = all_of(check.by_event for check in self.checks())
         return constant(True) if valid is None else valid
 
-    def data_checks(self, value: TensorVariable) -> list[Check]:
+    def data_checks(self, value: Tensor) -> list[Check]:
         """What well-formed data satisfy, even those of probability zero."""
         value = as_float(value)
         checks = [Check(is_finite(value), "the data must be finite")]
@@ -156,7 +160,7 @@ class Law(ABC):
     def support(self) -> Support:
         """Where the law has mass."""
 
-    def from_free(self, free: TensorVariable) -> tuple[TensorVariable, TensorVariable]:
+    def from_free(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """The value for unconstrained coordinates, and their log density, Jacobian included.
 
         `free` has the value's shape, with a last axis one shorter for a simplex. The value
@@ -168,17 +172,19 @@ class Law(ABC):
                 f"A {self.family} variable has no unconstrained coordinates. "
                 "Observe it, or sum it out."
             )
+        if support.lower is support.upper is None:
+            return free, self.log_density(free)
         value, log_jacobian = support.constrain(free)
         if self.event_ndim:
             log_jacobian = log_jacobian.sum(axis=list(range(-self.event_ndim, 0)))
         return value, or_impossible(self.log_density(value) + log_jacobian)
 
-    def guess(self) -> tuple[TensorVariable, TensorVariable]:
+    def guess(self) -> tuple[Tensor, Tensor]:
         """A rough, always finite centre and spread: of the free coordinates, or of a count."""
         mean, variance = self.moments() or (as_float(0), as_float(9))
         return finite_guess(mean, at.sqrt(variance))
 
-    def moments(self) -> tuple[TensorVariable, TensorVariable] | None:
+    def moments(self) -> tuple[Tensor, Tensor] | None:
         """Each entry's mean and variance, where known: ``inf`` or NaN where they do not exist."""
         return None
 

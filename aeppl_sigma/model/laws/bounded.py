@@ -169,9 +169,8 @@ class Pareto(Family):
     def _log_density(self, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
         return at.log(shape / scale) - (shape + 1) * (at.log(x) - at.log(scale))
 
-    def _log_tail(self, x: Tensor, upper: bool, shape: Tensor, scale: Tensor) -> Tensor:
-        log_survival = -shape * at.log(x / scale)
-        return log_survival if upper else log_subtract(0, log_survival)
+    def _log_survival(self, x: Tensor, shape: Tensor, scale: Tensor) -> Tensor:
+        return -shape * at.log(x / scale)
 
     def _moments(self, shape: Tensor, scale: Tensor) -> tuple[Any, Any]:
         mean = at.switch(shape > 1, shape * scale / (shape - 1), np.inf)

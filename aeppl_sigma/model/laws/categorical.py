@@ -149,12 +149,9 @@ class Choice(Law):
     param_ndims = (1, 1)
     discrete = True
 
-    def __init__(self, states: Tensor, p: Tensor, whole: bool | None = None) -> None:
-        self.whole = is_integral(states) if whole is None else whole
+    def __init__(self, states: Tensor, p: Tensor) -> None:
+        self.whole = is_integral(states)
         self.params = (as_float(states), as_float(p))
-
-    def with_params(self, params: tuple[Tensor, ...]) -> "Choice":
-        return Choice(params[0], params[1], self.whole)
 
     @property
     def positions(self) -> Categorical:
@@ -201,9 +198,6 @@ class PointMass(Law):
     def __init__(self, point: Any, whole: bool | None = None) -> None:
         self.params = (as_float(point),)
         self.whole = is_integral(self.params[0]) if whole is None else whole
-
-    def with_params(self, params: tuple[Tensor, ...]) -> "PointMass":
-        return PointMass(params[0], self.whole)
 
     def log_density(self, value: Tensor) -> Tensor:
         return at.switch(coincide(as_float(value), self.params[0]), as_float(0), -np.inf)

@@ -1,6 +1,5 @@
 """What the laws that are built on other laws share."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.base import Check, Law
 from aeppl_sigma.model.laws.free import Pair, finite_guess, guess_within
 
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
+from typing_extensions import Self
 
 
 class Composite(Law):
@@ -36,10 +36,10 @@ class Composite(Law):
         rest = iter(params)
         return [[next(rest) for _ in part.params] for part in self.parts], list(rest)
 
-    def with_params(self, params: tuple[TensorVariable, ...]) -> Law:
+    def with_params(self, params: tuple[Tensor, ...]) -> Self:
         groups, operands = self.split(params)
-        law = copy.copy(self)
-        law.params, law.operands = tuple(params), tuple(operands)
+        law = super().with_params(params)
+        law.operands = tuple(operands)
         law.parts = tuple(part.with_params(tuple(own)) for part, own in zip(self.parts, groups))
         return law
 
@@ -49,7 +49,7 @@ class Composite(Law):
     def guess(self) -> Pair:
         return rough_bump(self.base)
 
-    def guess_from(self, centre: TensorVariable, spread: TensorVariable) -> Pair:
+    def guess_from(self, centre: Tensor, spread: Tensor) -> Pair:
         """The guess for a rough centre and spread of the value."""
         support = self.support()
         if support.kind == "real":

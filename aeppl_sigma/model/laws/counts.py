@@ -29,15 +29,7 @@ from aeppl_sigma.model.laws.gammas import (
 )
 from aeppl_sigma.model.laws.links import complement, log_outcome, log_pair, may_round
 from aeppl_sigma.model.laws.patterns import log_argument
-from aeppl_sigma.model.laws.special import (
-    all_of,
-    log0,
-    log_or_nan,
-    log_subtract,
-    or_impossible,
-    precision,
-    xlogy,
-)
+from aeppl_sigma.model.laws.special import all_of, log0, log_or_nan, or_impossible, precision, xlogy
 
 import aesara.tensor as at
 import numpy as np
@@ -69,14 +61,10 @@ class Bernoulli(ExponentialFamily):
         return log_pair(self.params[0])[not upper]
 
     def _moments(self, p: Tensor) -> tuple[Any, Any]:
-        return p, p * (1 - p)
+        return p, p * complement(p)
 
     def _draw(self, rng: np.random.Generator, shape: tuple[int, ...], p: np.ndarray) -> Any:
         return rng.binomial(1, p, shape)
-
-    def moments(self) -> tuple[Tensor, Tensor]:
-        (p,) = self.params
-        return p, p * complement(p)
 
     def natural(self) -> Parts:
         (p,) = self.params
@@ -227,9 +215,8 @@ class Geometric(Trials):
     def _log_density(self, k: Tensor, log_p: Tensor, log_q: Tensor, valid: Any) -> Tensor:
         return or_impossible(log_p + times(k - 1, log_q), valid)
 
-    def _log_tail(self, k: Tensor, upper: bool, p: Tensor) -> Tensor:
-        log_survival = times(k, log_pair(self.params[0])[1])
-        return log_survival if upper else log_subtract(0, log_survival)
+    def _log_survival(self, k: Tensor, p: Tensor) -> Tensor:
+        return times(k, log_pair(self.params[0])[1])
 
     def _moments(self, p: Tensor) -> tuple[Any, Any]:
         return 1 / p, (1 - p) / at.square(p)
@@ -306,9 +293,8 @@ class Zipf(Family):
     def _log_density(self, k: Tensor, s: Tensor) -> Tensor:
         return -s * at.log(k) - at.log(_zeta_from(as_float(1), s))
 
-    def _log_tail(self, k: Tensor, upper: bool, s: Tensor) -> Tensor:
-        log_survival = log0(_zeta_from(k + 1, s) / _zeta_from(as_float(1), s))
-        return log_survival if upper else log_subtract(0, log_survival)
+    def _log_survival(self, k: Tensor, s: Tensor) -> Tensor:
+        return log0(_zeta_from(k + 1, s) / _zeta_from(as_float(1), s))
 
     def _guess(self, s: Tensor) -> tuple[Any, Any]:
         return 1, 1 + 3 / (s - 1)

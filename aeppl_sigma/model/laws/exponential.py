@@ -1,7 +1,7 @@
 """Families with natural parameters, which messages carry and conjugate updates add up."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.family import Family
@@ -9,9 +9,7 @@ from aeppl_sigma.model.laws.free import Pair
 
 import aesara.tensor as at
 from aesara.tensor.var import TensorVariable as Tensor
-
-if TYPE_CHECKING:
-    from typing_extensions import Self
+from typing_extensions import Self
 
 Parts = tuple[Tensor, ...]
 """A tensor for each sufficient statistic."""
@@ -45,7 +43,7 @@ class ExponentialFamily(Family):
             EXPONENTIAL_FAMILIES[cls.name] = cls
 
     @classmethod
-    def from_standard(cls, *standard: Tensor) -> "Self":
+    def from_standard(cls, *standard: Tensor) -> Self:
         """The law with these standard parameters, which are usually those of the Op."""
         return cls(*standard)
 
@@ -58,7 +56,7 @@ class ExponentialFamily(Family):
         return self.params
 
     @classmethod
-    def from_natural(cls, *natural: Any, **_: Any) -> "Self":
+    def from_natural(cls, *natural: Any, **_: Any) -> Self:
         """The law with these natural parameters."""
         return cls(*natural)
 

@@ -10,12 +10,20 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.free import Pair, finite_guess
 from aeppl_sigma.model.laws.patterns import literal
-from aeppl_sigma.model.laws.special import all_of, is_finite, is_whole, or_impossible, precision
+from aeppl_sigma.model.laws.special import (
+    all_of,
+    is_finite,
+    is_whole,
+    log_subtract,
+    or_impossible,
+    precision,
+)
 
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.random.op import RandomVariable
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
+from typing_extensions import Self
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Domain:
     holds: Callable[[Any], Any]
     filler: float | None
 
-    def test(self, param: TensorVariable) -> TensorVariable | None:
+    def test(self, param: Tensor) -> Tensor | None:
         """Where `param` is valid. None if it is a constant that is valid everywhere."""
         entries = literal(param)
         with np.errstate(all="ignore"):
@@ -99,18 +107,23 @@ class Family(Law):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(str, self.params))})"
 
-    def with_params(self, params: tuple[TensorVariable, ...]) -> "Family":
+    def with_params(self, params: tuple[Tensor, ...]) -> Self:
         return type(self)(*params)
 
     def _arguments(self, *params: Any, **_: Any) -> Sequence[Any]:
         """What the formulas are given. A special case gives the general family's parameters."""
         return params
 
-    def _log_density(self, x: TensorVariable, *params: Any, **_: Any) -> TensorVariable:
+    def _log_density(self, x: Tensor, *params: Any, **_: Any) -> Tensor:
         raise NotImplementedError
 
-    def _log_tail(self, x: TensorVariable, upper: bool, *params: Any, **_: Any) -> TensorVariable:
-        return Law.log_tail(self, x, upper)
+    def _log_tail(self, x: Tensor, upper: bool, *params: Any, **_: Any) -> Tensor:
+        log_survival = self._log_survival(x, *params)
+        return log_survival if upper else log_subtract(0, log_survival)
+
+    def _log_survival(self, x: Tensor, *params: Any, **_: Any) -> Tensor:
+        """The upper tail, where the lower one follows from it to full precision."""
+        return Law.log_tail(self, x, True)
 
     def _bounds(self, *params: Any, **_: Any) -> tuple[Any, Any]:
         return self.bounds
@@ -127,7 +140,7 @@ class Family(Law):
         assert moments is not None
         return moments[0], at.sqrt(moments[1])
 
-    def likelihood(self, value: TensorVariable) -> tuple[Any, ...]:
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         """What `value` adds to the natural parameters of the prior that `conjugacy` names.
 
         The parameter in question must hold its factor alone, with the prior's variable set to 1.
@@ -139,7 +152,7 @@ class Family(Law):
         return None
 
     @cached_property
-    def _guarded(self) -> tuple[TensorVariable | None, Sequence[TensorVariable]]:
+    def _guarded(self) -> tuple[Tensor | None, Sequence[Tensor]]:
         """Where the parameters are valid, and the `_arguments` with fillers elsewhere."""
         tests, params = [], []
         for domain, param, ndim in zip(self.domains.values(), self.params, self.param_ndims):
@@ -163,7 +176,7 @@ class Family(Law):
         lower, upper = (b if b is None else as_float(b) for b in self._bounds(*self.params))
         return Support("integer" if self.discrete else "real", lower, upper)
 
-    def _enclose(self, value: Any, *params: Any) -> tuple[TensorVariable | None, TensorVariable]:
+    def _enclose(self, value: Any, *params: Any) -> tuple[Tensor | None, Tensor]:
         """Where `value` is in the support, and the value with a filler elsewhere."""
         x = as_float(value)
         lower, upper = self._bounds(*params)
@@ -177,16 +190,16 @@ class Family(Law):
             return None, x
         return inside, at.switch(inside, x, lower if self.closed else _interior(lower, upper))
 
-    def contains(self, value: TensorVariable) -> TensorVariable | None:
+    def contains(self, value: Tensor) -> Tensor | None:
         """For each event, whether it is in the support. None if every value is."""
         return self._enclose(value, *self.params)[0]
 
-    def log_density(self, value: TensorVariable) -> TensorVariable:
+    def log_density(self, value: Tensor) -> Tensor:
         valid, params = self._guarded
         inside, x = self._enclose(value, *params)
         return or_impossible(self._log_density(x, *params), valid, inside)
 
-    def log_tail(self, value: TensorVariable, upper: bool) -> TensorVariable:
+    def log_tail(self, value: Tensor, upper: bool) -> Tensor:
         valid, params = self._guarded
         low, high = self._bounds(*params)
         x = at.floor(as_float(value)) if self.discrete else as_float(value)

@@ -13,10 +13,10 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
 from aesara.tensor.special import LogSoftmax
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
-Bound: TypeAlias = TensorVariable | None
-Pair = tuple[TensorVariable, TensorVariable]
+Bound: TypeAlias = Tensor | None
+Pair = tuple[Tensor, Tensor]
 
 
 def settled(bound: Bound) -> Bound:
@@ -46,7 +46,7 @@ def _by_bounds(rule: Callable[..., Sequence[Any]], lower: Bound, upper: Bound) -
     return _if_finite(above, lower, below_upper)
 
 
-def constrain(free: TensorVariable, lower: Bound, upper: Bound) -> Pair:
+def constrain(free: Tensor, lower: Bound, upper: Bound) -> Pair:
     """The value between the bounds, and the log Jacobian."""
 
     def rule(lower: Bound, upper: Bound) -> Pair:
@@ -67,7 +67,7 @@ def constrain(free: TensorVariable, lower: Bound, upper: Bound) -> Pair:
     return value, log_jacobian
 
 
-def constrain_simplex(free: TensorVariable) -> TensorVariable:
+def constrain_simplex(free: Tensor) -> Tensor:
     """The logs of the point whose log ratios to its last entry are `free`.
 
     Their sum is the log Jacobian.
@@ -76,10 +76,10 @@ def constrain_simplex(free: TensorVariable) -> TensorVariable:
     return LogSoftmax(free.ndim - 1)(at.join(free.ndim - 1, free, last))
 
 
-def unconstrain(value: TensorVariable, lower: Bound, upper: Bound) -> TensorVariable:
+def unconstrain(value: Tensor, lower: Bound, upper: Bound) -> Tensor:
     """The inverse of `constrain`."""
 
-    def rule(lower: Bound, upper: Bound) -> list[TensorVariable]:
+    def rule(lower: Bound, upper: Bound) -> list[Tensor]:
         if upper is None:
             return [value if lower is None else at.log(value - lower)]
         return [at.log(upper - value if lower is None else (value - lower) / (upper - value))]
@@ -87,12 +87,10 @@ def unconstrain(value: TensorVariable, lower: Bound, upper: Bound) -> TensorVari
     return _by_bounds(rule, lower, upper)[0]
 
 
-def guess_within(
-    centre: TensorVariable, spread: TensorVariable, lower: Bound, upper: Bound
-) -> Pair:
+def guess_within(centre: Tensor, spread: Tensor, lower: Bound, upper: Bound) -> Pair:
     """A free centre and spread for a bump of this `centre` and `spread`, cut to the bounds."""
 
-    def depth(inside: TensorVariable) -> TensorVariable:
+    def depth(inside: Tensor) -> Tensor:
         # Beyond a bound, the mass hugs it ever more closely.
         beyond = at.square(spread) / (1.4 * spread + abs(inside))
         return at.switch(inside > 0, at.maximum(inside, 0.7 * spread + inside / 2), beyond)

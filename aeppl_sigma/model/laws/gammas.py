@@ -36,8 +36,8 @@ def is_huge(k: Tensor) -> Tensor:
     return rarely(k > _threshold())
 
 
-def _may_be_huge(k: Tensor) -> bool:
-    return (entries := literal(k)) is None or bool((entries > _threshold()).any())
+def _may_be_huge(*counts: Tensor) -> bool:
+    return any(k is None or (k > _threshold()).any() for k in map(literal, counts))
 
 
 def times(k: Tensor, log: Tensor) -> Tensor:
@@ -163,7 +163,7 @@ def log_beta(a: Tensor, b: Tensor) -> Tensor:
         return at.gammaln(small) - log_rising(large, small)
 
     direct = at.gammaln(a) + at.gammaln(b) - at.gammaln(a + b)
-    if not (_may_be_huge(a) or _may_be_huge(b)):
+    if not _may_be_huge(a, b):
         return direct
     return _where_huge(is_huge(a) | is_huge(b), by_rising, [a, b], direct)
 
@@ -198,7 +198,7 @@ def log_negative_binomial(k: Tensor, n: Tensor, log_p: Tensor, log_q: Tensor) ->
 
     ways = at.gammaln(n + k) - at.gammaln(n) - at.gammaln(k + 1)
     direct = n * log_p + times(k, log_q) + ways
-    if not (_may_be_huge(k) or _may_be_huge(n)):
+    if not _may_be_huge(k, n):
         return direct
     return _where_huge(is_huge(k) | is_huge(n), by_binomial, [k, n, log_p, log_q], direct)
 
@@ -255,7 +255,7 @@ def log_beta_cdf(a: Tensor, b: Tensor, x: Tensor, log_x: Tensor | None = None) -
 
     `log_x` is for an x that may have been rounded to 1.
     """
-    if not (_may_be_huge(a) or _may_be_huge(b)):
+    if not _may_be_huge(a, b):
         return _log_beta_cdf(a, b, x)
     n, log_x = a + b, log0(x) if log_x is None else log_x
     both = is_huge(at.switch((x > 0) & (log_x < 0), at.minimum(a, b), 0))

@@ -61,6 +61,10 @@ def _tighter(pick: Any, a: Bound, b: Bound) -> Bound:
     return a if b is None else b if a is None else pick(a, b)
 
 
+def _clipped(x: Bound, lower: Bound, upper: Bound) -> Bound:
+    return None if x is None else _tighter(at.minimum, _tighter(at.maximum, x, lower), upper)
+
+
 class Bounded(Composite):
     """A scalar law with a lower and an upper bound, both included. Either may be None."""
 
@@ -131,9 +135,7 @@ class Truncated(Bounded):
 
     def guess(self) -> Pair:
         centre, spread = rough_bump(self.base)
-        if self.discrete:
-            lower, upper = self.bounds
-            centre = _tighter(at.minimum, _tighter(at.maximum, centre, lower), upper)
+        centre = _clipped(centre, *self.bounds) if self.discrete else centre
         return self.guess_from(centre, spread)
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
@@ -182,10 +184,7 @@ class Censored(Bounded):
     def __init__(self, base: Law, lower: Any, upper: Any) -> None:
         if isinstance(base, Censored):
             lower, upper = (None if b is None else as_float(b) for b in (lower, upper))
-            inner = [
-                b if b is None else _tighter(at.minimum, _tighter(at.maximum, b, lower), upper)
-                for b in base.bounds
-            ]
+            inner = [_clipped(b, lower, upper) for b in base.bounds]
             lower, upper = (a if b is None else b for a, b in zip((lower, upper), inner))
             base = base.base
         super().__init__(base, lower, upper)
@@ -227,13 +226,9 @@ class Censored(Bounded):
     def support(self) -> Support:
         support = self.base.support()
         lower, upper = self.bounds
-        low = _tighter(at.maximum, support.lower, lower)
-        high = _tighter(at.minimum, support.upper, upper)
-        return Support(
-            "integer" if self._whole else "other",
-            None if low is None else _tighter(at.minimum, low, upper),
-            None if high is None else _tighter(at.maximum, high, lower),
-        )
+        low = lower if support.lower is None else _clipped(support.lower, lower, upper)
+        high = upper if support.upper is None else _clipped(support.upper, lower, upper)
+        return Support("integer" if self._whole else "other", low, high)
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         (own,), operands = self.split(params)

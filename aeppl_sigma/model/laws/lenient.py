@@ -9,9 +9,7 @@ from aeppl_sigma.model.laws.free import Pair
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
-
-where_valid = Law.where_valid
+from aesara.tensor.var import TensorVariable as Tensor
 
 
 class Lenient(Composite):
@@ -21,7 +19,7 @@ class Lenient(Composite):
         super().__init__([base])
         self.family, self.flat = base.family, flat
 
-    def log_density(self, value: TensorVariable) -> TensorVariable:
+    def log_density(self, value: Tensor) -> Tensor:
         stand_in = as_float(0)
         if not self.flat:
             centre, spread = rough_bump(self.base)

@@ -8,13 +8,20 @@ from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
-from aeppl_sigma.backend.evaluator import toposort, value_of
+from aeppl_sigma.backend.evaluator import value_of
 from aeppl_sigma.backend.graphs import as_float, rebuild
 from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import polynomials as pl
 from aeppl_sigma.model.laws import scaled as sc
-from aeppl_sigma.model.laws.patterns import is_scalar, literal
+from aeppl_sigma.model.laws.patterns import (
+    CLIPS,
+    COMPARISONS,
+    Originals,
+    is_scalar,
+    literal,
+    unshuffled,
+)
 from aeppl_sigma.model.laws.polynomials import ONE, Polynomial
 from aeppl_sigma.model.laws.scaled import Scaled
 from aeppl_sigma.model.laws.special import LOG_2, is_finite, log0, log_sigmoid, precision
@@ -33,7 +40,6 @@ from aesara.tensor.shape import Reshape, SpecifyShape
 from aesara.tensor.sort import SortOp
 from aesara.tensor.special import LogSoftmax, Softmax
 from aesara.tensor.subtensor import Subtensor, get_idx_list
-from aesara.tensor.var import TensorConstant
 from aesara.tensor.var import TensorVariable as Tensor
 
 _MAX_DEPTH = 40
@@ -55,8 +61,6 @@ _COMPLEMENTS: dict[type, Callable[..., Tensor]] = {
 }
 SATURATING = (*_LINKS, *_COMPLEMENTS, aes.Exp, aes.Exp2, aes.Expm1, Softmax)
 _SUBTRACTING = (aes.Sub, aes.Neg, aes.Pow, aes.Tanh, aes.Erf, aes.ArcTan, aes.Expm1, Prod)
-_CHOICES = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum)
-_COMPARISONS = (aes.LT, aes.LE, aes.GT, aes.GE)
 _ORDERING = (MaxAndArgmax, SortOp)
 _MOVES = (*READS, *WRITES, Join, MakeVector, Reshape, aes.Switch)
 
@@ -75,7 +79,7 @@ _ARITHMETIC: dict[type, Callable[..., Polynomial]] = {
 def followed_inputs(x: Tensor) -> slice:
     """The inputs through which the rules follow `x`."""
     op = maker(x) if "float" in x.dtype else None
-    if isinstance(op, (*_ARITHMETIC, *_CHOICES, Dot, MakeVector)):
+    if isinstance(op, (*_ARITHMETIC, *CLIPS, Dot, MakeVector)):
         return slice(None)
     if isinstance(op, (aes.Switch, Join)):
         return slice(1, None)
@@ -85,16 +89,16 @@ def followed_inputs(x: Tensor) -> slice:
     return slice(int(isinstance(op, (*shaping, Sum, Prod, CumOp, aes.Pow, aes.Sqrt, aes.Abs))))
 
 
+def followed(x: Tensor) -> list[Tensor]:
+    return x.owner.inputs[followed_inputs(x)] if x.owner else []
+
+
 def denominator(x: Tensor) -> Tensor | None:
     """If `x` is a ratio to a sum, that sum."""
     if not isinstance(maker(x), (aes.TrueDivide, aes.Reciprocal)):
         return None
     bottom = unshuffled(x.owner.inputs[-1])
     return bottom if isinstance(maker(bottom), (aes.Add, Sum)) else None
-
-
-def unshuffled(x: Tensor) -> Tensor:
-    return x.owner.inputs[0] if isinstance(maker(x), DimShuffle) else x
 
 
 def shares_of(x: Tensor) -> Sum | None:
@@ -119,7 +123,7 @@ def _entries(x: Tensor, axis: int, depth: int = 5) -> list[Tensor]:
     op, length = maker(x), x.type.shape[axis]
     if isinstance(x, Constant) or isinstance(op, MakeVector):
         return x.owner.inputs if op else list(map(as_float, np.moveaxis(x.data, axis, 0)))
-    parts = x.owner.inputs[followed_inputs(x)] if isinstance(op, (Join, aes.Sub, Subtensor)) else []
+    parts = followed(x) if isinstance(op, (Join, aes.Sub, Subtensor)) else []
     if depth and parts and all(v.ndim == x.ndim and v.type.shape[axis] in _CLASSES for v in parts):
         below = [_entries(v, axis, depth - 1) for v in parts]
         if isinstance(op, Join) and sum(map(len, below)) == length:
@@ -138,7 +142,7 @@ def _respelled(x: Tensor, op: Any) -> Tensor | None:
     if isinstance(op, aes.Clip):
         low = x.owner.inputs[1]
         return at.switch(first < low, low, at.switch(first > last, last, first))
-    if isinstance(op, _CHOICES):
+    if isinstance(op, CLIPS):
         # A tie may come from rounding, so it goes against a constant bound.
         y, bound = (last, first) if literal(first) is not None else (first, last)
         return at.switch(y < bound if isinstance(op, aes.ScalarMaximum) else y > bound, bound, y)
@@ -170,8 +174,8 @@ def spread_like(x: Tensor, like: Tensor) -> Tensor:
 
 def _move(x: Tensor, *parts: Tensor) -> Tensor:
     """The Op that makes `x`, on `parts` in place of the inputs that are followed."""
-    inputs, followed = list(x.owner.inputs), followed_inputs(x)
-    inputs[followed] = map(spread_like, parts, inputs[followed])
+    inputs = list(x.owner.inputs)
+    inputs[followed_inputs(x)] = map(spread_like, parts, followed(x))
     return rebuild(x.owner, inputs)[0]
 
 
@@ -188,27 +192,14 @@ class PolynomialReader:
         self.cancelling: set[Tensor] = set()
         self._risks: dict[Tensor, int] = {}
         self._known: dict[Any, Polynomial] = {}
-        self._first: dict[Any, Any] = {}
+        self.original = Originals()
         self._depth = 0
-
-    def original(self, x: Tensor) -> Tensor:
-        """The first variable that was computed as `x` is: ``r[group]`` may be written twice."""
-
-        def key(v: Any) -> Any:
-            if isinstance(v, TensorConstant):
-                return v.type, v.data.tobytes()
-            return repr(v.data) if isinstance(v, Constant) else self._first.get(v, v)
-
-        for node in toposort([x], self._first):
-            outputs = self._first.setdefault((node.op, *map(key, node.inputs)), node.outputs)
-            self._first.update(zip(node.outputs, outputs))
-        return self._first.get(x, x)
 
     def risk(self, x: Tensor, depth: int = 0) -> int:
         """From 2 on, `x` may lose digits: a subtraction follows another, or there is a link."""
         if x not in self._risks and x.owner and depth < _MAX_DEPTH:
-            op, inputs = maker(x), x.owner.inputs
-            risk = max((self.risk(v, depth + 1) for v in inputs[followed_inputs(x)]), default=0)
+            op = maker(x)
+            risk = max((self.risk(v, depth + 1) for v in followed(x)), default=0)
             saturates = isinstance(op, SATURATING) or denominator(x) is not None
             self._risks[x] = risk + 2 * saturates + isinstance(op, _SUBTRACTING)
         return self._risks.get(x, 0)
@@ -279,7 +270,7 @@ class PolynomialReader:
         if op and self.risk(x) > 1 and (other := _respelled(x, op)) is not None:
             return self.read(other, order)
         test = maker(inputs[0]) if isinstance(op, aes.Switch) and self.risk(x) > 1 else None
-        if isinstance(test, _COMPARISONS) and min(map(self.risk, inputs[0].owner.inputs)) > 1:
+        if isinstance(test, COMPARISONS) and min(map(self.risk, inputs[0].owner.inputs)) > 1:
             exact = inputs[0].owner.op(self._sign(*inputs[0].owner.inputs), 0)
             return self.read(at.switch(exact, *inputs[1:]), order)
         total = denominator(x) if op else None
@@ -326,7 +317,7 @@ class PolynomialReader:
 
     def _moved_link(self, x: Tensor) -> tuple[Any, Tensor] | None:
         """A link and its argument, if `x` only rearranges values of that link, zeros and ones."""
-        parts = [self.read(v) for v in x.owner.inputs[followed_inputs(x)] if self.risk(x) > 1]
+        parts = [self.read(v) for v in followed(x) if self.risk(x) > 1]
         links, arguments = set(), []
         for part in parts:
             if not pl.atoms_of(part) and np.isin(weight := part.get((), 0), (0, 1)).all():
@@ -340,7 +331,7 @@ class PolynomialReader:
     def _side_of_atom(self, x: Tensor, op: Any, side: bool) -> Scaled:
         plain = Scaled(as_float(x) if side else 1 - as_float(x))
         y = x.owner.inputs[0] if op else x
-        if isinstance(op, _MOVES) and (parts := x.owner.inputs[followed_inputs(x)]):
+        if isinstance(op, _MOVES) and (parts := followed(x)):
             return sc.moved(partial(_move, x), *(self.side(v, side) for v in parts))
         if isinstance(op, aes.Exp):
             return sc.exponential(as_float(y)) if side else self._one_minus_exp(y)
@@ -362,9 +353,8 @@ class PolynomialReader:
             return _rest_of_cumsum(x, op.axis or 0)
         if isinstance(op, Dot):
             return self._side_of_sum(y[..., None] * x.owner.inputs[1], y.ndim - 1, side)
-        return (
-            Scaled(_COMPLEMENTS[type(op)](*x.owner.inputs)) if type(op) in _COMPLEMENTS else plain
-        )
+        rule = _COMPLEMENTS.get(type(op))
+        return Scaled(rule(*x.owner.inputs)) if rule else plain
 
     def _side_of_product(self, x: Tensor, op: Any, side: bool) -> Scaled:
         factor, log = self.in_logs(x.owner.inputs[0])

@@ -9,7 +9,6 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check
 from aeppl_sigma.model.laws.exponential import ExponentialFamily, Parts
 from aeppl_sigma.model.laws.family import NONNEGATIVE, POSITIVE, REAL, Conjugacy, Family
-from aeppl_sigma.model.laws.free import Pair
 from aeppl_sigma.model.laws.gammas import log_beta_cdf, log_rising
 from aeppl_sigma.model.laws.patterns import is_scalar, log_argument
 from aeppl_sigma.model.laws.special import (
@@ -24,7 +23,7 @@ from aeppl_sigma.model.laws.special import (
 
 import aesara.tensor as at
 import numpy as np
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 LOG_PI = math.log(math.pi)
 
@@ -37,19 +36,19 @@ class LocationScale(Family):
     standard_moments = (0.0, 1.0)
 
     @abstractmethod
-    def _kernel(self, z: TensorVariable, *shape: Any, **_: Any) -> TensorVariable:
+    def _kernel(self, z: Tensor, *shape: Any, **_: Any) -> Tensor:
         """The part of z's log density that depends on z."""
 
     def _log_constant(self, *shape: Any, **_: Any) -> Any:
         return self.log_constant
 
-    def _standard_cdf(self, z: TensorVariable, *shape: Any, **_: Any) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor, *shape: Any, **_: Any) -> Tensor:
         raise NotImplementedError
 
-    def _standard_tail(self, z: TensorVariable, upper: bool, *shape: Any, **_: Any) -> Any:
+    def _standard_tail(self, z: Tensor, upper: bool, *shape: Any, **_: Any) -> Any:
         return self._standard_cdf(-z if upper else z, *shape)
 
-    def _log_density(self, x: TensorVariable, *params: Any) -> TensorVariable:
+    def _log_density(self, x: Tensor, *params: Any) -> Tensor:
         *shape, location, scale = params
         # The scale seldom varies from cell to cell: a reciprocal spares each a division.
         z = (x if is_scalar(location, 0) else x - location) * at.reciprocal(scale)
@@ -57,7 +56,7 @@ class LocationScale(Family):
         log_scale = at.log(scale) if log_scale is None else log_scale
         return self._kernel(z, *shape) + (self._log_constant(*shape) - log_scale)
 
-    def _log_tail(self, x: TensorVariable, upper: bool, *params: Any) -> TensorVariable:
+    def _log_tail(self, x: Tensor, upper: bool, *params: Any) -> Tensor:
         *shape, location, scale = params
         return self._standard_tail((x - location) / scale, upper, *shape)
 
@@ -72,11 +71,6 @@ class LocationScale(Family):
     def _guess(self, *params: Any) -> tuple[Any, Any]:
         return params[-2], params[-1]
 
-    def from_free(self, free: TensorVariable) -> Pair:
-        if self.support().lower is None:
-            return free, self.log_density(free)
-        return super().from_free(free)
-
 
 class Normal(LocationScale, ExponentialFamily):
     op = at.random.normal
@@ -85,10 +79,10 @@ class Normal(LocationScale, ExponentialFamily):
     log_constant = -LOG_ROOT_2PI
     conjugacy = Conjugacy("gamma", 1, -0.5)
 
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor) -> Tensor:
         return -0.5 * at.square(z)
 
-    def _standard_cdf(self, z: TensorVariable) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor) -> Tensor:
         return log_normal_cdf(z)
 
     def checks(self) -> list[Check]:
@@ -100,7 +94,7 @@ class Normal(LocationScale, ExponentialFamily):
         ]
         return [Check(*demand) for demand in demands if demand[0] is not None]
 
-    def likelihood(self, value: TensorVariable) -> tuple[Any, ...]:
+    def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         mean, sd = self.params
         return 0.5, self._kernel((value - mean) / sd)
 
@@ -109,16 +103,16 @@ class Normal(LocationScale, ExponentialFamily):
         return self.match_moments(mean, sd * abs(sd))
 
     @classmethod
-    def from_natural(cls, linear: TensorVariable, quadratic: TensorVariable) -> "Normal":
+    def from_natural(cls, linear: Tensor, quadratic: Tensor) -> "Normal":
         variance = -0.5 / quadratic
         return cls(linear * variance, at.sqrt(variance))
 
     @classmethod
-    def statistics(cls, x: TensorVariable) -> Parts:
+    def statistics(cls, x: Tensor) -> Parts:
         return x, at.square(x)
 
     @classmethod
-    def match_moments(cls, mean: TensorVariable, variance: TensorVariable) -> Parts:
+    def match_moments(cls, mean: Tensor, variance: Tensor) -> Parts:
         return mean / variance, -0.5 / variance
 
 
@@ -128,7 +122,7 @@ class Noiseless(Normal):
     def checks(self) -> list[Check]:
         return []
 
-    def log_density(self, value: Any) -> TensorVariable:
+    def log_density(self, value: Any) -> Tensor:
         raise ModelError(
             "An observed variable combines several draws, so it has a density only once its normal "
             "latents are integrated out in closed form. `Lattice`, `Loopy` and `factor_graph` use "
@@ -141,10 +135,10 @@ class Laplace(LocationScale):
     log_constant = -LOG_2
     standard_moments = (0.0, 2.0)
 
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor) -> Tensor:
         return -abs(z)
 
-    def _standard_cdf(self, z: TensorVariable) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor) -> Tensor:
         right = at.log1p(-0.5 * at.exp(-at.switch(z < 0, 0, z)))
         return at.switch(z < 0, z - LOG_2, right)
 
@@ -153,10 +147,10 @@ class Logistic(LocationScale):
     op = at.random.logistic
     standard_moments = (0.0, math.pi**2 / 3)
 
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor) -> Tensor:
         return z - 2 * at.softplus(z)
 
-    def _standard_cdf(self, z: TensorVariable) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor) -> Tensor:
         return log_sigmoid(z)
 
 
@@ -164,10 +158,10 @@ class Gumbel(LocationScale):
     op = at.random.gumbel
     standard_moments = (np.euler_gamma, math.pi**2 / 6)
 
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor) -> Tensor:
         return -z - at.exp(-z)
 
-    def _standard_tail(self, z: TensorVariable, upper: bool) -> TensorVariable:
+    def _standard_tail(self, z: Tensor, upper: bool) -> Tensor:
         log_cdf = -at.exp(-z)
         return at.switch(z > 40, -z, log_subtract(0, log_cdf)) if upper else log_cdf
 
@@ -177,10 +171,10 @@ class Cauchy(LocationScale):
     log_constant = -LOG_PI
     standard_moments = (np.nan, np.nan)
 
-    def _kernel(self, z: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor) -> Tensor:
         return -at.log1p(at.square(z))
 
-    def _standard_cdf(self, z: TensorVariable) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor) -> Tensor:
         return at.log(at.arctan2(as_float(1), -z)) - LOG_PI
 
 
@@ -188,13 +182,13 @@ class StudentT(LocationScale):
     op = at.random.t
     domains = {"degrees of freedom": POSITIVE, **LocationScale.domains}
 
-    def _kernel(self, z: TensorVariable, df: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor, df: Tensor) -> Tensor:
         return (-0.5 * (df + 1)) * at.log1p(at.square(z) * at.reciprocal(df))
 
-    def _log_constant(self, df: TensorVariable) -> TensorVariable:
+    def _log_constant(self, df: Tensor) -> Tensor:
         return log_rising(df / 2, 0.5) - 0.5 * (at.log(df) + LOG_PI)
 
-    def _standard_cdf(self, z: TensorVariable, df: TensorVariable) -> TensorVariable:
+    def _standard_cdf(self, z: Tensor, df: Tensor) -> Tensor:
         # The beta form has no derivative at the centre, where the function is a straight line.
         central = abs(z) < float(precision().eps) ** 0.25
         line = at.log(0.5 + at.switch(central, z, 0) * at.exp(self._log_constant(df)))
@@ -202,7 +196,7 @@ class StudentT(LocationScale):
         tail = log_beta_cdf(df / 2, as_float(0.5), 1 / (1 + ratio), -at.log1p(ratio)) - LOG_2
         return at.switch(central, line, at.switch(z < 0, tail, log_subtract(0, tail)))
 
-    def _standard_moments(self, df: TensorVariable) -> tuple[Any, Any]:
+    def _standard_moments(self, df: Tensor) -> tuple[Any, Any]:
         heavy = at.switch(df > 1, np.inf, np.nan)
         return at.switch(df > 1, 0, np.nan), at.switch(df > 2, df / (df - 2), heavy)
 
@@ -226,7 +220,7 @@ class HalfNormal(Half):
     standard_moments = (math.sqrt(2 / math.pi), 1 - 2 / math.pi)
     _kernel = Normal._kernel
 
-    def _standard_tail(self, z: TensorVariable, upper: bool) -> TensorVariable:
+    def _standard_tail(self, z: Tensor, upper: bool) -> Tensor:
         return LOG_2 + log_normal_cdf(-z) if upper else log0(at.erf(z * math.sqrt(0.5)))
 
 
@@ -236,7 +230,7 @@ class HalfCauchy(Half):
     standard_moments = (np.inf, np.inf)
     _kernel = Cauchy._kernel
 
-    def _standard_tail(self, z: TensorVariable, upper: bool) -> TensorVariable:
+    def _standard_tail(self, z: Tensor, upper: bool) -> Tensor:
         return log0(at.arctan(1 / z if upper else z)) + self.log_constant
 
 
@@ -244,16 +238,16 @@ class TruncatedExponential(LocationScale):
     op = at.random.truncexpon
     domains = {"cut-off": POSITIVE, **LocationScale.domains}
 
-    def _kernel(self, z: TensorVariable, cut: TensorVariable) -> TensorVariable:
+    def _kernel(self, z: Tensor, cut: Tensor) -> Tensor:
         return -z
 
-    def _log_constant(self, cut: TensorVariable) -> TensorVariable:
+    def _log_constant(self, cut: Tensor) -> Tensor:
         return -log_subtract(0, -cut)
 
-    def _standard_tail(self, z: TensorVariable, upper: bool, cut: TensorVariable) -> Any:
+    def _standard_tail(self, z: Tensor, upper: bool, cut: Tensor) -> Any:
         return (log_subtract(-z, -cut) if upper else log_subtract(0, -z)) + self._log_constant(cut)
 
-    def _standard_moments(self, cut: TensorVariable) -> tuple[Any, Any]:
+    def _standard_moments(self, cut: Tensor) -> tuple[Any, Any]:
         mean, variance = 1 - cut / at.expm1(cut), 1 - at.square(0.5 * cut / at.sinh(0.5 * cut))
         flat = cut < 1e-3  # where those differences cancel, and their series are exact
         return (

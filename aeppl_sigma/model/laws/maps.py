@@ -16,12 +16,12 @@ LOG_10 = math.log(10)
 
 @dataclass(frozen=True)
 class Map:
-    """y = forward(x, c), where c is an operand that many maps ignore.
+    """y = forward(x), or forward(x, c) for a map with an operand.
 
     Attributes
     ----------
     inverse, log_jacobian
-        Functions of y and c: x, and log |dx/dy|.
+        Functions of y, and of any c: x, and log |dx/dy|.
     image
         The open interval that y lies in.
     rising
@@ -39,23 +39,6 @@ class Map:
     rising: bool | Callable[..., Any] = True
     least: float | None = None
     valid: tuple[Callable[..., Any], str] | None = None
-
-
-def _unary(
-    forward: Any,
-    inverse: Any,
-    log_jacobian: Any,
-    low: float = -np.inf,
-    high: float = np.inf,
-    **traits: Any,
-) -> Map:
-    return Map(
-        lambda x, c: forward(x),
-        lambda y, c: inverse(y),
-        lambda y, c: log_jacobian(y),
-        (low, high),
-        **traits,
-    )
 
 
 def _signed_power(x: Any, c: Any) -> Any:
@@ -87,39 +70,39 @@ ODD_POWER = Map(
     lambda y, c: _signed_power(y, 1 / c),
     lambda y, c: (1 / c - 1) * at.log(abs(y)) - at.log(abs(c)),
 )
-EXP = _unary(at.exp, at.log, lambda y: -at.log(y), *_POSITIVE)
-LOG = _unary(at.log, at.exp, lambda y: y, least=0)
+EXP = Map(at.exp, at.log, lambda y: -at.log(y), _POSITIVE)
+LOG = Map(at.log, at.exp, lambda y: y, least=0)
 
 UNARY: dict[type, Map] = {
     aes.Exp: EXP,
     aes.Log: LOG,
-    aes.Expm1: _unary(at.expm1, at.log1p, lambda y: -at.log1p(y), -1, np.inf),
-    aes.Log1p: _unary(at.log1p, at.expm1, lambda y: y, least=-1),
-    aes.Exp2: _unary(at.exp2, at.log2, lambda y: -at.log(y * LOG_2), *_POSITIVE),
-    aes.Log2: _unary(at.log2, at.exp2, lambda y: y * LOG_2 + math.log(LOG_2), least=0),
-    aes.Log10: _unary(
+    aes.Expm1: Map(at.expm1, at.log1p, lambda y: -at.log1p(y), (-1, np.inf)),
+    aes.Log1p: Map(at.log1p, at.expm1, lambda y: y, least=-1),
+    aes.Exp2: Map(at.exp2, at.log2, lambda y: -at.log(y * LOG_2), _POSITIVE),
+    aes.Log2: Map(at.log2, at.exp2, lambda y: y * LOG_2 + math.log(LOG_2), least=0),
+    aes.Log10: Map(
         at.log10, lambda y: at.exp(y * LOG_10), lambda y: y * LOG_10 + math.log(LOG_10), least=0
     ),
-    aes.Sqrt: _unary(at.sqrt, at.square, lambda y: at.log(2 * y), *_POSITIVE, least=0),
-    aes.Sigmoid: _unary(
-        at.sigmoid, lambda y: at.log(y) - at.log1p(-y), lambda y: -at.log(y) - at.log1p(-y), 0, 1
+    aes.Sqrt: Map(at.sqrt, at.square, lambda y: at.log(2 * y), _POSITIVE, least=0),
+    aes.Sigmoid: Map(
+        at.sigmoid, lambda y: at.log(y) - at.log1p(-y), lambda y: -at.log(y) - at.log1p(-y), (0, 1)
     ),
-    aes.Softplus: _unary(
+    aes.Softplus: Map(
         at.softplus,
         lambda y: y + at.log(-at.expm1(-y)),
         lambda y: -at.log(-at.expm1(-y)),
-        *_POSITIVE,
+        _POSITIVE,
     ),
-    aes.Tanh: _unary(at.tanh, at.arctanh, lambda y: -at.log1p(-at.square(y)), -1, 1),
-    aes.ArcTanh: _unary(at.arctanh, at.tanh, lambda y: -2 * at.log(at.cosh(y)), least=-1),
-    aes.Sinh: _unary(at.sinh, at.arcsinh, lambda y: -0.5 * at.log1p(at.square(y))),
-    aes.ArcSinh: _unary(at.arcsinh, at.sinh, lambda y: at.log(at.cosh(y))),
-    aes.ArcTan: _unary(
-        at.arctan, at.tan, lambda y: -2 * at.log(at.cos(y)), -math.pi / 2, math.pi / 2
+    aes.Tanh: Map(at.tanh, at.arctanh, lambda y: -at.log1p(-at.square(y)), (-1, 1)),
+    aes.ArcTanh: Map(at.arctanh, at.tanh, lambda y: -2 * at.log(at.cosh(y)), least=-1),
+    aes.Sinh: Map(at.sinh, at.arcsinh, lambda y: -0.5 * at.log1p(at.square(y))),
+    aes.ArcSinh: Map(at.arcsinh, at.sinh, lambda y: at.log(at.cosh(y))),
+    aes.ArcTan: Map(
+        at.arctan, at.tan, lambda y: -2 * at.log(at.cos(y)), (-math.pi / 2, math.pi / 2)
     ),
-    aes.Erf: _unary(
-        at.erf, at.erfinv, lambda y: at.square(at.erfinv(y)) + math.log(math.pi / 4) / 2, -1, 1
+    aes.Erf: Map(
+        at.erf, at.erfinv, lambda y: at.square(at.erfinv(y)) + math.log(math.pi / 4) / 2, (-1, 1)
     ),
 }
 # The reciprocal of a variable of either sign is invertible, but not monotone.
-RECIPROCAL = _unary(at.reciprocal, at.reciprocal, lambda y: -2 * at.log(abs(y)), rising=False)
+RECIPROCAL = Map(at.reciprocal, at.reciprocal, lambda y: -2 * at.log(abs(y)), rising=False)

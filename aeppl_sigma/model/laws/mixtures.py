@@ -10,7 +10,7 @@ from aeppl_sigma.model.laws.base import Check, Law, Support
 from aeppl_sigma.model.laws.composite import Composite, rough_bump
 from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.free import Pair
-from aeppl_sigma.model.laws.patterns import literal
+from aeppl_sigma.model.laws.patterns import is_same
 
 import aesara.tensor as at
 import numpy as np
@@ -50,15 +50,9 @@ def _is_chosen(index: Tensor, position: int, count: int) -> Tensor:
     return at.eq(index, position) | at.eq(index, position - count)
 
 
-def _alike(a: Tensor, b: Tensor) -> bool:
-    entries = literal(a), literal(b)
-    scalars = all(value is not None and value.size == 1 for value in entries)
-    return a is b or (scalars and bool(np.all(entries[0] == entries[1])))
-
-
 def _select(index: Tensor, options: Sequence[Tensor], core_ndim: int = 0) -> Tensor:
     result = options[0]
-    if all(_alike(result, option) for option in options):
+    if all(is_same(result, option) for option in options):
         return result
     index = at.shape_padright(index, core_ndim) if core_ndim else index
     for position in range(1, len(options)):

@@ -186,18 +186,14 @@ class Exponential(Positive):
     def _free_density(self, u: Tensor, x: Tensor, scale: Tensor) -> Tensor:
         return self._log_density(x, scale) + u
 
-    def _log_tail(self, x: Tensor, upper: bool, scale: Tensor) -> Tensor:
-        return _from_hazard(x / scale, upper)
+    def _log_survival(self, x: Tensor, scale: Tensor) -> Tensor:
+        return -(x / scale)
 
     def _moments(self, scale: Tensor) -> tuple[Any, Any]:
         return scale, at.square(scale)
 
     def _guess(self, scale: Tensor) -> tuple[Any, Any]:
         return at.log(scale), 1.3
-
-
-def _from_hazard(cumulative: Tensor, upper: bool) -> Tensor:
-    return -cumulative if upper else log_subtract(0, -cumulative)
 
 
 class InverseGamma(Positive, GammaPrior):
@@ -256,8 +252,8 @@ class Weibull(Positive):
         return at.log(shape) + xlogy(shape - 1, x) - at.exp(xlogy(shape, x))
 
     def _log_tail(self, x: Tensor, upper: bool, shape: Tensor) -> Tensor:
-        tail, log_hazard = _from_hazard(x**shape, upper), shape * at.log(x)
-        return tail if upper else at.switch(log_hazard < -40, log_hazard, tail)
+        tail, log_hazard = -(x**shape), shape * at.log(x)
+        return tail if upper else at.switch(log_hazard < -40, log_hazard, log_subtract(0, tail))
 
     def _moments(self, shape: Tensor) -> tuple[Any, Any]:
         return _power_moments(as_float(1), 1 / shape)
@@ -273,8 +269,8 @@ class Rayleigh(Positive):
     def _free_density(self, u: Tensor, x: Tensor, scale: Tensor) -> Tensor:
         return 2 * (u - at.log(scale)) - 0.5 * at.square(x / scale)
 
-    def _log_tail(self, x: Tensor, upper: bool, scale: Tensor) -> Tensor:
-        return _from_hazard(0.5 * at.square(x / scale), upper)
+    def _log_survival(self, x: Tensor, scale: Tensor) -> Tensor:
+        return -(0.5 * at.square(x / scale))
 
     def _moments(self, scale: Tensor) -> tuple[Any, Any]:
         return scale * math.sqrt(math.pi / 2), at.square(scale) * (2 - math.pi / 2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.model.laws.patterns import is_scalar
-from aeppl_sigma.model.laws.special import is_finite, log0, precision
+from aeppl_sigma.model.laws.special import is_finite, log0, precision, shift_for
 from aeppl_sigma.ops.fusion.speculation import rarely
 
 import aesara.tensor as at
@@ -66,10 +66,6 @@ def _size(x: Scaled, floor: Any = -np.inf) -> Tensor:
     return at.switch(at.eq(x.factor, 0), floor, _exponent(x))
 
 
-def _shift(largest: Tensor) -> Tensor:
-    return disconnected_grad(at.switch(is_finite(largest), largest, 0))
-
-
 def _over(x: Scaled, shift: Tensor) -> Tensor:
     # Only a term whose factor is 0 can have an exponent above the shift.
     limit = as_float(math.log(precision().max) - 1)
@@ -83,7 +79,7 @@ def total(*parts: Scaled) -> Scaled:
         return Scaled(at.add(*(x.factor for x in parts)))
     # With this floor, the shift is a constant if the exponents are.
     floor = reduce(at.minimum, map(_exponent, parts))
-    shift = _shift(reduce(at.maximum, (_size(x, floor) for x in parts)))
+    shift = disconnected_grad(shift_for(reduce(at.maximum, (_size(x, floor) for x in parts))))
     return Scaled(at.add(*(_over(x, shift) for x in parts)), shift)
 
 
@@ -91,7 +87,7 @@ def summed(x: Scaled, axis: Any, keepdims: bool = False) -> Scaled:
     """The sum along an axis, on which `x` has its full length."""
     if x.exponent is None:
         return Scaled(x.factor.sum(axis, keepdims=keepdims))
-    shift = _shift(_size(x).max(axis, keepdims=True))
+    shift = disconnected_grad(shift_for(_size(x).max(axis, keepdims=True)))
     return Scaled(*(y.sum(axis, keepdims=keepdims) for y in (_over(x, shift), shift)))
 
 

@@ -15,7 +15,7 @@ from aeppl_sigma.ops.probabilities import guarded
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Constant
-from aesara.tensor.var import TensorVariable
+from aesara.tensor.var import TensorVariable as Tensor
 
 LOG_2 = math.log(2)
 LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
@@ -31,17 +31,17 @@ def is_finite(x: Any) -> Any:
     return abs(x) < np.inf
 
 
-def is_whole(x: TensorVariable) -> TensorVariable:
+def is_whole(x: Tensor) -> Tensor:
     return at.eq(x, at.floor(x))
 
 
-def all_of(conditions: Iterable[Any]) -> TensorVariable | None:
+def all_of(conditions: Iterable[Any]) -> Tensor | None:
     """The conjunction of those `conditions` that are not None, if there are any."""
     given = [condition for condition in conditions if condition is not None]
     return reduce(at.and_, given) if given else None
 
 
-def or_impossible(log_value: TensorVariable, *conditions: Any) -> TensorVariable:
+def or_impossible(log_value: Tensor, *conditions: Any) -> Tensor:
     """`log_value`, but ``-inf`` where it is NaN or ``inf`` or where a condition fails."""
     holds = all_of(conditions)
     # The conditions rarely span the whole lattice, so as a limit they cost nothing in each cell.
@@ -49,13 +49,13 @@ def or_impossible(log_value: TensorVariable, *conditions: Any) -> TensorVariable
     return at.switch(log_value < limit, log_value, -np.inf)
 
 
-def log0(x: TensorVariable) -> TensorVariable:
+def log0(x: Tensor) -> Tensor:
     """``log(x)``, which is ``-inf`` unless x is positive."""
     positive = x > 0
     return guarded(at.log(x), at.switch(positive, at.log(at.switch(positive, x, 1)), -np.inf))
 
 
-def log_or_nan(x: TensorVariable) -> TensorVariable:
+def log_or_nan(x: Tensor) -> Tensor:
     """``log(x)``, which is NaN for a negative x, but sends no NaN into a gradient at a zero."""
     if isinstance(x, Constant):
         with np.errstate(all="ignore"):
@@ -65,38 +65,42 @@ def log_or_nan(x: TensorVariable) -> TensorVariable:
     return guarded(at.log(x), safe)
 
 
-def xlogy(a: TensorVariable, x: TensorVariable) -> TensorVariable:
+def xlogy(a: Tensor, x: Tensor) -> Tensor:
     """``a * log(x)``; at x = 0 it is 0 if a is, and else ``-inf``."""
     positive = x > 0
     safe = at.switch(positive | at.eq(a, 0), a * at.log(at.switch(positive, x, 1)), -np.inf)
     return guarded(a * at.log(x), safe)
 
 
-def xlog1my(a: TensorVariable, x: TensorVariable) -> TensorVariable:
+def xlog1my(a: Tensor, x: Tensor) -> Tensor:
     """``xlogy(a, 1 - x)``, exact for small x."""
     below = x < 1
     safe = at.switch(below | at.eq(a, 0), a * at.log1p(-at.switch(below, x, 0)), -np.inf)
     return guarded(a * at.log1p(-x), safe)
 
 
-def log_sigmoid(x: TensorVariable) -> TensorVariable:
+def log_sigmoid(x: Tensor) -> Tensor:
     return -at.softplus(-x)
 
 
-def log_add(*terms: TensorVariable) -> TensorVariable:
+def shift_for(largest: Tensor) -> Tensor:
+    """What to take from exponents whose largest is this, so that their exponentials fit."""
+    return at.switch(is_finite(largest), largest, 0)
+
+
+def log_add(*terms: Tensor) -> Tensor:
     """The log of the sum of the exponentials."""
-    top = reduce(at.maximum, terms)
-    shift = at.switch(top > -np.inf, top, 0)
+    shift = shift_for(reduce(at.maximum, terms))
     return shift + log0(at.add(*(at.exp(term - shift) for term in terms)))
 
 
-def log_subtract(a: Any, b: TensorVariable) -> TensorVariable:
+def log_subtract(a: Any, b: Tensor) -> Tensor:
     """``log(exp(a) - exp(b))``, or ``-inf`` where that is not positive."""
     positive = a > b
     return at.switch(positive, a + at.log(-at.expm1(at.switch(positive, b - a, -1))), -np.inf)
 
 
-def log_bessel_i0_scaled(x: TensorVariable) -> TensorVariable:
+def log_bessel_i0_scaled(x: Tensor) -> Tensor:
     """``log(i0(x)) - x`` for x >= 0."""
     large = x > 60
     near, far = at.switch(large, 0, x), at.switch(large, x, 60)
@@ -107,7 +111,7 @@ def log_bessel_i0_scaled(x: TensorVariable) -> TensorVariable:
     return at.switch(large, asymptote, at.log(at.i0(near)) - near)
 
 
-def log_normal_cdf(z: TensorVariable) -> TensorVariable:
+def log_normal_cdf(z: Tensor) -> Tensor:
     """The log of the standard normal distribution function."""
     remote = z < -12
     near, far = at.switch(remote, 0, z), at.switch(remote, -z, 12)

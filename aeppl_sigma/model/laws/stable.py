@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from functools import cache, reduce
 
 from aeppl_sigma.backend.evaluator import toposort
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import as_float, rebuild
-from aeppl_sigma.backend.walks import maker, postorder
+from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.laws.base import Check, Law
 from aeppl_sigma.model.laws.family import Family
 from aeppl_sigma.model.laws.links import (
@@ -16,20 +17,19 @@ from aeppl_sigma.model.laws.links import (
     SHALLOW,
     PolynomialReader,
     denominator,
+    followed,
     followed_inputs,
     log_of,
     shares_of,
     spread_like,
-    unshuffled,
 )
-from aeppl_sigma.model.laws.patterns import is_scalar, literal, log_argument
+from aeppl_sigma.model.laws.patterns import is_same, is_scalar, literal, log_argument, unshuffled
 from aeppl_sigma.model.laws.polynomials import atoms_of
-from aeppl_sigma.model.laws.special import precision
+from aeppl_sigma.model.laws.special import precision, shift_for
 from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes
 import aesara.tensor as at
-import numpy as np
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.math import Prod, Sum
 from aesara.tensor.special import LogSoftmax, Softmax
@@ -57,8 +57,15 @@ def _floating(x: Tensor) -> Tensor:
     return x if "float" in x.dtype else as_float(x)
 
 
-def _shift(largest: Tensor) -> Tensor:
-    return at.switch(at.isinf(largest), 0, largest)
+def _terms(x: Tensor) -> list[Tensor]:
+    """The terms of nested sums."""
+    terms, pending = [], [x]
+    while pending:
+        if isinstance(maker(term := pending.pop()), aes.Add):
+            pending += term.owner.inputs
+        else:
+            terms.append(term)
+    return terms
 
 
 def _log(x: Tensor) -> Tensor | None:
@@ -72,44 +79,26 @@ def _log(x: Tensor) -> Tensor | None:
     if (rest := _beside_one(x)) is not None:
         return _log1p(rest)
     if isinstance(op, aes.Sub) and is_scalar(x.owner.inputs[0], 1):
-        return _log_one_minus(x.owner.inputs[1])
-    if isinstance(op, aes.Add):
-        return _log_add(x)
+        return _log1p(x.owner.inputs[1], negated=True)
+    if isinstance(op, aes.Add) and None not in (exponents := [*map(log_argument, _terms(x))]):
+        shift = shift_for(reduce(at.maximum, exponents))
+        return at.log(at.add(*(at.exp(exponent - shift) for exponent in exponents))) + shift
     if isinstance(op, DimShuffle) and isinstance(maker(x.owner.inputs[0]), Sum):
         inner = _log(x.owner.inputs[0])
         return None if inner is None else inner.dimshuffle(op.new_order)
     if isinstance(op, Sum) and (exponent := log_argument(x.owner.inputs[0])) is not None:
-        shift = _shift(exponent.max(op.axis, keepdims=True))
+        shift = shift_for(exponent.max(op.axis, keepdims=True))
         return at.log(at.exp(exponent - shift).sum(op.axis)) + shift.sum(op.axis)
     return None
 
 
-def _log_add(x: Tensor) -> Tensor | None:
-    exponents, pending = [], [x]
-    while pending:
-        term = pending.pop()
-        if isinstance(maker(term), aes.Add):
-            pending.extend(term.owner.inputs)
-        elif (exponent := log_argument(term)) is None:
-            return None
-        else:
-            exponents.append(exponent)
-    shift = _shift(reduce(at.maximum, exponents))
-    return at.log(at.add(*(at.exp(exponent - shift) for exponent in exponents))) + shift
-
-
-def _log_one_minus(x: Tensor) -> Tensor | None:
-    if isinstance(maker(x), aes.Sigmoid):
+def _log1p(x: Tensor, negated: bool = False) -> Tensor | None:
+    if isinstance(maker(x), aes.Neg):
+        return _log1p(x.owner.inputs[0], not negated)
+    if negated and isinstance(maker(x), aes.Sigmoid):
         return -at.softplus(x.owner.inputs[0])
     exponent = log_argument(x)
-    return None if exponent is None else at.log1mexp(exponent)
-
-
-def _log1p(x: Tensor) -> Tensor | None:
-    if isinstance(maker(x), aes.Neg):
-        return _log_one_minus(x.owner.inputs[0])
-    exponent = log_argument(x)
-    return None if exponent is None else at.softplus(exponent)
+    return None if exponent is None else (at.log1mexp if negated else at.softplus)(exponent)
 
 
 def _ratio(x: Tensor) -> Tensor | None:
@@ -125,25 +114,17 @@ def _ratio(x: Tensor) -> Tensor | None:
     return Softmax(axes[0] % top.ndim)(_floating(exponent)) if len(axes) == 1 else None
 
 
-def _is_same(a: Tensor, b: Tensor) -> bool:
-    x, y = literal(a), literal(b)
-    return unshuffled(a) is unshuffled(b) if x is None or y is None else np.array_equal(x, y)
-
-
 def unfoldable(expressions: Iterable[Tensor]) -> set[tuple[Tensor, Tensor]]:
     """The variables, each with an operand, that would lose their complements as constants."""
-    seen, stack, found = set[Tensor](), list(expressions), set[tuple[Tensor, Tensor]]()
-    while stack:
-        if (x := stack.pop()) in seen or not x.owner:
-            continue
-        seen.add(x)
-        op, inputs = maker(x), x.owner.inputs
-        stack += inputs[followed_inputs(x)]
+    found = set[tuple[Tensor, Tensor]]()
+    for x in postorder(expressions, followed):
+        op, inputs = maker(x), arguments(x)
         if isinstance(op, SATURATING):
             found.add((x, inputs[0]))
         elif (total := denominator(x)) is not None:
             # The numerator must still cancel against its twin.
-            found.update((total, v) for v in total.owner.inputs if not _is_same(v, inputs[0]))
+            top = unshuffled(inputs[0])
+            found.update((total, v) for v in total.owner.inputs if not is_same(unshuffled(v), top))
         elif isinstance(op, (aes.Pow, Prod)) and isinstance(maker(inputs[0]), aes.Sub):
             found.add((inputs[0], inputs[0].owner.inputs[1]))
     return found
@@ -191,7 +172,7 @@ def with_stable_differences(x: Tensor) -> Tensor:
 def _rounds(x: Tensor, in_exponent: bool) -> bool:
     """Whether `x` is rounded by an Op through which no complement is followed."""
     op = maker(x)
-    if op is None or "float" not in x.dtype or x.owner.inputs[followed_inputs(x)]:
+    if op is None or "float" not in x.dtype or followed(x):
         return False
     if isinstance(op, aes.Log):  # of a sum that has been rounded
         return isinstance(maker(x.owner.inputs[0]), (aes.Add, Sum))
@@ -211,8 +192,7 @@ def _reads_sum(x: Tensor) -> bool:
         return False
     if isinstance(maker(x), aes.TrueDivide) and literal(x.owner.inputs[1]) is not None:
         return False
-    below = postorder([x], lambda v: v.owner.inputs[followed_inputs(v)] if v.owner else ())
-    return any(isinstance(maker(v), aes.Add) and "float" in v.dtype for v in below)
+    return any(isinstance(maker(v), aes.Add) and is_real(v) for v in postorder([x], followed))
 
 
 def _path(p: Tensor) -> dict[Tensor, bool]:
@@ -221,7 +201,7 @@ def _path(p: Tensor) -> dict[Tensor, bool]:
     for node in reversed(toposort([p])):
         for x in filter(path.__contains__, node.outputs):
             is_exp = isinstance(maker(x), aes.Exp) and not path[x]
-            for v in node.inputs if is_exp else node.inputs[followed_inputs(x)]:
+            for v in node.inputs if is_exp else followed(x):
                 path[v] = path.get(v, True) and (is_exp or path[x])
     return {x: path[x] for node in toposort([p]) for x in node.outputs if x in path}
 

@@ -24,12 +24,7 @@ import numpy as np
 from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable as Tensor
 
-_ROUNDING = {
-    aes.Floor: 0.0,
-    aes.RoundHalfToEven: 0.5,
-    aes.RoundHalfAwayFromZero: 0.5,
-    aes.Ceil: 1.0,
-}
+ROUNDING = {aes.Floor: 0.0, aes.RoundHalfToEven: 0.5, aes.RoundHalfAwayFromZero: 0.5, aes.Ceil: 1.0}
 
 
 def elementwise(op: aes.ScalarOp, law: Law, position: int, others: Sequence[Tensor]) -> Law | None:
@@ -85,8 +80,8 @@ def _other(op: Any, law: Law, position: int, others: Sequence[Tensor]) -> Law | 
         return None
     if isinstance(op, aes.Abs):
         return _folded(law)
-    if type(op) in _ROUNDING and kind != "other":
-        return law if kind == "integer" else Rounded(law, _ROUNDING[type(op)])
+    if type(op) in ROUNDING and kind != "other":
+        return law if kind == "integer" else Rounded(law, ROUNDING[type(op)])
     if isinstance(op, aes.Clip) and position == 0:
         return Censored(law, others[0], others[1])
     if isinstance(op, aes.ScalarMaximum):
@@ -102,12 +97,12 @@ def _shifted(law: Law, shift: Tensor, whole: bool) -> Law:
         return law.with_params((*shape, shift if is_scalar(mean, 0) else mean + shift, spread))
     if isinstance(law, PointMass):
         return PointMass(law.params[0] + shift, whole and law.whole)
-    return Transformed(law, maps.SHIFT, shift, whole)
+    return Transformed(law, maps.SHIFT, shift, whole=whole)
 
 
 def _scaled(law: Law, factor: Tensor, whole: bool) -> Law:
     if not isinstance(law, (*SYMMETRIC, MvNormal)):
-        return Transformed(law, maps.SCALE, factor, whole)
+        return Transformed(law, maps.SCALE, factor, whole=whole)
     *shape, mean, spread = law.params
     mean = mean if is_scalar(mean, 0) else mean * factor
     if not law.event_ndim:
@@ -131,20 +126,20 @@ def _power(law: Law, exponent: Tensor) -> Law | None:
         return _mapped(law, maps.POWER, exponent)
     if np.all(entries % 2 == 0):
         folded = None if law.event_ndim else _folded(law)
-        return folded and Transformed(folded, maps.POWER, exponent, bool(np.all(entries > 0)))
+        return folded and Transformed(folded, maps.POWER, exponent, whole=bool(entries.min() > 0))
     if np.all(entries % 2 == 1) and np.all(entries > 0):
-        return Transformed(law, maps.ODD_POWER, exponent, True)
+        return Transformed(law, maps.ODD_POWER, exponent, whole=True)
     return Transformed(law, maps.RECIPROCAL) if is_scalar(exponent, -1) else None
 
 
-def _mapped(law: Law, mapping: maps.Map, operand: Tensor | None = None) -> Law | None:
+def _mapped(law: Law, mapping: maps.Map, *operand: Tensor) -> Law | None:
     if mapping is maps.EXP and isinstance(law, Normal):
         return LogNormal(*law.params)
     if mapping is maps.LOG and isinstance(law, LogNormal):
         return Normal(*law.params)
     if mapping.least is not None and law.support().lower is None:
         return None
-    return Transformed(law, mapping, operand)
+    return Transformed(law, mapping, *operand)
 
 
 def _folded(law: Law) -> Law | None:
@@ -164,30 +159,24 @@ class Transformed(Composite):
 
     family = "transformed"
 
-    def __init__(
-        self, base: Law, mapping: maps.Map, operand: Tensor | None = None, whole: bool = False
-    ) -> None:
-        super().__init__([base], [] if operand is None else [operand], base.event_ndim)
+    def __init__(self, base: Law, mapping: maps.Map, *operand: Tensor, whole: bool = False) -> None:
+        super().__init__([base], operand, base.event_ndim)
         self.mapping, self.whole = mapping, whole
 
-    @property
-    def _operand(self) -> Any:
-        return self.operands[0] if self.operands else None
-
     def _forward(self, x: Any) -> Tensor:
-        return self.mapping.forward(as_float(x), self._operand)
+        return self.mapping.forward(as_float(x), *self.operands)
 
     def _pull_back(self, value: Tensor) -> tuple[Tensor, Any, Tensor | None]:
         """The value of `base`, the log Jacobian of each entry, and where there is such a value."""
         y = as_float(value)
         if self.base.support().kind == "integer":
-            x = at.floor(self.mapping.inverse(y, self._operand) + 0.5)
+            x = at.floor(self.mapping.inverse(y, *self.operands) + 0.5)
             return x, 0, coincide(y, self._forward(x))
         low, high = self.mapping.image
         inside = all_of([y > low if low > -np.inf else None, y < high if high < np.inf else None])
         y = y if inside is None else at.switch(inside, y, 0.5)
-        x = self.mapping.inverse(y, self._operand)
-        log_jacobian = self.mapping.log_jacobian(y, self._operand)
+        x = self.mapping.inverse(y, *self.operands)
+        log_jacobian = self.mapping.log_jacobian(y, *self.operands)
         atom = self.base.is_atom(x)
         return x, log_jacobian if atom is None else at.switch(atom, 0, log_jacobian), inside
 
@@ -215,9 +204,9 @@ class Transformed(Composite):
         """What `rising()` gives where the map rises, and `falling()` elsewhere."""
         direction = self.mapping.rising
         if callable(direction):
-            entries = literal(self._operand)
+            entries = literal(*self.operands)
             if entries is None or 0 < np.count_nonzero(entries > 0) < entries.size:
-                return at.switch(direction(self._operand), rising(), falling())
+                return at.switch(direction(*self.operands), rising(), falling())
             direction = bool(np.all(entries > 0))
         return rising() if direction else falling()
 
@@ -230,7 +219,7 @@ class Transformed(Composite):
             low = -float(np.finfo(y.dtype).tiny)  # zero itself has mass
         before, after = y <= low, y >= high
         y = at.switch(before | after, 0.5, y)
-        x = self.mapping.inverse(y, self._operand)
+        x = self.mapping.inverse(y, *self.operands)
         if self.base.support().kind == "integer":
             nearest, _, hit = self._pull_back(y)
             x = at.switch(hit, nearest, x)
@@ -244,7 +233,7 @@ class Transformed(Composite):
     def checks(self) -> list[Check]:
         checks = super().checks()
         if self.mapping.valid:
-            checks.append(Check(self.mapping.valid[0](self._operand), self.mapping.valid[1]))
+            checks.append(Check(self.mapping.valid[0](*self.operands), self.mapping.valid[1]))
         if self.mapping.least is not None:
             defined = at.ge(self.base.support().lower, self.mapping.least)
             checks.append(Check(defined, "the function of it must be defined wherever it can be"))
@@ -262,9 +251,8 @@ class Transformed(Composite):
         if self.mapping in (maps.SHIFT, maps.SCALE) and base.lower is base.upper is None:
             return Support(kind)
         if self.mapping is maps.SHIFT:
-            return Support(
-                kind, None if base.lower is None else lower, None if base.upper is None else upper
-            )
+            pairs = (base.lower, lower), (base.upper, upper)
+            return Support(kind, *(None if old is None else new for old, new in pairs))
         return Support(kind, settled(lower), settled(upper))
 
     def guess(self) -> Pair:
@@ -278,13 +266,13 @@ class Transformed(Composite):
         known = self.base.moments() if self.mapping in (maps.SHIFT, maps.SCALE) else None
         if known is None:
             return None
-        stretch = at.square(self._operand) if self.mapping is maps.SCALE else 1
+        stretch = at.square(*self.operands) if self.mapping is maps.SCALE else 1
         return self._forward(known[0]), known[1] * stretch
 
     def draw(self, rng: np.random.Generator, params: list[Any], shape: tuple[int, ...]) -> Any:
         (own,), operands = self.split(params)
         x = as_float(self.base.draw(rng, own, shape))
-        return value_of(self.mapping.forward(x, as_float(operands[0]) if operands else None))
+        return value_of(self.mapping.forward(x, *map(as_float, operands)))
 
 
 class Folded(Composite):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import toposort
-from aeppl_sigma.backend.walks import age, is_rng, maker, twin
+from aeppl_sigma.backend.walks import age, arguments, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.stable import stable_form
 from aeppl_sigma.model.reader.running import with_running_any
@@ -81,6 +81,12 @@ def per_step(variable: Variable) -> Variable:
     while isinstance(maker(variable), Loop):
         variable = variable.owner.op.results[variable.index]
     return variable
+
+
+def unless_drawn(x: Variable) -> list[Variable]:
+    """What `x` is computed from, also within the step of a loop, but not through a draw."""
+    step = [x.owner.op.results[x.index]] if isinstance(maker(x), Loop) else []
+    return [] if is_draw(x) else [*arguments(x), *step]
 
 
 class Flattener:

@@ -10,6 +10,7 @@ from aeppl_sigma.model.indexing import READS, copied_inputs
 from aeppl_sigma.model.ir import Term
 from aeppl_sigma.model.laws import MvNormal, Noiseless, Normal
 from aeppl_sigma.model.laws.categorical import PointMass, coincide
+from aeppl_sigma.model.laws.transformed import ROUNDING
 from aeppl_sigma.model.reader.builder import Kind, Tensor
 from aeppl_sigma.model.reader.changes import Changer, inverted
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
@@ -22,14 +23,7 @@ import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Variable
 
-_ROUNDING = (
-    aes.Floor,
-    aes.Ceil,
-    aes.Trunc,
-    aes.Sgn,
-    aes.RoundHalfToEven,
-    aes.RoundHalfAwayFromZero,
-)
+_ROUNDING = (*ROUNDING, aes.Trunc, aes.Sgn)
 
 
 def require_shape(name: str, shape: tuple[int, ...], data: Tensor) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import numpy_function
+from aeppl_sigma.backend.evaluator import value_of
+from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.indexing import copied_inputs
-from aeppl_sigma.model.laws.patterns import is_scalar
+from aeppl_sigma.model.laws.patterns import is_same, is_scalar
 from aeppl_sigma.model.reader.builder import Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draw, Draws, NoDensity
 from aeppl_sigma.model.reader.lookups import Positions, is_identity
@@ -17,7 +18,7 @@ from aeppl_sigma.model.reader.steps import Step
 import aesara.scalar as aes
 import numpy as np
 from aesara.graph.basic import Constant, Variable
-from aesara.tensor.basic import Alloc, Join, MakeVector
+from aesara.tensor.basic import MakeVector
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 
 
@@ -194,7 +195,7 @@ class Tracer:
             return False
         high, low = condition.owner.inputs[:: 1 if rising else -1]
         for op, pair in ((aes.scalar_maximum, (high, low)), (aes.scalar_minimum, (low, high))):
-            if all(map(_same, pair, (then, otherwise))):
+            if all(map(is_same, pair, (then, otherwise))):
                 self.draws.bind(x, self.builder.elemwise(op, then, otherwise))
                 return True
         return False
@@ -234,10 +235,11 @@ class Tracer:
         """Follow the path through an Op that only moves entries, if that is what comes next."""
         x = path.end
         if x not in self._sources:
-            inputs = _moved_inputs(x)
-            if not inputs:
+            moved = copied_inputs(x)
+            rest = (v for position, v in enumerate(x.owner.inputs) if position not in moved)
+            if not moved or not all(isinstance(v, Constant) for v in rest):
                 return False
-            self._sources[x] = self._origins(x, inputs)
+            self._sources[x] = self._origins(x, moved)
         inputs, starts, origins = self._sources[x]
         positions = origins if path.positions is None else origins.reshape(-1)[path.positions]
         ends = (positions.min(), positions.max()) if positions.size else (0, 0)
@@ -249,40 +251,17 @@ class Tracer:
         path.positions = None if own == path.layout and is_identity(positions, own) else positions
         return True
 
-    def _origins(self, x: Tensor, moved: list[int]) -> tuple[list[Tensor], np.ndarray, np.ndarray]:
+    def _origins(self, x: Tensor, moved: range) -> tuple[list[Tensor], np.ndarray, np.ndarray]:
         """The moved inputs, where each starts if all are numbered in a row, and `x` in numbers."""
         node, builder = x.owner, self.builder
         inputs = [node.inputs[position] for position in moved]
         starts = np.cumsum([0, *map(builder.size, inputs)])
-        numbers = {
-            position: np.arange(start, start + builder.size(v)).reshape(builder.shape(v))
-            for position, v, start in zip(moved, inputs, starts)
-        }
-        values: Any = [numbers.get(i, getattr(v, "data", None)) for i, v in enumerate(node.inputs)]
-        origins: Any
-        if isinstance(node.op, Elemwise):
-            origins = np.where(*values)
-        elif isinstance(node.op, Join):
-            origins = np.concatenate(values[1:], int(values[0]))
-        elif isinstance(node.op, MakeVector):
-            origins = np.array(values)
-        elif isinstance(node.op, Alloc):
-            origins = values[0]
-        else:
-            origins = numpy_function(node.op, node)(*values)
-        return inputs, starts[:-1], np.broadcast_to(np.asarray(origins, int), builder.shape(x))
-
-
-def _moved_inputs(x: Tensor) -> list[int]:
-    """Which inputs the Op of `x` moves, if it does nothing else and the rest are constants."""
-    moved = copied_inputs(x)
-    rest = (v for position, v in enumerate(x.owner.inputs) if position not in moved)
-    return list(moved) if all(isinstance(v, Constant) for v in rest) else []
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    constants = isinstance(a, Constant) and isinstance(b, Constant)
-    return a is b or (constants and np.array_equal(a.data, b.data))
+        numbered = list(node.inputs)
+        for position, v, start in zip(moved, inputs, starts):
+            numbered[position] = constant(start + laid_out(None, builder.shape(v)))
+        op = MakeVector("int64") if isinstance(node.op, MakeVector) else node.op
+        origins = value_of(op.make_node(*numbered).out)
+        return inputs, starts[:-1], np.broadcast_to(origins, builder.shape(x))
 
 
 def _polarity(x: Tensor) -> tuple[Tensor, bool]:

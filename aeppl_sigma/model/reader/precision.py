@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from aeppl_sigma.backend.gaps import parts_of
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import as_float, leaves
 from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.laws import Censored, Choice, Law, PointMass
 from aeppl_sigma.model.laws.composite import Composite
-from aeppl_sigma.model.laws.patterns import is_scalar, literal
+from aeppl_sigma.model.laws.patterns import CLIPS, is_scalar, literal
 from aeppl_sigma.model.laws.special import is_whole
 from aeppl_sigma.model.laws.transformed import Transformed
-from aeppl_sigma.model.reader.flat import Loop, is_draw
+from aeppl_sigma.model.reader.flat import is_draw, unless_drawn
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -26,7 +27,6 @@ from aesara.tensor.var import TensorVariable as Tensor
 
 FULL = 64
 _PARTS = 16  # multiples of one in so many are round numbers
-_LIMITS = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum, aes.Switch)
 
 
 def bits_of(value: Any) -> int:
@@ -52,10 +52,6 @@ def narrow_keys(values: Mapping[Any, Any]) -> dict[Any, int]:
 def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
     """The narrowest float width in an observed variable's limits and states, `given` inputs too."""
 
-    def parents(v: Variable) -> list[Variable]:
-        step = [v.owner.op.results[v.index]] if isinstance(maker(v), Loop) else []
-        return [] if is_draw(v) else [*arguments(v), *step]
-
     def own(v: Variable) -> int:
         single = isinstance(v, Constant) and not v.ndim and v.dtype == "float32"
         if single and float(str(v.data)) == float(v.data):
@@ -64,11 +60,11 @@ def bits_for(key: Variable, given: Mapping[Any, int]) -> int:
         return min(bits_of(v), given.get(v, given.get(v.name, FULL))) if leaf else FULL
 
     operands = [key, *(arguments(key) if is_draw(key) else ())]
-    for v in postorder([key], parents):
-        operands += arguments(v) if isinstance(maker(v), _LIMITS) else ()
+    for v in postorder([key], unless_drawn):
+        operands += arguments(v) if isinstance(maker(v), (*CLIPS, aes.Switch)) else ()
     widths = [FULL]
     for operand in operands:
-        floats = [v for v in postorder([operand], parents) if "float" in getattr(v, "dtype", "")]
+        floats = list(filter(is_real, postorder([operand], unless_drawn)))
         # A narrow covariate of a continuous operand says nothing about its limits.
         if bits_of(operand) < FULL or not any(map(is_draw, floats)):
             widths += map(own, floats)
@@ -116,11 +112,10 @@ def _atoms(law: Law, x: Tensor) -> Iterator[Tensor]:
         states, distances = law.params[0], abs(at.shape_padright(x) - law.params[0])
         yield at.switch(distances <= distances.min(-1, keepdims=True), states, -np.inf).max(-1)
     elif isinstance(law, Transformed):
-        operand = law.operands[0] if law.operands else None
-        before = law.mapping.inverse(x, operand)
+        before = law.mapping.inverse(x, *law.operands)
         whole = [at.floor(before + 0.5)] if law.base.support().kind == "integer" else []
         for point in whole or _atoms(law.base, before):
-            yield law.mapping.forward(point, operand)
+            yield law.mapping.forward(point, *law.operands)
     elif isinstance(law, Composite):
         for part in law.parts:
             yield from _atoms(part, x)

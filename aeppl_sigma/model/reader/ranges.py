@@ -55,17 +55,14 @@ def limits_of(dtype: str) -> tuple[int, int]:
     return np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
 
 
-def _is_point(x: Range) -> bool:
-    return x.low == x.high
-
-
 def _corners(function: Callable[[float, float], float]) -> Callable[..., Range]:
     def pair(a: Range, b: Range) -> Range:
         ends = [function(x, y) for x in a[:2] for y in b[:2]]
         if any(map(math.isnan, ends)):
             return Range()
         # Two varying operands may be one variable, or differ from entry to entry.
-        return Range(min(ends), max(ends), a.tight and b.tight and (_is_point(a) or _is_point(b)))
+        one_is_fixed = a.low == a.high or b.low == b.high
+        return Range(min(ends), max(ends), a.tight and b.tight and one_is_fixed)
 
     return lambda *operands: reduce(pair, operands)
 
@@ -188,10 +185,9 @@ class Ranges:
             counts = Range(count if isinstance(op, Sum) else 1, count)
             return _SCALAR_RULES[aes.Mul](whole, counts)
         # A selection may leave out the entries that reach the bounds.
-        selects = isinstance(op, (*READS, *WRITES, MaxAndArgmax)) and not self._uniform(
-            x.owner.inputs[0]
-        )
-        return whole._replace(tight=False) if selects else whole
+        if isinstance(op, (*READS, *WRITES, MaxAndArgmax)) and not self._uniform(x.owner.inputs[0]):
+            return whole._replace(tight=False)
+        return whole
 
     def _uniform(self, x: Variable) -> bool:
         """Whether a selection from `x` keeps its range: a latent, or a chain after its start."""

@@ -15,7 +15,7 @@ from aeppl_sigma.model.laws.stable import unfoldable, with_stable_differences, w
 from aeppl_sigma.model.reader.builder import Builder, Kind, Shape, Tensor, wide
 from aeppl_sigma.model.reader.draws import Draws
 from aeppl_sigma.model.reader.dtypes import data_resolve_float32
-from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step
+from aeppl_sigma.model.reader.flat import Loop, is_draw, per_step, unless_drawn
 from aeppl_sigma.model.reader.loops import Loops
 from aeppl_sigma.model.reader.observations import observe, require_shape
 from aeppl_sigma.model.reader.paths import laid_out
@@ -94,7 +94,7 @@ class _Reader:
         scored = postorder([*self.keys, *source.flatten(source.potentials)], arguments)
         self.specialiser.exposed = self.exposed
         steps = [per_step(x) for x in self.exposed if isinstance(maker(x), Loop)]
-        terms = postorder([*source.flatten(source.potentials), *steps], _unless_drawn)
+        terms = postorder([*source.flatten(source.potentials), *steps], unless_drawn)
         self.in_densities = self.exposed.union(terms)
         self.first_steps = first_steps(scored)
         self.read_by_entry = read_by_entry(scored)
@@ -228,12 +228,6 @@ class _Reader:
             scalars = [draws.add(name, own, (), **traits).variable for own in laws]
             draws.bind(draw.variable, self.builder.vector(scalars, draw.variable.dtype))
         return draws.bindings.follow(draw.variable)
-
-
-def _unless_drawn(x: Variable) -> list[Variable]:
-    """What `x` is computed from, also within the step of a loop, but not through a draw."""
-    step = [per_step(x)] if isinstance(maker(x), Loop) else []
-    return [] if is_draw(x) else [*arguments(x), *step]
 
 
 def _probabilities(source: Source) -> Iterator[Variable]:

@@ -188,8 +188,9 @@ class Source:
                 self.variables[unique] = original
                 self.names.setdefault(variable, unique)
         for variable in [*self.order, *(v for v in asked if v in self.boundary)]:
-            draws = is_draw(per_step(variable))
-            state = _is_state(variable) and variable in self.uncertain
+            draws, loop = is_draw(per_step(variable)), maker(variable)
+            looped = isinstance(loop, Loop)
+            state = looped and variable.index < len(loop.taps) and variable in self.uncertain
             if not (draws or state or variable in asked):
                 continue
             if variable not in self.names:
@@ -198,8 +199,7 @@ class Source:
                 self.names[variable] = names.generate(stem)
                 self.variables[self.names[variable]] = originals.get(variable, variable)
                 self.unnamed.add(variable)
-            loop = maker(variable)
-            inner = isinstance(loop, Loop) and variable.index >= loop.returned
+            inner = looped and variable.index >= loop.returned
             if not (inner and variable in self.unnamed):  # the states tell of a step's noise
                 self.random.append(self.names[variable])
 
@@ -231,11 +231,6 @@ class Source:
 
 def _is_tensor(variable: Any) -> bool:
     return isinstance(variable, Variable) and isinstance(variable.type, TensorType)
-
-
-def _is_state(variable: Variable) -> bool:
-    loop = maker(variable)
-    return isinstance(loop, Loop) and variable.index < len(loop.taps)
 
 
 def _tensors(variables: Iterable[Any]) -> list[Variable]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import constant
 from aeppl_sigma.backend.numpy_ops import MATRIX_OPS
-from aeppl_sigma.backend.walks import arguments, is_rng, maker, postorder
+from aeppl_sigma.backend.walks import arguments, is_rng, maker, postorder, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import Check
@@ -348,7 +348,7 @@ class Specialiser:
 
     @_rule.register
     def _make_slice(self, op: MakeSlice, node: Apply, inputs: Inputs) -> Sequence[Variable]:
-        return Apply(op, inputs, [node.outputs[0].type.make_variable()]).outputs
+        return twin(node, inputs).outputs
 
     @register(_rule, *READS)
     def _read(self, op: Op, node: Apply, inputs: Inputs) -> Sequence[Variable]:

@@ -26,9 +26,6 @@ class Determined(PointMass):
         super().__init__(point, True)
         self.low, self.high = low, high
 
-    def with_params(self, params: tuple[Tensor, ...]) -> "Determined":
-        return Determined(params[0], self.low, self.high)
-
     def checks(self) -> list[Check]:
         return []
 
@@ -65,15 +62,12 @@ class StateSolver:
             reached = reach(self.draws, self.states)[number]
             counts = "float" not in updates[number].dtype
             if not reached or (counts and number not in reached):
-                self._note_copy(updates[number])
+                draw = self.draws.by_variable.get(self.draws.bindings.follow(updates[number]))
+                self._copied |= draw.bit if draw else 0
             elif not (counts and scored and self._determine(number, reached, sequences)):
                 name, update = self.names[number], updates[number]
                 if not self._lift(name, update, self._copied) and self._copied:
                     self._lift(name, update, 0)
-
-    def _note_copy(self, x: Tensor) -> None:
-        draw = self.draws.by_variable.get(self.draws.bindings.follow(x))
-        self._copied |= draw.bit if draw else 0
 
     def _lift(self, name: str, x: Tensor, barred: int, observed: bool = False) -> bool:
         """Make all of `x` draws, or leave it as it is."""

@@ -10,7 +10,7 @@ from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.model.laws import Bernoulli, Censored, Check, Law, Truncated, elementwise, maps
 from aeppl_sigma.model.laws.base import NoDistributionFunction
 from aeppl_sigma.model.laws.intervals import Rounded
-from aeppl_sigma.model.laws.patterns import literal
+from aeppl_sigma.model.laws.patterns import CLIPS, COMPARISONS, literal
 from aeppl_sigma.model.reader.builder import Kind, Shape, Tensor
 from aeppl_sigma.model.reader.draws import Draws, NoDensity
 from aeppl_sigma.model.reader.templates import range_of, template_of
@@ -18,9 +18,6 @@ from aeppl_sigma.model.reader.templates import range_of, template_of
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
-
-_CLIPS = (aes.Clip, aes.ScalarMaximum, aes.ScalarMinimum)
-_COMPARISONS = (aes.GT, aes.GE, aes.LT, aes.LE)
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,7 @@ def transform(
 def _merged_clips(draws: Draws, steps: Sequence[Step]) -> list[Step]:
     merged: list[Step] = []
     for step in steps:
-        if isinstance(step.op, _CLIPS) and (step.position == 0 or len(step.others) == 1):
+        if isinstance(step.op, CLIPS) and (step.position == 0 or len(step.others) == 1):
             bounds: list[Any] = list(step.others)
             if len(bounds) == 1:
                 lower = isinstance(step.op, aes.ScalarMaximum)
@@ -79,7 +76,7 @@ def _merged_clips(draws: Draws, steps: Sequence[Step]) -> list[Step]:
 
 
 def _law_after(draws: Draws, law: Law, step: Step) -> Law:
-    if isinstance(step.op, _COMPARISONS):
+    if isinstance(step.op, COMPARISONS):
         return _threshold(law, step)
     if step.op == Narrow("int32") and not range_of(draws.builder, law, template_of(law)).finite:
         # A count that stays well inside the dtype has no mass to speak of 2**32 away.
@@ -136,7 +133,7 @@ class _Undo:
         if self.after is self.before or isinstance(op, aes.Cast):
             return y
         if type(op) in maps.UNARY:
-            return maps.UNARY[type(op)].inverse(y, None)
+            return maps.UNARY[type(op)].inverse(y)
         if isinstance(op, aes.Add):
             return reduce(at.sub, others, y)
         if isinstance(op, aes.Mul):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import Evaluator, evaluate, toposort
@@ -64,16 +64,14 @@ class Template:
         self.law = law
         self._data_checks: dict[TensorType, list[tuple[Check, Pattern]]] = {}
 
-    def _pattern(self, expression: Any) -> Pattern | None:
-        return None if expression is None else Pattern(expression, self.law.params)
-
     @cached_property
     def support(self) -> Support:
         return self.law.support()
 
     @cached_property
     def bounds(self) -> list[Pattern | None]:
-        return [self._pattern(bound) for bound in (self.support.lower, self.support.upper)]
+        ends = self.support.lower, self.support.upper
+        return [None if end is None else Pattern(end, self.law.params) for end in ends]
 
     @cached_property
     def checks(self) -> list[tuple[Check, Pattern]]:
@@ -89,22 +87,18 @@ class Template:
 
 
 @lru_cache(maxsize=256)
-def _family_template(family: type[Family], types: tuple[TensorType, ...], floats: str) -> Template:
+def _template(family: type[Family], *types: TensorType) -> Template:
     return Template(family(*(kind.make_variable() for kind in types)))
 
 
-def _template(family: type[Family], types: Sequence[TensorType]) -> Template:
-    return _family_template(family, tuple(types), graphs.float_dtype())
-
-
-def _has_plain_checks(law: Law) -> bool:
+def _has_plain_checks(law: Law) -> TypeGuard[Family]:
     """Whether its family and the types of its parameters decide its checks."""
     return isinstance(law, Family) and law.domains is type(law).domains
 
 
 def template_of(law: Law) -> Template:
-    if isinstance(law, Family) and _has_plain_checks(law):
-        return _template(type(law), [param.type for param in law.params])
+    if _has_plain_checks(law):
+        return _template(type(law), *(param.type for param in law.params))
     return Template(law)
 
 
@@ -154,14 +148,14 @@ def require_valid(
     """Add the checks of the parameters. They are `loose` if the law may never be selected."""
     for number, (check, pattern) in enumerate(template.checks):
         params, table_only = list(law.params), False
-        if isinstance(law, Family) and _has_plain_checks(law) and len(pattern.used) == 1:
+        if _has_plain_checks(law) and len(pattern.used) == 1:
             # A parameter that latents look up is checked in its table, and so at all their states.
             (position,) = pattern.used
             table = _table(builder, params[position], law.param_ndims[position])
             if table is not params[position]:
                 types = [TensorType(p.dtype, (None,) * n) for p, n in zip(params, law.param_ndims)]
                 params[position], types[position] = table, table.type
-                pattern, table_only = _template(type(law), types).checks[number][1], True
+                pattern, table_only = _template(type(law), *types).checks[number][1], True
         check = replace(check, loose=True) if loose or table_only else check
         _require(builder, name, check, pattern, params)
 
