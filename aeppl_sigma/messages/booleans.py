@@ -8,7 +8,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import MessageError
 from aeppl_sigma.messages.sizes import CheckShape, may_agree
 from aeppl_sigma.messages.tensors import fold
-from aeppl_sigma.model.laws.patterns import Originals
+from aeppl_sigma.model.laws.patterns import Originals, is_same
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -129,5 +129,6 @@ def equal(first: TensorVariable, second: TensorVariable) -> Truth:
     """Whether two tensors have equal values. One may lack the other's leading axes."""
     if not _trailing_agree(first.type.shape, second.type.shape):
         return False
-    original = Originals(CheckShape)
-    return first is second or original(first) is original(second) or decide(Equal()(first, second))
+    if first is second or is_same(*map(Originals(CheckShape), (first, second))):
+        return True
+    return decide(Equal()(first, second))

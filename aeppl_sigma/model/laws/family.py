@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.base import Check, Law, Support
-from aeppl_sigma.model.laws.free import Pair, finite_guess
+from aeppl_sigma.model.laws.free import Pair, finite_guess, guess_within
 from aeppl_sigma.model.laws.patterns import literal
 from aeppl_sigma.model.laws.special import (
     all_of,
@@ -136,9 +136,12 @@ class Family(Law):
         return None
 
     def _guess(self, *params: Any, **_: Any) -> tuple[Any, Any]:
-        moments = self._moments(*params)
-        assert moments is not None
-        return moments[0], at.sqrt(moments[1])
+        """A centre and a spread as `guess` gives them: by default, from the moments."""
+        mean, variance = map(as_float, self._moments(*params) or (0, 9))
+        support, sd = self.support(), at.sqrt(variance)
+        if support.kind != "real" or support.lower is support.upper is None:
+            return mean, sd
+        return guess_within(mean, sd, support.lower, support.upper)
 
     def likelihood(self, value: Tensor) -> tuple[Any, ...]:
         """What `value` adds to the natural parameters of the prior that `conjugacy` names.

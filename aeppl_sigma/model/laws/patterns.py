@@ -34,9 +34,9 @@ class Originals(dict[Any, Any]):
         return self.get(x, x)
 
     def _key(self, x: Any) -> Any:
-        if isinstance(x, TensorConstant):
+        if isinstance(x := self.get(x, x), TensorConstant):
             return x.type, x.data.tobytes()
-        return repr(x.data) if isinstance(x, Constant) else self.get(x, x)
+        return repr(x.data) if isinstance(x, Constant) else x
 
 
 def unshuffled(x: Tensor) -> Tensor:

@@ -20,7 +20,6 @@ from aeppl_sigma.model.laws.gammas import (
 )
 from aeppl_sigma.model.laws.patterns import reciprocal
 from aeppl_sigma.model.laws.special import (
-    LOG_2,
     LOG_ROOT_2PI,
     log0,
     log_add,
@@ -274,9 +273,6 @@ class Rayleigh(Positive):
 
     def _moments(self, scale: Tensor) -> tuple[Any, Any]:
         return scale * math.sqrt(math.pi / 2), at.square(scale) * (2 - math.pi / 2)
-
-    def _guess(self, scale: Tensor) -> tuple[Any, Any]:
-        return at.log(scale) + LOG_2 / 2, 0.7
 
 
 class GeneralisedGamma(Positive):
