@@ -74,6 +74,17 @@ def for_node(function: Callable[..., Sequence[Any]], node: Apply) -> NodeFunctio
     return function if node.nout > 1 else lambda *values: function(*values)[0]
 
 
+def cast_for_node(function: Callable[..., Sequence[Any]], node: Apply) -> NodeFunction:
+    """As `for_node`, with each of the NumPy or JAX arrays cast to the dtype of its output."""
+    dtypes = [np.dtype(output.dtype) for output in node.outputs]
+
+    def call(*values: Any) -> Any:
+        results = [x if x.dtype == to else x.astype(to) for x, to in zip(function(*values), dtypes)]
+        return results if len(results) > 1 else results[0]
+
+    return call
+
+
 @singledispatch
 def numpy_function(op: Op, node: Apply) -> NodeFunction:
     """The function from a node's input values to its output, or to a sequence of several."""

@@ -75,6 +75,7 @@ class Take(KernelOp):
     """``np.take`` with a vector of indices. It keeps static shapes."""
 
     __props__ = ("axis",)
+    disconnected = (1,)
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -85,9 +86,6 @@ class Take(KernelOp):
 
     def compute(self, xp: Any, x: Any, index: Any) -> Any:
         return xp.asarray(x).take(index, self.axis)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [False]]
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         x, index = inputs
@@ -101,6 +99,7 @@ class SegmentSum(KernelOp):
 
     source = "interpreter.cpp"
     __props__ = ("axis",)
+    disconnected = (1, 2)
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -140,9 +139,6 @@ class SegmentSum(KernelOp):
             return jnp.zeros(shape, x.dtype).at[(slice(None),) * self.axis + (segments,)].add(x)
 
         return add_up
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [False], [False]]
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         gradient = Take(self.axis)(cotangents[0], inputs[1])

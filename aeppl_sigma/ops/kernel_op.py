@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.backend.numpy_ops import NodeFunction, numpy_function
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 
 import numpy as np
-from aesara.graph.basic import Apply, Variable
+from aesara.graph.basic import Apply
 from aesara.graph.op import Op
 
 
@@ -26,13 +27,24 @@ class KernelOp(Op):
     source: ClassVar[str | None] = None
     """The file in ``ops/c`` that `native_form` calls, if there is one."""
 
+    disconnected: ClassVar[tuple[int, ...]] = ()
+    """The positions of the inputs that have no gradient, such as indices and masks."""
+
+    def make_node(self, *inputs: Any) -> Apply:
+        """By default there is one output, of the type of the first input."""
+        return Apply(self, inputs, [inputs[0].type()])
+
     def compute(self, xp: Any, *values: Any) -> Any:
         """Both the NumPy and the JAX form, for an Op that is written in either library `xp`."""
         raise NotImplementedError(f"{self} has no form in {xp.__name__}.")
 
+    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
+        """Both the NumPy and the JAX form, for an Op that needs loops or some preparation."""
+        return partial(self.compute, arrays.xp)
+
     def numpy_form(self, node: Apply) -> NodeFunction:
         """The oracle for the other forms, and what runs where there is no compiler."""
-        return partial(self.compute, np)
+        return self.array_form(node, NUMPY)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         """The form that calls `kernel`, the module built from `source`."""
@@ -40,9 +52,12 @@ class KernelOp(Op):
 
     def jax_form(self, node: Apply) -> NodeFunction:
         """The form that JAX traces. JAX is imported only when this is called."""
-        import jax.numpy as jnp
+        from aeppl_sigma.ops.arrays_jax import JAX
 
-        return partial(self.compute, jnp)
+        return self.array_form(node, JAX)
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[position not in self.disconnected] * node.nout for position in range(node.nin)]
 
     def grad(self, inputs: Sequence[Any], output_grads: Sequence[Any]) -> list[Any]:
         raise NoDerivative(
@@ -58,18 +73,14 @@ class KernelOp(Op):
         kernel = load_kernel(self.source) if self.source else None
         return self._quiet_form(node) if kernel is None else self.native_form(node, kernel)
 
-    def _typed_form(self, node: Apply) -> NodeFunction:
-        form, dtypes = self.numpy_form(node), [output.dtype for output in node.outputs]
-        if len(dtypes) == 1:
-            return lambda *values: np.asarray(form(*values), dtypes[0])
-        return lambda *values: list(map(np.asarray, form(*values), dtypes))
-
     def _quiet_form(self, node: Apply) -> NodeFunction:
-        form = self._typed_form(node)
+        form, dtypes = self.numpy_form(node), [output.dtype for output in node.outputs]
 
         def quietly(*values: Any) -> Any:
             with np.errstate(all="ignore"):
-                return form(*values)
+                if len(dtypes) == 1:
+                    return np.asarray(form(*values), dtypes[0])
+                return list(map(np.asarray, form(*values), dtypes))
 
         return quietly
 
@@ -109,14 +120,8 @@ class KernelOp(Op):
 class PassThrough(KernelOp):
     """A copy of the first input. The others only record what it depends on."""
 
-    def make_node(self, value: Variable, *others: Variable) -> Apply:
-        return Apply(self, [value, *others], [value.type()])
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return lambda value, *_: np.array(value)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        return lambda value, *_: value
+    def compute(self, xp: Any, *values: Any) -> Any:
+        return np.array(values[0]) if xp is np else values[0]
 
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Sequence[Any]) -> list[Any]:
         return [shapes[0]]

@@ -5,9 +5,10 @@ import math
 from typing import Any
 
 from aeppl_sigma.backend.shapes import sum_to
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.batched import BatchedOp
 from aeppl_sigma.ops.kernel_op import KernelOp
-from aeppl_sigma.ops.linalg import NUMPY, Arrays, transposed
+from aeppl_sigma.ops.linalg import transposed
 
 import numpy as np
 from aesara.gradient import DisconnectedType
@@ -19,7 +20,7 @@ ASYMMETRY = 1e-4  # of a correlation: admits rounding and finite differences
 def _arrays(xp: Any) -> Arrays:
     if xp is np:
         return NUMPY
-    from aeppl_sigma.ops.linalg_jax import JAX
+    from aeppl_sigma.ops.arrays_jax import JAX
 
     return JAX
 
@@ -63,8 +64,7 @@ class IsCovariance(BatchedOp):
     def __init__(self, singular: bool) -> None:
         self.singular = singular
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        (cov,) = values
+    def compute(self, xp: Any, cov: Any) -> Any:
         if xp is np and np.array_equal(cov, cov.swapaxes(-2, -1)):
             with contextlib.suppress(np.linalg.LinAlgError):
                 return np.isfinite(np.linalg.cholesky(cov)).all(axis=(-2, -1))
@@ -79,18 +79,15 @@ class MvNormalLogDensity(BatchedOp):
     """log N(residual; 0, cov) of the entries where `mask` is true; ``-inf`` if `cov` is invalid."""
 
     __props__ = ()
+    disconnected = (2,)
     core_ndims = (1, 2, 1)
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        residual, cov, mask = values
+    def compute(self, xp: Any, residual: Any, cov: Any, mask: Any) -> Any:
         valid, inverse, white, mask = _whiten(xp, residual, cov, mask)
         constant = xp.log(xp.diagonal(inverse, axis1=-2, axis2=-1)).sum(axis=-1)
         constant = constant - 0.5 * math.log(2 * math.pi) * mask.sum(axis=-1)
         result = constant - 0.5 * xp.einsum("...i,...i->...", white, white)
         return xp.where(valid & (result < np.inf), result, -np.inf).astype(residual.dtype)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [True], [False]]
 
     def L_op(self, inputs: Any, outputs: Any, weights: Any) -> list[Any]:
         return [*MvNormalGradient()(*inputs, weights[0]), DisconnectedType()()]
@@ -107,8 +104,7 @@ class MvNormalGradient(KernelOp):
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         return list(shapes[:2])
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        residual, cov, mask, weights = values
+    def compute(self, xp: Any, residual: Any, cov: Any, mask: Any, weights: Any) -> Any:
         valid, inverse, white, mask = _whiten(xp, residual, cov, mask)
         weights = xp.where(valid, weights, 0)[..., None]
         score = xp.where(weights != 0, _times(xp, transposed(inverse), white), 0)
@@ -117,25 +113,15 @@ class MvNormalGradient(KernelOp):
         depth = weights.ndim - 1
         kept = [axis for axis in range(depth) if cov.shape[axis] != 1]
         cells, i, j = list(range(depth)), depth, depth + 1
-        outer = xp.einsum(weighted, [*cells, i], score, [*cells, j], [*kept, i, j]).reshape(
-            cov.shape
-        )
-        precision = xp.where(
-            mask[..., :, None] & mask[..., None, :], transposed(inverse) @ inverse, 0
-        )
+        outer = xp.einsum(weighted, [*cells, i], score, [*cells, j], [*kept, i, j])
+        seen = mask[..., :, None] & mask[..., None, :]
+        precision = xp.where(seen, transposed(inverse) @ inverse, 0)
         expected = sum_to(sum_to(weights[..., None], precision.shape) * precision, cov.shape)
-        results = [-sum_to(weighted, residual.shape), 0.5 * (outer - expected)]
+        results = [-sum_to(weighted, residual.shape), 0.5 * (outer.reshape(cov.shape) - expected)]
         return [result.astype(residual.dtype) for result in results]
 
 
 mvnormal_log_density = MvNormalLogDensity()
-
-
-class _LikeFirstInput(KernelOp):
-    __props__ = ()
-
-    def make_node(self, *inputs: Any) -> Apply:
-        return Apply(self, list(inputs), [inputs[0].type()])
 
 
 def _widest_first(xp: Any, cov: Any) -> Any:
@@ -147,17 +133,17 @@ def _permuted(xp: Any, matrices: Any, order: Any) -> Any:
     return xp.take_along_axis(rows, order[..., None, :], -1)
 
 
-class InverseRoot(_LikeFirstInput):
+class InverseRoot(KernelOp):
     """A matrix W with ``W @ cov @ W.T`` the identity; zeros if there is none.
 
     It is lower triangular once the entries are sorted by decreasing variance. So the large weight
     of a small variance stays out of the rows of the larger ones.
     """
 
+    __props__ = ()
     core_ndims = (2,)
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        (cov,) = values
+    def compute(self, xp: Any, cov: Any) -> Any:
         order, identity = _widest_first(xp, cov), xp.eye(cov.shape[-1], dtype=cov.dtype)
         cov = _permuted(xp, cov + transposed(cov), order) / 2
         usable, root = _arrays(xp).cholesky_where(cov, xp.isfinite(cov).all((-2, -1)), identity)
@@ -168,43 +154,41 @@ class InverseRoot(_LikeFirstInput):
         return [InverseRootGradient()(inputs[0], outputs[0], gradients[0])]
 
 
-class InverseRootGradient(_LikeFirstInput):
+class InverseRootGradient(KernelOp):
     """The gradient in the covariance, from the covariance, W and the gradient in W."""
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        (cov, inverse, gradient) = values
+    __props__ = ()
+
+    def compute(self, xp: Any, cov: Any, inverse: Any, gradient: Any) -> Any:
         ranks = xp.argsort(_widest_first(xp, cov), -1)
         inner = xp.where(xp.isfinite(gradient), gradient, 0) @ transposed(inverse)
         inner = xp.where(ranks[..., :, None] >= ranks[..., None, :], inner, transposed(inner))
         return -0.5 * transposed(inverse) @ inner @ inverse
 
 
-class Congruence(_LikeFirstInput):
+class Congruence(KernelOp):
     """``w @ x @ w.T`` for the inputs x and w, of one shape. Only x has a gradient."""
 
+    __props__ = ()
+    disconnected = (1,)
     core_ndims = (2, 2)
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        x, w = values
+    def compute(self, xp: Any, x: Any, w: Any) -> Any:
         return w @ x @ transposed(w)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [False]]
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
         return [self(gradients[0], inputs[1].swapaxes(-2, -1)), DisconnectedType()()]
 
 
-class StopGradient(_LikeFirstInput):
+class StopGradient(KernelOp):
     """The identity, with no gradient. Unlike Aesara's, no rewrite removes it before `jax.grad`."""
 
+    __props__ = ()
+    disconnected = (0,)
     core_ndims = (0,)
 
     def compute(self, xp: Any, *values: Any) -> Any:
         return _arrays(xp).stop_gradient(values[0])
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False]]
 
     def grad(self, inputs: Any, output_grads: Any) -> list[Any]:
         return [DisconnectedType()()]

@@ -12,7 +12,6 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Apply
-from aesara.tensor.var import TensorVariable
 
 INVALID_WEIGHTS = (
     "Expected finite, non-negative weights with a positive sum in every batch entry, got a "
@@ -31,9 +30,6 @@ class Normalize(KernelOp):
 
     def __init__(self, n_batch: int, log: bool) -> None:
         self.n_batch, self.log = n_batch, log
-
-    def make_node(self, log_weights: TensorVariable) -> Apply:
-        return Apply(self, [log_weights], [log_weights.type()])
 
     def compute(self, xp: Any, x: Any) -> Any:
         axes = tuple(range(self.n_batch, x.ndim))

@@ -23,14 +23,12 @@ class Pick(BatchedOp):
     """``table[..., index]`` cell by cell, and ``-inf`` where the index is out of range."""
 
     __props__ = ()
+    disconnected = (1,)
     core_ndims = (1, 0)
 
     def compute(self, xp: Any, table: Any, index: Any) -> Any:
         inside, position = _locate(table.shape, index, xp)
         return xp.where(inside, xp.take(table.reshape(-1), position), -np.inf).astype(table.dtype)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [False]]
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
         return [PickGradient()(*inputs, gradients[0]), DisconnectedType()()]
@@ -40,9 +38,7 @@ class PickGradient(KernelOp):
     """The sum of the weights of the cells that picked each entry of the table."""
 
     __props__ = ()
-
-    def make_node(self, table: Any, index: Any, weights: Any) -> Apply:
-        return Apply(self, [table, index, weights], [table.type()])
+    disconnected = (0, 1)
 
     def infer_shape(self, fgraph: Any, node: Apply, shapes: Any) -> list[Any]:
         return [shapes[0]]
@@ -53,9 +49,6 @@ class PickGradient(KernelOp):
         size = {"minlength" if xp is np else "length": table.size}
         sums = xp.bincount(position.reshape(-1), weights.reshape(-1), **size)
         return sums.reshape(table.shape).astype(table.dtype)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[False], [False], [True]]
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
         table, index, weights = inputs

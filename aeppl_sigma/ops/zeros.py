@@ -381,9 +381,6 @@ class ThroughZeros(KernelOp):
 
         return [lazily(self.limit.moves), lazily(self.limit.gradients)]
 
-    def fastest_form(self, node: Apply) -> NodeFunction:
-        return self.numpy_form(node)
-
     def numpy_form(self, node: Apply) -> NodeFunction:
         moves, gradients = self._programs(compile_graph)
         end = 1 + len(self.limit.wrt)
@@ -394,6 +391,8 @@ class ThroughZeros(KernelOp):
             return [*[np.zeros(x.shape, x.dtype) for x in values[1:end]], np.array(False)]
 
         return run
+
+    fastest_form = numpy_form
 
     def jax_form(self, node: Apply) -> NodeFunction:
         from aeppl_sigma.ops.jax.tracing import pure_function

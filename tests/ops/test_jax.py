@@ -25,7 +25,7 @@ from tests.ops.test_fusion import gradients, lattice, random_graph
 
 jax = pytest.importorskip("jax")
 
-from aeppl_sigma.ops.fusion.jax_runner import JaxRunner  # noqa: E402
+from aeppl_sigma.ops.arrays_jax import JaxArrays  # noqa: E402
 from aeppl_sigma.ops.jax import jax_function  # noqa: E402
 
 from jax import export  # noqa: E402
@@ -53,7 +53,7 @@ def assert_same(found, expected, rtol=1e-9):
 @pytest.mark.parametrize("seed", range(6))
 def test_random_contractions_and_gradients(device, seed, monkeypatch):
     if seed % 2:
-        monkeypatch.setattr(JaxRunner, "block_cells", 7)
+        monkeypatch.setattr(JaxArrays, "block_cells", 7)
     inputs, values, cost = random_graph(np.random.default_rng(seed))
     outputs = [cost, *gradients(cost, inputs)]
     found = compile_graph(inputs, outputs, device)(*values)

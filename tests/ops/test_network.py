@@ -47,10 +47,9 @@ def test_gradients_match_enumeration(solver_of, in_probabilities):
     for options in CASES[:60]:
         case = random_case(**options)
         weights = np.linspace(0.5, 2, case.rows)
-        shapes = {g: table.shape[:2] for g, table in enumerate(case.tables)}
-        linear = set(shapes) if in_probabilities else ()
+        wanted = {g: (*table.shape[:2], in_probabilities) for g, table in enumerate(case.tables)}
         solver = solver_of(network_of(case))
-        found = solver.gradient(case.tables, case.evidence, weights, shapes, linear)
+        found = solver.gradient(case.tables, case.evidence, weights, wanted)
         expected = [np.zeros(table.shape) for table in case.tables]
         for number, (g, position, scope) in enumerate(case.factors()):
             rows = (case.summed_to(scope, number if in_probabilities else None).T * weights).T
@@ -96,12 +95,12 @@ def test_large_cliques_agree_with_numpy(states, side, spread, monkeypatch):
     tables = [spread * rng.normal(size=(1, 1, *sizes[group[0]])) for group in groups]
     network, evidence = Network(sizes, groups, 1e9), np.zeros((1, 0), int)
     draws = np.zeros(300, int), rng.random((300, len(sizes)))
-    shapes = dict.fromkeys(range(0, len(groups), 3), (1, 1))
+    wanted = dict.fromkeys(range(0, len(groups), 3), (1, 1, False))
     found, expected = [
         [
             *solver.marginals(tables, evidence),
             *solver.mode(tables, evidence),
-            *solver.gradient(tables, evidence, np.ones(1), shapes, ()),
+            *solver.gradient(tables, evidence, np.ones(1), wanted),
             solver.draw(tables, evidence, *draws),
         ]
         for solver in (network.solver(), NumpySolver(network))

@@ -7,7 +7,6 @@ step with one matrix for all. Nothing is spelled out along an axis on which it d
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.backend.shapes import Shape, compact, reshaped, shuffled, with_ndim
@@ -257,11 +256,6 @@ def joined(parts: Sequence[Affine], axis: int) -> Affine:
     return Affine(
         shape, (_joined_pieces([_padded(p, terms) for p in pieces], lengths, axis),), offset
     )
-
-
-def total(parts: Sequence[Affine]) -> Affine:
-    """The sum of `parts`."""
-    return reduce(Affine.__add__, parts)
 
 
 def _total(x: Tensor, axis: int, length: int) -> Tensor:

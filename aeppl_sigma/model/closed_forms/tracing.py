@@ -9,7 +9,7 @@ from aeppl_sigma.backend.graphs import as_float, constant, replace
 from aeppl_sigma.backend.shapes import Shape, reshaped, shuffled
 from aeppl_sigma.model import indexing
 from aeppl_sigma.model.closed_forms import tensors as tn
-from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece, joined, total
+from aeppl_sigma.model.closed_forms.affine import ABSENT, Affine, Piece, joined
 from aeppl_sigma.model.closed_forms.structure import MOVES, Structure, union
 from aeppl_sigma.model.closed_forms.tensors import Tensor
 from aeppl_sigma.model.vectorize import IDENTITIES
@@ -167,7 +167,7 @@ class Tracer:
     def _elemwise(self, kind: type, inputs: Sequence[Variable]) -> Affine:
         parts = [self._get(x) for x in inputs]
         if kind is aes.Add:
-            return total(parts)
+            return reduce(Affine.__add__, parts)
         if kind is aes.Sub:
             return parts[0] - parts[1]
         if kind is aes.Neg:

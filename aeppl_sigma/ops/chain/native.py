@@ -4,24 +4,17 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.ops.chain.shape import Form, batch_shape, result_shapes
+from aeppl_sigma.ops.chain.shape import Form, batch_shape
 from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
 
 
 class Native:
-    """Calls the kernel, which works in float64. `wanted` and `summed` are as in `op.ChainOp`."""
+    """Calls the kernel, which works in float64."""
 
-    def __init__(
-        self,
-        kernel: ModuleType,
-        form: Form,
-        wanted: Sequence[int],
-        summed: Sequence[int] | None,
-        dtype: str,
-    ) -> None:
-        self.kernel, self.form, self.wanted, self.summed = kernel, form, wanted, summed
+    def __init__(self, kernel: ModuleType, form: Form, dtype: str) -> None:
+        self.kernel, self.form, self.wanted, self.summed = kernel, form, form.wanted, form.summed
         self.steps, self.dtype, self.cap = form.shape.steps, dtype, largest_gradient(dtype)
         self.linear = sum(linear << role for role, linear in enumerate(form.linear))
 
@@ -38,13 +31,10 @@ class Native:
 
     def _shapes(self, linked: Any, tables: Sequence[Any], weights: Any) -> list[tuple[int, ...]]:
         batch = () if self.summed is None else batch_shape(linked, *tables, weights)
-        return result_shapes(self.form, self.wanted, self.summed, batch, tables)
+        return self.form.result_shapes(batch, tables)
 
     def filter(self, *tables: Any, maxima: bool = False) -> Sequence[Any]:
         return self.kernel.filter(self.steps, self.linear, *tables, maxima)
-
-    def viterbi(self, *tables: Any) -> Sequence[Any]:
-        return self.filter(*tables, maxima=True)
 
     def trace(self, *inputs: Any) -> Sequence[Any]:
         tables, (scores, *rest) = inputs[: self.form.n_tables], inputs[self.form.n_tables :]

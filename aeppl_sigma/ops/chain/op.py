@@ -1,17 +1,22 @@
 """The chain Op, and the symbolic queries that build it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.backend.graphs import as_float, constant, placeholder, replace
-from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
+from aeppl_sigma.backend import graphs
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
+from aeppl_sigma.backend.numpy_ops import NodeFunction, cast_for_node, for_node
 from aeppl_sigma.backend.shapes import StaticShape, broadcast_shapes
+from aeppl_sigma.ops.arrays import NUMPY
 from aeppl_sigma.ops.chain.native import Native
 from aeppl_sigma.ops.chain.reference import Reference
-from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape, result_shapes
+from aeppl_sigma.ops.chain.shape import ROLES, Form, Shape
 from aeppl_sigma.ops.chain.streaming import Streaming
 from aeppl_sigma.ops.chain.transition import Transition
+from aeppl_sigma.ops.compiling import compile_graph
 from aeppl_sigma.ops.fusion.contract import log_contract
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.probabilities import probabilities_of
@@ -79,8 +84,8 @@ class Chain:
 
         They are added up along the batch axes in `summed`, which are left with length 1.
         """
-        op = ChainOp(self.form, "backward", tuple(map(ROLES.index, roles)), tuple(summed))
-        return op(*self._inputs, *self._forward, weights, return_list=True)
+        form = replace(self.form, wanted=tuple(map(ROLES.index, roles)), summed=tuple(summed))
+        return ChainOp(form, "backward")(*self._inputs, *self._forward, weights, return_list=True)
 
     def filter(self, semiring: str = "sum") -> tuple[TensorVariable, TensorVariable]:
         """Each state's log share ``(*batch, steps, states)`` of the sum over all earlier steps.
@@ -106,7 +111,7 @@ class Chain:
 def streamed_table(node: Apply) -> TensorVariable:
     """The table of transitions of a "forward" node that streams it, as an expression."""
     transition = node.op.form.transition
-    return replace([transition.cells], dict(zip(transition.leaves, node.inputs[3:])))[0]
+    return graphs.replace([transition.cells], dict(zip(transition.leaves, node.inputs[3:])))[0]
 
 
 def streamed_chain(node: Apply, *tables: TensorVariable) -> list[TensorVariable]:
@@ -138,26 +143,17 @@ class ChainOp(KernelOp):
     query     own inputs                        outputs
     ========  ================================  ================================================
     forward                                     log Z; messages and their middle, for "backward"
-    backward  those outputs; weights            one for each position in `wanted`
+    backward  those outputs; weights            one for each position that the form wants
     filter                                      as in `Chain.filter`; "viterbi" is its "max"
     trace     scores, indices, [uniforms]       paths
     ========  ================================  ================================================
-
-    Positions count from `initial`. "backward" gives the weighted derivatives of log Z in those
-    inputs; or, if `summed` is given, what `Chain.beliefs` does.
     """
 
-    __props__ = ("form", "query", "wanted", "summed")
+    __props__ = ("form", "query")
     source = "chain.cpp"
 
-    def __init__(
-        self,
-        form: Form,
-        query: str,
-        wanted: tuple[int, ...] = (),
-        summed: tuple[int, ...] | None = None,
-    ) -> None:
-        self.form, self.query, self.wanted, self.summed = form, query, wanted, summed
+    def __init__(self, form: Form, query: str) -> None:
+        self.form, self.query = form, query
 
     def __str__(self) -> str:
         shape = self.form.shape
@@ -174,34 +170,30 @@ class ChainOp(KernelOp):
         elif self.query == "backward":
             batch = _static_batch([*tables, own[-1]], ndim)
             types = [x.type for x in tables[1:]]
-            shapes = result_shapes(self.form, self.wanted, self.summed, batch, types)
-            outputs = [placeholder(found) for found in shapes]
+            outputs = list(map(placeholder, self.form.result_shapes(batch, types)))
         elif self.query == "trace":
             outputs = [placeholder([*_static_batch(own[1:], own[1].ndim), shape.steps], "int64")]
         else:
             outputs = [nodes, placeholder([*batch, shape.steps])]
         return Apply(self, inputs, outputs)
 
+    def _query(self, solver: Any) -> Any:
+        is_max = self.query == "viterbi"
+        return partial(solver.filter, maxima=True) if is_max else getattr(solver, self.query)
+
     def numpy_form(self, node: Apply) -> NodeFunction:
-        return for_node(getattr(Reference(self.form, self.wanted, self.summed), self.query), node)
+        return for_node(self._query(Reference(self.form, NUMPY, compile_graph)), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         kind, dtype = Streaming if self.form.transition else Native, node.inputs[2].dtype
-        query = getattr(kind(kernel, self.form, self.wanted, self.summed, dtype), self.query)
-        if node.nout > 1 and dtype == "float64":
-            return query
-        dtypes = [output.dtype for output in node.outputs]
-
-        def converted(*values: Any) -> Any:
-            results = [x.astype(to, copy=False) for x, to in zip(query(*values), dtypes)]
-            return results if len(results) > 1 else results[0]
-
-        return converted
+        query = self._query(kind(kernel, self.form, dtype))
+        return (for_node if dtype == "float64" else cast_for_node)(query, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.chain.jax_solver import JaxSolver
+        from aeppl_sigma.ops.arrays_jax import JAX
+        from aeppl_sigma.ops.jax import jax_function
 
-        return for_node(getattr(JaxSolver(self.form, self.wanted, self.summed), self.query), node)
+        return for_node(self._query(Reference(self.form, JAX, jax_function)), node)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[x.dtype.startswith("float")] * node.nout for x in node.inputs]
@@ -212,7 +204,7 @@ class ChainOp(KernelOp):
             return self.grad(inputs, cotangents)
         floats = [i for i, x in enumerate(inputs) if x.dtype.startswith("float")]
         wanted = tuple(i - 1 for i in floats if not isinstance(inputs[i], Constant))
-        op = ChainOp(self.form, "backward", wanted)
+        op = ChainOp(replace(self.form, wanted=wanted), "backward")
         found = dict(zip(wanted, op(*inputs, *outputs, cotangents[0], return_list=True)))
         return [
             found.get(i - 1, x.zeros_like()) if i in floats else DisconnectedType()()

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.shapes import sum_to
-from aeppl_sigma.ops.chain.shape import Form, batch_shape, result_shapes
-from aeppl_sigma.ops.compiling import compile_graph
+from aeppl_sigma.ops.arrays import Arrays
+from aeppl_sigma.ops.chain.shape import Form, batch_shape
 from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.probabilities import largest_gradient
 
@@ -14,38 +14,20 @@ import numpy as np
 
 
 class Reference:
-    """The queries of `op.ChainOp` on NumPy. A subclass gives another library, and its loop.
+    """The queries of `op.ChainOp`. A transition is computed step by step, through `compiler`."""
 
-    `wanted` and `summed` are as in that Op.
-    """
-
-    xp: Any = np
-
-    def __init__(self, form: Form, wanted: Sequence[int], summed: Sequence[int] | None) -> None:
-        self.form, self.shape, self.wanted, self.summed = form, form.shape, wanted, summed
-        self.inner = self.pullback = None
-        if form.transition:
-            self.inner = self.compile(form.transition.leaves, [form.transition.table])
-            leaves = [position - 2 for position in wanted if position >= 2]
-            if leaves and summed is None:
-                self.pullback = self.compile(*form.transition.pullback(leaves))
-
-    def compile(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., list[Any]]:
-        return compile_graph(inputs, outputs)
-
-    def loop(self, count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
-        for index in range(count):
-            state = body(index, state)
-        return state
+    def __init__(self, form: Form, arrays: Arrays, compiler: Callable[..., Any]) -> None:
+        self.form, self.shape, self.arrays, self.xp = form, form.shape, arrays, arrays.xp
+        self.inner, self.pullback = form.compiled(compiler)
 
     def at(self, x: Any, t: Any, axis: int) -> Any:
         """Step `t` of `x`, with its time axis kept."""
-        return x if x.shape[axis] == 1 else x[(slice(None),) * axis + (slice(t, t + 1),)]
+        return self.xp.asarray(x) if x.shape[axis] == 1 else self.arrays.slice(x, axis, t, 1)
 
     def add_at(self, x: Any, part: Any, t: Any, axis: int) -> Any:
         """`x` with `part`, summed to its shape, added to step `t`."""
-        self.at(x, t, axis)[...] += sum_to(part, x.shape)
-        return x
+        total = self.at(x, t, axis) + sum_to(part, x.shape)
+        return self.arrays.insert(x, total, axis, 0 if x.shape[axis] == 1 else t)
 
     def _reduce(self, x: Any, axis: int, semiring: str = "sum") -> Any:
         return x.max(axis, keepdims=True) if semiring == "max" else log_sum(x, axis, self.xp, True)
@@ -87,7 +69,7 @@ class Reference:
         messages = xp.zeros((*batch, shape.steps, shape.states), unary.dtype)
         scales = xp.zeros((*batch, shape.steps, 1), unary.dtype)
         start = record(xp.broadcast_to(initial, (*batch, 1, shape.states)), 0, messages, scales)
-        return self.loop(shape.steps - 1, step, start)[1:]
+        return self.arrays.loop(shape.steps - 1, step, start)[1:]
 
     def forward(self, linked: Any, *tables: Any) -> list[Any]:
         logs = self._logs(tables)
@@ -96,31 +78,25 @@ class Reference:
         total = (scales.sum(-2) + last)[..., 0]
         return [total, messages, self.xp.asarray(0)]
 
-    def filter(self, linked: Any, *tables: Any, semiring: str = "sum") -> list[Any]:
-        logs = self._logs(tables)
+    def filter(self, linked: Any, *tables: Any, maxima: bool = False) -> list[Any]:
+        logs, semiring = self._logs(tables), "max" if maxima else "sum"
         messages, scales = self._sweep(semiring, linked, logs)
         weighted = messages + logs[1]
         local = self._reduce(weighted, -1, semiring)
         return [self._less(weighted, local), (self.xp.cumsum(scales, -2) + local)[..., 0]]
 
-    def viterbi(self, linked: Any, *tables: Any) -> list[Any]:
-        return self.filter(linked, *tables, semiring="max")
-
-    def predictions(self, linked: Any, logs: Sequence[Any], messages: Any, middle: Any) -> Any:
-        """The messages of `forward`, which another form may have written in its own way."""
-        return messages if middle == 0 else self._sweep("sum", linked, logs)[0]
-
     def backward(self, linked: Any, *inputs: Any) -> list[Any]:
         xp, shape, axis = self.xp, self.shape, linked.ndim - 1
         *tables, _, messages, middle, weights = inputs
         initial, unary, *pair = logs = self._logs(tables)
-        messages = self.predictions(linked, logs, messages, middle)
+        if xp is np and middle != 0:  # the kernel wrote the messages, in its own way
+            messages = self._sweep("sum", linked, logs)[0]
         batch = batch_shape(linked, *tables, weights)
         weights = weights[..., None, None]
         cap = math.log(largest_gradient(unary.dtype))
 
         def derivative(role: int, outside: Any, table: Any, weights: Any) -> Any:
-            linear = self.form.linear[role] and self.summed is None
+            linear = self.form.linear[role] and self.form.summed is None
             return weights * xp.exp(xp.minimum(outside if linear else outside + table, cap))
 
         def node(t: Any, beta: Any, results: dict[int, Any]) -> None:
@@ -141,23 +117,22 @@ class Reference:
             total = self._reduce(behind + beta, -1)[..., None]
             outside = self._less(behind[..., None] + ahead, total)
             mask = (weights * self.at(linked, t, axis)[..., None])[..., None]
-            edges = [position for position in self.wanted if position >= 2]
-            if edges:
+            if leaves := self.form.wanted_leaves:
                 parts = self._through(derivative(2, outside, table, mask), pair, t, axis)
-                for position, part in zip(edges, parts):
-                    results[position] = self.add_at(results[position], part, t, axis)
+                for leaf, part in zip(leaves, parts):
+                    results[2 + leaf] = self.add_at(results[2 + leaf], part, t, axis)
             return self._less(beta, beta.max(-1, keepdims=True)), results
 
-        shapes = result_shapes(self.form, self.wanted, self.summed, batch, tables)
-        results = {i: xp.zeros(s, unary.dtype) for i, s in zip(self.wanted, shapes)}
+        shapes = self.form.result_shapes(batch, tables)
+        results = {i: xp.zeros(s, unary.dtype) for i, s in zip(self.form.wanted, shapes)}
         state = xp.zeros((*batch, 1, shape.states), unary.dtype), results
-        beta, results = self.loop(shape.steps - 1, step, state)
+        beta, results = self.arrays.loop(shape.steps - 1, step, state)
         node(0, beta, results)
         if 0 in results:
             outside = beta + self.at(unary, 0, axis)
             outside = self._less(outside, self._reduce(outside + initial, -1))
             results[0] = self.add_at(results[0], derivative(0, outside, initial, weights), 0, axis)
-        return [results[position] for position in self.wanted]
+        return [results[position] for position in self.form.wanted]
 
     def _through(self, cotangent: Any, pair: Sequence[Any], t: Any, axis: int) -> list[Any]:
         """The gradients in the inputs that make up the pair table."""
@@ -198,4 +173,4 @@ class Reference:
         end = shape.steps - 1
         last = choose(of_draws(self.at(scores, end, axis), xp.arange(shape.states)), end)
         path = self.add_at(xp.zeros((*draws, shape.steps), last.dtype), last, end, len(draws))
-        return [self.loop(end, step, (last, path))[1] % shape.size]
+        return [self.arrays.loop(end, step, (last, path))[1] % shape.size]

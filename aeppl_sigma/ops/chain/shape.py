@@ -1,6 +1,6 @@
 """The static description of a chain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Form:
-    """A `Shape`, and how the tables come.
+    """A `Shape`, how the tables come, and what a backward pass is to give.
 
     The Ops take ``(linked, initial, unary, *pair)``. All have the same batch axes, which
     broadcast, and then a time axis, which may have length 1.
@@ -51,34 +51,45 @@ class Form:
         For each role, whether its table holds probabilities and not their logs.
     transition
         If given, `pair` holds the leaves of this expression, and not the table itself.
+    wanted, summed
+        The positions, from `initial` on, of the inputs whose derivatives are asked for. If `summed`
+        is given, the results are beliefs instead, added up along those batch axes.
     """
 
     shape: Shape
     linear: tuple[bool, ...] = (False, False, False)
     transition: Transition | None = None
+    wanted: tuple[int, ...] = ()
+    summed: tuple[int, ...] | None = None
 
     @property
     def n_tables(self) -> int:
         """The number of inputs that are listed above."""
         return 3 + (len(self.transition.leaves) if self.transition else 1)
 
+    @property
+    def wanted_leaves(self) -> list[int]:
+        """The positions within `pair` that are wanted."""
+        return [position - 2 for position in self.wanted if position >= 2]
+
+    def result_shapes(self, batch: Sequence[Any], tables: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """The shapes of the results of a backward pass."""
+        if self.summed is None:
+            return [tables[position].shape for position in self.wanted]
+        batch = [1 if axis in self.summed else length for axis, length in enumerate(batch)]
+        roles = [ROLES[position] for position in self.wanted]
+        return [(*batch, self.shape.times(role), *self.shape.cells(role)) for role in roles]
+
+    def compiled(self, compiler: Callable[..., Any]) -> tuple[Any, Any]:
+        """The functions for the transition's table and for its leaves' gradients, if needed."""
+        if self.transition is None:
+            return None, None
+        table = compiler(self.transition.leaves, [self.transition.table])
+        pulls = self.wanted_leaves and self.summed is None
+        return table, compiler(*self.transition.pullback(self.wanted_leaves)) if pulls else None
+
 
 def batch_shape(linked: Any, *arrays: Any) -> tuple[int, ...]:
     """The broadcast of the batch axes."""
     ndim = linked.ndim - 1
     return np.broadcast_shapes(*(array.shape[:ndim] for array in (linked, *arrays)))
-
-
-def result_shapes(
-    form: Form,
-    wanted: Sequence[int],
-    summed: Sequence[int] | None,
-    batch: Sequence[Any],
-    tables: Sequence[Any],
-) -> list[tuple[Any, ...]]:
-    """The shapes of the outputs of the query "backward"."""
-    if summed is None:
-        return [tables[position].shape for position in wanted]
-    batch = [1 if axis in summed else length for axis, length in enumerate(batch)]
-    roles = [ROLES[position] for position in wanted]
-    return [(*batch, form.shape.times(role), *form.shape.cells(role)) for role in roles]

@@ -5,7 +5,7 @@ follow each other in time share one step.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.shapes import sum_to
@@ -59,13 +59,8 @@ class Streaming(Native):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        transition = self.form.transition
-        assert transition is not None
-        self.table = compile_graph(transition.leaves, [transition.table])
-        self.leaves = [position - 2 for position in self.wanted if position >= 2]
-        self.pullback: Callable[..., list[Any]] | None = None
-        if self.leaves and self.summed is None:
-            self.pullback = compile_graph(*transition.pullback(self.leaves))
+        self.table, self.pullback = self.form.compiled(compile_graph)
+        self.leaves = self.form.wanted_leaves
 
     def _runs(self, batch: Sequence[int]) -> Iterator[list[_Block]]:
         """For each run of rows, its blocks in the order of time."""

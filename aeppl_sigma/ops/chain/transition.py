@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from aeppl_sigma.backend.graphs import leaves as graph_leaves
-from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.graphs import leaves, placeholder
 from aeppl_sigma.ops.fusion.contract import cotangent, log_contract
 from aeppl_sigma.ops.leaves import map_leaves
 
-import aesara
 from aesara.graph.basic import Constant
 from aesara.tensor.var import TensorVariable
 
@@ -29,31 +28,23 @@ class Transition:
     @classmethod
     def of(cls, table: TensorVariable) -> "tuple[Transition, list[TensorVariable]] | None":
         """The transition and the values of its leaves; None if `table` is no expression."""
-        leaves: dict[TensorVariable, TensorVariable] = {}
+        detached: dict[TensorVariable, TensorVariable] = {}
 
         def detach(leaf: TensorVariable) -> TensorVariable:
             # Literals stay inside, where the fusion rewrite can simplify with them.
-            if all(leaf.broadcastable) and all(
-                isinstance(x, Constant) for x in graph_leaves([leaf])
-            ):
+            if all(leaf.broadcastable) and all(isinstance(x, Constant) for x in leaves([leaf])):
                 return leaf
             shape = list(leaf.type.shape)
             for axis in (0, -3):
                 shape[axis] = 1 if shape[axis] == 1 else None
-            return leaves.setdefault(leaf, placeholder(shape, leaf.dtype))
+            return detached.setdefault(leaf, placeholder(shape, leaf.dtype))
 
         inner = map_leaves(table, detach)
-        return (
-            None if inner in leaves.values() else (cls(list(leaves.values()), inner), list(leaves))
-        )
+        inputs = list(detached.values())
+        return None if inner in inputs else (cls(inputs, inner), list(detached))
 
     def pullback(self, wanted: Sequence[int]) -> tuple[list[TensorVariable], list[TensorVariable]]:
         """The graph from the leaves and the table's cotangent to the gradients of some leaves."""
         seed = self.table.type()
-        gradients = aesara.grad(
-            None,
-            [self.leaves[position] for position in wanted],
-            known_grads={self.cells: cotangent(seed)},
-            disconnected_inputs="ignore",
-        )
+        gradients = gradient({self.cells: cotangent(seed)}, [self.leaves[i] for i in wanted])
         return [*self.leaves, seed], gradients

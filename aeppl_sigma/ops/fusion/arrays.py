@@ -3,9 +3,11 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import scalar_functions
+from aeppl_sigma.ops.arrays import Arrays
 from aeppl_sigma.ops.fusion.program import (
     IDENTITIES,
     Labels,
@@ -18,7 +20,6 @@ from aeppl_sigma.ops.fusion.program import (
 
 import aesara.scalar as aes
 import numpy as np
-import scipy.special
 
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "abs", "sign", "floor", "power")
 _ELEMENTARY = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "arctan")
@@ -59,30 +60,26 @@ def log_sum(x: Any, axes: Any, xp: Any = np, keepdims: bool = False) -> Any:
 
 
 class ArrayRunner:
-    """Runs programs on NumPy. A subclass gives another library, and its way to loop."""
+    """Runs a program. Even under XLA, which may store what is read twice, it goes in blocks."""
 
-    xp: Any = np
-    special: Any = scipy.special
-    block_cells = 1 << 16
-
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.functions = functions(self.xp, self.special)
+    def __init__(self, program: Program, arrays: Arrays) -> None:
+        self.program, self.arrays, self.xp = program, arrays, arrays.xp
+        self.functions = functions(self.xp, arrays.special)
 
     def __call__(self, *values: Any) -> list[Any]:
         program, xp = self.program, self.xp
-        layout = ProgramShapes(program, [xp.shape(value) for value in values])
+        shapes = ProgramShapes(program, [xp.shape(value) for value in values])
         inputs = {
             position: self._aligned(values[program.code[position][1]], program.code[position][2])
             for position in needed(program.code, [output.value for output in program.outputs])
-            if position in layout.inputs
+            if position in shapes.inputs
         }
         results: list[Any] = [None] * len(program.outputs)
-        for cells, indices in layout.groups().items():
-            for index, result in zip(indices, self._group(layout, cells, indices, inputs)):
+        for cells, indices in shapes.groups().items():
+            for index, result in zip(indices, self._group(shapes, cells, indices, inputs)):
                 kept = [label for label in program.outputs[index].labels if label is not None]
                 rest = [axis for axis in range(program.ndim) if axis not in kept]
-                results[index] = xp.transpose(result, kept + rest).reshape(layout.shape(index))
+                results[index] = xp.transpose(result, kept + rest).reshape(shapes.shape(index))
         return results
 
     def _aligned(self, value: Any, labels: Labels) -> Any:
@@ -93,14 +90,14 @@ class ArrayRunner:
         return value.transpose(order).reshape([lengths.get(a, 1) for a in range(self.program.ndim)])
 
     def _group(
-        self, layout: ProgramShapes, cells: Shape, indices: list[int], inputs: dict
+        self, shapes: ProgramShapes, cells: Shape, indices: list[int], inputs: dict
     ) -> list[Any]:
         outputs = [self.program.outputs[index] for index in indices]
-        shapes = [layout.results[index] for index in indices]
+        targets = [shapes.results[index] for index in indices]
         size = math.prod(cells)
         if size == 0:
             fills = [IDENTITIES[output.reduction] for output in outputs]
-            return [self.xp.full(s, fill, self.program.dtype) for s, fill in zip(shapes, fills)]
+            return [self.xp.full(s, fill, self.program.dtype) for s, fill in zip(targets, fills)]
         order = needed(self.program.code, [output.value for output in outputs])
         used = {position: inputs[position] for position in order if position in inputs}
 
@@ -108,36 +105,33 @@ class ArrayRunner:
             values = self._values(order, arrays, {output.value for output in outputs})
             return [
                 self.reduce(output.reduction, self.xp.broadcast_to(values[output.value], cells), s)
-                for output, s in zip(outputs, shapes)
+                for output, s in zip(outputs, targets)
             ]
 
-        if size <= self.block_cells:
+        if size <= self.arrays.block_cells:
             return reduced(used, cells)
         axis = cells.index(max(cells))
+        varying = {position: x for position, x in used.items() if x.shape[axis] > 1}
 
-        def block(start: Any, length: int) -> list[Any]:
-            arrays = {
-                position: self.slice(array, axis, start, length) if array.shape[axis] > 1 else array
-                for position, array in used.items()
-            }
-            return reduced(arrays, (*cells[:axis], length, *cells[axis + 1 :]))
-
-        def merge(results: list[Any], parts: list[Any], start: Any) -> list[Any]:
+        def merge(index: Any, results: list[Any], length: int) -> list[Any]:
+            start = index * step
+            block = {i: self.arrays.slice(x, axis, start, length) for i, x in varying.items()}
+            parts = reduced(used | block, (*cells[:axis], length, *cells[axis + 1 :]))
             return [
-                self.insert(result, part, axis, start)
+                self.arrays.insert(result, part, axis, start)
                 if shape[axis] > 1
                 else self.combine(output.reduction)(result, part)
-                for output, shape, result, part in zip(outputs, shapes, results, parts)
+                for output, shape, result, part in zip(outputs, targets, results, parts)
             ]
 
-        step = max(1, self.block_cells * cells[axis] // size)
+        step = max(1, self.arrays.block_cells * cells[axis] // size)
         results = [
             self.xp.full(shape, IDENTITIES[output.reduction], self.program.dtype)
-            for output, shape in zip(outputs, shapes)
+            for output, shape in zip(outputs, targets)
         ]
         whole, rest = divmod(cells[axis], step)
-        results = self.loop(whole, lambda i, r: merge(r, block(i * step, step), i * step), results)
-        return merge(results, block(whole * step, rest), whole * step) if rest else results
+        results = self.arrays.loop(whole, partial(merge, length=step), results)
+        return merge(whole, results, rest) if rest else results
 
     def _values(self, order: Sequence[int], inputs: dict[int, Any], roots: set[int]) -> dict:
         code, values = self.program.code, dict[int, Any]()
@@ -175,15 +169,3 @@ class ArrayRunner:
         """The function that joins two partial results."""
         joins = {"sum": operator.add, "max": self.xp.maximum, "logsumexp": self.xp.logaddexp}
         return joins.get(reduction, self.functions["logadd"])
-
-    def slice(self, x: Any, axis: int, start: Any, length: int) -> Any:
-        return x[(slice(None),) * axis + (slice(start, start + length),)]
-
-    def insert(self, x: Any, part: Any, axis: int, start: Any) -> Any:
-        self.slice(x, axis, start, part.shape[axis])[...] = part
-        return x
-
-    def loop(self, count: int, body: Callable[[Any, Any], Any], state: Any) -> Any:
-        for index in range(count):
-            state = body(index, state)
-        return state

@@ -182,6 +182,7 @@ class SumLike(ProgramOp):
     """``x`` summed along the axes on which ``like`` has length 1, if only at run time."""
 
     __props__ = ()
+    disconnected = (1,)
 
     def make_node(self, x: Variable, like: Variable) -> Apply:
         return Apply(self, [x, like], [TensorType(x.dtype, like.type.shape)()])
@@ -190,9 +191,6 @@ class SumLike(ProgramOp):
         ndim = node.inputs[0].ndim
         output = Output(0, "sum", tuple(range(ndim)), frame=(0, 1), like=(1,))
         return Program(tuple(_inputs(node)), (output,), ndim, node.outputs[0].dtype)
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True], [False]]
 
     def L_op(self, inputs: list, outputs: list, cotangents: list) -> list[Variable]:
         return [at.second(inputs[0], cotangents[0]), DisconnectedType()()]
@@ -205,9 +203,6 @@ class FirstPeak(KernelOp):
 
     def __init__(self, axes: tuple[int, ...]) -> None:
         self.axes = axes
-
-    def make_node(self, x: Variable) -> Apply:
-        return Apply(self, [x], [x.type()])
 
     def compute(self, xp: Any, x: Any) -> Any:
         if x.size == 0:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.fusion.lazy import Job, Piece
 from aeppl_sigma.ops.fusion.op import Fused
 from aeppl_sigma.ops.fusion.program import Labels, Output, Program
@@ -99,22 +98,7 @@ class BroadcastShape(KernelOp):
     def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, inputs, [TensorType("int64", (len(self.labels),))()])
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        places = [
-            [(i, own.index(label)) for i, own in enumerate(self.input_labels) if label in own]
-            if label is not None
-            else []
-            for label in self.labels
-        ]
-
-        def shape(*values: Any) -> np.ndarray:
-            lengths = [1] * len(places)
-            for axis, found in enumerate(places):
-                for position, own_axis in found:
-                    if lengths[axis] == 1:
-                        lengths[axis] = values[position].shape[own_axis]
-            return np.array(lengths, "int64")
-
-        return shape
-
-    jax_form = numpy_form
+    def compute(self, xp: Any, *values: Any) -> np.ndarray:
+        axes = (pair for own, x in zip(self.input_labels, values) for pair in zip(own, x.shape))
+        lengths = {label: n for label, n in axes if n != 1}
+        return np.array([1 if x is None else lengths.get(x, 1) for x in self.labels], "int64")

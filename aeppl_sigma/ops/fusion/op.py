@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
 from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
@@ -31,7 +32,7 @@ class ProgramOp(KernelOp):
 
     def numpy_form(self, node: Apply) -> NodeFunction:
         def runner(program: Program) -> NodeFunction:
-            run = ArrayRunner(program)
+            run = ArrayRunner(program, NUMPY)
             return run if len(program.outputs) > node.nout else for_node(run, node)
 
         return speculating(self.program(node), runner)
@@ -39,10 +40,8 @@ class ProgramOp(KernelOp):
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         return speculating(self.program(node), partial(_planned, kernel=kernel))
 
-    def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.fusion.jax_runner import JaxRunner
-
-        return for_node(JaxRunner(self.program(node)), node)
+    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
+        return for_node(ArrayRunner(self.program(node), arrays), node)
 
 
 def _planned(program: Program, kernel: ModuleType) -> NodeFunction:

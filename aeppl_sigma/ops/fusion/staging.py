@@ -28,11 +28,11 @@ _ALWAYS = -1
 def plan(program: Program, signature: Signature, kernel: ModuleType) -> bytes:
     """What ``kernel.run`` needs to run `program` on inputs of this signature."""
     values = Values(program, signature)
-    planner, layout = _Planner(values, kernel), values.layout
-    for cells, indices in layout.groups().items():
+    planner, shapes = _Planner(values, kernel), values.program_shapes
+    for cells, indices in shapes.groups().items():
         stores = []
         for index in indices:
-            output, shape = program.outputs[index], (*layout.results[index], 1)
+            output, shape = program.outputs[index], (*shapes.results[index], 1)
             order = [label for label in output.labels if label is not None]
             view = values.dense(FIRST_INPUT + len(signature) + index, 0, shape, order)
             if 0 in cells and 0 not in shape:
@@ -48,7 +48,7 @@ def plan(program: Program, signature: Signature, kernel: ModuleType) -> bytes:
     words += [len(planner.stages), values.scratch_bytes, int(planner.total_ns), *constants.tolist()]
     for char, shape, strides in signature:
         words += [np.dtype(char).num, len(shape), *shape, *strides]
-    for shape in map(layout.shape, range(len(program.outputs))):
+    for shape in map(shapes.shape, range(len(program.outputs))):
         words += [len(shape), *shape]
     for stage in planner.stages:
         words += stage

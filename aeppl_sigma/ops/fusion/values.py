@@ -24,7 +24,7 @@ class Values:
     """
 
     def __init__(self, program: Program, signature: Signature) -> None:
-        self.layout = ProgramShapes(program, [shape for _, shape, _ in signature])
+        self.program_shapes = ProgramShapes(program, [shape for _, shape, _ in signature])
         self.dtype, self.itemsize = _element(program.dtype)
         self.ndim = program.ndim + 1
         self.largest_input = max([math.prod(shape) for _, shape, _ in signature], default=1)
@@ -38,7 +38,7 @@ class Values:
                 self.constant(float.fromhex(arguments[0]))
             elif name == "input":
                 char, _, strides = signature[arguments[0]]
-                shape = (*self.layout.inputs[position], 1)
+                shape = (*self.program_shapes.inputs[position], 1)
                 strides = along(arguments[1], strides, self.ndim, 0)
                 strides = tuple([stride if n > 1 else 0 for n, stride in zip(shape, strides)])
                 self.read(shape, View(FIRST_INPUT + arguments[0], 0, *_element(char), strides))

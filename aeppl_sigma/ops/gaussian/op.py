@@ -12,10 +12,10 @@ from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.arrays import Arrays
 from aeppl_sigma.ops.gaussian.plan import Compression, Placed, Plan, Rows, compression
 from aeppl_sigma.ops.gaussian.reference import Goal, Staged
 from aeppl_sigma.ops.kernel_op import KernelOp
-from aeppl_sigma.ops.linalg import NUMPY, Arrays
 
 import aesara.tensor as at
 import numpy as np
@@ -80,9 +80,9 @@ class System:
             self._plans[probes] = plan, placed
         return self._plans[probes]
 
-    def _compressed(self, solve: Solve, arrays: Arrays, fixed: Any) -> Any:
+    def _compressed(self, solve: Solve, xp: Any, fixed: Any) -> Any:
         """The fixed values of the planned rows. Particles and samplers ask again and again."""
-        short, latest, xp = self._compression, self._latest, arrays.xp
+        short, latest = self._compression, self._latest
         if short is None:
             return fixed
         if xp is np and latest is not None and np.array_equal(latest[0], fixed):
@@ -99,7 +99,7 @@ class System:
     def solve(
         self,
         solve: Solve,
-        arrays: Arrays,
+        xp: Any,
         goal: Goal,
         fixed: Any,
         varying: Any,
@@ -113,18 +113,15 @@ class System:
             plan = self._uncompressed if self._compression else self.plan()[0]
             events = self.varying_events if events is None else self.fixed_events
             return solve(plan, goal, events, fixed, plan.rows, fixed, varying, given)
-        fixed, (plan, placed) = self._compressed(solve, arrays, fixed), self.plan(probes)
+        fixed, (plan, placed) = self._compressed(solve, xp, fixed), self.plan(probes)
         probe_fixed = fixed if probes is None else probe_fixed
         given = varying[:, :1] if given is None else given
         return solve(plan, goal, events, fixed, placed, probe_fixed, varying, given)
 
 
-def _native_solve(kernel: ModuleType, plan: Plan, *arguments: Any) -> np.ndarray:
-    return kernel.solve(plan.cost, plan.fronts, plan.rows, *arguments)
-
-
-def _reference_solver(arrays: Arrays, cells: int) -> Solve:
-    """The kernel in whole-array operations, on so many systems at once as fit into `cells`."""
+def _reference_solver(arrays: Arrays) -> Solve:
+    """The kernel in whole-array operations, on so many systems at once as fit into a chunk."""
+    cells = _CHUNK_CELLS if arrays.xp is np else _JAX_CHUNK_CELLS
     staged = cache(partial(Staged, arrays=arrays))
 
     def solve(plan: Plan, goal: Goal, events: Any, fixed: Any, probes: Placed, *values: Any) -> Any:
@@ -150,24 +147,21 @@ class GaussianOp(KernelOp):
     def __str__(self) -> str:
         return f"{type(self).__name__}{{{self.system.rows.n} unknowns}}"
 
-    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
-        """The result, for any form of the kernel and its `arrays`."""
+    def result(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        """The result, for any form of the kernel and its array library `xp`."""
         raise NotImplementedError
 
-    def _form(self, node: Apply, solve: Solve, arrays: Arrays = NUMPY) -> NodeFunction:
+    def _form(self, node: Apply, solve: Solve, xp: Any = np) -> NodeFunction:
         dtype = node.outputs[0].dtype
-        return lambda *values: arrays.xp.asarray(self.result(solve, arrays, *values), dtype)
+        return lambda *values: xp.asarray(self.result(solve, xp, *values), dtype)
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return self._form(node, _reference_solver(NUMPY, _CHUNK_CELLS))
+    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
+        return self._form(node, _reference_solver(arrays), arrays.xp)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        return self._form(node, partial(_native_solve, kernel))
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.linalg_jax import JAX
-
-        return self._form(node, _reference_solver(JAX, _JAX_CHUNK_CELLS), JAX)
+        return self._form(
+            node, lambda plan, *x: kernel.solve(plan.cost, plan.fronts, plan.rows, *x)
+        )
 
     def _apply(self, inputs: Sequence[Any], shape: Sequence[int | None]) -> Apply:
         return Apply(self, list(inputs), [placeholder(shape, float_dtype())])
@@ -186,9 +180,9 @@ class LogIntegral(GaussianOp):
     def make_node(self, fixed: Any, varying: Any) -> Apply:
         return self._apply([fixed, varying], varying.type.shape[:-1])
 
-    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, xp: Any, *values: Any) -> Any:
         fixed, varying = values
-        result = self.system.solve(solve, arrays, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
+        result = self.system.solve(solve, xp, Goal.LOG_INTEGRAL, fixed, _matrix(varying))
         return result.reshape(varying.shape[:-1]) + self.system.rows.n * np.log(2 * np.pi) / 2
 
     def gradients(self) -> list["LogIntegralGradient"]:
@@ -197,7 +191,7 @@ class LogIntegral(GaussianOp):
         return [LogIntegralGradient(self.system, goal) for goal in goals]
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.linalg_jax import with_gradient
+        from aeppl_sigma.ops.arrays_jax import with_gradient
 
         forms = [op.jax_form(node) for op in self.gradients()]
         return with_gradient(super().jax_form(node), lambda *values: [f(*values) for f in forms])
@@ -219,10 +213,10 @@ class LogIntegralGradient(GaussianOp):
         like = fixed if self.goal == Goal.FIXED_GRADIENT else varying
         return self._apply([fixed, varying, weights], like.type.shape)
 
-    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, xp: Any, *values: Any) -> Any:
         fixed, varying, weights = values
-        weights = arrays.xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
-        result = self.system.solve(solve, arrays, self.goal, fixed, _matrix(varying), weights)
+        weights = xp.broadcast_to(weights, varying.shape[:-1]).reshape(-1, 1)
+        result = self.system.solve(solve, xp, self.goal, fixed, _matrix(varying), weights)
         return result.sum(0) if self.goal == Goal.FIXED_GRADIENT else result.reshape(varying.shape)
 
 
@@ -243,10 +237,10 @@ class RowMoments(GaussianOp):
         shape = (*varying.type.shape[:-1], 2, len(self.probes))
         return self._apply([fixed, varying, probe_fixed], shape)
 
-    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
+    def result(self, solve: Solve, xp: Any, *values: Any) -> Any:
         fixed, varying, own = values
         result = self.system.solve(
-            solve, arrays, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
+            solve, xp, Goal.MOMENTS, fixed, _matrix(varying), None, self.probes, own
         )
         return result.reshape(*varying.shape[:-1], 2, len(self.probes))
 
@@ -262,5 +256,5 @@ class Draws(GaussianOp):
     def make_node(self, fixed: Any, varying: Any, noise: Any) -> Apply:
         return self._apply([fixed, varying, noise], noise.type.shape)
 
-    def result(self, solve: Solve, arrays: Arrays, *values: Any) -> Any:
-        return self.system.solve(solve, arrays, Goal.DRAWS, *values)
+    def result(self, solve: Solve, xp: Any, *values: Any) -> Any:
+        return self.system.solve(solve, xp, Goal.DRAWS, *values)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
+from aeppl_sigma.ops.arrays import Arrays
 from aeppl_sigma.ops.gaussian.plan import Placed, Plan, offsets
-from aeppl_sigma.ops.linalg import Arrays, reflected, triangularize, variance_of
+from aeppl_sigma.ops.linalg import reflected, triangularize, variance_of
 
 import numpy as np
 

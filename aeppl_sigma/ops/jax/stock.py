@@ -13,8 +13,7 @@ from aeppl_sigma.backend.numpy_ops import (
     numpy_function,
     scalar_functions,
 )
-from aeppl_sigma.backend.shapes import shuffled
-from aeppl_sigma.ops.fusion.jax_runner import erfcx
+from aeppl_sigma.ops.arrays_jax import erfcx
 
 import aesara.scalar as aes
 import jax.numpy as jnp
@@ -173,13 +172,8 @@ def _softmax_grad(op: SoftmaxGrad, cotangent: Any, p: Any) -> Any:
 # ---- Shapes
 
 
-for _op in (Reshape, SpecifyShape):
+for _op in (DimShuffle, Reshape, SpecifyShape):
     jax_form.register(_op, numpy_function)  # which calls only methods that JAX's arrays have
-
-
-@_simple(DimShuffle)
-def _dimshuffle(op: DimShuffle, x: Any) -> Any:
-    return shuffled(jnp.asarray(x), op.new_order)
 
 
 @_simple(ViewOp, Unbroadcast, basic.ScalarFromTensor, basic.TensorFromScalar)

@@ -11,11 +11,11 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, cast_for_node
 from aeppl_sigma.backend.shapes import broadcast_shapes, sum_to
+from aeppl_sigma.ops.arrays import Arrays
 from aeppl_sigma.ops.kalman.reference import Goal, StateSpace, run_reference
 from aeppl_sigma.ops.kernel_op import KernelOp
-from aeppl_sigma.ops.linalg import NUMPY
 
 import aesara.tensor as at
 import numpy as np
@@ -50,32 +50,15 @@ class KalmanOp(KernelOp):
         """The outputs, through any form of the kernel."""
         return run(self.goal, *values)
 
-    def form(self, run: Run, node: Apply) -> NodeFunction:
-        """The function from the inputs' values to the outputs'."""
-        dtype = node.outputs[0].dtype
-
-        def function(*values: Any) -> Any:
-            results = [
-                x if x.dtype == dtype else x.astype(dtype) for x in self.results(run, *values)
-            ]
-            return results if len(results) > 1 else results[0]
-
-        return function
-
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        return self.form(partial(run_reference, NUMPY), node)
+    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
+        return cast_for_node(partial(self.results, partial(run_reference, arrays)), node)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         def run(goal: Goal, *values: Any) -> Any:
             _check_shapes(goal, tuple(x.shape for x in values))
             return kernel.run(goal, *values)
 
-        return self.form(run, node)
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.linalg_jax import JAX
-
-        return self.form(partial(run_reference, JAX), node)
+        return cast_for_node(partial(self.results, run), node)
 
 
 @lru_cache(maxsize=256)
@@ -99,6 +82,7 @@ class KalmanLikelihood(KalmanOp):
     """The log density of the data: ``-inf`` if a covariance is invalid or leaves them none."""
 
     core_ndims, goal = _CORE_NDIMS, Goal.LIKELIHOOD
+    disconnected = (_MODEL,)
 
     def shapes(self, inputs: Sequence[tuple]) -> list[tuple]:
         return [()]
@@ -107,13 +91,10 @@ class KalmanLikelihood(KalmanOp):
         return run(self.goal, *values, values[0][..., 0])
 
     def jax_form(self, node: Apply) -> NodeFunction:
-        from aeppl_sigma.ops.linalg_jax import with_gradient
+        from aeppl_sigma.ops.arrays_jax import with_gradient
 
         gradient = KalmanGradient().jax_form(node)
         return with_gradient(super().jax_form(node), lambda *values: [*gradient(*values), None])
-
-    def connection_pattern(self, node: Apply) -> list[list[bool]]:
-        return [[True]] * _MODEL + [[False]]
 
     def L_op(self, inputs: Any, outputs: Any, gradients: Any) -> list[Any]:
         weights = at.cast(gradients[0], float_dtype())

@@ -10,7 +10,8 @@ neither singular noise nor a vague start is a special case.
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from aeppl_sigma.ops.linalg import Arrays, transposed, triangularize, variance_of
+from aeppl_sigma.ops.arrays import Arrays
+from aeppl_sigma.ops.linalg import transposed, triangularize, variance_of
 
 import numpy as np
 

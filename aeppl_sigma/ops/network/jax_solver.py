@@ -1,13 +1,13 @@
 """The JAX solver of a network. It is written for one row, and mapped over the rows."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.ops.network.jax_waves import WAVE, Arena, Store
 from aeppl_sigma.ops.network.reference import choose
-from aeppl_sigma.ops.network.structure import Product, Structure, count_rows
+from aeppl_sigma.ops.network.structure import Product, Structure, Wanted, count_rows
 
 import jax
 import jax.numpy as jnp
@@ -188,24 +188,17 @@ class JaxSolver:
 
         return run.each_row(one_row)
 
-    def gradient(
-        self,
-        tables: Sequence[Any],
-        evidence: Any,
-        weights: Any,
-        shapes: dict[int, tuple[int, int]],
-        linear: Collection[int],
-    ) -> list[Any]:
-        structure = self.structure
-        # A shared table has to give each factor's belief if that is asked for.
+    def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
+        structure, linear = self.structure, [g for g, own in wanted.items() if own[2]]
+        # A common table has to give each factor's belief if that is asked for.
         tables = [
-            jnp.broadcast_to(x, (len(x), shapes[g][1], *x.shape[2:])) if g in shapes else x
+            jnp.broadcast_to(x, (len(x), wanted[g][1], *x.shape[2:])) if g in wanted else x
             for g, x in enumerate(tables)
         ]
         run = _Run(structure, tables, evidence, backward=True)
         groups = np.array([group for group, _, _ in structure.factors], np.int64)
-        products = list(structure.backward(set(np.flatnonzero(np.isin(groups, list(shapes))))))
-        plain, starts = np.isin(groups, list(linear))[run.leaves.owners], run.leaves.starts
+        products = list(structure.backward(set(np.flatnonzero(np.isin(groups, list(wanted))))))
+        plain, starts = np.isin(groups, linear)[run.leaves.owners], run.leaves.starts
 
         def one_row(row: Any) -> list[Any]:
             flat = run.both_ways(row, products)[1]
@@ -213,11 +206,11 @@ class JaxSolver:
             cells = jnp.exp(derivatives + jnp.where(plain, 0, flat[: len(plain)]))
             cells *= jnp.asarray(weights)[row % len(weights)]
             joined = jnp.zeros(starts[-1], flat.dtype).at[run.leaves.sources(row)].add(cells)
-            return [joined[starts[g] : starts[g + 1]] for g in shapes]
+            return [joined[starts[g] : starts[g + 1]] for g in wanted]
 
         return [
-            (x if len(x) == lead[0] else x.sum(0)).reshape(lead + tables[g].shape[2:])
-            for x, (g, lead) in zip(run.each_row(one_row), shapes.items())
+            (x if len(x) == rows else x.sum(0)).reshape(rows, count, *tables[g].shape[2:])
+            for x, (g, (rows, count, _)) in zip(run.each_row(one_row), wanted.items())
         ]
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:

@@ -1,11 +1,11 @@
 """The native solver: it hands the schedule to ``c/network.cpp`` as arrays."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-from aeppl_sigma.ops.network.structure import Structure, count_rows
+from aeppl_sigma.ops.network.structure import Structure, Wanted, count_rows
 
 import numpy as np
 
@@ -64,19 +64,12 @@ class NativeSolver:
     def marginals(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:
         return self.kernel.marginals(*self._query(tables, evidence))
 
-    def gradient(
-        self,
-        tables: Sequence[Any],
-        evidence: Any,
-        weights: Any,
-        shapes: dict[int, tuple[int, int]],
-        linear: Collection[int],
-    ) -> list[np.ndarray]:
-        requests = [(group, *lead, group in linear) for group, lead in shapes.items()]
+    def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
+        requests = [(group, *own) for group, own in wanted.items()]
         results = self.kernel.gradient(*self._query(tables, evidence), weights, requests)
         return [
-            (x if len(x) == lead[0] else x.sum(0)).reshape(lead + tables[group].shape[2:])
-            for x, (group, lead) in zip(results, shapes.items())
+            (x if len(x) == rows else x.sum(0)).reshape(rows, count, *tables[group].shape[2:])
+            for x, (group, rows, count, _) in zip(results, requests)
         ]
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -1,12 +1,12 @@
 """The Op that runs a whole schedule, and the symbolic queries that build it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant, float_dtype, placeholder
 from aeppl_sigma.backend.native import load_kernel
-from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.backend.numpy_ops import NodeFunction, cast_for_node
 from aeppl_sigma.backend.shapes import broadcast_shapes, sum_to
 from aeppl_sigma.ops.fusion.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -54,17 +54,6 @@ class Network(Structure):
     >>> np.exp(value_of(network.log_partition([np.log([[[[1, 2], [3, 4]]]])]))).round()
     array([54.])
     """
-
-    def __init__(
-        self,
-        sizes: Sequence[int],
-        groups: Sequence[np.ndarray],
-        memory: float,
-        columns: Sequence[int] = (),
-        optional: Collection[int] = (),
-        rows: int = 1,
-    ) -> None:
-        super().__init__(sizes, groups, memory, columns, optional, rows)
 
     def solver(self) -> Solver:
         """The fastest way to run the queries on arrays, with no graph."""
@@ -180,31 +169,27 @@ class NetworkOp(KernelOp):
 
     def _form(self, node: Apply, solver: Solver, xp: Any) -> NodeFunction:
         shapes = [self.structure.table_shape(g) for g in range(len(self.structure.groups))]
-        dtypes = [output.dtype for output in node.outputs]
 
         def form(evidence: Any, *inputs: Any) -> Any:
             given, own = inputs[: len(shapes)], inputs[len(shapes) :]
             tables = [xp.log(x) if g in self.linear else x for g, x in enumerate(given)]
             tables = [_filled(x, shape, xp) for x, shape in zip(tables, shapes)]
             if self.query in ("beliefs", "gradient"):
-                results = self._derivatives(solver, given, tables, evidence, own, xp)
-            else:
-                results = getattr(solver, self.query)(tables, evidence, *own)
-                results = results if len(dtypes) > 1 else [results]
-            results = [x.astype(dtype, copy=False) for x, dtype in zip(results, dtypes)]
-            return results if len(results) > 1 else results[0]
+                return self._derivatives(solver, given, tables, evidence, own, xp)
+            results = getattr(solver, self.query)(tables, evidence, *own)
+            return results if node.nout > 1 else [results]
 
-        return form
+        return cast_for_node(form, node)
 
     def _derivatives(
         self, solver: Solver, given: Sequence, tables: Sequence, evidence: Any, own: Any, xp: Any
     ) -> list[Any]:
         if self.query == "beliefs":
             rows = count_rows(tables, evidence)
-            shapes = {g: (rows, len(self.structure.groups[g])) for g in self.wanted}
-            return solver.gradient(tables, evidence, xp.ones(1), shapes, ())
-        shapes = {g: tables[g].shape[:2] for g in self.wanted}
-        results = solver.gradient(tables, evidence, own[0], shapes, self.linear)
+            wanted = {g: (rows, len(self.structure.groups[g]), False) for g in self.wanted}
+            return solver.gradient(tables, evidence, xp.ones(1), wanted)
+        wanted = {g: (*tables[g].shape[:2], g in self.linear) for g in self.wanted}
+        results = solver.gradient(tables, evidence, own[0], wanted)
         if self.linear and (xp is not np or tables[0].dtype != np.float64):
             cap = largest_gradient(tables[0].dtype)  # the host's solvers apply that of float64
             results = [x.clip(-cap, cap) for x in results]

@@ -5,17 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from aeppl_sigma.ops.fusion.arrays import log_sum
-from aeppl_sigma.ops.network.structure import Product, Structure, count_rows
+from aeppl_sigma.ops.network.structure import Product, Structure, Wanted, count_rows
 from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
 
 _SLAB = 1 << 22
 """The most cells of a clique that exist at once."""
-
-
-def _log_max(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
-    return x.max(axes)
 
 
 def aligned(x: Any, scope: Sequence[int], variables: Sequence[int]) -> Any:
@@ -175,29 +171,22 @@ class NumpySolver:
                 probs[rows, start:stop] = run.marginal(v)
         return totals, probs
 
-    def gradient(
-        self,
-        tables: Sequence[Any],
-        evidence: Any,
-        weights: Any,
-        shapes: dict[int, tuple[int, int]],
-        linear: Collection[int],
-    ) -> list[np.ndarray]:
-        results = {g: np.zeros(lead + tables[g].shape[2:]) for g, lead in shapes.items()}
+    def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
+        results = {g: np.zeros(own[:2] + tables[g].shape[2:]) for g, own in wanted.items()}
         cap = largest_gradient("float64")
-        leaves = {t: g for t, (g, _, _) in enumerate(self.structure.factors) if g in shapes}
+        leaves = {t: g for t, (g, _, _) in enumerate(self.structure.factors) if g in wanted}
         for rows, run in self._passes(tables, evidence):
             run.backward(leaves)
             for leaf, group in leaves.items():
                 view, (row, *index) = run.cells_of(_part(results[group], rows), leaf)
-                values = (run.derivative(leaf, group in linear).T * _part(weights, rows)).T
+                values = (run.derivative(leaf, wanted[group][2]).T * _part(weights, rows)).T
                 np.add.at(view, (np.broadcast_to(row, run.rows), *index), values.clip(-cap, cap))
         return list(results.values())
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[np.ndarray, np.ndarray]:
         totals = np.empty(count_rows(tables, evidence))
         states = np.empty((len(totals), len(self.structure.sizes)), np.int64)
-        for rows, run in self._passes(tables, evidence, _log_max):
+        for rows, run in self._passes(tables, evidence, np.max):
             totals[rows], states[rows] = run.total, run.trace(np.arange(run.rows), None)
         return totals, states
 

@@ -8,6 +8,10 @@ from aeppl_sigma.ops.planner import plan
 
 import numpy as np
 
+Wanted = dict[int, tuple[int, int, bool]]
+"""For some groups: the rows and the count of the derivative, which is summed along those that are
+1, and whether it is to be in the exponentials of the log values."""
+
 
 class Product(NamedTuple):
     """``out = sum(a * b)``, over the variables that `out` lacks. All three are tensor numbers."""
@@ -41,9 +45,9 @@ class Structure:
         sizes: Sequence[int],
         groups: Sequence[np.ndarray],
         memory: float,
-        columns: Sequence[int],
-        optional: Collection[int],
-        rows: int,
+        columns: Sequence[int] = (),
+        optional: Collection[int] = (),
+        rows: int = 1,
     ) -> None:
         self.sizes: list[int] = np.asarray(sizes, np.int64).tolist()
         self.groups = [np.asarray(group, np.int64) for group in groups]
@@ -109,19 +113,8 @@ class Solver(Protocol):
     def marginals(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:
         """log Z, and the probabilities of all states of all variables ``(rows, offsets[-1])``."""
 
-    def gradient(
-        self,
-        tables: Sequence[Any],
-        evidence: Any,
-        weights: Any,
-        shapes: dict[int, tuple[int, int]],
-        linear: Collection[int],
-    ) -> list[Any]:
-        """The derivatives of ``weights @ log Z`` in the log values of the groups in `shapes`.
-
-        Each has the rows and count given there, and is summed along those that are 1. For the
-        groups in `linear`, it is the derivative in the exponentials of the log values.
-        """
+    def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
+        """The derivatives of ``weights @ log Z`` in the log values of the `wanted` groups."""
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:
         """The log weight ``(rows,)`` and states ``(rows, variables)`` of the best joint state."""

@@ -13,8 +13,8 @@ from aeppl_sigma.model.closed_forms.kalman.timeline import (
     STATIC,
     Alignment,
     Block,
-    Layout,
     NotAChain,
+    StateSlots,
     Timeline,
 )
 from aeppl_sigma.model.closed_forms.tracing import Tracer
@@ -63,7 +63,7 @@ class ChainForm:
             timed = self._timed(_masked(equation), timeline.align(equation.mean))
             self.data.append(replace(timed, nodes=taken + timed.nodes))
             taken += len(self.data[-1].nodes)
-        self.layout = Layout(timeline, self.moves, self.starts, self.data)
+        self.state = StateSlots(timeline, self.moves, self.starts, self.data)
 
     def _timed(self, equation: Equation, along: Alignment, nodes: Any = None) -> Timed:
         shape = equation.value.shape
@@ -83,8 +83,8 @@ class ChainForm:
 
     def positions(self, columns: np.ndarray) -> np.ndarray:
         """The flat position of each column among the states of all sequences and steps."""
-        sequences, slots = np.divmod(self.layout.homes[columns], self.layout.d)
-        return (sequences * self.steps + self.timeline.times[columns] + 1) * self.layout.d + slots
+        sequences, slots = np.divmod(self.state.homes[columns], self.state.d)
+        return (sequences * self.steps + self.timeline.times[columns] + 1) * self.state.d + slots
 
 
 def chain_form(tracer: Tracer, equations: Sequence[Equation]) -> ChainForm | None:

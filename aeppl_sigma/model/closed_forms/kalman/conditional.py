@@ -34,7 +34,7 @@ def kalman_conditional(tracer: Tracer, equations: Sequence[Equation]) -> "Kalman
     if (form := chain_form(tracer, equations)) is None:
         return None
     limit = _MAX_STEP if any(e.site.time_axis == 0 for e in equations) else _MAX_WINDOW
-    is_small = max(form.layout.d, form.layout.k) <= limit
+    is_small = max(form.state.d, form.state.k) <= limit
     if is_small or any(e.is_singular and not e.is_constraint for e in equations):
         with suppress(NotAChain):
             return KalmanConditional(tracer, equations, form)
@@ -97,7 +97,7 @@ class KalmanConditional(GaussianConditional):
         if len(self._form.gaps) and np.isin(x.columns(), self._form.gaps).any():
             raise NotAChain
         if smoothed not in self._states:
-            identity = as_float(np.eye(self._form.layout.d)[None, None])
+            identity = as_float(np.eye(self._form.state.d)[None, None])
             self._states[smoothed] = KalmanMoments(smoothed)(*self._inputs, identity)
         means, variances = self._states[smoothed]
         return x.moments_from(means, variances, self._form.positions)
@@ -106,7 +106,7 @@ class KalmanConditional(GaussianConditional):
         if len(self._form.gaps):
             return super()._draw_columns(given, n, rng)
         form = self._form
-        noise = rng.standard_normal((n, form.layout.count, form.steps, form.layout.d))
+        noise = rng.standard_normal((n, form.state.count, form.steps, form.state.d))
         (states,) = self._draws(*given(self._inputs), noise)
         return states.reshape(n, math.prod(noise.shape[1:]))[
             :, form.positions(np.arange(self.tracer.n))

@@ -118,13 +118,13 @@ def kalman_inputs(form: ChainForm) -> list[Tensor]:
 
 
 def _start(form: ChainForm) -> _Update:
-    layout, timeline = form.layout, form.timeline
-    update = _Update(layout.count, 1, layout.d)
-    held = np.flatnonzero(layout.origins != ABSENT)
-    copies = held[layout.homes[layout.origins[held]] != held]
-    update.same_time.add_ones(copies, layout.homes[layout.origins[copies]])
+    state, timeline = form.state, form.timeline
+    update = _Update(state.count, 1, state.d)
+    held = np.flatnonzero(state.origins != ABSENT)
+    copies = held[state.homes[state.origins[held]] != held]
+    update.same_time.add_ones(copies, state.homes[state.origins[copies]])
     homes = np.full(timeline.n_series + 1, ABSENT)
-    homes[timeline.series[timeline.static]] = layout.homes[timeline.static]
+    homes[timeline.series[timeline.static]] = state.homes[timeline.static]
     for timed in form.starts:
         rows = homes[timed.nodes]
         update.add(timed, rows)
@@ -134,8 +134,8 @@ def _start(form: ChainForm) -> _Update:
 
 
 def _move(form: ChainForm) -> _Update:
-    layout, slots = form.layout, form.layout.slots
-    update = _Update(layout.count, form.steps - 1, layout.d)
+    state, slots = form.state, form.state.slots
+    update = _Update(state.count, form.steps - 1, state.d)
     # Static latents stay where they are, and the older states of a window move along.
     static, older = slots[form.timeline.n_moving :, 0], slots[:, 1:] != ABSENT
     update.earlier.add_ones(static, static)
@@ -144,26 +144,26 @@ def _move(form: ChainForm) -> _Update:
         rows = slots[timed.nodes, 0]
         update.add(timed, rows)
         for reading in timed.readings:
-            now = np.where(reading.lags == 0, layout.slots_of(reading), ABSENT)
+            now = np.where(reading.lags == 0, state.slots_of(reading), ABSENT)
             update.same_time.add(reading.weights, rows[:, None], now)
-            update.earlier.add(reading.weights, rows[:, None], layout.slots_of(reading, back=1))
+            update.earlier.add(reading.weights, rows[:, None], state.slots_of(reading, back=1))
     return update
 
 
 def _data(form: ChainForm) -> list[Tensor]:
-    layout, steps = form.layout, form.steps
-    count, k = layout.count, layout.k
-    design, data, noise = (_Stack(count, steps, k, width) for width in (layout.d, 1, k))
+    state, steps = form.state, form.steps
+    count, k = state.count, state.k
+    design, data, noise = (_Stack(count, steps, k, width) for width in (state.d, 1, k))
     mask = np.zeros((steps, count * k), bool)
     for timed in form.data:
         equation, first = timed.equation, timed.first + 1
-        rows, length = layout.rows[timed.nodes - form.timeline.n_series], len(equation.mask)
+        rows, length = state.rows[timed.nodes - form.timeline.n_series], len(equation.mask)
         mask[first : first + length, rows] = equation.mask.reshape(length, -1)
         known = equation.value - Affine.known(equation.mean.offset)
         data.add_vector(known.offset, timed, rows, first)
         noise.add_noise(timed, rows, first)
         for reading in timed.readings:
-            design.add(reading.weights, rows[:, None], layout.slots_of(reading), first)
+            design.add(reading.weights, rows[:, None], state.slots_of(reading), first)
     mask = compact(mask.reshape(steps, count, k).swapaxes(0, 1))
     return [
         design.tensor(),
@@ -175,18 +175,18 @@ def _data(form: ChainForm) -> list[Tensor]:
 
 def probes_for(form: ChainForm, x: Affine) -> tuple[Tensor, np.ndarray]:
     """Probes that give `x`, and the flat position of each of its elements in the Ops' results."""
-    layout, along = form.layout, form.timeline.align(x)
+    state, along = form.state, form.timeline.align(x)
     origins, positions = along.array(tn.numbers(x.shape), ABSENT), np.empty(x.shape, np.int64)
     x, first = along.affine(x), along.first
     readings = form.timeline.readings(x, first)
-    slots = [layout.slots_of(reading) for reading in readings]
+    slots = [state.slots_of(reading) for reading in readings]
     every = np.concatenate(slots, 1)
-    sequences = np.maximum(every.max(1), 0) // layout.d
-    mixed = (every != ABSENT) & (every // layout.d != sequences[:, None])
-    if mixed.any() or not all(map(layout.holds, readings)):
+    sequences = np.maximum(every.max(1), 0) // state.d
+    mixed = (every != ABSENT) & (every // state.d != sequences[:, None])
+    if mixed.any() or not all(map(state.holds, readings)):
         raise NotAChain
     rows, height = places(sequences)
-    probes = _Stack(layout.count, form.steps, height, layout.d)
+    probes = _Stack(state.count, form.steps, height, state.d)
     for reading, own in zip(readings, slots):
         probes.add(reading.weights, rows[:, None], own, first + 1)
     steps = first + 1 + np.arange(x.shape[0])[:, None]

@@ -152,7 +152,7 @@ class Block:
     event_size: int
 
 
-class Layout:
+class StateSlots:
     """Where each series lies in the states of independent sequences, and each datum in their data.
 
     A slot is a flat position in (sequences, `d`), and a row one in (sequences, `k`).

@@ -1,18 +1,44 @@
-"""What the Gaussian and Kalman Ops need in their JAX forms."""
+"""What the JAX forms of our Ops have in common."""
 
+import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from aeppl_sigma.ops.linalg import Arrays
+from aeppl_sigma.ops.arrays import Arrays
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
+
+
+def erfcx(x: Any) -> Any:
+    """exp(x²) erfc(x), which JAX lacks: by its asymptotic series where erfc is about to vanish."""
+    far = x > (9 if x.dtype == "float32" else 25)
+    near, z = jnp.where(far, 0.0, x), jnp.where(far, x, 25.0)
+    series = 1.0
+    for k in range(8, 0, -1):
+        series = 1 - series * (k - 0.5) / z**2
+    direct = jnp.exp(near**2) * jax.scipy.special.erfc(near)
+    return jnp.where(far, series / (z * math.sqrt(math.pi)), direct)
 
 
 class JaxArrays(Arrays):
     """The operations of `Arrays`, as JAX has them."""
 
     xp = jnp
+    special = SimpleNamespace(**vars(jax.scipy.special) | {"erfcx": erfcx})
+
+    @property
+    def block_cells(self) -> int:  # type: ignore[override]
+        """Enough to fill an accelerator, or few enough for a processor's cache."""
+        return 1 << 18 if jax.default_backend() == "cpu" else 1 << 22
+
+    def slice(self, x: Any, axis: int, start: Any, length: int) -> Any:
+        return jax.lax.dynamic_slice_in_dim(x, start, length, axis)
+
+    def insert(self, target: Any, part: Any, axis: int, start: Any) -> Any:
+        return jax.lax.dynamic_update_slice_in_dim(target, part.astype(target.dtype), start, axis)
 
     def put(self, target: Any, index: Any, values: Any) -> Any:
         return target.at[index].set(values)
@@ -21,7 +47,8 @@ class JaxArrays(Arrays):
         return jax.ops.segment_sum(values, index, size)
 
     def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
-        return jax.lax.fori_loop(0, count, step, state) if count else state
+        # Should JAX differentiate the loop, it must recompute each step and not keep them all.
+        return jax.lax.fori_loop(0, count, jax.checkpoint(step), state) if count else state
 
     def map_columns(self, function: Callable, a: Any, b: Any, chunk: int, summed: bool) -> Any:
         if a.shape[1] == 1:
