@@ -41,6 +41,14 @@ def test_segment_sum_and_take_are_a_matrix_and_its_transpose(seed, compiler):
     np.testing.assert_allclose(np.moveaxis(gradient, axis, -1), expected @ matrix.T, atol=tolerance)
 
 
+@pytest.mark.parametrize("rows", [1, 4, 7, 300])
+def test_segment_sums_along_the_last_axis(rows):
+    rng, x = np.random.default_rng(rows), at.dmatrix()
+    segments, value = rng.integers(-5, 5, size=30), rng.normal(size=(rows, 30))
+    (found,) = compile_graph([x], [segment_sum(x, segments, 5, 1)])(value)
+    np.testing.assert_allclose(found, value @ np.eye(5)[segments], atol=1e-13)
+
+
 def test_segments_may_be_empty_and_one_value_may_stand_for_all():
     x = placeholder([1])
     total = segment_sum(x, [0, 2, 2], 4, 0)

@@ -13,6 +13,16 @@ template <class T> SIGMA_INLINE VecD load_as_doubles(const T* values) {
   return __builtin_convertvector(v, VecD);
 }
 
+// Adds `rows` rows of n entries at once, so that additions to one sum need not wait in line.
+template <int rows, class T>
+void add_entries(const T* x, const int64_t* segment, int64_t n, double* sums, int64_t count) {
+  for (int64_t i = 0; i < n; i++) {
+    double* to = sums + (segment[i] < 0 ? segment[i] + count : segment[i]);
+#pragma GCC unroll 4
+    for (int row = 0; row < rows; row++) to[row * count] += x[row * n + i];
+  }
+}
+
 // x is (outer, entries, inner) and the result (outer, count, inner). Entries are added in order,
 // so the result is in doubles: a long sum of floats would stop growing.
 template <class T> PyObject* segment_sum_as(Arguments args) {
@@ -27,11 +37,17 @@ template <class T> PyObject* segment_sum_as(Arguments args) {
     throw PythonError{};
   }
   Array total = zeros<double>({outer, count, inner});
-  int64_t tasks = outer < 64 ? outer : 64, step = x.stride(1);
+  int64_t step = x.stride(1), tasks = outer < 256 ? (outer + 3) / 4 : 64;
+  if (inner > 1) tasks = outer < 64 ? outer : 64;
   auto add = [&](int64_t task, int) {
-    for (int64_t o = outer * task / tasks; o < outer * (task + 1) / tasks; o++) {
+    for (int64_t o = outer * task / tasks, end = outer * (task + 1) / tasks; o < end; o++) {
       const T* from = x.data<T>() + o * x.shape(1) * inner;
       double* sums = total.data<double>() + o * count * inner;
+      if (inner == 1 && step) {
+        if (o + 4 > end) add_entries<1>(from, segment, n, sums, count);
+        else add_entries<4>(from, segment, n, sums, count), o += 3;
+        continue;
+      }
       for (int64_t i = 0; i < n; i++, from += step) {
         double* to = sums + (segment[i] < 0 ? segment[i] + count : segment[i]) * inner;
         int64_t k = 0;
