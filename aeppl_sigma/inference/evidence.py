@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.building import building
-from aeppl_sigma.backend.graphs import constant
+from aeppl_sigma.backend.graphs import as_float, constant
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.auto import as_method
 from aeppl_sigma.inference.method import Method, fixed_seed
@@ -13,10 +13,12 @@ from aeppl_sigma.inference.problem.front_ends import tables_of, total_of, unwrap
 from aeppl_sigma.inference.problem.query import Query
 from aeppl_sigma.inference.symbolic.integral import Integral
 from aeppl_sigma.inference.symbolic.observed import symbolic_observed
-from aeppl_sigma.inference.symbolic.op import Evidence, Integrand
+from aeppl_sigma.inference.symbolic.op import Evidence, Integrand, survives_rounding
 from aeppl_sigma.model.reader import as_data
 from aeppl_sigma.ops.zeros import one_sided
 
+import aesara.tensor as at
+import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
@@ -88,14 +90,16 @@ def evidence_graph(
 ) -> list[TensorVariable]:
     """The log evidence of a problem at any inputs, and its gradients in some of its inputs.
 
-    Nothing raises: invalid parameters give ``-inf``, and a lattice that fails gives NaN. Those that
-    are invalid for only some values of the latents are looked for if the model is `suspect`.
+    Nothing raises: invalid parameters give ``-inf``, and NaN is for a lattice that fails or a value
+    that rounding decides. Parameters that are invalid for only some values of the latents are
+    looked for if the model is `suspect`.
     """
     method, seed, inputs = as_method(method), fixed_seed(seed), problem.model.inputs
     positions = tuple(map(inputs.index, wrt))
     integral = Integral(problem, method, seed, positions)
     if integral.direct and not suspect:
-        return integral.graph()
+        value, *gradients = integral.graph()
+        return [at.switch(survives_rounding(integral), value, as_float(np.nan)), *gradients]
     integrand = Integrand(problem, method, seed, suspect)
     return Evidence(integrand, positions).make_node(*inputs).outputs
 

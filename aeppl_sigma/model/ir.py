@@ -291,6 +291,10 @@ class Conditional(ABC):
         """
         return None
 
+    def rounding_conditions(self) -> list[TensorVariable]:
+        """Booleans of the inputs, all true if the evidence passes `check_rounding`."""
+        return []
+
     @abstractmethod
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
         """For each latent, an array of `n` draws: one for each joint draw of the other latents."""

@@ -32,10 +32,24 @@ class Arrays:
         return target
 
     def sum_at(self, size: int, index: Any, values: Any) -> Any:
-        """`size` rows, each the sum of the rows of `values` that `index` sends there."""
+        """`size` entries or rows, each the sum of those of `values` that `index` sends there."""
+        if values.ndim == 1:
+            return np.bincount(index, values, size).astype(values.dtype)
         width = values.shape[1]
         flat = (index[:, None] * width + np.arange(width)).ravel()
-        return np.bincount(flat, values.ravel(), size * width).astype(float).reshape(size, width)
+        return self.sum_at(size * width, flat, values.ravel()).reshape(size, width)
+
+    def max_at(self, size: int, index: Any, values: Any) -> Any:
+        """`size` entries, each the largest of the `values` that `index` sends there, or -inf."""
+        result = np.full(size, -np.inf, values.dtype)
+        np.maximum.at(result, index, values)
+        return result
+
+    def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
+        """`state` after ``step(state)``, for as long as ``holds(state)``."""
+        while holds(state):
+            state = step(state)
+        return state
 
     def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         """`state` after ``step(i, state)`` for each i below `count`."""
@@ -54,10 +68,6 @@ class Arrays:
             part = function(a if a.shape[1] == 1 else a[these], b[these])
             parts.append(part.sum(1, keepdims=True) if summed else part)
         return np.concatenate(parts, 1)
-
-    def stop_gradient(self, x: Any) -> Any:
-        """A copy of `x` that counts as a constant in derivatives."""
-        return x.copy()
 
     def cholesky(self, matrices: Any) -> Any:
         """The lower Cholesky factors, with NaN for a matrix that is not positive definite."""

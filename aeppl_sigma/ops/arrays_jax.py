@@ -46,6 +46,12 @@ class JaxArrays(Arrays):
     def sum_at(self, size: int, index: Any, values: Any) -> Any:
         return jax.ops.segment_sum(values, index, size)
 
+    def max_at(self, size: int, index: Any, values: Any) -> Any:
+        return jax.ops.segment_max(values, index, size)
+
+    def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
+        return jax.lax.while_loop(holds, step, state)
+
     def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         # Should JAX differentiate the loop, it must recompute each step and not keep them all.
         return jax.lax.fori_loop(0, count, jax.checkpoint(step), state) if count else state
@@ -58,9 +64,6 @@ class JaxArrays(Arrays):
             (a.T, b.T),
             batch_size=min(a.shape[1], chunk),
         ).T
-
-    def stop_gradient(self, x: Any) -> Any:
-        return jax.lax.stop_gradient(x)
 
     def cholesky_where(self, cov: Any, usable: Any, identity: Any) -> tuple[Any, Any]:
         # Factored twice, so that a matrix that fails sends no NaN into `jax.grad`.
@@ -84,3 +87,14 @@ def with_gradient(function: Callable, gradient: Callable) -> Callable:
         lambda inputs, weights: tuple(gradient(*inputs, weights)),
     )
     return result
+
+
+def if_needed(needed: Any, function: Callable, arguments: Any, otherwise: Any) -> Any:
+    """``function(*arguments) if needed else otherwise``. Under `vmap` a `cond` would always run."""
+
+    def once(state: Any) -> Any:
+        # Unless the arguments depend on the state, XLA moves the work in front of the loop.
+        flag, tied = jax.lax.optimization_barrier((state[0], arguments))
+        return ~flag, function(*tied)
+
+    return jax.lax.while_loop(lambda state: state[0], once, (jnp.asarray(needed), otherwise))[1]

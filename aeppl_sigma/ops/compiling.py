@@ -15,7 +15,7 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 from aesara.compile.mode import optdb
 from aesara.graph.basic import Variable
 from aesara.graph.fg import FunctionGraph
-from aesara.graph.rewriting.basic import GraphRewriter
+from aesara.graph.rewriting.basic import graph_rewriter
 
 
 def check_device(device: str) -> None:
@@ -76,13 +76,12 @@ def compile_graph(
     return DeviceFunction(inputs, fused, device, fetch)
 
 
-class _PrepareJax(GraphRewriter):
+@graph_rewriter
+def _prepare_jax(fgraph: FunctionGraph) -> None:
     """Runs in JAX mode alone, so that JAX is imported only for those who ask for it."""
+    from aeppl_sigma.ops.jax.linking import prepare_for_linker
 
-    def apply(self, fgraph: FunctionGraph) -> None:
-        from aeppl_sigma.ops.jax.linking import prepare_for_linker
-
-        prepare_for_linker(fgraph)
+    prepare_for_linker(fgraph)
 
 
-optdb.register("aeppl_sigma_jax", _PrepareJax(), "jax", position=0.005)
+optdb.register("aeppl_sigma_jax", _prepare_jax, "jax", position=0.005)

@@ -109,15 +109,14 @@ class SegmentSum(KernelOp):
         output = TensorType(x.dtype, _with_length(x, self.axis, length))()
         return Apply(self, [x, segments, count], [output])
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        def add_up(x: np.ndarray, segments: np.ndarray, count: Any) -> np.ndarray:
-            x = np.moveaxis(x, self.axis, 0)
-            x = x.astype(float) if x.dtype == "float32" else x
-            total = np.zeros((int(count), *x.shape[1:]), x.dtype)
-            np.add.at(total, segments, x)
-            return np.moveaxis(total, 0, self.axis)
-
-        return add_up
+    def compute(self, xp: Any, x: Any, segments: Any, count: Any) -> Any:
+        shape = (*x.shape[: self.axis], int(count), *x.shape[self.axis + 1 :])
+        where = (slice(None),) * self.axis + (segments,)
+        if xp is not np:
+            return xp.zeros(shape, x.dtype).at[where].add(x)
+        x = x.astype(float) if x.dtype == "float32" else x
+        np.add.at(total := np.zeros(shape, x.dtype), where, x)
+        return total
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         if node.outputs[0].dtype not in ("float32", "float64"):
@@ -128,15 +127,6 @@ class SegmentSum(KernelOp):
             x = x.reshape(math.prod(before), x.shape[self.axis], math.prod(after))
             total = kernel.segment_sum(x, segments, int(count))
             return total.astype(x.dtype, copy=False).reshape(*before, count, *after)
-
-        return add_up
-
-    def jax_form(self, node: Apply) -> NodeFunction:
-        import jax.numpy as jnp
-
-        def add_up(x: Any, segments: Any, count: Any) -> Any:
-            shape = (*x.shape[: self.axis], int(count), *x.shape[self.axis + 1 :])
-            return jnp.zeros(shape, x.dtype).at[(slice(None),) * self.axis + (segments,)].add(x)
 
         return add_up
 

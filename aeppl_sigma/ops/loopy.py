@@ -9,14 +9,16 @@ scatters the results back. All of its arrays are flat:
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.fusion.arrays import log_sum
 from aeppl_sigma.ops.kernel_op import KernelOp
 
@@ -36,18 +38,18 @@ class Group:
     ----------
     variables
         ``(count, arity)`` numbers of variables, distinct within a row.
-    shared
-        Whether there is one table for all.
+    has_one_table
+        Whether one table serves all the factors.
     """
 
     sizes: tuple[int, ...]
     variables: np.ndarray
-    shared: bool
+    has_one_table: bool
 
     @property
     def table_shape(self) -> tuple[int, ...]:
         """The shape of the group's part of the tables."""
-        return (1 if self.shared else len(self.variables), *self.sizes)
+        return (1 if self.has_one_table else len(self.variables), *self.sizes)
 
     @property
     def memory_shape(self) -> tuple[int, int]:
@@ -97,18 +99,16 @@ class Schedule:
 
     def tables(self, flat: Any) -> list[Any]:
         """Each group's view of the tables."""
-        return list(_views(flat, [group.table_shape for group in self.groups]))
+        return _views(flat, [group.table_shape for group in self.groups])
 
     def memories(self, flat: Any) -> list[Any]:
         """Each group's view of the memories."""
-        return list(_views(flat, [group.memory_shape for group in self.groups]))
+        return _views(flat, [group.memory_shape for group in self.groups])
 
 
-def _views(flat: Any, shapes: Sequence[tuple[int, ...]]) -> Iterator[Any]:
-    end = 0
-    for shape in shapes:
-        start, end = end, end + math.prod(shape)
-        yield flat[start:end].reshape(shape)
+def _views(flat: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    ends = list(accumulate(map(math.prod, shapes), initial=0))
+    return [flat[start:end].reshape(shape) for start, end, shape in zip(ends, ends[1:], shapes)]
 
 
 def along_slot(values: Any, slot: int, arity: int) -> Any:
@@ -147,22 +147,15 @@ def write_link(xp: Any, old: Any, fresh: Any, damping: Any) -> tuple[Any, Any]:
     return xp.where(old > -np.inf, damping * old + (1 - damping) * fresh, old), spread.max()
 
 
-@dataclass(frozen=True)
 class ArraySweep:
-    """One sweep in log space, written once for NumPy and JAX.
+    """One sweep in log space, written once for NumPy and JAX."""
 
-    `add_at` and `max_at` take ``(values, segments, n_segments)`` and reduce within each segment.
-    """
-
-    schedule: Schedule
-    maximise: bool
-    xp: Any
-    add_at: Callable[[Any, np.ndarray, int], Any]
-    max_at: Callable[[Any, np.ndarray, int], Any]
+    def __init__(self, schedule: Schedule, maximise: bool = False, arrays: Arrays = NUMPY) -> None:
+        self.schedule, self.maximise, self.arrays, self.xp = schedule, maximise, arrays, arrays.xp
 
     def totals(self, prior: Any, memories: Any) -> Any:
         """The unnormalised log belief of each cell."""
-        return prior + self.add_at(memories, self.schedule.memory_cells, len(prior))
+        return prior + self.arrays.sum_at(len(prior), self.schedule.memory_cells, memories)
 
     def step(self, prior: Any, tables: Any, memories: Any, damping: Any) -> tuple[Any, Any]:
         """The next memories, and the largest spread of a link's undamped change."""
@@ -182,11 +175,11 @@ class ArraySweep:
     def log_normalisers(self, totals: Any) -> Any:
         """For each variable, the log of the sum (or the maximum) of its beliefs."""
         xp, owners, count = self.xp, self.schedule.owners, len(self.schedule.starts) - 1
-        peaks = self.max_at(totals, owners, count)
+        peaks = self.arrays.max_at(count, owners, totals)
         if self.maximise:
             return peaks
         top = xp.where(peaks > -np.inf, peaks, 0)
-        return top + xp.log(self.add_at(xp.exp(totals - top[owners]), owners, count))
+        return top + xp.log(self.arrays.sum_at(count, owners, xp.exp(totals - top[owners])))
 
     def log_partition(self, prior: Any, tables: Any, memories: Any) -> Any:
         """The factors' normalisers, less what they count twice of the variables'."""
@@ -215,21 +208,6 @@ class ArraySweep:
         return table.max(axes) if self.maximise else log_sum(table, axes, self.xp)
 
 
-def _add_at(values: np.ndarray, segments: np.ndarray, n: int) -> np.ndarray:
-    return np.bincount(segments, values, n).astype(values.dtype)
-
-
-def _max_at(values: np.ndarray, segments: np.ndarray, n: int) -> np.ndarray:
-    result = np.full(n, -np.inf, values.dtype)
-    np.maximum.at(result, segments, values)
-    return result
-
-
-def numpy_sweep(schedule: Schedule, maximise: bool = False) -> ArraySweep:
-    """The sweep on NumPy arrays."""
-    return ArraySweep(schedule, maximise, np, _add_at, _max_at)
-
-
 class LoopySweeps(KernelOp):
     """Damped sweeps from link memories to link memories, by sum-product or max-product.
 
@@ -253,50 +231,30 @@ class LoopySweeps(KernelOp):
         shapes = [(self.schedule.n_memories,), (int(self.schedule.starts[-1]),), (MAX_SWEEPS,), ()]
         return Apply(self, tensors, [placeholder(shape, tensors[0].dtype) for shape in shapes])
 
-    def numpy_form(self, node: Apply) -> NodeFunction:
-        sweep = numpy_sweep(self.schedule, self.maximise)
-
-        def run(
-            prior: Any, tables: Any, memories: Any, damping: Any, epsilon: Any, limit: Any
-        ) -> Any:
-            memories, residuals = memories.copy(), np.full(MAX_SWEEPS, np.nan)
-            for number in range(min(limit, MAX_SWEEPS)):
-                memories, residuals[number] = sweep.step(prior, tables, memories, damping)
-                if residuals[number] <= epsilon:
-                    break
-            log_partition = sweep.log_partition(prior, tables, memories)
-            return memories, sweep.totals(prior, memories), residuals, log_partition
-
-        return run
-
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         schedule = self.schedule
-        header = [(len(g.sizes), len(g.variables), g.shared) for g in schedule.groups]
+        header = [(len(g.sizes), len(g.variables), g.has_one_table) for g in schedule.groups]
         arrays = schedule.starts.astype(np.int32), np.array(header, np.int64), schedule.edges
         return partial(kernel.run, *arrays, self.maximise, MAX_SWEEPS)
 
-    def jax_form(self, node: Apply) -> NodeFunction:
-        import jax
-        import jax.numpy as jnp
-
-        segments = jax.ops.segment_sum, jax.ops.segment_max
-        sweep = ArraySweep(self.schedule, self.maximise, jnp, *segments)
+    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
+        sweep, xp = ArraySweep(self.schedule, self.maximise, arrays), arrays.xp
 
         def run(*inputs: Any) -> tuple[Any, ...]:
-            prior, tables, memories, damping, epsilon, limit = map(jnp.asarray, inputs)
+            prior, tables, memories, damping, epsilon, limit = map(xp.asarray, inputs)
 
             def unsettled(state: tuple[Any, ...]) -> Any:
                 number, _, residuals = state
                 settled = (number > 0) & (residuals[number - 1] <= epsilon)
-                return (number < jnp.minimum(limit, MAX_SWEEPS)) & ~settled
+                return (number < xp.minimum(limit, MAX_SWEEPS)) & ~settled
 
             def advance(state: tuple[Any, ...]) -> tuple[Any, ...]:
                 number, memories, residuals = state
                 memories, residual = sweep.step(prior, tables, memories, damping)
-                return number + 1, memories, residuals.at[number].set(residual)
+                return number + 1, memories, arrays.put(residuals, number, residual)
 
-            start = 0, memories, jnp.full(MAX_SWEEPS, jnp.nan, prior.dtype)
-            _, memories, residuals = jax.lax.while_loop(unsettled, advance, start)
+            start = 0, xp.array(memories), xp.full(MAX_SWEEPS, np.nan, prior.dtype)
+            _, memories, residuals = arrays.loop_while(unsettled, advance, start)
             log_partition = sweep.log_partition(prior, tables, memories)
             return memories, sweep.totals(prior, memories), residuals, log_partition
 

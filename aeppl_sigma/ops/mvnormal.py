@@ -1,18 +1,20 @@
-"""Ops on stacks of covariances: their validity, whitening, and the normal log density."""
+"""Ops on stacks of covariances: validity, whitening, inverses and the normal log density."""
 
 import contextlib
 import math
 from typing import Any
 
+from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.batched import BatchedOp
-from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.kernel_op import KernelOp, PassThrough
 from aeppl_sigma.ops.linalg import transposed
 
 import numpy as np
 from aesara.gradient import DisconnectedType
 from aesara.graph.basic import Apply
+from aesara.tensor.var import TensorVariable as Tensor
 
 ASYMMETRY = 1e-4  # of a correlation: admits rounding and finite differences
 
@@ -166,6 +168,40 @@ class InverseRootGradient(KernelOp):
         return -0.5 * transposed(inverse) @ inner @ inverse
 
 
+def matrix_product(first: Tensor, second: Tensor) -> Tensor:
+    """``first @ second``, for any leading axes."""
+    return (first[..., None] * second[..., None, :, :]).sum(-2)
+
+
+class DefiniteInverse(KernelOp):
+    """The inverses and log determinants of a batch of matrices, after making them symmetric.
+
+    Both are NaN for a matrix that is not positive definite.
+    """
+
+    __props__ = ()
+
+    def make_node(self, matrix: Tensor) -> Apply:
+        log_determinant = placeholder(matrix.type.shape[:-2], matrix.dtype)
+        return Apply(self, [matrix], [matrix.type(), log_determinant])
+
+    def compute(self, xp: Any, matrix: Any) -> tuple[Any, Any]:
+        arrays, identity = _arrays(xp), xp.eye(matrix.shape[-1], dtype=matrix.dtype)
+        matrix = (matrix + transposed(matrix)) / 2
+        usable, root = arrays.cholesky_where(matrix, xp.isfinite(matrix).all((-2, -1)), identity)
+        white = xp.where(usable[..., None, None], arrays.invert_lower(root), np.nan)
+        return transposed(white) @ white, -2 * xp.log(xp.diagonal(white, 0, -2, -1)).sum(-1)
+
+    def L_op(self, inputs: Any, outputs: Any, grads: Any) -> list[Tensor]:
+        inverse, terms = outputs[0], []
+        if not isinstance(grads[0].type, DisconnectedType):
+            symmetric = (grads[0] + grads[0].swapaxes(-1, -2)) / 2
+            terms.append(-matrix_product(matrix_product(inverse, symmetric), inverse))
+        if not isinstance(grads[1].type, DisconnectedType):
+            terms.append(grads[1][..., None, None] * inverse)
+        return [sum(terms[1:], terms[0])]
+
+
 class Congruence(KernelOp):
     """``w @ x @ w.T`` for the inputs x and w, of one shape. Only x has a gradient."""
 
@@ -180,15 +216,17 @@ class Congruence(KernelOp):
         return [self(gradients[0], inputs[1].swapaxes(-2, -1)), DisconnectedType()()]
 
 
-class StopGradient(KernelOp):
+class StopGradient(PassThrough):
     """The identity, with no gradient. Unlike Aesara's, no rewrite removes it before `jax.grad`."""
 
     __props__ = ()
     disconnected = (0,)
     core_ndims = (0,)
 
-    def compute(self, xp: Any, *values: Any) -> Any:
-        return _arrays(xp).stop_gradient(values[0])
+    def jax_form(self, node: Apply) -> Any:
+        import jax
+
+        return jax.lax.stop_gradient
 
     def grad(self, inputs: Any, output_grads: Any) -> list[Any]:
         return [DisconnectedType()()]

@@ -395,6 +395,7 @@ class ThroughZeros(KernelOp):
     fastest_form = numpy_form
 
     def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.arrays_jax import if_needed
         from aeppl_sigma.ops.jax.tracing import pure_function
 
         import jax
@@ -403,13 +404,8 @@ class ThroughZeros(KernelOp):
 
         def run(count: Any, *values: Any) -> list[Any]:
             wrt, (moved,) = values[1 : 1 + len(self.limit.wrt)], moves()(*values)
-            # Under `vmap` a `cond` would always run both branches, and a loop does not.
-            _, results = jax.lax.while_loop(
-                lambda state: state[0],
-                lambda state: (~state[0], gradients()(*values, *wrt)),
-                (moved, list(map(jax.numpy.zeros_like, wrt))),
-            )
-            return [*results, moved]
+            zeros = list(map(jax.numpy.zeros_like, wrt))
+            return [*if_needed(moved, gradients(), (*values, *wrt), zeros), moved]
 
         return run
 
@@ -421,7 +417,8 @@ class ThroughZeros(KernelOp):
         """Zeros, provided that no zero moves in the first or the second order."""
         limit = self.limit
         seeds = {x.copy(): x.type() for x in limit.motion}
-        given = [at.zeros_like(y) if _absent(c) else c for y, c in zip(outputs[:-1], cotangents)]
+        pairs = zip(outputs[:-1], cotangents)
+        given = [y.zeros_like() if isinstance(c.type, DisconnectedType) else c for y, c in pairs]
         bends = _any_nonzero(gradient(seeds, limit.wrt, set(limit.wrt)))
         (bends,) = replace([bends], dict(zip([*limit.inputs, *seeds.values()], inputs[1:] + given)))
         zero = _flat(as_float(0), ~(outputs[-1] | bends))
@@ -429,7 +426,3 @@ class ThroughZeros(KernelOp):
             at.second(x, zero.astype(x.dtype)) if i and is_real(x) else DisconnectedType()()
             for i, x in enumerate(inputs)
         ]
-
-
-def _absent(cotangent: Variable) -> bool:
-    return isinstance(cotangent.type, DisconnectedType)

@@ -17,7 +17,7 @@ def random_problem(seed, dtype="float64", scale=1.0, zeros=0.0, per_size=12):
         for _ in range(rng.integers(1, 20)):
             pools = {n: list(rng.permutation(np.flatnonzero(sizes == n))) for n in set(shape)}
             rows.append([pools[n].pop() for n in shape])
-        groups.append(Group(shape, np.array(rows), shared=bool(rng.integers(2))))
+        groups.append(Group(shape, np.array(rows), has_one_table=bool(rng.integers(2))))
         table = scale * rng.normal(size=groups[-1].table_shape).reshape(-1, np.prod(shape))
         table[:, 1:][rng.random(table[:, 1:].shape) < zeros] = -np.inf
         tables.append(table.ravel())
@@ -97,7 +97,9 @@ def test_jax_matches_numpy(maximise):
     schedule, arrays = random_problem(2, scale=300, zeros=0.1)
     node = node_of(schedule, maximise)
     values = *arrays, *controls(0.5, -1, 3)
-    for got, expected in zip(jax.jit(node.op.jax_form(node))(*values), oracle(node, *values)):
+    with pytest.importorskip("aeppl_sigma.ops.jax.devices").enable_x64(True):
+        found = jax.jit(node.op.jax_form(node))(*values)
+    for got, expected in zip(found, oracle(node, *values)):
         np.testing.assert_allclose(got, expected, rtol=1e-10, atol=1e-8)
 
 

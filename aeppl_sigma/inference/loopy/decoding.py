@@ -142,7 +142,7 @@ class _Decoder:
         group = self.schedule.groups[number]
         decided = states[group.variables[factor]].tolist()
         index = [slice(None) if state < 0 else state for state in decided]
-        table = self.tables[number][(0 if group.shared else factor, *index)]
+        table = self.tables[number][(0 if group.has_one_table else factor, *index)]
         open_slots = [other for other, state in enumerate(decided) if state < 0]
         for axis, other in enumerate(open_slots):
             if other != slot:

@@ -10,7 +10,7 @@ from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.ops import compile_graph
-from aeppl_sigma.ops.loopy import MAX_SWEEPS, LoopySweeps, Schedule, numpy_sweep
+from aeppl_sigma.ops.loopy import MAX_SWEEPS, ArraySweep, LoopySweeps, Schedule
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class Run:
     def incoming(self, schedule: Schedule) -> list[list[np.ndarray]]:
         """For each group and slot, the ``(count, size)`` log messages to the factors."""
         with np.errstate(invalid="ignore"):
-            parts = schedule.memories(numpy_sweep(schedule).incoming(self.totals, self.memories[0]))
+            parts = schedule.memories(ArraySweep(schedule).incoming(self.totals, self.memories[0]))
         return [group.by_slot(part) for group, part in zip(schedule.groups, parts)]
 
 

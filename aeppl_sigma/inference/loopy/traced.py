@@ -6,6 +6,7 @@ from typing import Any
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.inference.loopy.propagation import PROGRESS, Pace
+from aeppl_sigma.ops.arrays_jax import JAX
 from aeppl_sigma.ops.jax.tracing import unfolded
 from aeppl_sigma.ops.loopy import ArraySweep
 
@@ -56,7 +57,7 @@ def traced_estimate(
     `tables` has the log values of some factors, and `fixed` those of the others.
     `observed` holds a state, or -1, for each row and variable.
     """
-    sweep = ArraySweep(packing.schedule, False, jnp, jax.ops.segment_sum, jax.ops.segment_max)
+    sweep = ArraySweep(packing.schedule, False, JAX)
     positions = list(_positions(packing, tables))
     owners = packing.schedule.owners
     own_states = np.arange(packing.n_cells) - packing.schedule.starts[owners]
@@ -68,7 +69,7 @@ def traced_estimate(
             flat = flat.at[where].add(value)
         ruled_out = (observed[owners] >= 0) & (observed[owners] != own_states)
         prior = jnp.where(ruled_out, -np.inf, flat[: packing.n_cells])
-        top = sweep.max_at(prior, owners, packing.n_variables)
+        top = JAX.max_at(packing.n_variables, owners, prior)
         top = jnp.where(top > -np.inf, top, 0)
         prior, weights = prior - top[owners], flat[packing.n_cells : -1]
         memories, trusted = _settle(sweep, pace, prior, weights)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import compress
 from typing import Any
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.gaps import require_no_gaps
-from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.graphs import constant, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.errors import ModelError, NotConverged
 from aeppl_sigma.inference.density.backends import Backend, Host, Traced
@@ -21,6 +21,7 @@ from aeppl_sigma.inference.symbolic.integral import Integral
 from aeppl_sigma.model.laws import Check
 from aeppl_sigma.ops.kernel_op import KernelOp
 
+import aesara.tensor as at
 import numpy as np
 from aesara.compile.mode import optdb
 from aesara.compile.sharedvalue import SharedVariable
@@ -130,10 +131,14 @@ class _Runner:
             if compiled is None or (self.checked and compiled.integral.is_stale(values)):
                 compiled = self._compiled[shapes] = self._prepare(values)
             results = self._check_and_run(compiled, values)
-        if self.checked:
+        try:
             compiled.integral.design.check_rounding(values)
-            if float(results[1]) == -np.inf:
-                require_range(compiled.integral.design.core, values)
+        except ModelError:
+            if self.checked:
+                raise
+            results = [True, *self._filled(values, np.nan, np.nan)]
+        if self.checked and float(results[1]) == -np.inf:
+            require_range(compiled.integral.design.core, values)
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
 
@@ -199,6 +204,8 @@ class _Runner:
         inputs = integral.problem.model.inputs
         outputs = zip(integral.graph(), self.node.outputs) if integral.direct else ()
         valid = integral.validity_graph(self.fixed if self.checked else range(len(inputs)))
+        if backend.traced:
+            valid = valid & survives_rounding(integral)
         return backend.compile(inputs, [valid, *(x.astype(y.dtype) for x, y in outputs)])
 
     def _on_lattice(self, integral: Integral, *values: Any) -> list[Any]:
@@ -266,6 +273,12 @@ class _Runner:
         if self.checked:
             integral.validity.check(examples, [model.inputs[i] for i in unknown])
         return integral
+
+
+def survives_rounding(integral: Integral) -> Variable:
+    """Whether rounding decides none of the closed forms, as a function of the model's inputs."""
+    holds = [x for each in integral.design.core.conditionals for x in each.rounding_conditions()]
+    return reduce(at.and_, holds) if holds else constant(True)
 
 
 def _valid_on_host(integral: Integral, values: Sequence[Any], faults: dict[Check, Any]) -> Any:

@@ -105,10 +105,6 @@ class Equation:
             return self.noise
         return at.sqrt(self.noise * np.eye(self.value.shape[-1], dtype=self.noise.dtype))
 
-    def scaled(self, factor: float) -> "Equation":
-        """The equation with `noise` times `factor`."""
-        return replace(self, noise=tn.times(self.noise, tn.filled(factor, self.noise.ndim)))
-
     def regularized(self, least: Tensor) -> "Equation":
         """The equation with no sd below `least`, and with a ridge on a covariance."""
         if not self.is_vector:

@@ -1,7 +1,7 @@
 """The conditional law of a linear-Gaussian part of a model."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.shapes import reshaped
@@ -77,20 +77,17 @@ class GaussianConditional(NormalConditional):
     ) -> None:
         self._rounding(values, lookup, latents)
 
-    def with_equations(self, equations: Sequence[Equation]) -> "GaussianConditional":
-        """A conditional of this kind for equations that differ from its own in their noise."""
-        return GaussianConditional(self.tracer, equations)
+    def rounding_conditions(self) -> list[Tensor]:
+        return self._rounding.holds()
 
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
-        self._rounding.watch(GaussianConditional._log_density)
-        return self._log_density()[0]
-
-    def _log_density(self) -> list[Tensor]:
         terms = [*self._log_terms(), *self.tracer.log_jacobian]
         terms += [e.log_jacobian for e in self.equations if e.log_jacobian is not None]
         total = reshaped(tn.summed(tn.concatenated([tn.flat(x) for x in terms]), [0]), ())
-        return [at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))]
+        total = at.switch(abs(total) < np.inf, total, tn.filled(-np.inf, 0))
+        self._rounding.watch([total])
+        return total
 
     def _log_terms(self) -> list[Tensor]:
         return self.system.log_terms()
@@ -105,8 +102,7 @@ class GaussianConditional(NormalConditional):
                 mean = variance = tn.filled(0, x.ndim)
                 if x.pieces:
                     mean, variance = self._linear_moments(x.linear(), smoothed)
-                    again = partial(type(self)._linear_moments, x=x.linear(), smoothed=smoothed)
-                    self._rounding.watch(again, variance)
+                    self._rounding.watch([mean, variance], variance)
             except NotAffine:
                 return None
             mean, variance = (tn.stretched(y, x.shape) for y in (tn.plus(mean, x.offset), variance))
@@ -127,7 +123,6 @@ class GaussianConditional(NormalConditional):
 def _evaluate(x: Affine, given: Batched, draws: np.ndarray) -> np.ndarray:
     result, *weights = given([x.offset, *(piece.weights for piece in x.pieces)])
     for piece, own in zip(x.pieces, weights):
-        result = result + np.where(piece.columns == ABSENT, 0, own * draws[:, piece.columns]).sum(
-            -1
-        )
+        terms = np.where(piece.columns == ABSENT, 0, own * draws[:, piece.columns])
+        result = result + terms.sum(-1)
     return np.broadcast_to(result, (len(draws), *x.shape))

@@ -41,11 +41,9 @@ class Link:
     def masked(self, x: Tensor) -> Tensor:
         """`x` in the child's shape, with zeros in the gaps."""
         x = tn.stretched(with_ndim(x, self.entries.ndim), self.entries.shape)
-        return (
-            x
-            if self.mask is None
-            else tn.entrywise(at.switch, constant(self.mask), x, tn.filled(0, 0))
-        )
+        if self.mask is None:
+            return x
+        return tn.entrywise(at.switch, constant(self.mask), x, tn.filled(0, 0))
 
     def collect(self, x: Tensor) -> Tensor:
         """For each entry of the latent, the sum of `x` over the elements that read it."""

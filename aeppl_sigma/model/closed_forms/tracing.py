@@ -178,13 +178,9 @@ class Tracer:
             parts.sort(key=lambda part: not part.pieces)
             return reduce(lambda x, factor: x * factor.offset, parts)
         if kind is aes.Switch:
-            zero = tn.filled(0, 0)
-            then = parts[1].mapped(
-                lambda x, c: tn.entrywise(at.switch, c, x, zero), parts[0].offset
-            )
-            other = parts[2].mapped(
-                lambda x, c: tn.entrywise(at.switch, c, zero, x), parts[0].offset
-            )
+            zero, test = tn.filled(0, 0), parts[0].offset
+            then = parts[1].mapped(lambda x, c: tn.entrywise(at.switch, c, x, zero), test)
+            other = parts[2].mapped(lambda x, c: tn.entrywise(at.switch, c, zero, x), test)
             return then + other
         return parts[-1]
 

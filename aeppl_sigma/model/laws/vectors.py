@@ -25,8 +25,12 @@ from aeppl_sigma.model.laws.special import (
     or_impossible,
     xlogy,
 )
-from aeppl_sigma.ops.definite_inverse import DefiniteInverse, matrix_product
-from aeppl_sigma.ops.mvnormal import IsCovariance, mvnormal_log_density
+from aeppl_sigma.ops.mvnormal import (
+    DefiniteInverse,
+    IsCovariance,
+    matrix_product,
+    mvnormal_log_density,
+)
 
 import aesara.tensor as at
 import numpy as np

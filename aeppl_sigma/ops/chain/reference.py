@@ -7,7 +7,7 @@ from typing import Any
 from aeppl_sigma.backend.shapes import sum_to
 from aeppl_sigma.ops.arrays import Arrays
 from aeppl_sigma.ops.chain.shape import Form, batch_shape
-from aeppl_sigma.ops.fusion.arrays import log_sum
+from aeppl_sigma.ops.fusion.arrays import choose, log_sum
 from aeppl_sigma.ops.probabilities import largest_gradient
 
 import numpy as np
@@ -153,13 +153,10 @@ class Reference:
             where = [i[..., None] * (length > 1) for i, length in zip(indices, x.shape)]
             return x[(*where, 0, *cells)]
 
-        def choose(logits: Any, t: Any) -> Any:
+        def draw(logits: Any, t: Any) -> Any:
             logits = xp.broadcast_to(logits, (*draws, logits.shape[-1]))
-            if uniforms is None:
-                return logits.argmax(-1)[..., None]
-            cumulative = xp.cumsum(xp.exp(logits - logits.max(-1, keepdims=True)), -1)
-            threshold = (1 - self.at(uniforms, t, len(draws))) * cumulative[..., -1:]
-            return (cumulative < threshold).sum(-1, keepdims=True)
+            own = None if uniforms is None else 1 - self.at(uniforms, t, len(draws))[..., 0]
+            return choose(logits, own, xp)[..., None]
 
         def step(index: Any, state: Any) -> Any:
             t, (later, path) = shape.steps - 2 - index, state
@@ -167,10 +164,10 @@ class Reference:
             sources = xp.arange(shape.size) * stride + later // shape.size
             logits = of_draws(self.at(scores, t, axis), sources)
             logits = logits + of_draws(self._pair(linked, pair, t), sources, later % shape.size)
-            earlier = choose(logits, t) * stride + later // shape.size
+            earlier = draw(logits, t) * stride + later // shape.size
             return earlier, self.add_at(path, earlier, t, len(draws))
 
         end = shape.steps - 1
-        last = choose(of_draws(self.at(scores, end, axis), xp.arange(shape.states)), end)
+        last = draw(of_draws(self.at(scores, end, axis), xp.arange(shape.states)), end)
         path = self.add_at(xp.zeros((*draws, shape.steps), last.dtype), last, end, len(draws))
         return [self.arrays.loop(end, step, (last, path))[1] % shape.size]

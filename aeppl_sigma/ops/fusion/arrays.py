@@ -59,12 +59,23 @@ def log_sum(x: Any, axes: Any, xp: Any = np, keepdims: bool = False) -> Any:
     return total if keepdims else total.squeeze(axes)
 
 
+def choose(logs: Any, uniforms: Any, xp: Any = np) -> Any:
+    """Along the last axis: the index that each uniform falls on, or without any, the largest."""
+    if uniforms is None:
+        return logs.argmax(-1)
+    sums = xp.cumsum(xp.exp(logs - logs.max(-1, keepdims=True)), -1)
+    total = sums[..., -1:]
+    return ((sums <= uniforms[..., None] * total) & (sums < total)).sum(-1)
+
+
 class ArrayRunner:
     """Runs a program. Even under XLA, which may store what is read twice, it goes in blocks."""
 
     def __init__(self, program: Program, arrays: Arrays) -> None:
         self.program, self.arrays, self.xp = program, arrays, arrays.xp
         self.functions = functions(self.xp, arrays.special)
+        self.joins = {"sum": operator.add, "max": self.xp.maximum, "logsumexp": self.xp.logaddexp}
+        self.joins["logadd"] = self.functions["logadd"]
 
     def __call__(self, *values: Any) -> list[Any]:
         program, xp = self.program, self.xp
@@ -120,7 +131,7 @@ class ArrayRunner:
             return [
                 self.arrays.insert(result, part, axis, start)
                 if shape[axis] > 1
-                else self.combine(output.reduction)(result, part)
+                else self.joins[output.reduction](result, part)
                 for output, shape, result, part in zip(outputs, targets, results, parts)
             ]
 
@@ -164,8 +175,3 @@ class ArrayRunner:
         if reduction == "logadd":
             return xp.where(x.min(axes, keepdims=True) == -xp.inf, -xp.inf, total)
         return total
-
-    def combine(self, reduction: str) -> Callable[[Any, Any], Any]:
-        """The function that joins two partial results."""
-        joins = {"sum": operator.add, "max": self.xp.maximum, "logsumexp": self.xp.logaddexp}
-        return joins.get(reduction, self.functions["logadd"])

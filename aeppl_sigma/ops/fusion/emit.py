@@ -75,9 +75,8 @@ def fused(
         shapes.get(job, tuple(1 if label is None else None for label in job.piece.labels))
         for job in jobs
     ]
-    return (
-        Fused(Program(code, outputs, len(axes), jobs[0].dtype), static).make_node(*inputs).outputs
-    )
+    program = Program(code, outputs, len(axes), jobs[0].dtype)
+    return Fused(program, static).make_node(*inputs).outputs
 
 
 def shape_of(outline: Piece, built: Mapping[Any, Variable]) -> Variable:

@@ -7,6 +7,8 @@ from functools import partial, reduce
 from aeppl_sigma.ops.fusion.program import Shape
 from aeppl_sigma.ops.fusion.values import Values
 
+import numpy as np
+
 Wrap = Callable[[int], int]
 """From the reduced core to the result."""
 
@@ -71,15 +73,11 @@ def two_tables(values: Values, root: int, cells: Shape) -> tuple[int, int] | Non
     groups: tuple[list[int], list[int]] = ([first], [])
 
     def size(group: Sequence[int]) -> int:
-        return math.prod(
-            map(max, (1,) * len(cells), (1,) * len(cells), *(values.shapes[p] for p in group))
-        )
+        return math.prod(np.broadcast_shapes(*(values.shapes[p] for p in group)))
 
     for part in others:
         min(groups, key=lambda group: size([*group, part]) - size(group)).append(part)
-    count = math.prod(cells)
-    if groups[1] and all(
-        size(g) * 8 <= count and values.affordable(size(g), count) for g in groups
-    ):
+    count, sizes = math.prod(cells), map(size, groups)
+    if groups[1] and all(n * 8 <= count and values.affordable(n, count) for n in sizes):
         return logadd(values, groups[0]), logadd(values, groups[1])
     return None

@@ -140,6 +140,8 @@ class GaussianOp(KernelOp):
     source = "gaussian.cpp"
     batched_inputs: tuple[int, ...] = (1,)
     """The inputs that may have leading axes."""
+    noise_inputs = (0,)
+    """The inputs that a common change in the scale of the noise multiplies."""
 
     def __init__(self, system: System) -> None:
         self.system = system
@@ -159,9 +161,7 @@ class GaussianOp(KernelOp):
         return self._form(node, _reference_solver(arrays), arrays.xp)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
-        return self._form(
-            node, lambda plan, *x: kernel.solve(plan.cost, plan.fronts, plan.rows, *x)
-        )
+        return self._form(node, lambda p, *rest: kernel.solve(p.cost, p.fronts, p.rows, *rest))
 
     def _apply(self, inputs: Sequence[Any], shape: Sequence[int | None]) -> Apply:
         return Apply(self, list(inputs), [placeholder(shape, float_dtype())])

@@ -123,16 +123,8 @@ class Plan:
         for these in map(slice, self.rounds[:-1], self.rounds[1:]):
             heights[these] = np.clip(self.loads[these], pivots[these], widths[these])
             np.add.at(self.loads, parents[these], heights[these] - pivots[these])
-        self.fronts = Fronts(
-            pivots,
-            heights,
-            parents,
-            starts,
-            columns,
-            lifts,
-            offsets(heights * widths),
-            offsets(widths**2),
-        )
+        storage = offsets(heights * widths), offsets(widths**2)
+        self.fronts = Fronts(pivots, heights, parents, starts, columns, lifts, *storage)
         self.cost = float(np.sum(self.loads * widths * (widths + 40.0)) / 2)
         """Roughly the number of multiplications for one system."""
 

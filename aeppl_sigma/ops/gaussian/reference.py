@@ -193,9 +193,8 @@ class Staged:
 
         def among(starts: np.ndarray, fronts: np.ndarray) -> Any:
             places = np.arange(widths[fronts].max())
-            rows = store[
-                np.where(places < widths[fronts, None, None], starts[..., None] + places, -1)
-            ]
+            held = places < widths[fronts, None, None]
+            rows = store[np.where(held, starts[..., None] + places, -1)]
             left, right = rows[..., :3, :], rows[..., 3:, :]
             free = np.eye(starts.shape[1])[..., None] * (1 - right[..., 0, :].sum(2))[:, None]
             return xp.einsum("fiwtb,fjwtb->fijb", left, right) - free
@@ -209,11 +208,8 @@ class Staged:
                 known = xp.pad(passed, ((0, 0), (p, 0), (p, 0), (0, 0)))
             free, q = 1 - tops.sum(2, keepdims=True), reflected(self.arrays, own, tops)
             y = reflected(self.arrays, own, tops, inverse=True)
-            y = (
-                self._times(tops, self._times(known, self._times(tops.swapaxes(1, 2), y)))
-                - free * y
-            )
-            at_tops, q = reflected(self.arrays, own, y), free * q
+            mixed = self._times(tops, self._times(known, self._times(tops.swapaxes(1, 2), y)))
+            at_tops, q = reflected(self.arrays, own, mixed - free * y), free * q
             parts = [at_tops, tops, self._times(q, known) + q, tops, free * at_tops, q]
             store = put(store, stage.inputs[..., :height], xp.stack(parts, 3))
         positions, values = [], []

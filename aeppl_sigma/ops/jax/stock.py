@@ -19,16 +19,14 @@ import aesara.scalar as aes
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from aesara.compile.ops import ViewOp
 from aesara.graph.basic import Apply
 from aesara.graph.op import Op
 from aesara.ifelse import IfElse
 from aesara.tensor import basic, extra_ops, nlinalg, slinalg, subtensor
-from aesara.tensor.elemwise import CAReduce, DimShuffle, Elemwise
+from aesara.tensor.elemwise import CAReduce, Elemwise
 from aesara.tensor.math import Argmax, MaxAndArgmax, MulWithoutZeros
-from aesara.tensor.shape import Reshape, SpecifyShape, Unbroadcast
+from aesara.tensor.shape import Reshape, SpecifyShape
 from aesara.tensor.sort import ArgSortOp, SortOp
-from aesara.tensor.special import SoftmaxGrad
 from aesara.tensor.xlogx import XlogX, XlogY0
 from jax.scipy import special
 
@@ -79,10 +77,6 @@ def _from_bytes(data: Any, like: Any) -> Any:
 
 for _op in (extra_ops.RavelMultiIndex, extra_ops.UnravelIndex, nlinalg.Eig):
     jax_form.register(_op, _on_host)
-
-
-def _ints(values: Any) -> tuple[int, ...]:
-    return tuple(int(value) for value in values)
 
 
 def _simple(*ops: type) -> Callable[[Callable[..., Any]], None]:
@@ -158,42 +152,22 @@ def _reduce(op: CAReduce, x: Any) -> Any:
 
 @_simple(Argmax, MaxAndArgmax)
 def _argmax(op: Argmax | MaxAndArgmax, x: Any) -> Any:
-    axes = tuple(range(x.ndim)) if op.axis is None else _ints(op.axis)
+    axes = tuple(range(x.ndim)) if op.axis is None else tuple(map(int, op.axis))
     moved = jnp.moveaxis(x, axes, range(len(axes)))
     flat = moved.reshape(-1, *moved.shape[len(axes) :])
     return flat.argmax(0) if isinstance(op, Argmax) else (flat.max(0), flat.argmax(0))
 
 
-@_simple(SoftmaxGrad)
-def _softmax_grad(op: SoftmaxGrad, cotangent: Any, p: Any) -> Any:
-    return p * (cotangent - jnp.sum(cotangent * p, op.axis, keepdims=True))
-
-
 # ---- Shapes
 
 
-for _op in (DimShuffle, Reshape, SpecifyShape):
+for _op in (Reshape, SpecifyShape):
     jax_form.register(_op, numpy_function)  # which calls only methods that JAX's arrays have
-
-
-@_simple(ViewOp, Unbroadcast, basic.ScalarFromTensor, basic.TensorFromScalar)
-def _same(op: Op, x: Any) -> Any:
-    return x
-
-
-@_simple(basic.Alloc, extra_ops.BroadcastTo)
-def _broadcast(op: Op, x: Any, *shape: Any) -> Any:
-    return jnp.broadcast_to(x, _ints(shape))
 
 
 @_simple(basic.MakeVector)
 def _make_vector(op: basic.MakeVector, *entries: Any) -> Any:
     return jnp.array(entries)
-
-
-@_simple(basic.Join)
-def _join(op: basic.Join, axis: Any, *parts: Any) -> Any:
-    return jnp.concatenate(parts, int(axis))
 
 
 @_simple(basic.Split)
@@ -209,12 +183,7 @@ def _arange(op: basic.ARange, *bounds: Any) -> Any:
 
 @_simple(basic.Eye, basic.Tri)
 def _band(op: Op, *sizes: Any) -> Any:
-    return (jnp.eye if isinstance(op, basic.Eye) else jnp.tri)(*_ints(sizes))
-
-
-@_simple(extra_ops.Repeat)
-def _repeat(op: extra_ops.Repeat, x: Any, repeats: Any) -> Any:
-    return jnp.repeat(x, repeats, op.axis)
+    return (jnp.eye if isinstance(op, basic.Eye) else jnp.tri)(*map(int, sizes))
 
 
 # ---- Indexing

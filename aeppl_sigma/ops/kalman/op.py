@@ -35,6 +35,8 @@ class KalmanOp(KernelOp):
     source = "kalman.cpp"
     core_ndims: ClassVar[tuple[int, ...]]
     goal: Goal
+    noise_inputs = (1, 4, 7)
+    """The inputs that a common change in the scale of the noise multiplies."""
 
     def make_node(self, *inputs: Any) -> Apply:
         depth = inputs[0].ndim - 1

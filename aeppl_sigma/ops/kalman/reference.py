@@ -82,32 +82,25 @@ class Filter:
         xp = self.xp
         self.length, count, k = model.data.shape
         d = model.start_mean.shape[-1]
-        start, noise, data_noise = map(
-            self._root, (model.start_covariance, model.noise, model.data_noise)
-        )
-        start, noise = start @ transposed(model.start_loading), noise @ transposed(model.loading)
-        zeros, identity = xp.zeros((count, k, 2 * d)), xp.broadcast_to(xp.eye(d), (count, d, d))
+        start = self._root(model.start_covariance) @ transposed(model.start_loading)
+        noise = self._root(model.noise) @ transposed(model.loading)
+        data_noise = self._root(model.data_noise)
+        zeros = xp.zeros((count, k, 2 * d))
+        old = xp.broadcast_to(xp.eye(2 * d, d, -d), (count, 2 * d, d))  # the old u in the sources
 
         def advance(t: Any, state: Any) -> Any:
             total, mean, root, steps = state
             seen = self._at(mask, t)
-            transition, design = (
-                transposed(self._at(model.transition, t - 1)),
-                transposed(self._at(model.design, t)),
-            )
+            transition = transposed(self._at(model.transition, t - 1))
+            design = transposed(self._at(model.design, t))
             predicted = _times(mean, transition) + self._at(model.drift, t - 1)
             predicted = xp.where(t > 0, predicted, model.start_mean)
-            sources = xp.concatenate(
-                [xp.where(t > 0, self._at(noise, t - 1), start), root @ transition], 1
-            )
+            fresh = xp.where(t > 0, self._at(noise, t - 1), start)
+            sources = xp.concatenate([fresh, root @ transition], 1)
             rows = [
                 [self._at(data_noise, t) * seen[:, None], zeros],
                 [xp.eye(k) * ~seen[:, None], zeros],  # a missing datum is a standard normal at zero
-                [
-                    sources @ design * seen[:, None],
-                    sources,
-                    xp.concatenate([0 * identity, identity], 1),
-                ],
+                [sources @ design * seen[:, None], sources, old],
             ]
             joint = xp.concatenate([xp.concatenate(row, 2) for row in rows], 1)
             r = triangularize(arrays, joint[..., None], k + 2 * d)[0][..., 0]
@@ -120,12 +113,8 @@ class Filter:
             gain, root = r[:, :k, k : k + d], r[:, k : k + d, k : k + d]
             mean = predicted + _times(white, gain)
             step = mean, root, white, whiten, gain, *xp.split(r[:, :, k + d :], [k, k + d], 1)
-            return (
-                total,
-                mean,
-                root,
-                _Step(*(arrays.put(all_, t, x) for all_, x in zip(steps, step))),
-            )
+            steps = _Step(*(arrays.put(path, t, x) for path, x in zip(steps, step)))
+            return total, mean, root, steps
 
         shapes = [(d,), (d, d), (k,), (k, k), (k, d), (k, d), (d, d), (d, d)]
         steps = _Step(*(xp.zeros((self.length, count, *shape)) for shape in shapes))
@@ -158,9 +147,8 @@ class Filter:
 
         def back(i: Any, u: Any) -> Any:
             t = self.length - 1 - i
-            known = _times(steps.innovation[t], steps.from_innovation[t]) + _times(
-                u[t], steps.from_next[t]
-            )
+            known = _times(steps.innovation[t], steps.from_innovation[t])
+            known = known + _times(u[t], steps.from_next[t])
             return put(u, t - 1, known + _times(u[t - 1], steps.rest[t]))
 
         return self.arrays.loop(self.length - 1, back, noise + 0)
@@ -197,9 +185,8 @@ class Filter:
             whiten, design = steps.whiten[t], self._at(model.design, t)
             transition, earlier = self._at(model.transition, t - 1), xp.maximum(t - 1, 0)
             gain, white = whiten @ steps.gain[t], transposed(whiten) @ design
-            score = _times(steps.innovation[t], transposed(whiten)) - _times(
-                adjoint, transposed(gain)
-            )
+            score = _times(steps.innovation[t], transposed(whiten))
+            score = score - _times(adjoint, transposed(gain))
             pull = adjoint + _times(score, design)
             keep = xp.eye(adjoint.shape[-1]) - transposed(gain) @ design
             curvature = transposed(keep) @ after @ keep + transposed(white) @ white
@@ -207,37 +194,22 @@ class Filter:
             adjoint = _times(pull, transition)
             state_before = steps.mean[earlier] + _times(adjoint, covariances[earlier])
             of_noise = (_outer(pull, pull) - curvature) / 2
-            of_step = [
-                _outer(pull, state_before) - curvature @ transition @ covariances[earlier],
-                pull,
-                of_noise,
-            ]
-            of_data = [
-                _outer(score, state_now) - gain + gain @ after @ covariances[t],
-                -score,
-                (
-                    _outer(score, score)
-                    - whiten @ transposed(whiten)
-                    - gain @ after @ transposed(gain)
-                )
-                / 2,
-            ]
+            spread = curvature @ transition @ covariances[earlier]
+            of_step = [_outer(pull, state_before) - spread, pull, of_noise]
+            of_design = _outer(score, state_now) - gain + gain @ after @ covariances[t]
+            precision = whiten @ transposed(whiten) + gain @ after @ transposed(gain)
+            of_data = [of_design, -score, (_outer(score, score) - precision) / 2]
             changes = [*((t - 1, x * (t > 0)) for x in of_step), *((t, x) for x in of_data)]
             totals = [
                 self.arrays.put(total, self._index(total, when), self._at(total, when) + change)
                 for total, (when, change) in zip(totals, changes)
             ]
-            return (
-                adjoint,
-                transposed(transition) @ curvature @ transition,
-                totals,
-                (pull, of_noise),
-            )
+            after = transposed(transition) @ curvature @ transition
+            return adjoint, after, totals, (pull, of_noise)
 
         zeros = [xp.zeros(x.shape) for x in model[:-2]]
-        *_, totals, start = self.arrays.loop(
-            self.length, back, (*zeros[:2], zeros[2:], (*zeros[:2],))
-        )
+        state = *zeros[:2], zeros[2:], tuple(zeros[:2])
+        *_, totals, start = self.arrays.loop(self.length, back, state)
         # So far, the gradients are in the covariances after loading.
         of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
         loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
@@ -268,11 +240,10 @@ def run_reference(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
     if goal == Goal.GRADIENT:
         factor = given
         results = [x if i in _UNTIMED else x.swapaxes(0, 1) for i, x in enumerate(done.gradient())]
+    elif goal == Goal.DRAWS:
+        results = [done.draw(given).swapaxes(0, 1)]
     else:
-        found = (
-            [done.draw(given)] if goal == Goal.DRAWS else done.moments(given, goal == Goal.SMOOTHED)
-        )
-        results = [x.swapaxes(0, 1) for x in found]
+        results = [x.swapaxes(0, 1) for x in done.moments(given, goal == Goal.SMOOTHED)]
 
     def outward(x: Any) -> Any:
         weight = xp.where(done.possible, factor, 0).reshape(-1, *[1] * (x.ndim - 1))

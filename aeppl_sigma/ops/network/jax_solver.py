@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.ops.fusion.arrays import choose
 from aeppl_sigma.ops.network.jax_waves import WAVE, Arena, Store
-from aeppl_sigma.ops.network.reference import choose
 from aeppl_sigma.ops.network.structure import Product, Structure, Wanted, count_rows
 
 import jax
@@ -161,7 +161,7 @@ class _Run:
 
 
 class JaxSolver:
-    """Traces the queries. See `Solver`."""
+    """Traces the queries. They are those of `NumpySolver`."""
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure

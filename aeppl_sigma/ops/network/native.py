@@ -1,7 +1,7 @@
 """The native solver: it hands the schedule to ``c/network.cpp`` as arrays."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -13,50 +13,44 @@ _LANES = 32
 """The rows that the kernel can solve at once, in SIMD lanes."""
 
 
+def _lowered(structure: Structure, kernel: ModuleType, lanes: bool) -> Any:
+    """The kernel's program, for one row at a time or for one in each of its `lanes`."""
+    schedule = structure.schedule
+
+    def by_variable(values: Mapping[int, int]) -> list[int]:
+        return [values.get(v, -1) for v in range(len(structure.sizes))]
+
+    return kernel.lower(
+        structure.sizes,
+        by_variable({v: rank for rank, v in enumerate(schedule.order)}),
+        by_variable(schedule.homes),
+        by_variable(structure.fixed | dict(structure.indicators)),
+        [v for v, _ in structure.indicators],
+        [len(scope) for scope in schedule.scopes],
+        [v for scope in schedule.scopes for v in scope],
+        [tensor for step in schedule.steps for tensor in step],
+        schedule.slots,
+        schedule.stack,
+        structure.n_columns,
+        structure.groups,
+        lanes,
+    )
+
+
 class NativeSolver:
-    """Runs the queries in C. See `Solver`."""
+    """Runs the queries in C. They are those of `NumpySolver`."""
 
     def __init__(self, structure: Structure, kernel: ModuleType) -> None:
         self.structure, self.kernel = structure, kernel
+        self._program = cache(partial(_lowered, structure, kernel))
         schedule = structure.schedule
         # Large steps fill the vectors by themselves, and one row at a time stays in the cache.
         small_steps = schedule.cells < 400 * len(schedule.steps)
         self._lanes_pay = small_steps and _LANES * schedule.memory < min(structure.memory, 1e8)
 
-    @cached_property
-    def _one_row(self) -> Any:
-        return self._lower(False)
-
-    @cached_property
-    def _many_rows(self) -> Any:
-        return self._lower(True)
-
-    def _lower(self, lanes: bool) -> Any:
-        structure, schedule = self.structure, self.structure.schedule
-
-        def by_variable(values: Mapping[int, int]) -> list[int]:
-            return [values.get(v, -1) for v in range(len(structure.sizes))]
-
-        return self.kernel.lower(
-            structure.sizes,
-            by_variable({v: rank for rank, v in enumerate(schedule.order)}),
-            by_variable(schedule.homes),
-            by_variable(structure.fixed | dict(structure.indicators)),
-            [v for v, _ in structure.indicators],
-            [len(scope) for scope in schedule.scopes],
-            [v for scope in schedule.scopes for v in scope],
-            [tensor for step in schedule.steps for tensor in step],
-            schedule.slots,
-            schedule.stack,
-            structure.n_columns,
-            structure.groups,
-            lanes,
-        )
-
     def _query(self, tables: Sequence[Any], evidence: Any, lanes: bool = True) -> tuple[Any, ...]:
         many = lanes and self._lanes_pay and count_rows(tables, evidence) >= _LANES // 2
-        program = self._many_rows if many else self._one_row
-        return program, list(tables), evidence, self.structure.memory
+        return self._program(many), list(tables), evidence, self.structure.memory
 
     def log_partition(self, tables: Sequence[Any], evidence: Any) -> np.ndarray:
         return self.kernel.log_partition(*self._query(tables, evidence))

@@ -12,7 +12,7 @@ from aeppl_sigma.ops.fusion.contract import cotangent
 from aeppl_sigma.ops.kernel_op import KernelOp
 from aeppl_sigma.ops.network.native import NativeSolver
 from aeppl_sigma.ops.network.reference import NumpySolver
-from aeppl_sigma.ops.network.structure import Solver, Structure, count_rows
+from aeppl_sigma.ops.network.structure import Structure, count_rows
 from aeppl_sigma.ops.probabilities import largest_gradient, probabilities_of
 
 import aesara.tensor as at
@@ -55,7 +55,7 @@ class Network(Structure):
     array([54.])
     """
 
-    def solver(self) -> Solver:
+    def solver(self) -> NumpySolver | NativeSolver:
         """The fastest way to run the queries on arrays, with no graph."""
         kernel = load_kernel(NetworkOp.source)
         return NumpySolver(self) if kernel is None else NativeSolver(self, kernel)
@@ -167,7 +167,7 @@ class NetworkOp(KernelOp):
 
         return self._form(node, JaxSolver(self.structure), jnp)
 
-    def _form(self, node: Apply, solver: Solver, xp: Any) -> NodeFunction:
+    def _form(self, node: Apply, solver: Any, xp: Any) -> NodeFunction:
         shapes = [self.structure.table_shape(g) for g in range(len(self.structure.groups))]
 
         def form(evidence: Any, *inputs: Any) -> Any:
@@ -182,7 +182,7 @@ class NetworkOp(KernelOp):
         return cast_for_node(form, node)
 
     def _derivatives(
-        self, solver: Solver, given: Sequence, tables: Sequence, evidence: Any, own: Any, xp: Any
+        self, solver: Any, given: Sequence, tables: Sequence, evidence: Any, own: Any, xp: Any
     ) -> list[Any]:
         if self.query == "beliefs":
             rows = count_rows(tables, evidence)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from aeppl_sigma.ops.fusion.arrays import log_sum
+from aeppl_sigma.ops.fusion.arrays import choose, log_sum
 from aeppl_sigma.ops.network.structure import Product, Structure, Wanted, count_rows
 from aeppl_sigma.ops.probabilities import largest_gradient
 
@@ -124,15 +124,6 @@ class _Pass:
         return states
 
 
-def choose(logs: Any, uniforms: Any, xp: Any = np) -> Any:
-    """Along the last axis: the index that each uniform falls on, or without any, the largest."""
-    if uniforms is None:
-        return logs.argmax(-1)
-    sums = xp.cumsum(xp.exp(logs - logs.max(-1, keepdims=True)), -1)
-    total = sums[..., -1:]
-    return ((sums <= uniforms[..., None] * total) & (sums < total)).sum(-1)
-
-
 def _slices(count: int, length: int) -> list[slice]:
     length = max(length, 1)
     return [slice(start, start + length) for start in range(0, count, length)]
@@ -143,7 +134,12 @@ def _part(array: np.ndarray, rows: slice) -> np.ndarray:
 
 
 class NumpySolver:
-    """The oracle for the other solvers, and the one that runs where there is no compiler."""
+    """The oracle for the other solvers, and the one that runs where there is no compiler.
+
+    `tables` has log values ``(rows or 1, count or 1, *sizes)`` for each group, and `evidence` has
+    states ``(rows or 1, columns)``, with -1 for an optional variable that was not observed. The
+    results are those of the methods of `op.Network` with the same names.
+    """
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
@@ -172,6 +168,7 @@ class NumpySolver:
         return totals, probs
 
     def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
+        """The derivatives of ``weights @ log Z`` in the log values of the `wanted` groups."""
         results = {g: np.zeros(own[:2] + tables[g].shape[2:]) for g, own in wanted.items()}
         cap = largest_gradient("float64")
         leaves = {t: g for t, (g, _, _) in enumerate(self.structure.factors) if g in wanted}

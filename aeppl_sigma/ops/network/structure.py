@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from aeppl_sigma.ops.planner import plan
 
@@ -98,29 +98,6 @@ class Structure:
             for operand, other in ((a, b), (b, a)):
                 if operand >= self.schedule.n_leaves or operand in leaves:
                     yield Product(shift + operand, shift + out, other)
-
-
-class Solver(Protocol):
-    """The computations on a structure, from arrays to arrays.
-
-    `tables` has log values ``(rows or 1, count or 1, *sizes)`` for each group, and `evidence` has
-    states ``(rows or 1, columns)``, with -1 for an optional variable that was not observed.
-    """
-
-    def log_partition(self, tables: Sequence[Any], evidence: Any) -> Any:
-        """``(rows,)``."""
-
-    def marginals(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:
-        """log Z, and the probabilities of all states of all variables ``(rows, offsets[-1])``."""
-
-    def gradient(self, tables: Sequence[Any], evidence: Any, weights: Any, wanted: Wanted) -> list:
-        """The derivatives of ``weights @ log Z`` in the log values of the `wanted` groups."""
-
-    def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:
-        """The log weight ``(rows,)`` and states ``(rows, variables)`` of the best joint state."""
-
-    def draw(self, tables: Sequence[Any], evidence: Any, rows: Any, uniforms: Any) -> Any:
-        """States ``(draws, variables)`` from `rows` ``(draws,)`` and as many `uniforms`."""
 
 
 def count_rows(tables: Sequence[Any], evidence: Any) -> int:

@@ -1,5 +1,7 @@
 """Badly conditioned Gaussian models, against one big normal in high precision."""
 
+import pickle
+
 import aeppl_sigma as sg
 
 import aeppl
@@ -190,6 +192,32 @@ def test_rounding_is_judged_at_the_inputs_of_each_call():
     realized = {at.random.normal(close, vague): 0.0}
     assert_allclose(sg.infer(realized=realized, inputs={vague: 1e6})[close - x].sd, 1)
     assert_allclose(sg.infer(realized=realized, inputs={vague: 1e13})[close - x].sd, 1, rtol=1e-4)
+
+
+@pytest.mark.parametrize("in_jax", [False, True])
+def test_a_log_density_that_rounding_decides_is_nan(in_jax):
+    s, data = Symbolic(), np.sin(np.arange(T))
+    vague = at.random.lognormal(0, 1)
+    m, u = s.normal(0, vague), s.normal(0, vague, size=3)
+    target = sg.log_density(realized={s.normal(m + u[np.arange(T) % 3], 1): data}, over=[m, u])
+    target = pickle.loads(pickle.dumps(target))
+    target = pytest.importorskip("jax").jit(target.jax()) if in_jax else target
+    assert np.isnan(target(np.log([1e20])))
+    for scale in (10.0, 1e11):
+        evidence = truth(lambda s, scale=scale: groups(s, scale, 1.0), data)[0]
+        expected = float(evidence) + stats.norm.logpdf(np.log(scale))
+        assert_allclose(target(np.log([scale])), expected, rtol=1e-7)
+
+
+def test_an_evidence_that_rounding_decides_is_nan_under_jax():
+    pytest.importorskip("jax")
+    vague, data = at.dscalar(), np.sin(np.arange(T))
+    y, *_ = level_beside_a_constant(Symbolic(), vague, 1.0)
+    evidence = aesara.function([vague], sg.log_evidence(realized={y: data}), "JAX")
+    for scale in (10.0, 1e11, 1e15, 1e20):
+        expected = float(truth(lambda s, x=scale: level_beside_a_constant(s, x, 1.0), data)[0])
+        found = evidence(scale)
+        assert abs(found - expected) < 1e-4 or (scale > 1e11 and np.isnan(found))
 
 
 def test_rounding_is_judged_at_given_latents():

@@ -62,11 +62,6 @@ class KalmanConditional(GaussianConditional):
         """One, as the filter takes equations without noise as they are."""
         return tn.filled(1, 0)
 
-    def with_equations(self, equations: Sequence[Equation]) -> "KalmanConditional":
-        form = chain_form(self.tracer, equations)
-        assert form is not None
-        return KalmanConditional(self.tracer, equations, form)
-
     def _log_terms(self) -> list[Tensor]:
         return [KalmanLikelihood()(*self._inputs)]
 
