@@ -1,12 +1,12 @@
 """The default method: a policy over the engines."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from aeppl_sigma.backend.gradients import NoDerivative
-from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.errors import ImpossibleEvidence, TooLarge
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
+from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.exact import Exact, sum_out
 from aeppl_sigma.inference.method import Method, Options, Quadrature, is_positive, require
 from aeppl_sigma.inference.particles import fit_particles
@@ -50,35 +50,31 @@ class Auto(Method):
         design = plan(problem, self.planning)
         if not design.core.continuous:
             return sum_out(problem, self, options)
-        results, errors = [], []
-        for engine in self._engines(design, problem):
+        failures: list[Result] = []
+        errors: list[Exception] = []
+        for engine in _engines(design, problem):
             try:
-                results.append(engine(problem, options))
-            except (NoDerivative, TooLarge) as error:
+                if engine == "particles":
+                    result: Result = fit_particles(problem, self.planning, options, self.tolerance)
+                else:
+                    # Chains that start at the particles cannot overlook a mode that those found.
+                    rows = (
+                        x.expectations.weighted for x in failures if isinstance(x, WeightedResult)
+                    )
+                    chains = Sampler(self.tolerance, memory=self.memory)
+                    result = chains.solve(problem, options, next(rows, None))
+            except (ImpossibleEvidence, NoDerivative, TooLarge) as error:
+                # Particles search far more points for a possible one than chains do.
+                if engine == "particles" and isinstance(error, ImpossibleEvidence) and not failures:
+                    raise
                 errors.append(error)
                 continue
-            if not results[-1].failure:
-                return results[-1]
-        if not results:
+            if not result.failure:
+                return result
+            failures.append(result)
+        if not failures:
             raise errors[0]
-        return results[0]
-
-    def _engines(self, design: Design, problem: ModelProblem) -> list[Callable[..., Result]]:
-        """The engines that could answer, with the likeliest first."""
-
-        def particles(problem: ModelProblem, options: Options) -> Result:
-            return fit_particles(problem, self.planning, options, self.tolerance)
-
-        chains = Sampler(self.tolerance, memory=self.memory).solve
-        if design.planning.continuous == "global":
-            return [chains]
-        layout = design.layout(design.first_states(design.discrete, problem.values))
-        if layout.dimension <= _THOROUGH and not layout.locals:
-            return [particles]
-        is_dear = layout.dimension and layout.locals and layout.cells > _DEAR_CELLS
-        if layout.dimension > _FEW_DIMENSIONS or is_dear:
-            return [chains, particles]
-        return [particles, chains]
+        return failures[0]
 
     @cached_property
     def planning(self) -> Planning:
@@ -92,6 +88,19 @@ class Auto(Method):
 
     def log_partition(self, tables: Tables, observed: Observed) -> TensorVariable:
         return Exact(memory=self.memory).log_partition(tables, observed)
+
+
+def _engines(design: Design, problem: ModelProblem) -> list[str]:
+    """The engines that could answer, with the likeliest first."""
+    if design.planning.continuous == "global":
+        return ["chains"]
+    layout = design.layout(design.first_states(design.discrete, problem.values))
+    if layout.dimension <= _THOROUGH and not layout.locals:
+        return ["particles"]
+    is_dear = layout.dimension and layout.locals and layout.cells > _DEAR_CELLS
+    if layout.dimension > _FEW_DIMENSIONS or is_dear:
+        return ["chains", "particles"]
+    return ["particles", "chains"]
 
 
 _DEFAULT = Auto()

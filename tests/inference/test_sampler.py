@@ -3,9 +3,12 @@
 import pickle
 
 import aeppl_sigma as sg
+from aeppl_sigma.inference import auto
+from aeppl_sigma.inference.particles import fit_particles
 from aeppl_sigma.inference.sampler.hmc import State, transition
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.inference.sampler.sampling import mixing
+from aeppl_sigma.inference.sampler.start import are_strays
 
 import aesara.tensor as at
 import numpy as np
@@ -58,6 +61,36 @@ def test_a_transition_keeps_its_density_and_takes_no_wall_for_a_divergence():
     assert stats.kstest(np.abs(state.points).ravel(), stats.halfnorm.cdf).pvalue > 0.01
     with np.errstate(all="ignore"):
         assert transition(state, half_normal, metric, np.full(20000, 9.0), 4, rng)[1].diverged.any()
+
+
+def test_a_jump_blocks_a_trajectory_and_an_undefined_gradient_does_not():
+    def stepped(x):
+        return -(x[:, 0] ** 2) / 2 - 2.0 * (x[:, 0] > 0), np.where(x < -1, np.nan, -x)
+
+    rng, metric = np.random.default_rng(0), Metric.diagonal(np.ones(1))
+    state = State.at(rng.normal(size=(5000, 1)), stepped)
+    for _ in range(60):
+        last, (state, outcome) = (
+            state,
+            transition(state, stepped, metric, np.full(5000, 0.2), 6, rng),
+        )
+    assert outcome.blocked[(last.points[:, 0] < 0) & (state.points[:, 0] > 0)].mean() > 0.95
+    assert np.mean(state.points > 0) == pytest.approx(expit(-2), abs=0.015)
+    assert np.mean(state.points < -1) == pytest.approx(2 * stats.norm.cdf(-1) * expit(2), abs=0.02)
+
+
+def test_a_mode_is_not_given_up_for_its_correlations():
+    rotation = stats.ortho_group.rvs(40, random_state=0)
+    covariances = np.eye(40), rotation * np.geomspace(1e-4, 1, 40) @ rotation.T, np.eye(40)
+    modes = [stats.multivariate_normal(np.full(40, 50 * i), x) for i, x in enumerate(covariances)]
+
+    def log_density(x):
+        own = modes[index := round(x.mean() / 50)]
+        return own.logpdf(x) - 80 * (index == 2), np.linalg.solve(own.cov, (own.mean - x).T).T
+
+    chains = [State.at(mode.rvs(12, random_state=0), log_density) for mode in modes]
+    draws = State(*(np.stack(x, 1) for x in zip(*chains)))
+    assert are_strays(draws, log_density, np.full(40, 0.1)).tolist() == [False, False, True]
 
 
 def test_adapted_coordinates_keep_the_density():
@@ -150,12 +183,55 @@ def test_ranks_of_simulated_truths_are_uniform():
         assert stats.kstest((draws[variable] < truth).mean(0).ravel(), "uniform").pvalue > 0.01
 
 
-def test_chains_that_disagree_give_no_answer():
+def test_the_evidence_of_many_dimensions_is_not_fitted_to_its_own_draws():
+    x = at.random.RandomStream(0).normal(size=400)
+    post = sampled(potentials=[1e-9 * at.tanh(x.sum())])
+    assert abs(post.log_evidence) < 3 * post.log_evidence_se < 0.06
+
+
+@pytest.mark.parametrize("size, tolerance", [(1, 0.03), (1, 0.3), (150, 0.03)])
+def test_chains_that_disagree_give_no_answer(size, tolerance):
+    """Among 150 entries, no single one shows the two signs of their sum."""
     srng = at.random.RandomStream(0)
-    x = srng.normal(0, 3, name="x")
+    x = srng.normal(0, 1, size=size, name="x")
+    realized = {srng.normal(x.sum() ** 2 / size, 0.2): 2.0}
     with pytest.raises(sg.NotConverged, match="'x'.*disagree") as caught:
-        sampled(realized={srng.normal(x**2, 0.1): 4.0})
+        sg.infer(realized=realized, method=sg.Sampler(tolerance), seed=0)
     assert caught.value.posterior.diagnostics["r_hat"] > 2
+
+
+def test_chains_start_where_failed_particles_were(monkeypatch):
+    """The particles are made to fail, with one of them in a mode that no scout would find."""
+    x = at.random.RandomStream(0).normal(0, 3, size=3, name="x")
+    narrow = -(((x - 6) / 0.01) ** 2).sum() / 2 + 40
+    potentials = [at.logaddexp(narrow, 0.0)]
+
+    def failed(*arguments):
+        result = fit_particles(*arguments)
+        rows = result.expectations.weighted
+        rows.particles.points[rows.log_weights.argmax()], result.failure = 6, "they failed"
+        return result
+
+    monkeypatch.setattr(auto, "fit_particles", failed)
+    assert_moments(sg.infer(potentials=potentials, seed=0)[x], 6, 0.01)
+
+
+def test_data_that_press_a_latent_against_a_bound():
+    srng = at.random.RandomStream(0)
+    top = srng.gamma(2, 1, name="top")
+    post = sampled(realized={srng.uniform(0, top, size=30): np.linspace(0.1, 3, 30)})
+    grid = np.linspace(3, 9, 6001) + 5e-4
+    joint = stats.gamma.logpdf(grid, 2) - 30 * np.log(grid)
+    assert_moments(post[top], *moments_on(grid, joint))
+    assert abs(post.log_evidence - logsumexp(joint) - np.log(1e-3)) < 3 * post.log_evidence_se < 0.3
+
+
+def test_particles_take_over_where_the_gradient_is_undefined():
+    x = at.random.RandomStream(0).normal(size=34, name="x")
+    potentials = [-at.sqrt((at.maximum(x - 9, 0) ** 2).sum())]
+    with pytest.raises(sg.SigmaError, match="gradient is NaN"):
+        sampled(potentials=potentials)
+    assert_moments(sg.infer(potentials=potentials, seed=0)[x], 0, 1)
 
 
 def test_a_mode_without_mass_is_given_up():

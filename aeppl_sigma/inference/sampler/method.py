@@ -7,7 +7,7 @@ from aeppl_sigma.backend.progress import progress
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.planner import Design, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
-from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
 from aeppl_sigma.inference.exact import sum_out
 from aeppl_sigma.inference.method import Method, Options, is_positive, require
 from aeppl_sigma.inference.problem import ModelProblem, Problem
@@ -38,12 +38,17 @@ class Sampler(Method):
         super().__post_init__()
         require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
 
-    def solve(self, problem: Problem, options: Options) -> Result:
+    def solve(
+        self, problem: Problem, options: Options, hints: WeightedRows | None = None
+    ) -> Result:
+        """The chains' result. They also start from `hints`, the rows of an engine that failed."""
         if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
             return sum_out(problem, self, options)
         design, backend = plan(problem, self.planning), Host(options.device)
         with progress("gradients", enabled=options.progress) as advance:
-            found = sample(design, problem.values, backend, options.seed, self.tolerance, advance)
+            found = sample(
+                design, problem.values, backend, options.seed, self.tolerance, advance, hints
+            )
         return SampledResult(problem, design, found, backend, options.seed, self.tolerance)
 
 
@@ -63,7 +68,7 @@ class SampledResult(WeightedResult):
     ) -> None:
         super().__init__(problem, design, found.weighted, backend, seed, tolerance)
         self._sample = found
-        self.diagnostics |= {"r_hat": found.r_hat, "divergences": found.draws.divergences}
+        self.diagnostics = found.diagnostics
 
     @cached_property
     def evidence(self) -> tuple[float, float]:

@@ -6,14 +6,9 @@ arXiv 2603.18845). So it is exact for a normal density long before the draws hav
 
 from dataclasses import dataclass
 
+from aeppl_sigma.inference.sampler import tuning
+
 import numpy as np
-
-_MAX_DRAWS = 512
-"""The directions are found from at most so many draws, or from four for each dimension."""
-
-_MAX_RANK = 128
-_LEAST_STRETCH = 1.5
-"""A direction is kept if its variance is more than this many times too large or too small."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ class Metric:
         scales = np.where(np.isfinite(scales), np.minimum(scales, 3 * points.std(0)), points.std(0))
         scales = np.where(scales > 0, scales, self.scales)
         count, dimension = points.shape
-        every = -(-count // (max(_MAX_DRAWS, 4 * dimension) if dimension < 1000 else _MAX_DRAWS))
+        every = -(-count // max(tuning.METRIC_DRAWS, 4 * dimension if dimension < 1000 else 0))
         x, g = points[::every] / scales, gradients[::every] * scales
         basis = np.linalg.qr(np.concatenate([x, g]).T)[0] if 2 * len(x) < dimension else None
         if basis is not None:
@@ -79,7 +74,8 @@ class Metric:
         middle = _power(root @ (x.T @ x / len(x) + ridge) @ root, 0.5)
         stretch, vectors = np.linalg.eigh(inverse @ middle @ inverse)
         sizes = np.abs(np.log(np.maximum(stretch, 1e-12)))
-        kept = np.argsort(-sizes)[: min((sizes > np.log(_LEAST_STRETCH)).sum(), _MAX_RANK)]
+        rank = min((sizes > np.log(tuning.LEAST_STRETCH)).sum(), tuning.MAX_RANK)
+        kept = np.argsort(-sizes)[:rank]
         directions = vectors[:, kept] if basis is None else basis @ vectors[:, kept]
         return Metric(scales, directions, np.maximum(stretch[kept], 1e-12))
 

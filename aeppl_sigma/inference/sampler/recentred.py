@@ -65,12 +65,12 @@ class Recentred:
         gradients = self.density.value_and_gradient(points)[1]
         for columns, mean, sd in self._priors(points):
             x, total = points[:, columns], gradients[:, columns]
-            pull = total + (x - mean) / sd**2
+            children = total + (x - mean) / sd**2
             weights = np.minimum(sd, np.median(sd, 0)) ** 2  # a narrow prior makes `total` noisy
             weights = weights / weights.sum(0)
             # By Stein's identity, this is the mean curvature of the children's log density.
-            precision = np.maximum((weights * (pull - pull.mean(0)) * total).sum(0), 0)
-            message = np.array([precision, (precision * x + pull).mean(0) * (precision > 0)])
+            precision = np.maximum((weights * (children - children.mean(0)) * total).sum(0), 0)
+            message = np.array([precision, (precision * x + children).mean(0) * (precision > 0)])
             self._message[:, columns] = np.where(np.isfinite(message).all(0), message, 0)
         self._is_fitted = True
 

@@ -5,16 +5,11 @@ round. The powers are those that leave the least variance in the gradient of the
 """
 
 from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.hmc import State
 from aeppl_sigma.inference.sampler.recentred import Recentred
 
 import numpy as np
-
-_LONG = 6
-"""A latent with at least so many entries is a vector. Shorter bounded ones may be scales."""
-
-_LEAST_GAIN = 0.2
-"""A scale stretches nothing unless that removes this share of its gradient's variance."""
 
 
 class Rescaled:
@@ -25,11 +20,9 @@ class Rescaled:
         self._vectors: list[slice] = []
         self._scales: list[int] = []
         for site in layout.global_sites:
-            columns, support = (
-                layout.columns[layout.core.coordinates(site).free],
-                site.law.support(),
-            )
-            if columns.stop - columns.start >= _LONG:
+            columns = layout.columns[layout.core.coordinates(site).free]
+            support = site.law.support()
+            if columns.stop - columns.start >= tuning.LEAST_VECTOR:
                 self._vectors += [columns] * (support.lower is None and support.kind == "real")
             elif support.lower is not None or support.kind == "simplex":
                 self._scales += range(columns.start, columns.stop)
@@ -46,20 +39,19 @@ class Rescaled:
             x[:, columns] *= factor[:, None]
         return x
 
-    def _pulls(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    def _factor_gradients(self, x: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         """The derivative of the log density in the log factor of each vector."""
-        return (
-            np.stack([(x[:, c] * gradients[:, c]).sum(1) for c in self._vectors], 1) + self._sizes
-        )
+        sums = [(x[:, columns] * gradients[:, columns]).sum(1) for columns in self._vectors]
+        return np.stack(sums, 1) + self._sizes
 
     def __call__(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The log density, and its gradient."""
         if not self._powers.any():
             return self._inner(scores)
         log_factors = self._log_factors(scores)
-        values, inner = self._inner(x := self._stretched(scores, log_factors))
+        x, values, inner = State.at(self._stretched(scores, log_factors), self._inner)
         gradients = self._stretched(inner, log_factors)
-        gradients[:, self._scales] += self._pulls(x, inner) @ self._powers.T
+        gradients[:, self._scales] += self._factor_gradients(x, inner) @ self._powers.T
         return values + log_factors @ self._sizes, gradients
 
     def points(self, scores: np.ndarray) -> np.ndarray:
@@ -82,9 +74,9 @@ class Rescaled:
             self._inner.refit(points)
         if stretch and self._powers.size:
             x, _, gradients = State.at(self._inner.scores(points), self._inner)
-            pulls, own = self._pulls(x, gradients), gradients[:, self._scales]
-            pulls, own = pulls - pulls.mean(0), own - own.mean(0)
-            if np.isfinite(pulls).all() and np.isfinite(own).all():
-                powers = -np.linalg.lstsq(pulls, own, rcond=None)[0]
-                useful = (own + pulls @ powers).var(0) < (1 - _LEAST_GAIN) * own.var(0)
+            factors, own = self._factor_gradients(x, gradients), gradients[:, self._scales]
+            factors, own = factors - factors.mean(0), own - own.mean(0)
+            if np.isfinite(factors).all():
+                powers = -np.linalg.lstsq(factors, own, rcond=None)[0]
+                useful = (own + factors @ powers).var(0) < (1 - tuning.LEAST_GAIN) * own.var(0)
                 self._powers, self._origin = (powers * useful).T, x[:, self._scales].mean(0)

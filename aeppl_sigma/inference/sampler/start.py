@@ -2,24 +2,15 @@
 
 from typing import NamedTuple
 
+from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.particles.modes import scatter
-from aeppl_sigma.inference.sampler.hmc import State, transition
+from aeppl_sigma.inference.sampler import tuning
+from aeppl_sigma.inference.sampler.hmc import LogDensity, State, transition
 from aeppl_sigma.inference.sampler.metric import Metric
 
 import numpy as np
-
-_SCOUTS, _CANDIDATES = 64, 3
-"""So many chains look for modes, each from the best of so many points."""
-
-_SEARCHES = 8
-"""How often points are scattered, ever wider, before the density is taken to be zero."""
-
-_ROUNDS, _LENGTH, _MAX_STEPS = 50, 6, 8
-"""At most so many rounds of so many transitions, each of at most so many leapfrog steps."""
-
-_NEGLIGIBLE = 12
-"""A mode is given up if its log mass is this much below the best, beyond that estimate's noise."""
 
 
 class Start(NamedTuple):
@@ -30,26 +21,34 @@ class Start(NamedTuple):
     step_size: float
 
 
-def find_start(density: Density, count: int, rng: np.random.Generator) -> Start | None:
-    """Run scouts until their density stops rising, and keep the `count` that are farthest apart.
+def find_start(
+    density: Density, hints: WeightedRows | None, rng: np.random.Generator
+) -> Start | None:
+    """Run scouts until their density stops rising, and keep those that are farthest apart.
 
-    Each has scales and a step of its own, as each is somewhere else. None if no point had any
-    density.
+    Each has scales and a step of its own, as each is somewhere else. Some leave from the heaviest
+    of the `hints`. None if no point had any density.
     """
-    centre, spread = density.prior()
-    if (state := _scattered(density, centre, spread, _SCOUTS, rng)) is None:
+    is_cheap, (centre, spread) = density.layout.cells < tuning.CHEAP_CELLS, density.prior()
+    is_small = is_cheap and density.dimension <= tuning.CHEAP_DIMENSIONS
+    scouts = tuning.CHEAP_SCOUTS if is_small else tuning.SCOUTS
+    if (state := _scattered(density, centre, spread, scouts, hints, rng)) is None:
         return None
+    if np.isnan(density.value_and_gradient(state.points)[1]).mean() > 0.5:
+        raise NoDerivative(
+            "The density's gradient is NaN, as that of a root is at 0. Use Lattice()."
+        )
     scales = 1 / np.sqrt(np.abs(state.gradients) + 1 / np.minimum(spread, 3) ** 2)
-    sizes, noise = np.full(_SCOUTS, 0.2), np.sqrt(density.dimension) + 2
-    for _ in range(_ROUNDS):
+    sizes, noise = np.full(scouts, 0.2), np.sqrt(density.dimension) + 2
+    for _ in range(tuning.SCOUT_ROUNDS):
         states, metric = [state], Metric.diagonal(scales)
-        for _ in range(_LENGTH):
-            steps = int(np.clip(1.5 / np.median(sizes), 2, _MAX_STEPS))
+        for _ in range(tuning.SCOUT_LENGTH):
+            steps = int(np.clip(1.5 / np.median(sizes), 2, tuning.SCOUT_STEPS))
             arguments = density.value_and_gradient, metric, sizes, steps, rng
-            state, (acceptance, _) = transition(state, *arguments, sure_gain=2 * noise)
+            state, (acceptance, *_) = transition(state, *arguments, sure_gain=2 * noise)
             sizes = sizes * np.where(acceptance > 0.01, np.exp(1.5 * (acceptance - 0.6)), 0.25)
             states.append(state)
-        points, values, gradients = map(np.array, zip(*states))
+        points, values, gradients = draws = State(*map(np.array, zip(*states)))
         change = np.log(np.sqrt(points.std(0) / gradients.std(0)) / scales)
         change = np.where(np.isfinite(change), change, 0)
         change -= np.clip(change, -0.5, 0.5)  # so much is noise
@@ -58,18 +57,36 @@ def find_start(density: Density, count: int, rng: np.random.Generator) -> Start 
         if np.quantile(values[-1] - values[0], 0.75) < noise and np.abs(change).mean() < 0.1:
             break
     scales = np.exp(np.median(np.log(scales), 0))
-    kept = np.flatnonzero(~are_strays(values, gradients, scales))
+    kept = np.flatnonzero(~are_strays(draws, density.value_and_gradient, scales))
+    count = tuning.CHEAP_CHAINS if is_cheap else tuning.CHAINS
     kept = kept[_far_apart(points.mean(0)[kept] / scales, count)]
     state = State(*(x[kept] for x in state))
     return Start(state, Metric.diagonal(scales), float(np.median(sizes[kept])))
 
 
-def are_strays(values: np.ndarray, gradients: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Which chains are in a mode of negligible mass, by their draws ``(draws, chains, ...)``."""
+def are_strays(draws: State, log_density: LogDensity, scales: np.ndarray) -> np.ndarray:
+    """Which chains are in a mode of negligible mass, by their `draws` ``(draws, chains, ...)``."""
     # Laplace's estimate, with the mean square of the gradient for the curvature.
-    curvatures = np.maximum((gradients**2).mean(0), 0.1 / scales**2)
-    masses = values.mean(0) - np.log(curvatures).sum(1) / 2
-    return masses < masses.max() - _NEGLIGIBLE - 10 * np.sqrt(len(scales) / len(values))
+    curvatures = np.maximum((draws.gradients**2).mean(0), 0.1 / scales**2)
+    masses = draws.values.mean(0) - np.log(curvatures).sum(1) / 2
+    least = masses.max() - tuning.NEGLIGIBLE_MODE - 10 * np.sqrt(len(scales) / len(draws.values))
+    order = np.argsort(-masses)
+    doubtful = order[masses[order] < least][: tuning.HESSIANS]
+    if len(doubtful) and len(scales) <= tuning.HESSIAN_DIMENSIONS:
+        points = draws.points[-1, [order[0], *doubtful]]
+        best, *others = (_mass_of_correlations(x, log_density, scales) for x in points)
+        masses[doubtful] += np.array(others) - best
+    return masses < least
+
+
+def _mass_of_correlations(point: np.ndarray, log_density: LogDensity, scales: np.ndarray) -> float:
+    """The log mass that Laplace's estimate gains from the whole Hessian, over its diagonal."""
+    offsets = 0.01 * np.concatenate([np.diag(scales), -np.diag(scales)])
+    above, below = np.split(State.at(point + offsets, log_density).gradients * scales / 0.02, 2)
+    hessian = np.nan_to_num(below - above).clip(-1e100, 1e100)
+    curvatures = np.abs([np.diag(hessian), np.linalg.eigvalsh((hessian + hessian.T) / 2)])
+    diagonal, whole = np.log(np.maximum(curvatures, 1e-6)).sum(1)
+    return (diagonal - whole) / 2
 
 
 def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
@@ -82,18 +99,36 @@ def _far_apart(points: np.ndarray, count: int) -> np.ndarray:
 
 
 def _scattered(
-    density: Density, centre: np.ndarray, spread: np.ndarray, count: int, rng: np.random.Generator
+    density: Density,
+    centre: np.ndarray,
+    spread: np.ndarray,
+    count: int,
+    hints: WeightedRows | None,
+    rng: np.random.Generator,
 ) -> State | None:
-    """A point for each chain. Under a vague prior, one near zero is often the saner."""
-    for attempt in range(_SEARCHES):
-        reach = np.minimum(spread, 3) * 3.0 ** max(attempt - 2, 0)
-        total = count * _CANDIDATES << min(attempt, 3)
-        points = scatter(np, centre, reach, total, rng)
+    """A point for each scout, the best of a few. Under a vague prior, one near zero is saner."""
+    for attempt in range(tuning.SCATTERS):
+        reach, candidates = np.minimum(spread, 3) * 3.0 ** max(attempt - 2, 0), 3 << min(attempt, 3)
+        points = scatter(np, centre, reach, count * candidates, rng)
         points[::3] -= np.clip(centre, -3 * spread, 3 * spread)
+        if hints:
+            _take_hints(density, hints, points[1 :: 4 * candidates])
         state = State.at(points, density.value_and_gradient)
-        values = np.where(np.isfinite(state.values + state.gradients.sum(1)), state.values, -np.inf)
-        best = values.reshape(count, -1).argmax(1) + np.arange(count) * (total // count)
-        best = best[values[best] > -np.inf]
+        values = np.where(np.isfinite(state.values), state.values, -np.inf).reshape(count, -1)
+        # The best candidates crowd into wide modes, so half of the scouts take any possible one.
+        values[::2, 1] = np.where(values[::2, 1] > -np.inf, np.inf, -np.inf)
+        best = (values.argmax(1) + np.arange(count) * candidates)[values.max(1) > -np.inf]
         if len(best) >= (count // 2 if attempt < 3 else 1):
             return State(*(x[np.resize(best, count)] for x in state))
     return None
+
+
+def _take_hints(density: Density, hints: WeightedRows, points: np.ndarray) -> None:
+    """Overwrite `points` with the heaviest `hints`, in the latents that both have as global."""
+    ours, theirs = (
+        {site.name: own.columns[own.core.coordinates(site).free] for site in own.global_sites}
+        for own in (density.layout, hints.layout)
+    )
+    heaviest = hints.particles.points[np.resize(np.argsort(-hints.log_weights), len(points))]
+    for name in ours.keys() & theirs.keys():
+        points[:, ours[name]] = heaviest[:, theirs[name]]
