@@ -111,7 +111,8 @@ def test_lowers_for_cuda_as_one_loop(dtype):
     exporter = pytest.importorskip("jax.export").export(
         jax.jit(node.op.jax_form(node)), platforms=["cuda"]
     )
-    exported = exporter(*arrays, *controls(0.5, 1e-6, 100, dtype))
+    with pytest.importorskip("aeppl_sigma.ops.jax.devices").enable_x64(True):
+        exported = exporter(*arrays, *controls(0.5, 1e-6, 100, dtype))
     assert all(output.dtype == dtype for output in exported.out_avals)
     assert exported.mlir_module().count("stablehlo.while") == 1
     assert "callback" not in exported.mlir_module()
