@@ -50,28 +50,26 @@ class Auto(Method):
         design = plan(problem, self.planning)
         if not design.core.continuous:
             return sum_out(problem, self, options)
-        failures: list[Result] = []
-        errors: list[Exception] = []
+        # Each engine starts from the rows of one that failed, so as not to overlook their modes.
+        failures, errors, hints = [], [], None
         for engine in _engines(design, problem):
             try:
-                if engine == "particles":
-                    result: Result = fit_particles(problem, self.planning, options, self.tolerance)
-                else:
-                    # Chains that start at the particles cannot overlook a mode that those found.
-                    rows = (
-                        x.expectations.weighted for x in failures if isinstance(x, WeightedResult)
+                if engine == "chains":
+                    result = Sampler(self.tolerance, memory=self.memory).solve(
+                        problem, options, hints
                     )
-                    chains = Sampler(self.tolerance, memory=self.memory)
-                    result = chains.solve(problem, options, next(rows, None))
+                else:
+                    result = fit_particles(problem, self.planning, options, self.tolerance, hints)
             except (ImpossibleEvidence, NoDerivative, TooLarge) as error:
                 # Particles search far more points for a possible one than chains do.
                 if engine == "particles" and isinstance(error, ImpossibleEvidence) and not failures:
                     raise
                 errors.append(error)
                 continue
-            if not result.failure:
+            if not (result.failure and isinstance(result, WeightedResult)):
                 return result
             failures.append(result)
+            hints = result.expectations.weighted
         if not failures:
             raise errors[0]
         return failures[0]

@@ -76,6 +76,22 @@ class WeightedRows:
         """For each discrete latent, the probabilities of each entry's states."""
         return {site: self.estimates[site].probs for site in self.layout.states}
 
+    def as_starts(self, layout: Layout, points: np.ndarray) -> np.ndarray:
+        """`points` of another `layout`, with the heaviest rows in the latents that both hold."""
+        ours, theirs = (
+            {site.name: own.columns[own.core.coordinates(site).free] for site in own.global_sites}
+            for own in (self.layout, layout)
+        )
+        # Among rows of equal weight, those that are evenly spaced come first.
+        phases = np.arange(len(self.log_weights)) % max(len(self.log_weights) // len(points), 1)
+        chosen, points = (
+            np.resize(np.lexsort([phases, -self.log_weights]), len(points)),
+            points.copy(),
+        )
+        for name in ours.keys() & theirs.keys():
+            points[:, theirs[name]] = self.particles.points[chosen, ours[name]]
+        return points
+
     def error_of(self, estimate: Estimate) -> np.ndarray:
         """The standard error of a mean, bias included."""
         if self.exact:

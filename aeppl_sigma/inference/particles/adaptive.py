@@ -60,8 +60,10 @@ class AdaptiveSampler:
     def _starts(self, count: int) -> np.ndarray:
         return scatter(np, self.centre, self.spread, count, self.rng)
 
-    def find_modes(self, hints: list[Mode]) -> tuple[list[Mode], float]:
-        """Search until every mode that matters was reached twice.
+    def find_modes(
+        self, known: list[Mode], hints: WeightedRows | None = None
+    ) -> tuple[list[Mode], float]:
+        """Search until every mode that matters was reached twice, also from `known` and `hints`.
 
         Also gives the share of the mass that is probably in modes which were not found.
         """
@@ -72,8 +74,11 @@ class AdaptiveSampler:
         most = 256 if cheap else min(8 + 8 * dimension, 64)
         count = int(np.clip(self._affordable / steps / 40, 4, most))
         starts = self._starts(count)
-        if hints:
-            starts = np.concatenate([[m.point for m in hints], starts[:: 4 if count > 4 else 2]])
+        if known:
+            starts = np.concatenate([[m.point for m in known], starts[:: 4 if count > 4 else 2]])
+        elif hints:
+            hinted = hints.as_starts(self.density.layout, self._starts(count))
+            starts = np.concatenate([starts, hinted])
         modes: list[Mode] = []
         total = 0
         while True:

@@ -8,6 +8,7 @@ from aeppl_sigma.backend.progress import progress
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.planner import Planning, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
+from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.exact import Exact, sum_out
 from aeppl_sigma.inference.method import Method, Options, Quadrature, require
 from aeppl_sigma.inference.particles.solver import Solver
@@ -55,11 +56,15 @@ class Lattice(Method):
 
 
 def fit_particles(
-    problem: ModelProblem, planning: Planning, options: Options, tolerance: float | None = None
+    problem: ModelProblem,
+    planning: Planning,
+    options: Options,
+    tolerance: float | None = None,
+    hints: WeightedRows | None = None,
 ) -> WeightedResult:
     """Particles that are refined to `tolerance`; without one, as many as `planning` says."""
     design, backend = plan(problem, planning), Host(options.device)
     with progress("particles", enabled=options.progress) as advance:
-        solver = Solver(design, problem.values, backend, options.seed, tolerance, advance)
+        solver = Solver(design, problem.values, backend, options.seed, tolerance, advance, hints)
         weighted = solver.solve()
     return WeightedResult(problem, design, weighted, backend, options.seed, solver.tolerance)

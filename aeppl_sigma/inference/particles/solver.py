@@ -33,6 +33,7 @@ class Solver:
     """One run of the particle engine on a design.
 
     Without a `tolerance` it keeps to the design's number of particles, and only measures errors.
+    It looks for modes from `hints` too, the rows of an engine that failed.
     """
 
     def __init__(
@@ -43,12 +44,14 @@ class Solver:
         seed: int,
         tolerance: float | None = None,
         advance: Callable[[int], Any] | None = None,
+        hints: WeightedRows | None = None,
     ) -> None:
         self.design, self.values, self.backend, self.advance = design, values, backend, advance
         self.refines, self.tolerance = tolerance is not None, tolerance or DEFAULT_TOLERANCE
         self.rng, self.particles = np.random.default_rng(seed), design.planning.particles
         self.windows = Windows.around_prior(design, values)
         self._modes: list[Mode] = []
+        self._hints = hints
         self._adapted: Mixture | None = None
         self._budget = Budget(self.tolerance)
 
@@ -183,7 +186,7 @@ class Solver:
 
     def _with_global_latents(self, density: Density) -> WeightedRows | None:
         sampler = AdaptiveSampler(density, self._budget, self.rng)
-        self._modes, missed = sampler.find_modes(self._modes)
+        self._modes, missed = sampler.find_modes(self._modes, self._hints)
         if not self._modes:
             self._look_further(density)
             return None

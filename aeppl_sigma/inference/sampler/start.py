@@ -112,7 +112,8 @@ def _scattered(
         points = scatter(np, centre, reach, count * candidates, rng)
         points[::3] -= np.clip(centre, -3 * spread, 3 * spread)
         if hints:
-            _take_hints(density, hints, points[1 :: 4 * candidates])
+            hinted = slice(1, None, 4 * candidates)
+            points[hinted] = hints.as_starts(density.layout, points[hinted])
         state = State.at(points, density.value_and_gradient)
         values = np.where(np.isfinite(state.values), state.values, -np.inf).reshape(count, -1)
         # The best candidates crowd into wide modes, so half of the scouts take any possible one.
@@ -121,14 +122,3 @@ def _scattered(
         if len(best) >= (count // 2 if attempt < 3 else 1):
             return State(*(x[np.resize(best, count)] for x in state))
     return None
-
-
-def _take_hints(density: Density, hints: WeightedRows, points: np.ndarray) -> None:
-    """Overwrite `points` with the heaviest `hints`, in the latents that both have as global."""
-    ours, theirs = (
-        {site.name: own.columns[own.core.coordinates(site).free] for site in own.global_sites}
-        for own in (density.layout, hints.layout)
-    )
-    heaviest = hints.particles.points[np.resize(np.argsort(-hints.log_weights), len(points))]
-    for name in ours.keys() & theirs.keys():
-        points[:, ours[name]] = heaviest[:, theirs[name]]
