@@ -37,8 +37,8 @@ FAIR_LENGTH, FAIR_STEPS = 400, 5000
 MAX_STEPS, BUDGET = 512, 2e5
 """The most steps in a trajectory, and in a whole fit at the default tolerance."""
 MAX_R_HAT, HOPELESS_R_HAT = 1.1, 1.5
-DIVERGENCE = 100
-"""A trajectory has diverged once its energy is off by more than this."""
+DIVERGENCE = 10
+"""The error in energy of a trajectory that has diverged. Short ones show a funnel by no more."""
 BIAS_OF_DIVERGENCES = 10
 """The error in sds that is stated, over the share of trajectories that diverged."""
 KEPT_NUMBERS = (1e7, 6e7)
