@@ -138,6 +138,18 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     assert "gradient chains" in repr(post.plan) and not post.exact
 
 
+def test_eight_schools_with_heavy_tailed_effects_reach_the_neck_of_their_funnel():
+    data, noise = np.array([[28, 8, -3, 7, -1, 1, 18, 12.0], [15, 10, 16, 11, 9, 11, 10, 18]])
+    srng = at.random.RandomStream(0)
+    tau = srng.halfcauchy(0, 5)
+    post = sampled(realized={srng.normal(srng.t(4, 4, tau, size=8), noise): data})
+    logs, z = np.linspace(-9, 6, 150), stats.t.ppf((np.arange(1000) + 0.5) / 1000, 4)
+    each = stats.norm.logpdf(data, 4 + np.outer(np.exp(logs), z)[..., None], noise)
+    joint = logsumexp(each, 1).sum(1) + stats.halfcauchy.logpdf(np.exp(logs), 0, 5) + logs
+    assert_moments(post[tau], *moments_on(np.exp(logs), joint))
+    assert_mean(post[at.log(tau)], moments_on(logs, joint)[0])
+
+
 def test_counts_and_closed_forms_are_summed_out_beneath_the_chains():
     srng, counts = at.random.RandomStream(0), np.array([[3, 0, 5], [4, 1, 5]])
     p = srng.uniform(0.05, 0.9, name="p")

@@ -1,6 +1,6 @@
 """Coordinates between centred and non-centred ones, chosen for each entry from the draws.
 
-A normal latent whose mean or scale is latent too forms a funnel with them. Its children send it a
+A latent whose location or scale is latent too forms a funnel with them. Its children send it a
 message that is nearly normal. So the chains move its standard score under the product of the two.
 That is centred where the message is strong, and non-centred where the prior is.
 """
@@ -20,6 +20,9 @@ from aeppl_sigma.model.lifting import Lifted, Lifter
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
+
+_FAMILIES = ("normal", "lognormal", "t", "cauchy", "laplace", "logistic", "gumbel")
+"""Those whose coordinates have a location and a scale. Any such map keeps the density."""
 
 
 class Recentred:
@@ -143,8 +146,8 @@ class _Programs:
 
 
 def _has_funnel(layout: Layout, site: Site) -> bool:
-    """Whether the site's coordinates are normal, given global latents that come before it."""
-    if site.law.family not in ("normal", "lognormal") or site.observed:
+    """Whether the location and scale of the site's coordinates read only earlier global latents."""
+    if site.law.family not in _FAMILIES or site.observed:
         return False
     earlier = set(layout.global_sites[: layout.global_sites.index(site)])
     parents = [layout.core.site_of[x] for x in layout.core.reads(*site.law.params)]
