@@ -164,6 +164,9 @@ class Model:
         The sites of each scan again, as one step.
     translator
         What `translate` calls.
+    unrounded
+        What the user cast to float32 and was left as it is, each with the entries that the prior
+        spreads over many floats. The posterior must do so too.
     """
 
     inputs: list[TensorVariable]
@@ -174,6 +177,7 @@ class Model:
     checks: list[tuple[str, Check]] = field(default_factory=list)
     chains: list[Chain] = field(default_factory=list)
     translator: Callable[[Any], TensorVariable] | None = None
+    unrounded: list[tuple[TensorVariable, np.ndarray]] = field(default_factory=list)
 
     def __getstate__(self) -> Any:
         # With the nodes first and in order, pickling does not recurse over the graph's depth.

@@ -111,6 +111,18 @@ def test_a_continuous_variable_is_rounded_where_its_data_resolve_float32(srng):
     assert_allclose(post[at.eq(x.astype("float32"), np.float32(1e8))].mean, 1)
 
 
+def test_a_float32_that_anything_else_fixes_to_a_few_floats_is_refused(srng):
+    x, near = srng.normal(np.float64(1e8), 1000, name="x"), np.float64(1e8 + 3)
+    single = x.astype("float32")
+    for evidence in [
+        {"potentials": [-0.5 * (single - near) ** 2]},
+        {"realized": {srng.normal(srng.normal(single, HALF), HALF): near}},
+        {"realized": {srng.binomial(20, at.sigmoid(single - near)): 10}},
+    ]:
+        with pytest.raises(sg.ModelError, match="'x' to within a few float32"):
+            sg.infer(x, **evidence, seed=0)
+
+
 def test_a_continuous_variable_in_float32_keeps_its_density(srng):
     mu = srng.normal()
     post = sg.infer(realized={srng.normal(2 * mu.astype("float32"), 1).astype("float32"): 1.0})

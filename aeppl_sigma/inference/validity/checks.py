@@ -8,7 +8,7 @@ from typing import Any
 from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, constant
-from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.errors import ModelError, TooLarge
 from aeppl_sigma.inference.density.backends import Arrays, Host
 from aeppl_sigma.inference.density.core import Dependence
 from aeppl_sigma.inference.density.density import Density
@@ -72,9 +72,23 @@ def check_after(result: Result) -> None:
                 validity.check_rows(values, density, density.with_proposals(points[chunk]))
         if latents := expectations.heaviest_latents:
             result.design.check_rounding(values, latents=latents)
+        _require_many_floats(result)
     for name, check in validity.rounding:
         if np.any(result.states_of(check.holds).mean < 1 - _ROUNDED_SHARE):
             raise invalid(name, check, np.array(False))
+
+
+def _require_many_floats(result: WeightedResult) -> None:
+    """Raise `ModelError` where a cast to float32, which was skipped, would change the posterior."""
+    for x, entries in result.problem.model.unrounded:
+        with suppress(TooLarge), np.errstate(all="ignore"):
+            found = result.expectations.estimate(x)
+            floats = np.inf if found is None else found.sd / np.spacing(np.float32(abs(found.mean)))
+            if np.any(entries & (floats > 0) & (floats < 2)):
+                raise ModelError(
+                    f"The posterior fixes {x.name or 'a value'!r} to within a few float32, to "
+                    "which the model casts it. Keep it in float64, or subtract its offset first."
+                )
 
 
 def require_defined_densities(model: Model) -> None:

@@ -13,6 +13,7 @@ from aeppl_sigma.backend.numpy_ops import Narrow
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.ir import Examples, Model
 from aeppl_sigma.model.laws import Law
+from aeppl_sigma.model.laws.links import may_round
 from aeppl_sigma.model.laws.patterns import is_integral, literal
 from aeppl_sigma.model.reader.builder import Builder, Kind, Tensor, wide
 from aeppl_sigma.model.reader.flat import Loop, is_draw
@@ -105,14 +106,17 @@ class Rounding:
         The law of each latent.
     unrounded
         The functions of continuous latents that were left as they are, though they are float32.
+    casts
+        Those that are casts, each with the entries that its prior spreads over many floats.
     always
-        Whether to round those too.
+        Whether to round all those too.
     """
 
     def __init__(self, builder: Builder, ranges: Ranges) -> None:
         self.builder, self.ranges, self.chosen = builder, ranges, ChosenDtypes()
         self.laws: dict[Variable, Law] = {}
         self.unrounded: list[Tensor] = []
+        self.casts: dict[Tensor, np.ndarray] = {}
         self.always = False
         self._sources: dict[Variable, list[Variable]] = {}
 
@@ -166,6 +170,8 @@ class Rounding:
         if 0 < np.max(floats, initial=0) < _FEW_FLOATS:
             return True
         self.unrounded.append(x)
+        if isinstance(maker(old), aes.Cast) and not may_round(x):  # a link narrows by itself
+            self.casts[x] = floats >= _FEW_FLOATS
         return False
 
     def _prior_draw(self, x: Tensor, seed: int) -> np.ndarray:

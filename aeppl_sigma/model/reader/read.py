@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from aeppl_sigma.backend.graphs import replace
+from aeppl_sigma.backend.graphs import leaves, replace
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.ir import Examples, Model, Term
@@ -127,6 +127,10 @@ class _Reader:
         done: dict[Variable, Any] = {}
         model = assemble(self.draws, self.inputs, terms, self.loops.chains, done)
         self.unrounded = self.draws.bindings.resolve(specialiser.rounding.unrounded, done)
+        casts, known = specialiser.rounding.casts, model.examples.values
+        for x, entries in zip(self.draws.bindings.resolve(casts, done), casts.values()):
+            if all(v in known or isinstance(v, Constant) for v in leaves([x])):  # not in a step
+                model.unrounded.append((x, entries))
         translator = Translator(source, model, self.draws, self.new, done)
         return dataclasses.replace(model, translator=translator)
 
