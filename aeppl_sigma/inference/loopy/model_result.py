@@ -33,7 +33,7 @@ class LoopyModel(ModelResult):
 
     def __init__(self, problem: ModelProblem, design: Design, fit: LatticeBeliefs) -> None:
         super().__init__(problem, design)
-        self._fit, beliefs = fit, fit.beliefs
+        self.fit, beliefs = fit, fit.beliefs
         self.log_evidence = float(beliefs.log_partition[0])
         if self.log_evidence == -np.inf:
             raise ImpossibleEvidence("The data have probability zero: propagation leaves no state.")
@@ -47,34 +47,34 @@ class LoopyModel(ModelResult):
     @cached_property
     def on_tree(self) -> Result:
         """The answer of `Auto`, which is the same distribution if the graph is a tree."""
-        beliefs = self._fit.beliefs
+        beliefs = self.fit.beliefs
         result = Auto(memory=beliefs.settings.memory).solve(self.problem, beliefs.options)
         result.residuals, result.epsilon = self.residuals, self.epsilon
         return result
 
     def move_to(self, design: Design) -> None:
-        self._fit, old = copy.copy(self._fit), self._fit.layout
-        self._fit.layout = design.with_particles(old.states, old.particles)
+        self.fit, old = copy.copy(self.fit), self.fit.layout
+        self.fit.layout = design.with_particles(old.states, old.particles)
 
     @property
     def plan(self) -> Plan:
-        plan, names = self._fit.beliefs.plan, tuple(site.name for site in self.design.core.sites)
+        plan, names = self.fit.beliefs.plan, tuple(site.name for site in self.design.core.sites)
         return replace(plan, steps=(Step(names, plan.steps[0].how, self.exact),))
 
     def marginal_of(self, name: str, expression: TensorVariable) -> Marginal:
         estimate = self.states_of(expression)
         if estimate.states is not None:
             return finite_marginal(name, estimate, self.design.is_unbounded(expression))
-        particles = partial(_particles, self._fit, expression)
+        particles = partial(_particles, self.fit, expression)
         return ContinuousMarginal(name, estimate, particles, not self.design.core.continuous)
 
     def states_of(self, expression: TensorVariable) -> Estimate:
         def estimate(finite: bool) -> Estimate:
             def build(beliefs: BeliefGraphs) -> Any:
-                arguments = self._fit.layout, Moments(expression), beliefs
+                arguments = self.fit.layout, Moments(expression), beliefs
                 return readout_for(*arguments, finite) or readout_for(*arguments, False)
 
-            readout, results = self._fit.read((expression, finite), build)
+            readout, results = self.fit.read((expression, finite), build)
             found = exactly(readout.read(results))
             return replace(found, error=np.full(found.mean.shape, self.log_evidence_se))
 
@@ -84,10 +84,10 @@ class LoopyModel(ModelResult):
             return estimate(finite=False)
 
     def joint(self, keys: Sequence[Any]) -> np.ndarray:
-        return self.on_tree.joint(keys) if self._fit.beliefs.exact else super().joint(keys)
+        return self.on_tree.joint(keys) if self.fit.beliefs.exact else super().joint(keys)
 
     def sample(self, n: int, rng: np.random.Generator) -> Values:
-        self._fit.beliefs.require_joint_law()
+        self.fit.beliefs.require_joint_law()
         return self.on_tree.sample(n, rng)
 
     def pointwise(self, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
@@ -102,16 +102,16 @@ class LoopyModel(ModelResult):
             raise ModelError(
                 f"A joint mode needs an all-discrete posterior, and {site.name!r} is not."
             )
-        layout, best = self._fit.layout, self._fit.beliefs.best_states()
-        entries = self._fit.beliefs.problem.tables.entries
+        layout, best = self.fit.layout, self.fit.beliefs.best_states()
+        entries = self.fit.beliefs.problem.tables.entries
         states = {block: best[:, entries([block.name])] for block in layout.blocks}
         return JointValues(self, as_draws(layout, states), None)
 
     def tables(self) -> TableProblem:
-        layout, problem = self._fit.layout, self._fit.beliefs.problem
-        particles = layout.local_particles(self._fit.arguments)
+        layout, problem = self.fit.layout, self.fit.beliefs.problem
+        particles = layout.local_particles(self.fit.arguments)
         for site in self.design.local:
-            values = _particles(self._fit, site.latent)[0]
+            values = _particles(self.fit, site.latent)[0]
             if site.name in particles and values.shape == particles[site.name].shape:
                 particles[site.name] = values  # on the latent's own scale
         variables = {
@@ -121,7 +121,7 @@ class LoopyModel(ModelResult):
         return problem._replace(tables=Tables(variables, problem.tables.factors))
 
     def table_messages(self) -> Mapping[Factor, Sequence[np.ndarray]]:
-        return self._fit.beliefs.table_messages()
+        return self.fit.beliefs.table_messages()
 
 
 def _particles(fit: LatticeBeliefs, expression: TensorVariable) -> Particles:

@@ -29,7 +29,7 @@ class Attempt:
 
     Attributes
     ----------
-    sparse, multimodal
+    has_too_few, misses_a_mode
         Whether the joint particles are too few for the posterior, and whether they miss a mode.
     undefined
         Which rows are NaN or ``+inf``. They count as ``-inf``.
@@ -72,11 +72,11 @@ class Attempt:
             log_weights = defined(log_weights, self.log_proposal)
         self.log_weights, self.value = self._with_mean(log_weights)
         self.weights = self.xp.nan_to_num(normalised(self.xp, self.log_weights))
-        self.sparse = self.multimodal = np.False_
+        self.has_too_few = self.misses_a_mode = np.False_
         if proposal and self.tolerance < np.inf:
             few = effective_size(self.xp, self.log_weights) < (30 if dimension < 3 else 300)
-            self.multimodal = proposal.misses_a_mode
-            self.sparse = few | proposal.misses_a_mode | proposal.is_too_narrow
+            self.misses_a_mode = proposal.misses_a_mode
+            self.has_too_few = few | proposal.misses_a_mode | proposal.is_too_narrow
 
     def _with_mean(self, log_weights: Any) -> tuple[Any, Any]:
         """The log weights, with ``-inf`` for overflows, and the log of the mean weight."""

@@ -99,7 +99,7 @@ class Integral:
         """The value from the first lattice that resolves it, and the gradients."""
         attempt, local, joint = self._resolved(values)
         heaviest = [x[[attempt.log_weights.argmax()]] for x in attempt.rows]
-        self.validity.check_rows(values, attempt.density, attempt.rows)
+        self.validity.check_faults(values, self.validity.failing(attempt.density, attempt.rows))
         self.validity.check_rounding_at(attempt.density, heaviest)
         gradients = self._gradient(values, attempt, local, joint) if self.wrt else []
         return [attempt.value, *gradients]
@@ -116,7 +116,7 @@ class Integral:
         layout = self.design.layout(windows.states)
         attempt = Attempt(layout, values, backend, self.quadrature, self.seed)
         ends = windows.open_ends(attempt.window_probs(windows.cut) if windows.cut else {})
-        faults = [attempt.gap() > self.quadrature.tolerance, attempt.sparse]
+        faults = [attempt.gap() > self.quadrature.tolerance, attempt.has_too_few]
         faults.append(attempt.any_in_bulk(attempt.undefined))
         faults += [x for pair in ends.values() for x in pair]
         failed = xp.array(faults).any() & (attempt.value > -np.inf)
@@ -142,7 +142,7 @@ class Integral:
             denser = gradient.rough_globally and joint < most
             can_refine = (finer or denser) and work < _MAX_CELLS
             # Roughness is the sharper test, but no refinement removes that of a fixed jump.
-            if not (can_refine and work < _CHEAP_CELLS and not has_fixed_steps(layout, self.wrt)):
+            if not can_refine or work >= _CHEAP_CELLS or has_fixed_steps(layout, self.wrt):
                 contradicted = gradient.contradicted()
                 if not (can_refine and any(contradicted)):
                     return gradient.arrays(contradicted)
@@ -162,10 +162,10 @@ class Integral:
             if not attempt.value > -np.inf:
                 return attempt, local, joint
             is_coarse = attempt.gap() > self._allowed_gap(local, layout)
-            if not (is_coarse or attempt.sparse):
+            if not (is_coarse or attempt.has_too_few):
                 return attempt, local, joint
             factor = local if is_coarse else joint
-            if attempt.multimodal or factor >= _MAX_REFINEMENT or layout.cells >= _MAX_CELLS:
+            if attempt.misses_a_mode or factor >= _MAX_REFINEMENT or layout.cells >= _MAX_CELLS:
                 return self._adapted(values), _MAX_CHEAP_REFINEMENT, _MAX_CHEAP_REFINEMENT
             local, joint = (2 * local, joint) if is_coarse else (local, 4 * joint)
 

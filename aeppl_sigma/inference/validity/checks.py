@@ -1,8 +1,8 @@
 """The checks that are made before a model is solved, and after."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.backend import graphs
@@ -16,12 +16,12 @@ from aeppl_sigma.inference.density.impossible import rounding_checks
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
-from aeppl_sigma.inference.estimates.weighted import WeightedRows, in_bulk
+from aeppl_sigma.inference.estimates.weighted import in_bulk
 from aeppl_sigma.inference.loopy.model_result import LoopyModel
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.validity.screening import (
-    Named,
+    NamedCheck,
     Screen,
     all_checks,
     has_moving_support,
@@ -57,25 +57,23 @@ def check_after(result: Result) -> None:
     """Raise `ModelError` for checks that fail at the particles of `result`, or for its rounding."""
     if not isinstance(result, (WeightedResult, LoopyModel)):
         return
-    validity, values = Validity.of(result.design), result.problem.values
-    if isinstance(result, LoopyModel):
-        layout, arguments = result._fit.layout, result._fit.arguments[len(values) :]
-        split = 1 + 2 * len(layout.locals)
-        rows, nodes = arguments[:split], arguments[split:]
-        density = Density(layout, values, Host(), list(zip(nodes[::2], nodes[1::2])))
-        validity.check_rows(values, density, rows)
-    else:
-        expectations, weighted = result.expectations, result.expectations.weighted
-        if validity.fault_counts(weighted.layout):
-            density, points = expectations.density(weighted.layout), _watched(weighted)
-            for chunk in density.chunks(len(points)):
-                validity.check_rows(values, density, density.with_proposals(points[chunk]))
-        if latents := expectations.heaviest_latents:
+    validity, values, faults = Validity.of(result.design), result.problem.values, {}
+    for density, rows in _watched_rows(result, validity):
+        faults |= dict.fromkeys(validity.failing(density, rows))
+    validity.check_faults(values, faults, after_screen=True)
+    if isinstance(result, WeightedResult):
+        if latents := result.expectations.heaviest_latents:
             result.design.check_rounding(values, latents=latents)
         _require_many_floats(result)
     for name, check in validity.rounding:
         if np.any(result.states_of(check.holds).mean < 1 - _ROUNDED_SHARE):
             raise invalid(name, check, np.array(False))
+
+
+def require_defined_densities(model: Model) -> None:
+    """Raise `ModelError` for a user's own density that is NaN inside its support."""
+    for site in model.sites:
+        require_defined(site.name, site.law, model.examples.value)
 
 
 def _require_many_floats(result: WeightedResult) -> None:
@@ -97,14 +95,23 @@ def require_defined_densities(model: Model) -> None:
         require_defined(site.name, site.law, model.examples.value)
 
 
-def _watched(weighted: WeightedRows) -> np.ndarray:
-    """A few points within the posterior's bulk: some of density zero, and some others."""
-    rows, log_weights = weighted.particles, weighted.log_weights
-    if not weighted.layout.dimension:
-        return rows.points[:1]
-    within = in_bulk(np, log_weights, rows.log_proposal, depth=10)
-    groups = (rows.points[within & x] for x in (log_weights == -np.inf, log_weights > -np.inf))
-    return np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])
+def _watched_rows(
+    result: WeightedResult | LoopyModel, validity: "Validity"
+) -> Iterator[tuple[Density, Arrays]]:
+    """Batches of a few rows in the posterior's bulk: some of density zero, and some others."""
+    if isinstance(result, LoopyModel):
+        layout, values = result.fit.layout, result.problem.values
+        own, split = result.fit.arguments[len(values) :], 1 + 2 * len(layout.locals)
+        grids = list(zip(own[split::2], own[split + 1 :: 2]))
+        yield Density(layout, values, Host(), grids), own[:split]
+    elif validity.fault_counts((weighted := result.expectations.weighted).layout):
+        density, points = result.expectations.density(weighted.layout), weighted.particles.points
+        within = in_bulk(np, weighted.log_weights, weighted.particles.log_proposal, depth=10)
+        empty = weighted.log_weights == -np.inf
+        groups = points[within & empty], points[within & ~empty]
+        points = np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])
+        for chunk in density.chunks(len(points) if density.dimension else 1):
+            yield density, density.with_proposals(points[chunk if density.dimension else slice(1)])
 
 
 class Validity:
@@ -148,14 +155,15 @@ class Validity:
         grids = [(nodes.clip(-_REACH, _REACH), log_weights) for nodes, log_weights in density.grids]
         return {check: x > 0 for check, x in zip(counts, density.each_row(program, rows, grids))}
 
-    def check_rows(self, values: Sequence[Any], density: Density, rows: Arrays) -> None:
-        """As `check`, for the checks that fail in `rows`."""
-        faults = self.faults_on(density, rows)
-        self.check_faults(values, [check for check in faults if faults[check].any()])
+    def failing(self, density: Density, rows: Arrays) -> list[Check]:
+        """The checks that fail in some of these `rows`."""
+        return [check for check, fails in self.faults_on(density, rows).items() if fails.any()]
 
-    def check_faults(self, values: Sequence[Any], faults: Collection[Check]) -> None:
-        """As `check`, for those of the `faults` that the screen has missed."""
-        found = self.screen.suspects(values) if faults else []
+    def check_faults(
+        self, values: Sequence[Any], faults: Collection[Check], after_screen: bool = False
+    ) -> None:
+        """Raise `ModelError` if one of `faults` has weight. `after_screen` skips its suspects."""
+        found = self.screen.suspects(values) if faults and after_screen else []
         weighed = {(name, check.demand) for name, check in found}
         named = [(self._owners[check].name, check) for check in faults]
         self._weigh(values, [(name, c) for name, c in named if (name, c.demand) not in weighed])
@@ -168,10 +176,9 @@ class Validity:
         for name, check in self.rounding:
             if core.reads(check.holds) <= {site.latent for site in core.continuous}:
                 x = layout.lifter(check.holds)
-                share = density.program(
-                    check, lambda x=x: [as_float(x.value).mean(range(1, x.lead))]
-                )
-                if (density.call(share, row, density.grids)[0] < 0.5).any():
+                share = as_float(x.value).mean(range(1, x.lead))
+                program = density.program(check, partial(list, [share]))
+                if (density.call(program, row, density.grids)[0] < 0.5).any():
                     raise invalid(name, check, np.array(False))
 
     @cached_property
@@ -182,7 +189,7 @@ class Validity:
         owners: dict[Check, Site | Term] = {c: site for site in sites for c in site.law.checks()}
         return owners | {c: term for term in core.model.terms for c in potential_checks(term)}
 
-    def _weigh(self, values: Sequence[Any], suspects: Sequence[Named]) -> None:
+    def _weigh(self, values: Sequence[Any], suspects: Sequence[NamedCheck]) -> None:
         if not suspects:
             return
         with building():

@@ -26,12 +26,15 @@ import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.var import TensorVariable
 
-Named = tuple[str, Check]
+NamedCheck = tuple[str, Check]
+"""A check, and the name of the variable or potential that an error would blame."""
 
 _PAIRS = (8, 256)
 """The fewest and the most pairs of opposite points that are tried."""
 
 _CELLS_ONCE, _CELLS_EACH_CALL = 5e5, 3e3
+"""The work of a search that serves all inputs, and of one that is repeated for each."""
+
 _OVERFLOWING = (aes.Exp, aes.Exp2, aes.Expm1, aes.Pow, aes.Gamma, aes.Sinh, aes.Cosh, type(None))
 _LIMITS = {aes.Exp: [0], aes.Softplus: [0], aes.Sigmoid: [0, 1], aes.Erfc: [0, 2]}
 _LIMITS |= {aes.Tanh: [1], aes.Erf: [1], aes.Expm1: [1]}
@@ -44,7 +47,7 @@ def potential_checks(term: Term) -> list[Check]:
     return [Check(x < as_float(np.inf), demand) for x in summands(term.log_values)]
 
 
-def all_checks(core: Core) -> list[Named]:
+def all_checks(core: Core) -> list[NamedCheck]:
     """The checks that closed forms have not relaxed, and those of the potentials."""
     potentials = [(term.name, c) for term in core.model.terms for c in potential_checks(term)]
     return [*core.reduced.checks, *potentials]
@@ -97,47 +100,52 @@ class Screen:
     Attributes
     ----------
     exhaustive
-        The former, each with its value at all states.
+        The checks that are evaluated at every state, each with that graph.
     varying
-        Those of the latter whose faults move with inputs, and these inputs.
+        The checks that are searched and depend on inputs, each with those inputs.
     """
 
-    def __init__(self, design: Design, checks: Sequence[Named]) -> None:
+    def __init__(self, design: Design, checks: Sequence[NamedCheck]) -> None:
         core, self._forward = design.core, design.forward
         self._core = core
         lifter = Lifter(core.model, 1e7)
-        self.exhaustive: list[tuple[Named, TensorVariable]] = []
-        self.varying: dict[Named, frozenset[Variable]] = {}
-        self._constant: list[Named] = []
+        self.exhaustive: list[tuple[NamedCheck, TensorVariable]] = []
+        self.varying: dict[NamedCheck, frozenset[Variable]] = {}
+        self._constant: list[NamedCheck] = []
         self._reads_inputs = Dependence(core.model.inputs)
-        self._found: dict[Any, list[Named]] = {}
+        self._found: dict[Any, list[NamedCheck]] = {}
         self._guesses: dict[Site, list[TensorVariable]] = {}
-        bound: set[Any] = set()
+        bound: set[Site] = set()
+
+        def at_every_state(check: Check, parents: list[Site]) -> list[TensorVariable]:
+            states = {site: span.whole for site, span in design.spans(parents).items()}
+            if not all(states.values()):
+                raise Entangled("A count has no last state.")
+            for site in states.keys() - bound:
+                bind_states(lifter, site, states[site])
+                bound.add(site)
+            lifted = lifter(check.holds)
+            if len(lifted.axes) <= 1:
+                return [lifted.value]
+            # Two axes may stand for one entry, as on a diagonal.
+            return [table.log_values for _, table in tabulate(lifted, lifter.numbering)]
+
         for name, check in checks:
             parents = [core.site_of[latent] for latent in core.reads(check.holds)]
             discrete = all(map(is_discrete, parents))
             # A search keeps within moving supports, but is too slow to repeat for new inputs.
             moving = any(has_moving_support(core, site) for site in parents)
-            listed = discrete and (not moving or bool(self._reads_inputs(check.holds)))
-            states = {s: span.whole for s, span in design.spans(parents).items()} if listed else {}
-            if listed and all(states.values()):
+            if discrete and (not moving or self._reads_inputs(check.holds)):
                 with suppress(Entangled):
-                    for site in states.keys() - bound:
-                        bind_states(lifter, site, states[site])
-                    bound.update(states)
-                    lifted = lifter(check.holds)
-                    parts = [lifted.value]
-                    if len(lifted.axes) > 1:  # two axes may stand for one entry, as on a diagonal
-                        parts = [t.log_values for _, t in tabulate(lifted, lifter.numbering)]
-                    self.exhaustive += [((name, check), holds) for holds in parts]
+                    self.exhaustive += [((name, check), x) for x in at_every_state(check, parents)]
                     continue
-            # Rounding makes matrices singular in the tails of continuous latents.
-            if discrete or not check.singular:
-                bounds = [x for site in core.ancestors(check.holds) for x in _bounds(site)]
-                if inputs := self._reads_inputs(check.holds, *bounds):
-                    self.varying[name, check] = inputs
-                else:
-                    self._constant.append((name, check))
+            if check.singular and not discrete:
+                continue  # rounding makes matrices singular in the tails of continuous latents
+            bounds = [x for site in core.ancestors(check.holds) for x in _bounds(site)]
+            if inputs := self._reads_inputs(check.holds, *bounds):
+                self.varying[name, check] = inputs
+            else:
+                self._constant.append((name, check))
 
     @cached_property
     def _evaluate(self) -> Any:
@@ -154,7 +162,7 @@ class Screen:
         read = frozenset().union(*self.varying.values())
         return {i: x for i, x in enumerate(self._core.model.inputs) if x in read}
 
-    def suspects(self, values: Sequence[Any]) -> list[Named]:
+    def suspects(self, values: Sequence[Any]) -> list[NamedCheck]:
         """The checks that fail somewhere, for these values of the inputs."""
         found = [
             named
@@ -166,12 +174,12 @@ class Screen:
             found += self._search(self._doubtful(values), values, None)
         return list(dict.fromkeys(found))
 
-    def needs_inputs(self, values: Sequence[Any]) -> list[Named]:
+    def needs_inputs(self, values: Sequence[Any]) -> list[NamedCheck]:
         """The `varying` checks that fail for some finite inputs. Most hold for all."""
         ranges = dict.fromkeys(self._inputs.values(), _Range())
         return self._search_once(list(self.varying), values, ranges)
 
-    def _doubtful(self, values: Sequence[Any]) -> list[Named]:
+    def _doubtful(self, values: Sequence[Any]) -> list[NamedCheck]:
         """The `varying` checks that fail for some inputs in the same ranges as these."""
         ranges = {x: _Range.of(values[i]) for i, x in self._inputs.items()}
         if None in ranges.values():
@@ -180,7 +188,9 @@ class Screen:
         read = {x for named in checks for x in self.varying[named]}
         return self._search_once(checks, values, {x: ranges[x] for x in ranges if x in read})
 
-    def _search_once(self, checks: list[Named], values: Sequence[Any], ranges: Any) -> list[Named]:
+    def _search_once(
+        self, checks: list[NamedCheck], values: Sequence[Any], ranges: Any
+    ) -> list[NamedCheck]:
         key = (*checks, *ranges.values())
         if key not in self._found:
             try:
@@ -190,8 +200,11 @@ class Screen:
         return self._found[key]
 
     def _search(
-        self, checks: list[Named], values: Sequence[Any], ranges: Mapping[Variable, _Range] | None
-    ) -> list[Named]:
+        self,
+        checks: list[NamedCheck],
+        values: Sequence[Any],
+        ranges: Mapping[Variable, _Range] | None,
+    ) -> list[NamedCheck]:
         """The `checks` that fail for `values`; or, given `ranges`, for any inputs within those."""
         if not checks:
             return []
@@ -216,7 +229,8 @@ class Screen:
             return [
                 named
                 for named, x, holds in zip(checks, conditions, results)
-                if not holds.all() and failures(core, self._forward, values, draws, x, holds).any()
+                if not holds.all()
+                and failures_without_overflow(core, self._forward, values, draws, x, holds).any()
             ]
 
     def _scatter(
@@ -265,7 +279,7 @@ class Screen:
         return from_prior(draws[site.latent])
 
 
-def failures(
+def failures_without_overflow(
     core: Core,
     forward: Forward,
     values: Sequence[Any],

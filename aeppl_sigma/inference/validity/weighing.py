@@ -18,7 +18,7 @@ from aeppl_sigma.inference.loopy.propagation import Settings
 from aeppl_sigma.inference.memory import memory_limit
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.particles.solver import Solver
-from aeppl_sigma.inference.validity.screening import Named, Screen, failures
+from aeppl_sigma.inference.validity.screening import NamedCheck, Screen, failures_without_overflow
 from aeppl_sigma.model.ir import Model, Site, Term
 from aeppl_sigma.model.laws import Bernoulli, Check
 from aeppl_sigma.model.laws.lenient import Lenient
@@ -42,7 +42,10 @@ def params_of(sites: Sequence[Site]) -> list[TensorVariable]:
 
 
 class FaultWeigher:
-    """Weighs the faults of suspect checks."""
+    """Tells whether the rest of a model gives weight to the values at which a check fails.
+
+    `owners` has, for each check of a density or a potential, the one that is undefined there.
+    """
 
     def __init__(
         self, design: Design, values: Sequence[Any], owners: dict[Check, Site | Term]
@@ -54,7 +57,7 @@ class FaultWeigher:
         self._screen = Screen(self._design, [(x.name, c) for c, x in self._owners.items()])
         self._rests: dict[Any, _Rest] = {}
 
-    def check(self, values: Sequence[Any], suspects: Sequence[Named]) -> None:
+    def check(self, values: Sequence[Any], suspects: Sequence[NamedCheck]) -> None:
         """Raise `ModelError` for the first that fails with weight."""
         faulty = [c for _, c in (*self._screen.suspects(values), *suspects) if c in self._owners]
         # A loose check is settled by those of the densities that it stands for.
@@ -211,7 +214,9 @@ class _Rest:
         with np.errstate(all="ignore"):
             draws, _ = expectations.draw(count, np.random.default_rng(0), rows)
             (found,) = expectations.evaluate(draws, [holds])
-            return failures(core, expectations.design.forward, values, draws, holds, found).mean()
+            return failures_without_overflow(
+                core, expectations.design.forward, values, draws, holds, found
+            ).mean()
 
     def _design(self, holds: TensorVariable | None, values: Sequence[Any]) -> Design:
         """For exact sums; or for propagation, with a last latent that says if `holds` fails."""
