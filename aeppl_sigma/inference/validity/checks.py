@@ -89,12 +89,6 @@ def _require_many_floats(result: WeightedResult) -> None:
                 )
 
 
-def require_defined_densities(model: Model) -> None:
-    """Raise `ModelError` for a user's own density that is NaN inside its support."""
-    for site in model.sites:
-        require_defined(site.name, site.law, model.examples.value)
-
-
 def _watched_rows(
     result: WeightedResult | LoopyModel, validity: "Validity"
 ) -> Iterator[tuple[Density, Arrays]]:
