@@ -97,7 +97,7 @@ def evidence_graph(
     method, seed, inputs = as_method(method), fixed_seed(seed), problem.model.inputs
     positions = tuple(map(inputs.index, wrt))
     integral = Integral(problem, method, seed, positions)
-    if integral.direct and not suspect:
+    if integral.direct and not (suspect or integral.can_round):
         value, *gradients = integral.graph()
         return [at.switch(survives_rounding(integral), value, as_float(np.nan)), *gradients]
     integrand = Integrand(problem, method, seed, suspect)

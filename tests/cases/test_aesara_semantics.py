@@ -121,6 +121,19 @@ def test_a_float32_that_anything_else_fixes_to_a_few_floats_is_refused(srng):
     ]:
         with pytest.raises(sg.ModelError, match="'x' to within a few float32"):
             sg.infer(x, **evidence, seed=0)
+        with pytest.raises(sg.ModelError, match="'x' to within a few float32"):
+            compile_graph([], [sg.log_evidence(x, **evidence, seed=0)])()
+    with pytest.raises(sg.ModelError, match="'x' to within a few float32"):
+        sg.infer(x, **evidence, method=sg.Loopy(sweeps=5), seed=0)
+
+
+def test_a_float32_in_the_step_of_a_chain_is_refused_likewise(srng):
+    def step(x):
+        return srng.normal(x.astype("float32"), np.float64(1000))
+
+    path = sg.markov_chain(step, srng.normal(np.float64(1e8), 1000), 3)
+    with pytest.raises(sg.ModelError, match="within a few float32"):
+        sg.infer(path, potentials=[-0.5 * (path - np.float64(1e8 + 3)) ** 2], seed=0)
 
 
 def test_a_continuous_variable_in_float32_keeps_its_density(srng):

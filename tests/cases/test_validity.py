@@ -4,6 +4,7 @@ import itertools
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference.estimates.weighted import defined
+from aeppl_sigma.ops import compile_graph
 
 import aesara
 import aesara.tensor as at
@@ -270,6 +271,22 @@ def test_only_rows_far_from_the_posterior_may_be_nan():
     assert defined(far, log_proposal)[90] == -np.inf
     with pytest.raises(sg.ModelError, match="NaN"):
         defined(near, log_proposal)
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_a_symbolic_evidence_sees_rounding_in_a_state_of_a_finite_latent(srng, device):
+    if device == "jax":
+        pytest.importorskip("jax")
+    scale, z = at.dscalar(), srng.bernoulli(0.5)
+    y = srng.bernoulli(at.sin(np.pi / 2 * at.sigmoid(scale * (1 + z))), name="y")
+    function = compile_graph([scale], [sg.log_evidence(realized={y: 0})], device)
+    truth = np.log(np.mean(1 - np.sin(np.pi / 2 / (1 + np.exp([-1.0, -2.0])))))
+    assert function(np.array(1.0))[0] == pytest.approx(truth)
+    if device == "jax":
+        assert np.isnan(function(np.array(18.5))[0])
+    else:
+        with pytest.raises(sg.ModelError, match="'y'.*rounding"):
+            function(np.array(18.5))
 
 
 @both_ways

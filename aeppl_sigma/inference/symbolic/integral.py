@@ -1,16 +1,18 @@
 """The log evidence as a smooth function of the inputs, on a lattice that the seed fixes."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import as_float, constant
-from aeppl_sigma.errors import ModelError, NotConverged
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError, NotConverged, TooLarge
 from aeppl_sigma.inference.density.backends import Arrays, Host, Traced
 from aeppl_sigma.inference.density.core import Dependence
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import plan
 from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.method import Method
 from aeppl_sigma.inference.particles.solver import Solver
 from aeppl_sigma.inference.problem import ModelProblem
@@ -19,6 +21,7 @@ from aeppl_sigma.inference.symbolic.attempt import Attempt
 from aeppl_sigma.inference.symbolic.gradient import Gradient
 from aeppl_sigma.inference.symbolic.jumps import has_fixed_steps, moves_a_jump
 from aeppl_sigma.inference.validity import Validity
+from aeppl_sigma.inference.validity.checks import check_precision
 from aeppl_sigma.model.laws import Check
 from aeppl_sigma.ops.zeros import one_sided_gradient
 
@@ -70,6 +73,19 @@ class Integral:
         """True if these inputs need another reading or another plan."""
         return not self.problem.model.holds_for(values) or self.design.is_stale(values)
 
+    @property
+    def can_round(self) -> bool:
+        """Whether some inputs may need the fit of `check_precision`."""
+        return bool(self.validity.rounding or self.design.model.unrounded)
+
+    def check_precision(self, values: Sequence[Any]) -> None:
+        """Raise `ModelError` as `infer` would, where it takes a fit to see what rounding does."""
+        if self.validity.may_round(values):
+            with suppress(ImpossibleEvidence, TooLarge):
+                rows = Solver(self.design, values, Host(), self.seed).solve()
+                problem = self.problem.at(values)
+                check_precision(WeightedResult(problem, self.design, rows, Host(), self.seed))
+
     def graph(self) -> list[TensorVariable]:
         """The value and the gradients, if `direct`."""
         layout = self.design.layout(self._first.states)
@@ -98,9 +114,10 @@ class Integral:
     def on_host(self, values: Sequence[Any]) -> Arrays:
         """The value from the first lattice that resolves it, and the gradients."""
         attempt, local, joint = self._resolved(values)
-        heaviest = [x[[attempt.log_weights.argmax()]] for x in attempt.rows]
         self.validity.check_faults(values, self.validity.failing(attempt.density, attempt.rows))
-        self.validity.check_rounding_at(attempt.density, heaviest)
+        heaviest = attempt.rows[0][[attempt.log_weights.argmax()]]
+        if latents := attempt.layout.global_latents(values, heaviest):
+            self.design.check_rounding(values, latents=latents)
         gradients = self._gradient(values, attempt, local, joint) if self.wrt else []
         return [attempt.value, *gradients]
 

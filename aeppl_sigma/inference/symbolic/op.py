@@ -133,6 +133,7 @@ class _Runner:
             results = self._check_and_run(compiled, values)
         try:
             compiled.integral.design.check_rounding(values)
+            compiled.integral.check_precision(values)
         except ModelError:
             if self.checked:
                 raise
@@ -235,14 +236,19 @@ class _Runner:
         if not integral.direct:
             results, faults = integral.traced(values)
         if self._needs_host(integral, examples):
-            valid, zeros = (
-                _valid_on_host(integral, values, faults),
-                self._filled(values, -np.inf, 0),
-            )
+
+            def check(arrays: Sequence[Any], flags: Sequence[Any]) -> None:
+                integral.validity.check(arrays)
+                integral.validity.check_faults(arrays, list(compress(faults, flags)))
+
+            valid = _passes_on_host(integral, check, values, list(faults.values()))
+            zeros = self._filled(values, -np.inf, 0)
             holds &= valid | (not self.checked)
             results = [xp.where(valid, *pair) for pair in zip(results, zeros)]
         elif faults:  # the screen missed them, and only the host could tell that they are harmless
             holds &= ~xp.array(list(faults.values())).any()
+        if integral.can_round:
+            holds &= _passes_on_host(integral, lambda x, _: integral.check_precision(x), values)
         outputs = zip(results, self.node.outputs)
         results = [xp.where(holds, x, np.nan).astype(y.dtype) for x, y in outputs]
         return results if self.wrt else results[0]
@@ -281,20 +287,21 @@ def survives_rounding(integral: Integral) -> Variable:
     return reduce(at.and_, holds) if holds else constant(True)
 
 
-def _valid_on_host(integral: Integral, values: Sequence[Any], faults: dict[Check, Any]) -> Any:
-    """Whether traced `values` pass the checks, whose search and weighing cannot be traced."""
+def _passes_on_host(
+    integral: Integral, check: Callable[..., None], values: Sequence[Any], flags: Any = ()
+) -> Any:
+    """Whether traced `values` and `flags` pass a `check`, which cannot be traced."""
     import jax
 
     def passes(arrays: Sequence[Any], flags: Sequence[Any]) -> np.ndarray:
         arrays = [np.asarray(x, v.dtype) for x, v in zip(arrays, integral.problem.model.inputs)]
         try:
-            integral.validity.check(arrays)
-            integral.validity.check_faults(arrays, list(compress(faults, flags)))
+            check(arrays, flags)
         except (ModelError, IndexError):
             return np.array(False)
         return np.array(True)
 
-    arguments = jax.lax.stop_gradient(values), list(faults.values())
+    arguments = jax.lax.stop_gradient(values), flags
     return jax.pure_callback(passes, np.array(True), *arguments, vmap_method="sequential")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend import graphs
@@ -15,6 +15,7 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import rounding_checks
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
+from aeppl_sigma.inference.estimates.model_result import ModelResult
 from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import in_bulk
 from aeppl_sigma.inference.loopy.model_result import LoopyModel
@@ -61,32 +62,31 @@ def check_after(result: Result) -> None:
     for density, rows in _watched_rows(result, validity):
         faults |= dict.fromkeys(validity.failing(density, rows))
     validity.check_faults(values, faults, after_screen=True)
-    if isinstance(result, WeightedResult):
-        if latents := result.expectations.heaviest_latents:
-            result.design.check_rounding(values, latents=latents)
-        _require_many_floats(result)
-    for name, check in validity.rounding:
+    if isinstance(result, WeightedResult) and (latents := result.expectations.heaviest_latents):
+        result.design.check_rounding(values, latents=latents)
+    check_precision(result)
+
+
+def check_precision(result: ModelResult) -> None:
+    """Raise `ModelError` where rounding decides a probability, or a skipped cast would matter."""
+    for name, check in Validity.of(result.design).rounding:
         if np.any(result.states_of(check.holds).mean < 1 - _ROUNDED_SHARE):
             raise invalid(name, check, np.array(False))
+    for x, entries in result.problem.model.unrounded:
+        found = result.states_of(x)
+        with np.errstate(all="ignore"):
+            floats = found.sd / np.spacing(np.float32(abs(found.mean)))
+        if np.any(entries & (floats > 0) & (floats < 2)):
+            raise ModelError(
+                f"The posterior fixes {x.name or 'a value'!r} to within a few float32, to "
+                "which the model casts it. Keep it in float64, or subtract its offset first."
+            )
 
 
 def require_defined_densities(model: Model) -> None:
     """Raise `ModelError` for a user's own density that is NaN inside its support."""
     for site in model.sites:
         require_defined(site.name, site.law, model.examples.value)
-
-
-def _require_many_floats(result: WeightedResult) -> None:
-    """Raise `ModelError` where a cast to float32, which was skipped, would change the posterior."""
-    for x, entries in result.problem.model.unrounded:
-        with suppress(TooLarge), np.errstate(all="ignore"):
-            found = result.expectations.estimate(x)
-            floats = np.inf if found is None else found.sd / np.spacing(np.float32(abs(found.mean)))
-            if np.any(entries & (floats > 0) & (floats < 2)):
-                raise ModelError(
-                    f"The posterior fixes {x.name or 'a value'!r} to within a few float32, to "
-                    "which the model casts it. Keep it in float64, or subtract its offset first."
-                )
 
 
 def _watched_rows(
@@ -162,18 +162,13 @@ class Validity:
         named = [(self._owners[check].name, check) for check in faults]
         self._weigh(values, [(name, c) for name, c in named if (name, c.demand) not in weighed])
 
-    def check_rounding_at(self, density: Density, row: Arrays) -> None:
-        """Raise `ModelError` if rounding decides the density at most particles of one `row`."""
-        layout, core = density.layout, density.layout.core
-        if latents := layout.global_latents(density.values, row[0]):
-            self._design.check_rounding(density.values, latents=latents)
-        for name, check in self.rounding:
-            if core.reads(check.holds) <= {site.latent for site in core.continuous}:
-                x = layout.lifter(check.holds)
-                share = as_float(x.value).mean(range(1, x.lead))
-                program = density.program(check, partial(list, [share]))
-                if (density.call(program, row, density.grids)[0] < 0.5).any():
-                    raise invalid(name, check, np.array(False))
+    def may_round(self, values: Sequence[Any]) -> bool:
+        """Whether `check_precision` could fail for these inputs. For most models it never can."""
+        if not self.rounding:
+            return bool(self._design.model.unrounded)
+        screen = self._design.core.memo("rounding", lambda: Screen(self._design, self.rounding))
+        is_listed = {named for named, _ in screen.exhaustive} == set(self.rounding)
+        return bool(self._design.model.unrounded or not is_listed or screen.suspects(values))
 
     @cached_property
     def _owners(self) -> dict[Check, Site | Term]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import leaves, replace
 from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.errors import ModelError
@@ -129,8 +130,13 @@ class _Reader:
         self.unrounded = self.draws.bindings.resolve(specialiser.rounding.unrounded, done)
         casts, known = specialiser.rounding.casts, model.examples.values
         for x, entries in zip(self.draws.bindings.resolve(casts, done), casts.values()):
-            if all(v in known or isinstance(v, Constant) for v in leaves([x])):  # not in a step
+            if all(v in known or isinstance(v, Constant) for v in leaves([x])):
                 model.unrounded.append((x, entries))
+            else:  # it is in the step of a scan, whose latents stand in for it
+                paths = [s.latent for s in model.sites if s.time_axis is not None]
+                model.unrounded.extend(
+                    (v, np.array(True)) for v in paths if v is not None and is_real(v)
+                )
         translator = Translator(source, model, self.draws, self.new, done)
         return dataclasses.replace(model, translator=translator)
 
