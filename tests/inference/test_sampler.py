@@ -228,6 +228,23 @@ def test_chains_start_where_failed_particles_were(monkeypatch):
     assert_moments(sg.infer(potentials=potentials, seed=0)[x], 6, 0.01)
 
 
+def test_particles_start_where_failed_chains_were(monkeypatch):
+    x = at.random.RandomStream(0).normal(0, 3, size=33, name="x")
+    potentials = [at.logaddexp(-(((x - 4) ** 2).sum()) * 2 + 120, 0.0)]
+    solve = sg.Sampler.solve
+
+    def failed(*arguments):
+        result = solve(*arguments)
+        typical = np.random.default_rng(0).normal(4, 0.5, (64, 33))
+        result.expectations.weighted.particles.points[:64], result.failure = typical, "they failed"
+        return result
+
+    monkeypatch.setattr(sg.Sampler, "solve", failed)
+    assert_moments(
+        sg.infer(potentials=potentials, seed=0)[x], 16 / (4 + 1 / 9), (4 + 1 / 9) ** -0.5
+    )
+
+
 def test_data_that_press_a_latent_against_a_bound():
     srng = at.random.RandomStream(0)
     top = srng.gamma(2, 1, name="top")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
@@ -13,6 +13,7 @@ from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows, judged, weigh
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains, Draws
+from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.inference.sampler.start import find_start
 
 import numpy as np
@@ -59,60 +60,85 @@ def sample(
             return found
 
 
+class _Quality(NamedTuple):
+    """The largest R-hat, the least effective sizes for a mean and a spread, and the bias in sds."""
+
+    r_hat: float
+    size: float
+    spread_size: float
+    bias: float
+
+    @classmethod
+    def of(cls, draws: Draws, metric: Metric) -> "_Quality":
+        """Chains may disagree along a direction that no coordinate shows.
+
+        So their first halves pick those in which they differ most, and the second ones are judged.
+        """
+        scores, half = draws.scores, len(draws.scores) // 2
+        means = metric.whiten(scores[:half].mean(0) - scores[:half].mean((0, 1)))
+        directions = metric.momentum(np.linalg.svd(means, full_matrices=False)[2][:2])
+        own, along = mixing(scores), mixing(scores[half:] @ directions.T)
+        spread_size = mixing(np.abs(scores - scores.mean((0, 1))))[1]
+        if np.ptp(draws.values):
+            spread_size = min(spread_size, mixing(draws.values[..., None])[1])
+        bias = tuning.BIAS_OF_DIVERGENCES * draws.divergences / draws.transitions
+        return cls(max(own[0], along[0]), min(own[1], 2 * along[1]), spread_size, bias)
+
+    @property
+    def noise(self) -> float:
+        """The error in sds without the bias. An sd takes fewer draws than a mean."""
+        return min(self.size, 3 * self.spread_size) ** -0.5
+
+
 def _sample(chains: Chains, tolerance: float) -> Sample:
     """Runs get longer until they suffice. One that is far from that only serves to adapt."""
     budget = tuning.BUDGET * max((DEFAULT_TOLERANCE / tolerance) ** 2, 1)
     draws, spent = chains.run(tuning.FIRST_LENGTH), 0
     while True:
-        length, r_hat, size, spread_size = draws.transitions // chains.count, *_mixed(chains, draws)
-        bias = tuning.BIAS_OF_DIVERGENCES * draws.divergences / draws.transitions
-        diverges, is_strict = bias > tolerance / 2, chains.acceptance >= tuning.MAX_ACCEPTANCE
-        # An sd takes fewer draws than a mean, but chains that swing to and fro may give none.
-        variance = 1 / min(size, 3 * spread_size)
-        error, subject = np.hypot(np.sqrt(variance), bias), "a coordinate"
-        # How many such runs the budget has left, and whether the outlook has had time to improve.
-        runs = (budget - chains.work) / (length * (chains.steps + 1.5))
-        is_poor = r_hat > tuning.HOPELESS_R_HAT or variance / tolerance**2 > 2 * runs + 1
-        is_poor |= is_strict and bias > 2 * tolerance
+        quality, length = _Quality.of(draws, chains.metric), draws.transitions // chains.count
+        runs_left = (budget - chains.work) / (length * (chains.steps + 1.5))
+        is_strict = chains.acceptance >= tuning.MAX_ACCEPTANCE
+        is_hopeless = (
+            quality.r_hat > tuning.HOPELESS_R_HAT
+            or (quality.noise / tolerance) ** 2 > 2 * runs_left + 1
+            or (is_strict and quality.bias > 2 * tolerance)
+        )
         is_fair = spent + length >= tuning.FAIR_LENGTH and chains.work >= tuning.FAIR_STEPS
-        is_last = runs < 1 or (is_poor and is_fair)
-        if is_last or (error <= tolerance and r_hat <= tuning.MAX_R_HAT):
-            weighted = _rows(chains, draws)
-            efficiency = min(min(size, spread_size) / len(weighted.log_weights), 1)
-            weighted = judged(replace(weighted, bias=(0.0, bias), efficiency=efficiency), tolerance)
-            error, subject = max((error, subject), weighted.worst())
-            if error > tolerance or r_hat > tuning.MAX_R_HAT:
-                failure = _failure(draws, r_hat, diverges, subject, error) if is_last else None
-                weighted = replace(weighted, failure=failure or weighted.failure)
-            if error <= tolerance or weighted.failure:
-                figures = {
-                    "effective_draws": size,
-                    "r_hat": r_hat,
-                    "divergences": draws.divergences,
-                }
-                return Sample(chains, draws, weighted, figures)
+        is_last = runs_left < 1 or (is_hopeless and is_fair)
+        error = np.hypot(quality.noise, quality.bias)
+        if is_last or error <= tolerance:
+            found, error = _judged(chains, draws, quality, tolerance)
+            if is_last or not found.weighted.failure or found.weighted.is_too_narrow():
+                return found
         needed = 1.15 * (error / tolerance) ** 2
-        if diverges and not is_strict:
+        if quality.bias > tolerance / 2 and not is_strict:
             chains.acceptance = min(1 - (1 - chains.acceptance) / 2.5, tuning.MAX_ACCEPTANCE)
-        elif needed <= 6 or runs < 4:
-            draws = chains.run(int(length * min(max(needed - 1, 0.25), runs)), draws)
-            continue
-        chains.adapt(draws)
-        spent, draws = spent + length, chains.run(length * (1 if diverges and not is_strict else 2))
+            chains.adapt(draws)
+            spent, draws = spent + length, chains.run(length)
+        elif needed > 6 and runs_left > 4:
+            chains.adapt(draws)
+            spent, draws = spent + length, chains.run(2 * length)
+        else:
+            draws = chains.run(int(length * min(max(needed - 1, 0.25), runs_left)), draws)
 
 
-def _mixed(chains: Chains, draws: Draws) -> tuple[float, float, float]:
-    """The largest R-hat, and the least effective sizes for a mean and for a spread.
-
-    Chains may disagree along a direction that no coordinate shows. So their first halves pick the
-    directions in which they differ most, and their second halves are judged along those.
-    """
-    scores, half = draws.scores, len(draws.scores) // 2
-    means = chains.metric.whiten(scores[:half].mean(0) - scores[:half].mean((0, 1)))
-    directions = chains.metric.momentum(np.linalg.svd(means, full_matrices=False)[2][:2])
-    own, along = mixing(scores), mixing(scores[half:] @ directions.T)
-    spreads = mixing(np.abs(scores - scores.mean((0, 1)))), mixing(draws.values[..., None])
-    return max(own[0], along[0]), min(own[1], 2 * along[1]), min(size for _, size in spreads)
+def _judged(
+    chains: Chains, draws: Draws, quality: _Quality, tolerance: float
+) -> tuple[Sample, float]:
+    """The sample, with its `failure` if the draws do not suffice, and its largest error."""
+    (r_hat, size, spread_size, bias), weighted = quality, _rows(chains, draws)
+    efficiency = min(min(size, spread_size) / len(weighted.log_weights), 1)
+    weighted = judged(replace(weighted, bias=(0.0, bias), efficiency=efficiency), tolerance)
+    error, subject = max((np.hypot(quality.noise, bias), "a coordinate"), weighted.worst())
+    failure = weighted.failure
+    if r_hat > tuning.MAX_R_HAT:
+        failure = f"the chains disagree (R-hat {r_hat:.3g}), as they do between several modes"
+    elif error > tolerance and bias > tolerance / 2:
+        failure = f"{draws.divergences} of {draws.transitions} trajectories diverged"
+    elif error > tolerance:
+        failure = f"the error of {subject} is still {error:.3g} sds"
+    diagnostics = {"effective_draws": size, "r_hat": r_hat, "divergences": draws.divergences}
+    return Sample(chains, draws, replace(weighted, failure=failure), diagnostics), error
 
 
 def mixing(scores: np.ndarray) -> tuple[float, float]:
@@ -134,11 +160,3 @@ def _rows(chains: Chains, draws: Draws) -> WeightedRows:
     points = chains.log_density.points(scores.reshape(-1, scores.shape[2]))
     particles = JointParticles.of(points, values.ravel(), 2 * chains.count, chains.rng)
     return weigh(chains.log_density.density, particles, log_weights=np.zeros(len(points)))
-
-
-def _failure(draws: Draws, r_hat: float, diverges: bool, subject: Any, error: float) -> str:
-    if r_hat > tuning.MAX_R_HAT:
-        return f"the chains disagree (R-hat {r_hat:.3g}), as they do where there are several modes"
-    if diverges:
-        return f"{draws.divergences} of {draws.transitions} trajectories diverged"
-    return f"the error of {subject} is still {error:.3g} sds"
