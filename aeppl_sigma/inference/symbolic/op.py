@@ -32,6 +32,8 @@ from aesara.graph.rewriting.basic import in2out, node_rewriter
 from cachetools import FIFOCache
 
 _KEPT_SHAPES = 8
+_NUDGES = np.array([3, -5, 11, -17])  # in units of the last digit
+_TOLERANCE = 5e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +107,7 @@ class _Compiled:
 
     integral: Integral
     function: Callable[..., list[Any]]
+    is_risky: Callable[..., list[Any]] | None
     checks_itself: bool = False
 
 
@@ -115,6 +118,8 @@ class _Runner:
         self.node, self.integrand, self.wrt = node, node.op.integrand, node.op.wrt
         self.checked = isinstance(self.integrand.model, Query)
         self.fixed = {i for i, x in enumerate(node.inputs) if isinstance(x, Constant)}
+        # A computed input may be a sampler's exp(x), whose gradient in x is right.
+        self.roots = [i for i in self.wrt if self.checked and not node.inputs[i].owner]
         self._compiled: FIFOCache[tuple, _Compiled] = FIFOCache(_KEPT_SHAPES)
 
     def __call__(self, *values: Any) -> Any:
@@ -140,8 +145,47 @@ class _Runner:
             results = [True, *self._filled(values, np.nan, np.nan)]
         if self.checked and float(results[1]) == -np.inf:
             require_range(compiled.integral.design.core, values)
+        is_tiny = compiled.is_risky and any(_is_tiny(values[i]).any() for i in self.roots)
+        if is_tiny and compiled.is_risky and compiled.is_risky(*values)[0]:
+            lost = self._lost(np, lambda *x: compiled.function(*x)[1:], values, results[1:])
+            if any(map(np.any, lost)):
+                raise ModelError(
+                    "Rounding would decide this gradient: a covariance correlates normal latents "
+                    "whose sds differ by a factor above 1e9. Take the gradient in the log of the "
+                    "small sd, or write the latents as sds times correlated standard normals."
+                )
         # A gradient may be a view of an input, or of a constant.
         return [x if x.base is None else x.copy() for x in results[1:]] if self.wrt else results[1]
+
+    def _lost(self, xp: Any, function: Callable, values: Sequence[Any], results: Any) -> list[Any]:
+        """For each of `roots`, the entries of its gradient that the inputs' last digits decide."""
+
+        def nudged(step: Any) -> Any:
+            moved = list(values)
+            for i in self.roots:
+                x = values[i]
+                moved[i] = xp.asarray(x * (1 + step * np.finfo(x.dtype).eps), x.dtype)
+            return function(*moved)
+
+        if xp is np:
+            others = list(map(np.array, zip(*map(nudged, _NUDGES))))
+        else:
+            import jax
+
+            others = jax.lax.map(nudged, _NUDGES)
+        moves = {
+            i: (abs(nudges - gradient) > _TOLERANCE * abs(gradient)).any(0)
+            for i, nudges, gradient in zip(self.wrt, others[1:], results[1:])
+        }
+        return [moves[i] & _is_tiny(values[i]) for i in self.roots]
+
+    def _risk(self, integral: Integral, backend: Backend) -> Callable[..., list[Any]] | None:
+        """The function that gives whether rounding may decide a gradient, if it ever can."""
+        conditionals = integral.design.core.conditionals if self.roots else ()
+        with building():
+            risks = [x for each in conditionals for x in each.gradient_risks()]
+            inputs = integral.problem.model.inputs
+            return backend.compile(inputs, [reduce(at.or_, risks)]) if risks else None
 
     def _unmasked(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """With NaN for the masked entries of data. Other inputs may have none."""
@@ -185,9 +229,9 @@ class _Runner:
 
         def work(problem: ModelProblem) -> _Compiled:
             integral = self._integral(problem)
-            if integral.direct:
-                return _Compiled(integral, self._compile(integral, Host()))
-            return _Compiled(integral, partial(self._on_lattice, integral))
+            function = self._compile(integral, Host()) if integral.direct else None
+            function = function or partial(self._on_lattice, integral)
+            return _Compiled(integral, function, self._risk(integral, Host()))
 
         problem = self._problem([np.array(value) for value in values])
         if self.checked:
@@ -231,10 +275,23 @@ class _Runner:
                 examples.append(np.ones(value.shape, variable.dtype))
                 unknown.append(position)
         integral = self._traced_integral(examples, unknown)
-        holds, *results = self._compile(integral, Traced())(*values)
+        function = self._compile(integral, Traced())
+        holds, *results = function(*values)
         faults: dict[Check, Any] = {}
         if not integral.direct:
             results, faults = integral.traced(values)
+        if is_risky := self._risk(integral, Traced()):
+            from aeppl_sigma.ops.arrays_jax import if_needed
+
+            def again(*x: Any) -> Any:
+                return function(*x)[1:] if integral.direct else integral.traced(x)[0]
+
+            none = [xp.zeros(values[i].shape, bool) for i in self.roots]
+            lost = partial(self._lost, xp, again)
+            lost = if_needed(is_risky(*values)[0], lost, (values, results), none)
+            for i, x in zip(self.roots, lost):
+                k = 1 + self.wrt.index(i)
+                results[k] = xp.where(x, np.nan, results[k])
         if self._needs_host(integral, examples):
 
             def check(arrays: Sequence[Any], flags: Sequence[Any]) -> None:
@@ -279,6 +336,11 @@ class _Runner:
         if self.checked:
             integral.validity.check(examples, [model.inputs[i] for i in unknown])
         return integral
+
+
+def _is_tiny(x: Any) -> Any:
+    """Which entries may be a small sd itself. The gradient in its log is off by only 1e-16."""
+    return (x != 0) & (abs(x) < 1e-6 * abs(x).max(initial=1))
 
 
 def survives_rounding(integral: Integral) -> Variable:

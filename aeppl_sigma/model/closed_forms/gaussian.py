@@ -80,6 +80,9 @@ class GaussianConditional(NormalConditional):
     def rounding_conditions(self) -> list[Tensor]:
         return self._rounding.holds()
 
+    def gradient_risks(self) -> list[Tensor]:
+        return self._rounding.gradient_risks()
+
     def log_term(self) -> Tensor:
         """The log of the product of the part's densities, integrated over its latents."""
         terms = [*self._log_terms(), *self.tracer.log_jacobian]

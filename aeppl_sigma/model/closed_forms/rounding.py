@@ -14,9 +14,10 @@ from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.backend.walks import twin
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.model.closed_forms.tensors import Tensor
+from aeppl_sigma.model.closed_forms.tensors import Tensor, shape_of
 from aeppl_sigma.ops import log_contract
 from aeppl_sigma.ops.kernel_op import KernelOp
+from aeppl_sigma.ops.mvnormal import Congruence
 
 import aesara.tensor as at
 import numpy as np
@@ -28,6 +29,7 @@ from aesara.tensor.shape import Reshape, SpecifyShape
 # square of that counts once for each.
 _SAFE_RATIO = 1e10
 _SAFE_RATIO_TIMES_DATA = 3e13
+_SAFE_VARIANCE_RATIO = 1e18  # within one covariance, for its gradient
 _TOLERANCE = 1e-5
 _NUDGES = 1 + np.array([0, 1e-11, -2e-11, 3e-11, -5e-11])
 
@@ -93,6 +95,17 @@ class RoundingCheck:
         widest = _largest(sds, widest) * _largest(list(map(abs, weights)), gain)
         is_extreme = widest > graphs.as_float(self._safe_ratio) * finest
         return [SurvivesRounding(self)(is_extreme, *self._inputs, *typical.values())]
+
+    def gradient_risks(self) -> list[Tensor]:
+        """For each covariance with a gradient, whether it correlates scales that lie far apart."""
+        typical = {x: graphs.constant(value, x.dtype) for x, value in self._typical.items()}
+        nodes, risks = toposort(self._results[None]), []
+        covariances = [node.inputs[0] for node in nodes if isinstance(node.op, Congruence)]
+        for cov in graphs.replace(covariances, typical):
+            variances = (cov * np.eye(shape_of(cov)[-1], dtype=cov.dtype)).sum(-1, keepdims=True)
+            is_far = variances > graphs.as_float(_SAFE_VARIANCE_RATIO) * variances.swapaxes(-2, -1)
+            risks.append((is_far & at.neq(cov, 0)).any())
+        return risks
 
     def nudged(self, variance: Tensor | None) -> tuple[list[Variable], list[Variable]]:
         """The graph of the results, whose first input multiplies the noise of each Gaussian Op."""

@@ -374,6 +374,37 @@ def test_the_gradient_in_several_tiny_scales(model):
         assert_allclose(gradient(point), expected, rtol=1e-8)
 
 
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", "JAX"])
+def test_a_gradient_in_a_correlated_scale_that_rounding_decides_is_refused(mode):
+    if mode == "JAX":
+        pytest.importorskip("jax")
+    x, data, design = at.dvector(), np.sin(np.arange(4)), np.cos(np.arange(8)).reshape(4, 2)
+
+    def covariance(t):
+        return t[:, None] * t * np.array([[1, 0.6], [0.6, 1]])
+
+    def evidence(scales):
+        u = at.random.multivariate_normal(np.zeros(2), covariance(scales))
+        return sg.log_evidence(realized={at.random.normal(at.dot(design, u), 1): data})
+
+    def expected(point):
+        return precise_gradient(
+            lambda t: design @ covariance(t) @ design.T + np.eye(4), data, point
+        )
+
+    gradient, far = aesara.function([x], aesara.grad(evidence(x), x), mode), np.array([1, 1e-18])
+    for point in ([1, 1e-10], far[::-1]):
+        assert_allclose(gradient(point), expected(point), rtol=1e-4)
+    if mode == "JAX":
+        assert_allclose(gradient(far), [expected(far)[0], np.nan])
+        return
+    with pytest.raises(sg.ModelError, match="Rounding would decide this gradient"):
+        gradient(far)
+    assert np.isfinite(aesara.function([x], evidence(x), mode)(far))
+    in_logs = aesara.function([x], aesara.grad(evidence(at.exp(x)), x), mode)
+    assert_allclose(in_logs(np.log(far)), far * expected(far), atol=1e-14)
+
+
 def test_the_gradient_in_a_tiny_factor_of_a_latent_scale():
     s, factor, data = Symbolic(), at.dscalar(), np.sin(np.arange(T))
     u = s.normal(s.normal(0, 3), factor * (1 + at.random.bernoulli(0.5)), size=4)
