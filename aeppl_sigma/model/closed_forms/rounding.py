@@ -126,7 +126,10 @@ class RoundingCheck:
         if not float(widest) * gain > self._safe_ratio * float(finest):
             return
         sizes = [finest, *(abs(x).max(initial=0) for x in arrays)]
-        if (octaves := (variance, *np.frexp(sizes)[1])) in self._passed:
+        # It also matters which entries are the fine ones, and whether a mean or a weight is zero.
+        pattern = hash(tuple(((np.frexp(x)[1] + 4) // 8).tobytes() for x in arrays))
+        zeros = map(np.count_nonzero, values)
+        if (octaves := (variance, pattern, *zeros, *np.frexp(sizes)[1])) in self._passed:
             return
         if self._moves(variance, values, finest):
             raise ModelError(

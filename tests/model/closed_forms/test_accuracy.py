@@ -220,6 +220,16 @@ def test_an_evidence_that_rounding_decides_is_nan_under_jax():
         assert abs(found - expected) < 1e-4 or (scale > 1e11 and np.isnan(found))
 
 
+def test_a_harmless_fine_scale_does_not_vouch_for_another():
+    sd, mean, design = at.dvector(), at.dscalar(), np.cos(np.arange(8)).reshape(4, 2)
+    u = at.random.multivariate_normal(mean + np.zeros(2), sd[:, None] * sd * (np.eye(2) + 1))
+    evidence = sg.log_evidence(realized={at.random.normal(at.dot(design, u), 1): np.ones(4)})
+    evidence = aesara.function([sd, mean], evidence, "FAST_COMPILE")
+    assert np.isfinite([evidence([1e-18, 1], 1), evidence([1, 1e-18], 0)]).all()
+    with pytest.raises(sg.ModelError, match="Rounding would decide"):
+        evidence([1, 1e-18], 1)
+
+
 def test_rounding_is_judged_at_given_latents():
     y, *_ = groups(Symbolic(), 1e8, at.random.halfnormal(0, 1))
     found = Collapsed({y: 1e-12 * np.sin(np.arange(T))})
