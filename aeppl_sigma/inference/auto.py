@@ -51,7 +51,8 @@ class Auto(Method):
         if not design.core.continuous:
             return sum_out(problem, self, options)
         # Each engine starts from the rows of one that failed, so as not to overlook their modes.
-        failures, errors, hints = [], [], None
+        failures: list[WeightedResult] = []
+        errors, hints = [], None
         for engine in _engines(design, problem):
             try:
                 if engine == "chains":

@@ -230,7 +230,8 @@ class Layout:
         """The global latents beside closed forms, at one `point` of shape ``(1, dimension)``."""
         if not (self.global_sites and self.core.conditionals):
             return {}
-        lifted = {site.latent: self.lifter(site.latent) for site in self.global_sites}
+        latents: list[Any] = [site.latent for site in self.global_sites]
+        lifted = {latent: self.lifter(latent) for latent in latents}
         own = {latent: x.value for latent, x in lifted.items() if not x.axes}
         inputs = [*self.core.model.inputs, self.points]
         program = self.memo("global latents", lambda: compile_graph(inputs, list(own.values())))

@@ -44,7 +44,7 @@ def count_estimate(expectations: Expectations, expression: TensorVariable) -> Es
     if len(sites) != 1 or (site := sites[0]) not in core.predicted or 0 in latent_shape(site):
         return None
     law = layout.memo(("compound", site), partial(_compound_law, expectations, site))
-    estimate = law and _latent_estimate(expectations, site, law)
+    estimate = None if law is None else _latent_estimate(expectations, site, law)
     if estimate is None or expression is site.latent:
         return estimate
     assert estimate.probs is not None

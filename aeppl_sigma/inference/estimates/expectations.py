@@ -184,7 +184,9 @@ class Expectations:
             build = partial(readout_for, layout, moments, beliefs, finite)
             try:
                 readout = layout.memo((kind, *moments.parts, finite), build)
-                return readout and self._in_range(moments, self._average(layout, [readout])[0])
+                if readout is None:
+                    return None
+                return self._in_range(moments, self._average(layout, [readout])[0])
             except TooManyStates:
                 continue
             except TooLarge:

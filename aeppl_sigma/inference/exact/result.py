@@ -50,7 +50,8 @@ class ExactTables(TableResult):
     ) -> None:
         super().__init__(problem, log_partition, True, pattern.memory)
         self._plans, self._pattern, self._probs = plans, pattern, read_only(probs)
-        self._scalars, self._row = ({}, probs) if pattern.rows else (plans.scalars, probs[0])
+        self._scalars = {} if pattern.rows else plans.scalars
+        self._row: np.ndarray = probs if pattern.rows else probs[0]
 
     def marginal(self, key: Any) -> Marginal:
         if type(key) is str and key in self._scalars:  # the commonest lookup, in half the time

@@ -82,6 +82,7 @@ class Beliefs(TableResult):
     @property
     def plan(self) -> Plan:
         kind = "belief propagation on a tree" if self.is_exact_sum else "loopy belief propagation"
+        assert self.residuals is not None
         sweeps = f"{len(self.residuals)} sweeps{', not converged' * (not self.converged)}"
         step = Step(tuple(self.names), f"by {kind} ({sweeps})", self.exact)
         packing, native = self.propagation.packing, self.propagation.native

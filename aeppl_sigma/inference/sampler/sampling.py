@@ -105,7 +105,7 @@ def _sample(chains: Chains, tolerance: float) -> Sample:
         )
         is_fair = spent + length >= tuning.FAIR_LENGTH and chains.work >= tuning.FAIR_STEPS
         is_last = runs_left < 1 or (is_hopeless and is_fair)
-        error = np.hypot(quality.noise, quality.bias)
+        error = float(np.hypot(quality.noise, quality.bias))
         if is_last or error <= tolerance:
             found, error = _judged(chains, draws, quality, tolerance)
             if is_last or not found.weighted.failure or found.weighted.is_too_narrow():

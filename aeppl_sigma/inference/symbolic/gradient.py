@@ -75,7 +75,8 @@ class Gradient:
     def _sums(self, weights: Any) -> tuple[Arrays, Any, Any]:
         """`_program` for all rows. The gradients in the points are None if it has none."""
         attempt, count = self._attempt, len(self._wrt)
-        xp, totals, in_points = attempt.xp, [0] * (count + 1), []
+        xp, in_points = attempt.xp, []
+        totals: list[Any] = [0] * (count + 1)
         for chunk in attempt.chunks:
             own = weights[chunk].astype(float_dtype())
             # A row without weight may hold overflows, so a sound one stands in for it.
@@ -177,7 +178,8 @@ def _through_proposals(
     except (NullTypeGradError, NotImplementedError):
         return  # a chain's beliefs have no gradient, and its finer grid needs none
     yield terms
-    priors, seeds = layout.first_proposals(), {}
+    priors = layout.first_proposals()
+    seeds: dict[Any, Any] = {}
     for local, centre, spread, pair in zip(layout.locals, priors[::2], priors[1::2], cotangents):
         stretch = (pair[0] * (local.centre - centre) + pair[1] * local.spread) / spread
         for x, cotangent in (centre, pair[0]), (spread, stretch):

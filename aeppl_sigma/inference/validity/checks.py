@@ -58,7 +58,8 @@ def check_after(result: Result) -> None:
     """Raise `ModelError` for checks that fail at the particles of `result`, or for its rounding."""
     if not isinstance(result, (WeightedResult, LoopyModel)):
         return
-    validity, values, faults = Validity.of(result.design), result.problem.values, {}
+    validity, values = Validity.of(result.design), result.problem.values
+    faults: dict[Any, None] = {}
     for density, rows in _watched_rows(result, validity):
         faults |= dict.fromkeys(validity.failing(density, rows))
     validity.check_faults(values, faults, after_screen=True)
@@ -126,7 +127,7 @@ class Validity:
     @classmethod
     def of(cls, design: Design) -> "Validity":
         """The one that is kept with `design`."""
-        return design.core.memo(cls, lambda: cls(design))
+        return design.core.memo("validity", lambda: cls(design))
 
     def check(self, values: Sequence[Any], unknown: Collection[Variable] = ()) -> None:
         """Raise `ModelError` for a check that fails with weight, unless `unknown` inputs decide."""

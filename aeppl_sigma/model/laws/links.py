@@ -338,8 +338,8 @@ class PolynomialReader:
         if isinstance(op, Softmax):
             return _side_of_share(x, sc.exponential(LogSoftmax(op.axis)(y)), op.axis, side)
         if op and (adding := shares_of(x)):
-            parts = sc.moved(partial(spread_like, like=y), self.side(y, True))
-            shares = sc.quotient(parts, sc.summed(parts, adding.axis, True))
+            terms = sc.moved(partial(spread_like, like=y), self.side(y, True))
+            shares = sc.quotient(terms, sc.summed(terms, adding.axis, True))
             return _side_of_share(x, shares, adding.axis, side)
         if isinstance(op, Sum):
             return self._side_of_sum(y, op.axis, side)

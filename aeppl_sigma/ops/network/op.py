@@ -188,7 +188,7 @@ class NetworkOp(KernelOp):
             rows = count_rows(tables, evidence)
             wanted = {g: (rows, len(self.structure.groups[g]), False) for g in self.wanted}
             return solver.gradient(tables, evidence, xp.ones(1), wanted)
-        wanted = {g: (*tables[g].shape[:2], g in self.linear) for g in self.wanted}
+        wanted = {g: (len(tables[g]), tables[g].shape[1], g in self.linear) for g in self.wanted}
         results = solver.gradient(tables, evidence, own[0], wanted)
         if self.linear and (xp is not np or tables[0].dtype != np.float64):
             cap = largest_gradient(tables[0].dtype)  # the host's solvers apply that of float64
