@@ -280,3 +280,14 @@ def test_a_constraint_and_impossible_data():
     assert abs(post.log_evidence - np.log(0.5)) < 3 * post.log_evidence_se
     with pytest.raises(sg.ImpossibleEvidence, match="'y'"):
         sampled(realized={srng.uniform(0, srng.uniform(0, 1), name="y"): 2.0})
+
+
+def test_an_sd_that_rests_on_a_far_tail_is_refused():
+    srng = at.random.RandomStream(0)
+    heavy, light = srng.lognormal(0, 1.5, size=20), srng.exponential(1.0, size=20)
+    post = sampled(realized={srng.cauchy(1e-9 * (heavy + light).sum(), 1.0): 0.0})
+    np.testing.assert_allclose(post[light].sd, 1, rtol=0.1)
+    np.testing.assert_allclose(np.log(post[heavy].quantile(0.5)), 0, atol=0.2)
+    with pytest.raises(sg.NotConverged, match="long tail"):
+        post[heavy].sd  # noqa: B018
+    assert "nan" in repr(post[heavy]).lower()

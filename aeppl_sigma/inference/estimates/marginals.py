@@ -21,6 +21,8 @@ _MAX_PROBABILITIES = 2e7
 _HEAVY = 10
 """A kurtosis past that of an exponential law."""
 
+_MAX_SD_ERROR = 0.1
+
 
 def marginal_of(expectations: Expectations, name: str, expression: TensorVariable) -> Marginal:
     """The marginal from the lattice where that meets the tolerance, and else from draws."""
@@ -43,11 +45,15 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
 
 
 def _has_long_tail(expectations: Expectations, estimate: Estimate) -> bool:
-    """Whether a count's variance lies in a few far rows, and that of `estimate` follows it.
+    """Whether the variance of `estimate` lies in a few far rows.
 
-    Such a tail runs along a ridge of the global latents, of which the rows see only the start.
+    Chains then disagree on it. Particles see only the start of a count's tail that runs along a
+    ridge of the global latents, so there the kurtosis tells, of the count and of what follows it.
     """
     weighted = expectations.weighted
+    from_chains = weighted.efficiency < 1 and estimate.sd_error is not None
+    if from_chains and largest_share(estimate.sd_error, estimate) > _MAX_SD_ERROR:
+        return True
     if weighted.layout.dimension < 2 or (estimate.states is not None and len(estimate.states) < 32):
         return False
     spans = expectations.design.spans(expectations.design.discrete)

@@ -59,8 +59,8 @@ class Marginal(ReadOnlyArrays, ABC):
     def _unless_long_tailed(self, sd: Any) -> Any:
         if self._has_long_tail:
             raise NotConverged(
-                f"The sd of {self.name!r} rests on a long tail that the particles do not reach. "
-                "Use its mean and quantiles, or give the count's rate a tighter prior."
+                f"The sd of {self.name!r} rests on a long tail that the draws do not reach. "
+                "Use its mean and quantiles, or give its rate or scale a tighter prior."
             )
         return sd
 

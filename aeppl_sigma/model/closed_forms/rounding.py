@@ -126,10 +126,11 @@ class RoundingCheck:
         if not float(widest) * gain > self._safe_ratio * float(finest):
             return
         sizes = [finest, *(abs(x).max(initial=0) for x in arrays)]
-        # It also matters which entries are the fine ones, and whether a mean or a weight is zero.
+        # It also matters which entries are the fine ones, and how large a mean is, if not zero.
         pattern = hash(tuple(((np.frexp(x)[1] + 4) // 8).tobytes() for x in arrays))
         zeros = map(np.count_nonzero, values)
-        if (octaves := (variance, pattern, *zeros, *np.frexp(sizes)[1])) in self._passed:
+        means = np.frexp([float(np.abs(x).max(initial=0)) for x in values])[1] // 4
+        if (octaves := (variance, pattern, *zeros, *means, *np.frexp(sizes)[1])) in self._passed:
             return
         if self._moves(variance, values, finest):
             raise ModelError(
