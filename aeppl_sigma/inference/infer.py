@@ -38,7 +38,7 @@ def infer(
         The values of the model's symbolic inputs, by variable or by name.
     potentials : sequence of tensors
         Further log terms. Each is summed over its entries.
-    method : Auto, Exact, Lattice or Loopy
+    method : Auto, Exact, Lattice, Sampler or Loopy
         By default ``Auto()``.
     seed : int or Generator
         The same seed gives the same result.

@@ -49,7 +49,8 @@ class NativeSolver:
         self._lanes_pay = small_steps and _LANES * schedule.memory < min(structure.memory, 1e8)
 
     def _query(self, tables: Sequence[Any], evidence: Any, lanes: bool = True) -> tuple[Any, ...]:
-        many = lanes and self._lanes_pay and count_rows(tables, evidence) >= _LANES // 2
+        rows = max(len(evidence), *map(len, tables), 1)
+        many = lanes and self._lanes_pay and rows >= _LANES // 2
         return self._program(many), list(tables), evidence, self.structure.memory
 
     def log_partition(self, tables: Sequence[Any], evidence: Any) -> np.ndarray:
