@@ -7,7 +7,7 @@ from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.errors import ImpossibleEvidence, TooLarge
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
-from aeppl_sigma.inference.exact import Exact, sum_out
+from aeppl_sigma.inference.exact import Exact, solve_tables, sum_out
 from aeppl_sigma.inference.method import Method, Options, Quadrature, is_positive, require
 from aeppl_sigma.inference.particles import fit_particles
 from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem, Tables
@@ -46,7 +46,7 @@ class Auto(Method):
 
     def solve(self, problem: Problem, options: Options) -> Result:
         if isinstance(problem, TableProblem):
-            return sum_out(problem, self, options)
+            return solve_tables(problem, self.memory, options)
         design = plan(problem, self.planning)
         if not design.core.continuous:
             return sum_out(problem, self, options)

@@ -468,6 +468,8 @@ def test_an_index_may_be_out_of_range_in_states_without_weight(srng, evidence):
         evidence(realized={caught: 2, left: 0.3})
     with pytest.raises(sg.ModelError, match="'n'.*3 entries"):  # the last must not stand in
         evidence(realized={srng.bernoulli(at.as_tensor([0.5, 0.5, 0])[n]): 1})
+    with pytest.raises(sg.ModelError, match="'z'.*2 entries"):
+        evidence(realized={srng.normal(at.as_tensor([1, 2])[srng.poisson(2, name="z")]): 0})
 
 
 @both_ways

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def read_only(value: Any) -> Any:
     """`value`, which can no longer be written to if it is an array."""
     if isinstance(value, np.ndarray):
-        value.setflags(write=False)
+        value.setflags(False)  # type: ignore[call-arg]  # a keyword takes twice as long
     return value
 
 

@@ -175,7 +175,6 @@ def test_frames_and_symbolic_data(srng):
         (lambda s: s.poisson(2, size=(2, 1), name="y"), [[1], []], "'y'.*rectangular"),
         (lambda s: s.normal(0, -1, name="y"), 0, "'y'.*sd"),
         (lambda s: s.categorical([0.5, 0.6], name="y"), 0, "'y'.*sum to 1"),
-        (lambda s: s.normal(at.as_tensor([1, 2])[s.poisson(2, name="z")]), 0, "'z'.*2 entr"),
         (lambda s: s.normal(s.normal(size=2)[[0, 2]]), [0, 0], "from 0 to 2"),
         (lambda s: s.normal(s.permutation(3)[0]), 0, "permutation has no known density"),
         (lambda s: at.as_tensor([1.0]) + at.zeros_like(s.normal()), [1], "not random|same draw"),
