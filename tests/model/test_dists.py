@@ -220,6 +220,29 @@ def test_an_improper_posterior_is_refused(srng, case):
         sg.infer(realized=realized, seed=0)[x].quantile(0.5)
 
 
+@pytest.mark.parametrize("case", ["dummies", "groups", "unused", "twice"])
+def test_collinear_flat_coefficients_are_refused_before_a_fit(srng, case):
+    rng = np.random.default_rng(0)
+    group, x = rng.integers(3, size=40), rng.normal(2000, 5, 40)
+    a, b = srng.gen(sg.dists.flat, name="a"), srng.gen(sg.dists.flat, size=3, name="b")
+    predictor = {
+        "dummies": a + at.dot(np.eye(3)[group], b),
+        "groups": a + b[group] + srng.normal(0, srng.halfnormal(), size=40),
+        "unused": b[group % 2],
+        "twice": at.dot(np.stack([x, x / 7 + 3, x**0], 1), b),
+    }[case]
+    with pytest.raises(sg.ModelError, match="improper.*collinear"):
+        sg.infer(realized={srng.poisson(at.exp(predictor)): rng.poisson(3, 40)}, seed=0)
+
+
+def test_flat_coefficients_that_a_potential_or_a_prior_holds_are_fitted(srng):
+    a, b = srng.gen(sg.dists.flat), srng.gen(sg.dists.flat, size=2)
+    realized = {srng.poisson(at.exp(a + b)): [20, 30]}
+    for more, potentials in ({}, [-(b.sum() ** 2) / 2]), ({srng.logistic(a, 1): 0.0}, []):
+        post = sg.infer(realized=realized | more, potentials=potentials, seed=0)
+        assert_near(post[a + b[0]], special.digamma(20), special.polygamma(1, 20) ** 0.5)
+
+
 def test_the_ops_compile_and_pickle(srng):
     rvs = [
         srng.gen(sg.dists.lkj_cholesky, 3, [1.0, 2.0]),

@@ -89,7 +89,7 @@ def find_field(model: Model) -> Field | None:
             roots = [source.log_values] if isinstance(source, Term) else expressions_of(source)
             if not (reads := structure.reads(*roots) & unknown):
                 continue
-            predictors, in_products = _predictors(structure, roots, unknown)
+            predictors, in_products = predictors_of(structure, roots, unknown)
             lost = _not_normal_in(structure, source, unknown) if isinstance(source, Site) else reads
             if isinstance(source, Site) and not (lost or source in exact):
                 sites.append(source)
@@ -120,7 +120,7 @@ def _not_normal_in(structure: Structure, site: Site, unknown: int) -> int:
     return structure.reads(noise) & unknown or found
 
 
-def _predictors(
+def predictors_of(
     structure: Structure, roots: Sequence[Tensor], unknown: int
 ) -> tuple[list[Tensor], int]:
     """The predictors of `roots`, and the latents of the first product but its largest."""

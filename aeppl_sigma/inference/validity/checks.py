@@ -25,7 +25,7 @@ from aeppl_sigma.inference.loopy.model_result import LoopyModel
 from aeppl_sigma.inference.particles.solver import Solver
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.result import Result
-from aeppl_sigma.inference.validity.improper import check_proper
+from aeppl_sigma.inference.validity.improper import check_identified, check_proper
 from aeppl_sigma.inference.validity.screening import (
     NamedCheck,
     Screen,
@@ -58,6 +58,7 @@ def check_before(problem: ModelProblem, planning: Planning) -> "Validity":
     design = plan(problem, planning)
     design.check_rounding(problem.values)
     (validity := Validity.of(design)).check(problem.values)
+    check_identified(problem, design.core)
     return validity
 
 
