@@ -211,20 +211,26 @@ def _indexing(module: Any) -> Iterator[None]:
 
 
 def _defer(kind: Any) -> None:
-    """pandas' ``@`` asks for no operand's priority, and before version 2.1 no operator does."""
+    """Leave it to a tensor to combine with this `kind` of pandas' objects.
+
+    ``@``, ``+=`` and `dot` ask for no operand's priority, and before version 2.1 no operator does.
+    """
 
     def deferring(method: Any) -> Any:
         @functools.wraps(method)
         def operator(self: Any, other: Any) -> Any:
             tensors = getattr(sys.modules.get("aesara.tensor.var"), "_tensor_py_operators", ())
-            is_tensor = isinstance(other, tensors)
-            return NotImplemented if is_tensor else method(self, other)
+            if not isinstance(other, tensors):
+                return method(self, other)
+            return self @ other if method.__name__ == "dot" else NotImplemented
 
         return operator
 
-    for name in ["matmul", *([] if hasattr(kind, "__pandas_priority__") else _OPERATORS.split())]:
-        if method := getattr(kind, f"__{name}__", None):
-            setattr(kind, f"__{name}__", deferring(method))
+    names = ["matmul", *(f"i{name}" for name in _OPERATORS.split())]
+    names += [] if hasattr(kind, "__pandas_priority__") else _OPERATORS.split()
+    for name in ["dot", *(f"__{name}__" for name in names)]:
+        if method := getattr(kind, name, None):
+            setattr(kind, name, deferring(method))
 
 
 @patch("core.api", package="pandas")

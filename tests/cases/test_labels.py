@@ -58,8 +58,15 @@ def test_products_take_the_labels_of_the_columns():
     expected = pd.Series(
         np.linalg.solve(plain.T @ plain + np.eye(2), plain.T @ df.y), table.columns
     )
-    for mean in table @ b, b @ table.T, at.dot(table, b), (table * b).sum(1):
+    for mean in table @ b, b @ table.T, table.dot(b), at.dot(table, b), (table * b).sum(1):
         assert_means(sg.infer(realized={srng.normal(mean): df.y})[b], expected)
+
+
+def test_an_operator_in_place_gives_a_tensor_and_leaves_the_column():
+    total = column = pd.Series([1.0, 2.0])
+    total += srng.normal(3, 1)
+    assert_allclose(sg.infer(total)[total].mean, [4, 5])
+    assert column.tolist() == [1, 2]
 
 
 def test_pandas_may_be_imported_first():
