@@ -130,40 +130,37 @@ class Posterior:
         """What was exact, what was on a lattice, and the cost."""
         return self._result.plan
 
+    @property
+    def _source(self) -> Any:
+        return self._call and getattr(self._call.base, "source", None)
+
     def _own(self, key: Any) -> Any:
         """A key, or a mapping of keys, with any variables of PyMC converted."""
-        source = self._call and getattr(self._call.base, "source", None)
-        return source.own(key) if source else key
+        return source.own(key) if (source := self._source) else key
 
     def __getitem__(self, key: Any) -> Marginal:
         if self._position:
             key = self._own(key)
             if latest := self._call.latest(key) or forecast(self._call, key):
-                if labels := self._call.base.labels if latest.time_axis is None else self._labels:
-                    latest._axes, latest.categories = labels.at(key, latest._shape)
-                return latest
+                labels = self._call.base.labels if latest.time_axis is None else self._labels
+                return _labelled(latest, labels, key)
         elif self._result.has_all_marginals and self._labels is None and type(key) is str:
             return self._result.marginal(key)
         key = self._admitted(key)
         if self._result.has_all_marginals:
-            return self._labelled(key, self._result.marginal(key))
+            return _labelled(self._result.marginal(key), self._labels, key)
         with Progress("lookup", enabled=self._progress):
-            marginal = self._labelled(key, self._result.marginal(key))
+            marginal = _labelled(self._result.marginal(key), self._labels, key)
         marginal._progress = self._progress
         return marginal
 
     def _admitted(self, key: Any) -> Any:
         """`key`, once any text that it is indexed by is numbered as the fit's was."""
-        source, key = self._call and getattr(self._call.base, "source", None), self._own(key)
+        source, key = self._source, self._own(key)
         if source and isinstance(key, TensorVariable) and has_labelled_constants(key, source):
             self._labels = self._labels or Labels(source, self._call.base.model)
             self._labels.admit(key)
         return key
-
-    def _labelled(self, key: Any, marginal: Marginal) -> Marginal:
-        if self._labels is not None:
-            marginal._axes, marginal.categories = self._labels.at(key, marginal._shape)
-        return marginal
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -225,8 +222,7 @@ class Posterior:
             marginal = self._result.predict(variable, inputs, count, rng)
             if draws is not None:
                 return marginal
-            if labels is not None:
-                marginal._axes, marginal.categories = labels.at(variable, marginal._shape)
+            marginal = _labelled(marginal, labels, variable)
         marginal._progress = self._progress
         return marginal
 
@@ -262,10 +258,9 @@ class Posterior:
 
         Unknown parameters are given the data up to that step too, and none of the later ones.
         """
-        variable = self._own(variable)
         with Progress("filtered", enabled=self._progress):
-            known = self._history or self._result
-            return self._labelled(variable, known.filtered(self._admitted(variable)))
+            known, variable = self._history or self._result, self._admitted(variable)
+            return _labelled(known.filtered(variable), self._labels, variable)
 
     def update(self, realized: Any, inputs: Any = None) -> "Posterior":
         """A new posterior, given further data too. This one stays as it is.
@@ -401,6 +396,12 @@ class Posterior:
         with np.printoptions(precision=6, threshold=6):
             error = "exact" if self.exact else f"se {self.log_evidence_se:.2g}"
             return f"Posterior({len(self)} variables, log_evidence={evidence}, {error})"
+
+
+def _labelled(marginal: Marginal, labels: Any, key: Any) -> Marginal:
+    if labels is not None:
+        marginal._axes, marginal.categories = labels.at(key, marginal._shape)
+    return marginal
 
 
 def _as_count(n: Any) -> int:
