@@ -8,6 +8,8 @@ from aeppl_sigma.ops import check_device
 import numpy as np
 import pytest
 
+from tests.device_counts import counter
+
 
 def pytest_configure(config):
     # A shell starts background jobs with Ctrl-C ignored, and the tests of it would never end.
@@ -20,6 +22,13 @@ def pytest_runtest_setup(item):
             check_device("cuda")
         except sg.ModelError:
             pytest.skip("JAX finds no CUDA device")
+
+
+@pytest.fixture
+def count_device(monkeypatch):
+    """``with count_device() as counts`` counts XLA's compilations, launches and transfers."""
+    pytest.importorskip("jax")
+    yield from counter(monkeypatch)
 
 
 @pytest.fixture(scope="session")
