@@ -19,6 +19,9 @@ import aesara.tensor as at
 import numpy as np
 import pytest
 from scipy import stats
+
+from benchmarks.calibration.models import ordered_mixture
+from benchmarks.calibration.ours import AesaraModel
 from scipy.special import logsumexp, softmax
 
 MEAN = np.array([1.0, -2.0, 0.5, 3.0])
@@ -173,3 +176,12 @@ def test_a_group_far_from_its_prior_is_not_left_in_a_negligible_mode(groups, mea
     likelihood = 0.999 * stats.norm.pdf(own, grid, 0.3) + 0.001 * stats.norm.pdf(own, 0, 1000)
     truth = softmax(np.log(likelihood).sum(0) + stats.norm.logpdf(grid, 0, 0.5)) @ grid
     assert abs(found.mean[0] - truth) < 4 * found.mcse[0] + 1e-3
+
+
+def test_a_ridge_on_which_components_merge_counts_in_the_sd():
+    """It holds 0.12% of the mass, and without it the sd is 6% lower. The truth is by quadrature."""
+    model = AesaraModel(ordered_mixture)
+    posts = (sg.infer(realized=model.realized, seed=seed) for seed in range(12))
+    sds = np.array([post[model.latents["gap"]].sd for post in posts])
+    assert sds == pytest.approx(0.2594, rel=0.07)
+    assert sds.mean() == pytest.approx(0.2594, rel=0.025)

@@ -21,12 +21,16 @@ def scatter(xp: Any, centre: Any, spread: Any, count: int, rng: np.random.Genera
 
 
 class Race:
-    """Tells which searches to abandon, once a mode is `known` or a quarter of them have ended."""
+    """Tells which searches to abandon, once a mode is `known` or a quarter of them have ended.
+
+    Its `trail` holds the points and the values of every round.
+    """
 
     def __init__(self, density: Density, count: int, known: Sequence["Mode"]) -> None:
         self._density, self._missing = density, max(count // 4, 2)
         self._top, self._height, self._rounds = np.empty(0), -np.inf, 0
         self._before = np.full(count, -np.inf)
+        self.trail: list[tuple[np.ndarray, np.ndarray]] = []
         if known:
             self._top, self._height = known[0].point, known[0].log_height
             self._missing = 0 if known[0].visits > 1 else 2  # or it could never be reached twice
@@ -35,6 +39,7 @@ class Race:
         """Every few rounds, those that gain too slowly, or from which the best is all uphill."""
         lost, ended = np.zeros_like(done), np.where(done, f, -np.inf)
         self._missing -= np.isfinite(ended).sum()
+        self.trail.append((x, f))
         if ended.max() > self._height:
             self._top, self._height = x[ended.argmax()], ended.max()
         if self._missing <= 0:
@@ -210,7 +215,7 @@ def basins(density: Density, points: np.ndarray, values: Any, modes: list[Mode])
     return np.where(is_joined & (values < heights[own] + 3 + points.shape[1]), own, -1)
 
 
-def _with_curvature(density: Density, mode: Mode) -> Mode:
+def _with_curvature(density: Density, mode: Mode, is_peak: bool = True) -> Mode:
     """`mode`, with the curvature that gradients half a standard deviation away show."""
     factor, dimension = mode.factor, len(mode.point)
     for _ in range(4):
@@ -219,7 +224,7 @@ def _with_curvature(density: Density, mode: Mode) -> Mode:
         with np.errstate(all="ignore"):
             levels, gradients = density.value_and_gradient(mode.point + offsets, scales)
             curvature = (gradients[dimension:] - gradients[:dimension]) @ factor
-        if (levels == -np.inf).any():
+        if is_peak and (levels == -np.inf).any():
             return _within_constraints(density, replace(mode, factor=factor))
         if not np.isfinite(curvature).all():
             break
@@ -264,9 +269,9 @@ def tail_components(density: Density, mode: Mode, seen: np.ndarray) -> list[Mode
     # Far out, a ridge no longer follows the correlations at the mode.
     steps = np.concatenate([4 * covariance / sds[:, None], 16 * np.diag(sds)])
     steps = np.concatenate([steps, -steps, seen - mode.point])
-    falls = mode.log_height - density.log_density(mode.point + steps)
-    squares = ((steps @ mode.whitening.T) ** 2).sum(1)
-    is_long = (squares > 15) & (falls < np.minimum(0.3 * squares, tuning.NEGLIGIBLE_MODE))
+    values = density.log_density(mode.point + steps)
+    falls, squares = mode.log_height - values, ((steps @ mode.whitening.T) ** 2).sum(1)
+    is_long = _is_long(mode, mode.point + steps, values) & (falls < tuning.NEGLIGIBLE_MODE)
     found: list[Mode] = []
     while is_long.any() and len(found) < tuning.MAX_TAIL_COMPONENTS:
         # In turn, the highest and the farthest that are left.
@@ -276,3 +281,34 @@ def tail_components(density: Density, mode: Mode, seen: np.ndarray) -> list[Mode
         found.append(Mode(mode.point + 0.75 * steps[i], factor, height, 0))
         is_long &= (((steps - 0.75 * steps[i]) @ found[-1].whitening.T) ** 2).sum(1) > 2
     return found
+
+
+def ridge_components(
+    density: Density, known: list[Mode], points: np.ndarray, values: np.ndarray
+) -> list[Mode]:
+    """Components on the ridges that searches climbed, at `points` which the `known` ones miss.
+
+    A ridge has no peak, but may hold a share of a variance. Its curvature tells whether it does.
+    """
+    best, found = known[0], []
+    covariance, steps = best.factor @ best.factor.T, points - best.point
+    leverages = np.log1p((steps**2 / np.diag(covariance)).max(1))
+    scores = values + leverages - best.log_height
+    for mode in known:
+        scores[~_is_long(mode, points, values)] = -np.inf
+    for _ in range(tuning.MAX_TAIL_COMPONENTS):
+        if not scores.max(initial=-np.inf) > -tuning.RIDGE_HEIGHT:
+            break
+        i = scores.argmax()
+        factor = square_root(covariance + np.outer(steps[i], steps[i]) / 16)
+        own = _with_curvature(density, Mode(points[i], factor, values[i], 0), is_peak=False)
+        if own.log_mass + leverages[i] > best.log_mass - tuning.RIDGE_MASS:
+            found.append(own)
+        scores[~_is_long(own, points, values)] = -np.inf
+    return found
+
+
+def _is_long(mode: Mode, points: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Which `points` lie far from `mode`, and far higher than its normal law."""
+    squares = (((points - mode.point) @ mode.whitening.T) ** 2).sum(1)
+    return (squares > 15) & (mode.log_height - values < 0.3 * squares)

@@ -16,6 +16,7 @@ from aeppl_sigma.inference.particles.modes import (
     importances,
     merge_modes,
     nearest_modes,
+    ridge_components,
     scatter,
     tail_components,
 )
@@ -38,6 +39,8 @@ class ModeSearch:
         self.centre, self.spread = self.density.prior()
         # The last scans' peaks, and how many searches have reached a maximum of any height.
         self._peaks, self._ends = np.empty((0, len(self.centre))), 0
+        # Every point that a search passed, and its log density.
+        self._trail = [(self._peaks, np.empty(0))]
 
     def _starts(self, count: int) -> np.ndarray:
         """Pairs on opposite sides of the prior's centre, which a change of sign or order swaps."""
@@ -104,7 +107,9 @@ class ModeSearch:
         """`modes`, and those that searches from `starts` end in."""
         found = starts, np.empty(0), starts
         if len(starts):
-            found = bfgs(self.density, starts, self.spread, Race(self.density, len(starts), modes))
+            race = Race(self.density, len(starts), modes)
+            found = bfgs(self.density, starts, self.spread, race)
+            self._trail += race.trail
             self._ends += np.isfinite(found[1]).sum()
             if self.labelling and len((found := self.labelling.aligned(found))[0]):
                 gaps = abs(self.density.log_density(found[0]) - found[1])
@@ -165,9 +170,13 @@ class ModeSearch:
         return masses[lonely].sum()
 
     def first_proposal(self, modes: list[Mode]) -> Mixture:
-        """A proposal around `modes`, and their long tails if they are few."""
+        """A proposal around `modes`, their long tails if they are few, and far ridges."""
         own, tails = nearest_modes(self._peaks, modes), []
         for position, mode in enumerate(modes if len(modes) < 7 else []):
             tails += tail_components(self.density, mode, self._peaks[own == position])
+        points, values = map(np.concatenate, zip(*self._trail))
+        if self.labelling and self.labelling.around and len(points):
+            points = self.labelling.symmetry.aligned(points, *self.labelling.around)
+        tails += ridge_components(self.density, modes + tails, points, values)
         mixture = Mixture.around(modes + tails, self.centre, self.spread)
         return Folded.of(mixture, self.labelling) if self.labelling else mixture

@@ -8,8 +8,6 @@ MAX_LOCAL_PARTICLES = 4096
 
 # The search for modes.
 MAX_MODES = 256
-MANY_MODES = 4
-"""With more, a plate that a closed form ties together is fitted again, entry by entry."""
 EFFORTS = 1, 8, 32, 32, 32, 32, 32, 32
 """The size of each round of the search, in first rounds."""
 FEW_HITS = 1000
@@ -44,6 +42,8 @@ MISSED = 0.003
 # The proposal.
 MAX_TAIL_COMPONENTS, MORE_COMPONENTS = 8, 22
 """The most for the tails of each mode, and the most that refits add."""
+RIDGE_HEIGHT, RIDGE_MASS = 12.0, 6.0
+"""How far the log share of a ridge in a variance may be below 0: by its height, and by its mass."""
 LATTICE_DIMENSIONS = 8
 """Up to so many dimensions points form a lattice rule, and past them a Sobol sequence."""
 FEW_FOLDS, MAX_FOLDS, MOST_UNFOLDED = 8, 32, 0.1
