@@ -34,6 +34,9 @@ _FEW, _MANY = 12, 32
 
 _FEWEST_EFFECTS = 8
 
+_MANY_MODES = 4
+"""With more, a plate that a closed form ties together is fitted again, entry by entry."""
+
 _PILOT_ROWS = 3000
 """Particles have a pilot if they can afford so many rows."""
 
@@ -90,8 +93,9 @@ class Auto(Method):
     def _fit(self, problem: ModelProblem, design: Design, options: Options) -> Result:
         """The first result that meets the tolerance, or else the failure of a whole attempt."""
         failures: dict[tuple[str, float], WeightedResult] = {}
-        errors, hints = [], None
-        for engine, work in _attempts(design, problem, self.tolerance):
+        attempts, errors, hints = _attempts(design, problem, self.tolerance), [], None
+        while attempts:
+            engine, work = attempts.pop(0)
             try:
                 result = self._run(engine, work, problem, options, hints)
             except (*UNEXPLAINED, NoDerivative, TooLarge) as error:
@@ -104,6 +108,11 @@ class Auto(Method):
                 if result:
                     return result
                 continue
+            if engine == "particles" and self._ties_modes(problem, tied := result):
+                attempts.insert(0, ("untied", work))
+                continue
+            if engine == "untied":
+                result = _sounder(tied, result)
             rows = result.expectations.weighted
             if hints and "modes" in result.diagnostics and rows.misses(hints):
                 result.converged = False
@@ -128,9 +137,25 @@ class Auto(Method):
             return fit_gaussian(problem, options, self.tolerance, work, self.memory)
         if engine == "particles":
             return fit_particles(problem, self.planning, options, self.tolerance, hints, work)
+        if engine == "untied":
+            return fit_particles(problem, self._untied, options, self.tolerance, None, work)
         if engine == "survey":
             return fit_if_multimodal(problem, self.planning, options, self.tolerance)
         return Sampler(self.tolerance, memory=self.memory).solve(problem, options, hints)
+
+    def _ties_modes(self, problem: ModelProblem, result: WeightedResult) -> bool:
+        """Whether a closed form made a plate global, and its entries' modes multiply.
+
+        A joint search then misses some. Local latents do not.
+        """
+        design, dimension = result.design, result.expectations.weighted.layout.dimension
+        if result.modes_found <= _MANY_MODES or not 0 < design.core.closed_entries <= dimension:
+            return False
+        return not set(design.global_sites).isdisjoint(plan(problem, self._untied).local)
+
+    @property
+    def _untied(self) -> Planning:
+        return self.planning._replace(untied=True)
 
     @cached_property
     def planning(self) -> Planning:
@@ -168,6 +193,13 @@ def _attempts(design: Design, problem: ModelProblem, tolerance: float) -> list[t
     if has_pilot or (is_split and is_thin and layout.cells < _SURVEYED_CELLS):
         attempts += [("particles" if has_pilot else "survey", work)]
     return [*attempts, ("chains", math.inf), *([patient] if is_split else [])]
+
+
+def _sounder(tied: WeightedResult, untied: WeightedResult) -> WeightedResult:
+    """Even a fit that falls short shows, by its evidence, whether the other missed modes."""
+    first, second = tied.expectations.weighted, untied.expectations.weighted
+    is_worse = untied.failure or (not tied.failure and second.misses(first))
+    return tied if is_worse and not first.misses(second) else untied
 
 
 def _cells_of_chains(design: Design, layout: Layout, problem: ModelProblem) -> float:

@@ -42,6 +42,8 @@ class WeightedResult(ModelResult):
     """Answers lookups on the lattice where that meets the `tolerance`, and else by draws."""
 
     rows = "joint particles"
+    modes_found = 0
+    """How many modes of the global latents the particles' search found."""
     is_annealed = False
     """Whether the evidence is estimated only when it is first read."""
 

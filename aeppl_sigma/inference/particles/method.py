@@ -1,7 +1,6 @@
 """The method with a fixed number of particles, and the fit that `Auto` shares with it."""
 
 import numbers
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,14 +12,11 @@ from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.exact import Exact, sum_out
 from aeppl_sigma.inference.method import Method, Options, Quadrature, require
-from aeppl_sigma.inference.particles import tuning
 from aeppl_sigma.inference.particles.solver import Solver
 from aeppl_sigma.inference.problem import ModelProblem, Problem, Tables
 from aeppl_sigma.inference.problem.observed import Observed
 from aeppl_sigma.inference.results.result import Result
-from aeppl_sigma.model.ir import Site
 
-import numpy as np
 from aesara.tensor.var import TensorVariable
 
 
@@ -74,25 +70,7 @@ def fit_particles(
     """
     merged, backend = merge(plan(problem, planning), problem.values), Host(options.device)
     solver = Solver(merged.design, merged.values, backend, options.seed, tolerance, hints, work)
-    result = _solved(problem, merged, solver, options)
-    # The modes of a plate's entries multiply, so a joint search misses some. Local ones do not.
-    rows = result.expectations.weighted
-    is_few = 0 < result.design.core.closed_entries <= rows.layout.dimension
-    if len(solver.modes) > tuning.MANY_MODES and is_few and not planning.untied:
-        untied = planning._replace(untied=True)
-        if plates := set(result.design.global_sites) & set(plan(problem, untied).local):
-            local = fit_particles(problem, untied, options, tolerance)
-            # Even a fit that falls short shows, by its evidence, whether modes were missed.
-            if rows.misses(other := local.expectations.weighted):
-                return local
-            if not local.failure and (result.failure or not _agree(rows, other, plates)):
-                return local
-    return result
-
-
-def _agree(first: WeightedRows, second: WeightedRows, sites: Iterable[Site]) -> bool:
-    pairs = ((first.estimates[site], second.estimates[site]) for site in sites)
-    return all(np.all(abs(a.mean - b.mean) <= 3 * np.hypot(a.error, b.error)) for a, b in pairs)
+    return _solved(problem, merged, solver, options)
 
 
 def fit_if_multimodal(
@@ -112,4 +90,6 @@ def _solved(
         return WeightedResult(problem, merged.original, *arguments)
 
     with options.watch.stage("particles", solver.tolerance, result_of):
-        return result_of(solver.solve())
+        result = result_of(solver.solve())
+    result.modes_found = len(solver.modes)
+    return result
