@@ -189,7 +189,7 @@ class Density:
         # Kernels spread rows over vector lanes and threads, so even large ones come in groups.
         grouped = min(_LEAST_ROWS * layout.bytes_per_row, layout.memory / 16)
         room = min(
-            max(_CHUNK_BYTES, grouped) / layout.bytes_per_row,
+            max(min(_CHUNK_BYTES, layout.memory / 8), grouped) / layout.bytes_per_row,
             _CHUNK_CELLS / layout.cells,
             _MAX_ROWS,
         )

@@ -34,12 +34,19 @@ class HeavyTails:
 LOCAL_LAW = HeavyTails(width=2.0, bend=4.0)
 """With 16 particles, this integrates a matching normal to 1e-6, and a skewed peak to 1e-4."""
 
+_SHIFTS = 2048
+"""More entries than this choose among so many evenly spaced shifts."""
+
 
 def draw_grid(count: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and log weights ``(count, size)``. Each entry's random shift keeps sums unbiased."""
-    nodes = LOCAL_LAW.from_uniform((np.arange(size) + rng.random((count, 1))) / size)
+    shifts, rows = rng.random((min(count, _SHIFTS), 1)), slice(None)
+    if count > _SHIFTS:
+        shifts = (np.arange(_SHIFTS)[:, None] + shifts[0]) / _SHIFTS
+        rows = rng.integers(_SHIFTS, size=count)
+    nodes = LOCAL_LAW.from_uniform((np.arange(size) + shifts) / size)
     log_weights = -LOCAL_LAW.log_density(nodes) - np.log(size)
-    return nodes.astype(float_dtype()), log_weights.astype(float_dtype())
+    return nodes.astype(float_dtype())[rows], log_weights.astype(float_dtype())[rows]
 
 
 def refit(

@@ -150,6 +150,9 @@ def _merged(design: Design, values: Sequence[Any]) -> Merged | None:
     blocks = {site: own[0] for site, own in layout.blocks_of.items() if own and not site.observed}
     plates = [site for site, block in blocks.items() if block.count > 1 and block.size > 1]
 
+    if not plates and not terms:
+        return None
+
     def attempt(fewest: int) -> tuple[float, Twins, dict[Any, Kept]]:
         sites = [site for site in plates if blocks[site].count >= fewest]
         twins = core.memo(("twins", *sites, *terms), lambda: Twins(core, sites, terms))

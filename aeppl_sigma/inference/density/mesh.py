@@ -1,11 +1,20 @@
 """Particles of any shape for local latents: nodes whose spacing follows a size function."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from aeppl_sigma.backend.graphs import float_dtype
 
 import numpy as np
+
+_BATCH_CELLS = 1 << 17
+
+
+def batches(count: int, width: int) -> Iterator[slice]:
+    """Ranges of `count` entries that fit the cache, with `width` numbers for each entry."""
+    step = max(_BATCH_CELLS // width, 256)
+    return (slice(start, start + step) for start in range(0, count, step))
 
 
 def graded(knots: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -24,6 +33,15 @@ class Mesh:
 
     knots: np.ndarray
     sizes: np.ndarray
+
+    @staticmethod
+    def joined(parts: Iterable["Mesh"]) -> "Mesh":
+        """The entries of all the `parts`."""
+        return Mesh(*map(np.concatenate, zip(*((x.knots, x.sizes) for x in parts))))
+
+    def __getitem__(self, entries: slice) -> "Mesh":
+        is_all = not entries.start and entries.stop >= len(self.knots)
+        return self if is_all else Mesh(self.knots[entries], self.sizes[entries])
 
     @cached_property
     def _cells(self) -> tuple[np.ndarray, np.ndarray]:
@@ -44,6 +62,12 @@ class Mesh:
 
     def draw_grid(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """As `grids.draw_grid`: stratified nodes and their log weights, ``(count, size)``."""
+        nodes, log_weights = np.empty((2, len(self.knots), size), float_dtype())
+        for own in batches(len(nodes), size):
+            nodes[own], log_weights[own] = self[own]._draw_grid(size, rng)
+        return nodes, log_weights
+
+    def _draw_grid(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         (growth, before), (count, length) = self._cells, self.knots.shape
         rows, totals = np.arange(count)[:, None], before[:, -1:]
         shares = (np.arange(size) + rng.random((count, 1))) / size
@@ -58,5 +82,4 @@ class Mesh:
         )
         grown = (places - cells) * growth
         nodes = start + (stop - start) * np.expm1(grown) / np.expm1(growth)
-        log_weights = np.log(self.sizes[rows, cells] * totals / size) + grown
-        return nodes.astype(float_dtype()), log_weights.astype(float_dtype())
+        return nodes, np.log(self.sizes[rows, cells] * totals / size) + grown

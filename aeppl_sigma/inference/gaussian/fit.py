@@ -11,6 +11,7 @@ from aeppl_sigma.inference.estimates.weighted import WeightedRows, judged
 from aeppl_sigma.inference.gaussian.approximation import approximate, gaussian_design
 from aeppl_sigma.inference.gaussian.chains import Chains, log_evidence, usual_work
 from aeppl_sigma.inference.gaussian.importance import MAX_ENTRIES, importance_sample, spread_of
+from aeppl_sigma.inference.memory import require_room_for_rows
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import ModelProblem
 
@@ -49,6 +50,7 @@ def fit_gaussian(
     entries = sum(math.prod(latent_shape(site)) for site in design.global_sites)
     if 2.5 * entries / tolerance**2 > MAX_ENTRIES:
         return None
+    require_room_for_rows(entries, tolerance, memory)
 
     def result_of(rows: WeightedRows) -> WeightedResult:
         rows = judged(rows, tolerance)

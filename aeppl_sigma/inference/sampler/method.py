@@ -16,6 +16,7 @@ from aeppl_sigma.inference.estimates.rearranged import unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
 from aeppl_sigma.inference.exact import sum_out
+from aeppl_sigma.inference.memory import require_room_for_rows
 from aeppl_sigma.inference.method import Method, Options, is_positive, require
 from aeppl_sigma.inference.problem import ModelProblem, Problem
 from aeppl_sigma.inference.results.marginal import Marginal
@@ -92,6 +93,7 @@ def _sample_design(
     while True:
         density = Density(design.layout(windows.states), values, backend)
         layout = density.layout
+        require_room_for_rows(layout.dimension, tolerance, layout.memory)
         symmetry = find_symmetry(density) if may_fold else None
         with np.errstate(all="ignore"):
             if (start := find_start(target := Scores(density, symmetry), hints, rng)) is None:
