@@ -11,6 +11,7 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.mesh import Mesh
 from aeppl_sigma.inference.density.planner import Design
+from aeppl_sigma.inference.density.predictor import Predictor
 from aeppl_sigma.inference.density.windows import Windows
 from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import (
@@ -29,7 +30,7 @@ from aeppl_sigma.inference.particles.folded import Folded, Labelling
 from aeppl_sigma.inference.particles.modes import Mode, scatter
 from aeppl_sigma.inference.particles.proposal import Mixture, quasi_random
 from aeppl_sigma.inference.particles.search import ModeSearch
-from aeppl_sigma.inference.particles.survey import survey
+from aeppl_sigma.inference.particles.survey import require_room_for_particles, survey
 
 import numpy as np
 
@@ -59,16 +60,21 @@ class Solver:
         self.modes: list[Mode] = []
         self._hints = hints
         self._adapted: Mixture | None = None
+        self._kept: tuple[Mixture, Predictor | None] | None = None
         self._labelling: Labelling | None = None
         self._meshes: Sequence[Mesh] | None = None
-        self._may_fold, self._may_survey = True, self.refines
+        self._may_fold, self._may_survey, self._lacks_memory = True, self.refines, False
         self._budget = Budget(self.tolerance, work)
 
     def solve(self) -> WeightedRows:
         """Grow windows and grids until they hold the posterior, and the rows until they suffice."""
         while True:
             density = self._density(self.particles)
-            if density.dimension:
+            kept, self._kept = self._kept, None
+            if kept:
+                proposal, density.predictor = kept
+                weighted = self._sampled(density, proposal, 0)
+            elif density.dimension:
                 weighted = self._with_global_latents(density)
             else:
                 grids = 16 if density.layout.locals else 1
@@ -104,6 +110,7 @@ class Solver:
 
     def _density(self, particles: int) -> Density:
         layout = self.design.layout(self.windows.states, particles)
+        require_room_for_particles(layout)
         density = Density(layout, self.values, self.backend, meshes=self._meshes)
         density.grids = density.new_grids(self.rng)
         self._budget.charge(density)
@@ -127,13 +134,22 @@ class Solver:
         bias = self._bias(density, weighted)
         weighted = replace(weighted, bias=(weighted.bias[0] + bias[0], weighted.bias[1] + bias[1]))
         own = [2 * max(bias)] if density.dimension else [weighted.worst()[0], weighted.sd_error()]
-        if self.refines and max(own) > self.tolerance and self._can_refine(density):
-            if self._meshes and density.dimension:
-                self._survey(density, self._some_points(weighted))
-            else:
-                self.particles *= 2
+        if not (self.refines and max(own) > self.tolerance):
+            return weighted
+        # An error that outlasts a refinement of a plate comes from kinks, which slow chains too.
+        is_kinked = density.layout.local_axes == 1 and not self._meshes
+        is_kinked &= self.particles > self.design.planning.particles and bias[1] < tuning.SOUND
+        if is_kinked and density.dimension <= tuning.KINKED_DIMENSIONS:
+            self._budget.limit = np.inf
+        if not self._can_refine(density):
+            return weighted
+        if self._meshes and density.dimension:
+            self._survey(density, self._some_points(weighted))
             return None
-        return weighted
+        self.particles *= 2
+        if is_kinked and len(self.modes) == 1 and isinstance(weighted.proposal, Mixture):
+            self._kept = weighted.proposal, density.predictor
+        return None
 
     def _some_points(self, weighted: WeightedRows) -> np.ndarray:
         """A few of the rows, also from their tails; and the modes, where a poor fit leaves none."""
@@ -179,8 +195,10 @@ class Solver:
             return False
         try:
             finer = self.design.layout(self.windows.states, 2 * self.particles)
+            require_room_for_particles(finer)
             ratio = finer.cells / density.layout.cells
         except TooLarge:
+            self._lacks_memory = True
             return False
         rows = 500 if density.dimension else 10
         if self._budget.gives_way(density, rows * ratio):
@@ -209,8 +227,10 @@ class Solver:
             other = self._density(2 * self.particles)
             other.layout.cells  # noqa: B018  (plans it, which may refuse)
         except TooLarge:
+            self._lacks_memory = True
             other = self._density(self.particles // 2)
         other.start_chains_from(points[0])
+        other.predictor = density.predictor if self.particles > 32 else None
         levels: Any = coarse.log_weights if density.dimension else coarse.evidence[0]
         if not np.isfinite(levels).all():
             return np.inf, np.inf
@@ -255,10 +275,14 @@ class Solver:
         if density.layout.locals and not self._meshes:
             scores = quasi_random(12 + 12 * density.dimension, density.dimension, 1, self.rng)[0]
             density.predict_around(*proposal.moments(), scores)
+        return self._sampled(density, proposal, missed)
+
+    def _sampled(self, density: Density, proposal: Mixture, missed: float) -> WeightedRows | None:
+        """Rows from `proposal`, which lacks modes with the `missed` share of the mass."""
         if density.layout.locals or self.windows.cut:
             # A lattice that is too small shows in a few rows already.
             few = JointParticles.of(*proposal.draw(16, 1, self.rng), 1, self.rng)
-            trial = weigh(density, few)
+            trial = weigh(density, few, proposal)
             if trial.estimates and self._checked(density, trial) is None:
                 return None
         rows = None if self.refines else 16 * self.particles * min(density.dimension, 8)
@@ -295,6 +319,7 @@ class Solver:
         (error, subject), failure = weighted.worst(), None
         if error > self.tolerance:
             failure = f"the error of {subject} is {error:.3g}, and the tolerance {self.tolerance}"
+            failure += "; finer particles need more `memory`" * self._lacks_memory
         elif weighted.layout.dimension and shortfall(weighted, self.tolerance) > 1.5:
             failure = f"the joint particles are worth only {weighted.effective_size:.0f} draws"
         return replace(weighted, failure=failure)

@@ -5,16 +5,19 @@ summed on a far wider and finer lattice. If a belief shows another peak there, t
 on all that may have mass. Meshes replace a fit that cannot resolve what then shows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import starmap
+from typing import Any
 
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.density.density import Density, power_of_two
 from aeppl_sigma.inference.density.grids import LOCAL_LAW
 from aeppl_sigma.inference.density.layout import Layout, Local
-from aeppl_sigma.inference.density.mesh import Mesh, graded
+from aeppl_sigma.inference.density.mesh import Mesh, batches, graded
 from aeppl_sigma.inference.density.planner import Design
+from aeppl_sigma.inference.memory import require_room_for_fit
 from aeppl_sigma.inference.particles import tuning
 
 import numpy as np
@@ -26,7 +29,7 @@ class Profile:
 
     Attributes
     ----------
-    widths
+    log_widths
         The cell of each node.
     tied
         Over how many entries the loss of a coarse mesh adds up: a chain's length.
@@ -34,14 +37,26 @@ class Profile:
 
     mesh: Mesh
     nodes: np.ndarray
-    widths: np.ndarray
+    log_widths: np.ndarray
     beliefs: np.ndarray
     tied: int
+
+    def parts(self, *others: np.ndarray) -> Iterator[tuple[Any, ...]]:
+        """A few entries at a time, also of `others`, so that what is derived takes little memory."""
+        for own in batches(len(self.nodes), self.beliefs[:, 0].size):
+            arrays = self.nodes[own], self.log_widths[own], self.beliefs[:, own]
+            nodes, log_widths, beliefs = (np.asarray(x, float) for x in arrays)
+            part = Profile(self.mesh[own], nodes, log_widths, beliefs, self.tied)
+            yield part, *(x[:, own] for x in others)
+
+    @cached_property
+    def widths(self) -> np.ndarray:
+        return np.exp(self.log_widths)
 
     @cached_property
     def _rises(self) -> np.ndarray:
         """How the log density changes into each node, and out of the last."""
-        return np.diff(self.beliefs - np.log(self.widths), prepend=np.nan, append=np.nan)
+        return np.diff(self.beliefs - self.log_widths, prepend=np.nan, append=np.nan)
 
     @cached_property
     def peaks(self) -> np.ndarray:
@@ -79,6 +94,9 @@ class Profile:
 
     def refined(self, zoom: bool) -> Mesh:
         """A mesh for the mass in all rows; and to `zoom` in, for sharp peaks that may hide more."""
+        return Mesh.joined(part._refined(zoom) for (part,) in self.parts())
+
+    def _refined(self, zoom: bool) -> Mesh:
         # The cube root gives small modes and tails more than their share.
         cells = np.cbrt(self.masses * self._bends**2).mean(0)
         if zoom:
@@ -110,22 +128,31 @@ def survey(
         if meshes is None:
             fits = density.with_proposals(points)[1:]
             pairs = zip(*(x[i::2] for x in (density.with_priors(points)[1:], fits) for i in (0, 1)))
-            meshes = [_wide(*own) for own in pairs]
+            meshes = [
+                Mesh.joined(_wide(*(x[:, i] for x in own)) for i in batches(own[0].shape[1], 48))
+                for own in pairs
+            ]
             work = max(tuning.SURVEY_WORK, tuning.SURVEY_ROWS * layout.cells * len(points))
             found = _profiles(design, density, points, meshes, work, rng)
-            if not any(map(_is_suspect, found, fits[::2], fits[1::2])):
+            parts = (own for x, *fit in zip(found, fits[::2], fits[1::2]) for own in x.parts(*fit))
+            if not any(starmap(_is_suspect, parts)):
                 return None
             meshes = [x.refined(zoom=True) for x in found]
         work = max(tuning.ZOOM_WORK, tuning.SURVEY_ROWS * layout.cells * len(points))
         for _ in range(tuning.ZOOMS):
             if not (found := _profiles(design, density, points, meshes, work, rng)):
                 return density.meshes
-            if not any(x.has_edge or (x.peaks > tuning.SHARP_PEAK).any() for x in found):
+            parts = (part for x in found for (part,) in x.parts())
+            if not any(x.has_edge or (x.peaks > tuning.SHARP_PEAK).any() for x in parts):
                 break
             meshes = [x.refined(zoom=True) for x in found]
         if density.meshes is None:
-            sizes = [2 * local.block.size for local in layout.locals]
-            if max(map(Profile.missed_by, found, fits[::2], fits[1::2], sizes)) < tuning.MISSED:
+            missed = (
+                part.missed_by(centre, spread, 2 * local.block.size)
+                for local, x, *fit in zip(layout.locals, found, fits[::2], fits[1::2])
+                for part, centre, spread in x.parts(*fit)
+            )
+            if max(missed) < tuning.MISSED:
                 return None
         return [x.refined(zoom=False) for x in found]
 
@@ -165,6 +192,12 @@ def _finer(design: Design, layout: Layout, work: float) -> Layout:
     )
 
 
+def require_room_for_particles(layout: Layout, copies: float = tuning.PARTICLE_COPIES) -> None:
+    """Raise `TooLarge` unless so many numbers fit for each particle of the local latents."""
+    count = sum(local.block.size * local.block.count for local in layout.locals)
+    require_room_for_fit("The particles of the local latents", copies * count, layout.memory)
+
+
 def _profiles(
     design: Design,
     density: Density,
@@ -183,13 +216,13 @@ def _profiles(
         )
     except TooLarge:
         return []
+    require_room_for_particles(layout, tuning.SURVEY_COPIES + len(points))
     grids = fine.new_grids(rng)
     totals, *beliefs = fine.each_row(program, fine.with_proposals(points), grids)
     density.work, possible = density.work + fine.work, np.isfinite(totals)
 
     def profile(local: Local, mesh: Mesh, grid: Sequence[np.ndarray], own: np.ndarray) -> Profile:
         tied = local.block.count if local.site in layout.core.chained else 1
-        nodes, widths, own = (np.asarray(x, float) for x in (grid[0], np.exp(grid[1]), own))
-        return Profile(mesh, nodes, widths, own[possible], tied)
+        return Profile(mesh, grid[0], grid[1], own[possible], tied)
 
     return list(map(profile, layout.locals, meshes, grids, beliefs)) if possible.any() else []

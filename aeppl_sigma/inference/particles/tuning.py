@@ -5,6 +5,12 @@ BUDGET_CELLS = 4e10
 """What refinement may visit at the default tolerance, unless that pays for under `LEAST_ROWS`."""
 LEAST_ROWS, MOST_ROWS = 6000, 1 << 19
 MAX_LOCAL_PARTICLES = 4096
+PARTICLE_COPIES, SURVEY_COPIES = 12, 8
+"""The numbers that a fit holds at its peak for each local particle; and a survey, beside beliefs."""
+SOUND = 0.3
+"""If finer particles move no mean by so many sds, the modes and the local proposals are kept."""
+KINKED_DIMENSIONS = 4
+"""Beside so few global coordinates, a plate that needs fine particles is not left to chains."""
 
 # The search for modes.
 MAX_MODES = 256
