@@ -1,6 +1,7 @@
 """The method that runs gradient chains, and its result."""
 
 from collections.abc import Sequence
+from copy import copy, deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +13,7 @@ from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.merging import merge
 from aeppl_sigma.inference.density.planner import Design, plan
 from aeppl_sigma.inference.density.windows import Windows
-from aeppl_sigma.inference.estimates.rearranged import unmerged
+from aeppl_sigma.inference.estimates.rearranged import UnmergedRows, unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
 from aeppl_sigma.inference.exact import sum_out
@@ -68,8 +69,6 @@ class Sampler(Method):
             result = SampledResult(problem, design, rows, backend, options.seed, self.tolerance)
             if found:
                 result.finished, result.diagnostics = found, found.diagnostics
-            if found and not rows.failure:
-                result.rerun = Sampler(self.tolerance / tuning.CLOSER, memory=self.memory)
             return result
 
         with options.watch.stage("chains", self.tolerance, result_of):
@@ -118,26 +117,42 @@ class SampledResult(WeightedResult):
 
     rows, is_annealed = "draws of gradient chains", True
     finished: Sample | None = None
-    rerun: Sampler | None = None
-    """The method of a longer run, if this one converged."""
+    extensions = tuning.EXTENSIONS
+    """How often the chains may still run on."""
 
     def marginal_of(self, name: str, expression: TensorVariable) -> Marginal:
         """Where an sd is only a little too uncertain, reading it takes a longer run."""
         marginal = super().marginal_of(name, expression)
-        if self.rerun and marginal._sd_doubt < tuning.NEAR_MISS:
+        may_run_on = self.finished and self.extensions and not self.failure
+        if may_run_on and marginal._sd_doubt < tuning.NEAR_MISS:
             marginal._from_longer_run = partial(self._longer_marginal, name, expression)
         return marginal
 
     @cached_property
     def _longer(self) -> Any:
-        """It starts from these draws too, as only an earlier engine may have shown their modes."""
-        assert self.rerun is not None
-        own = self.expectations
-        return self.rerun.solve(self.problem, Options(own.seed, own.backend.device), own.weighted)
+        """The result of a copy of the chains that runs on. Those in several modes start anew."""
+        assert self.finished is not None
+        own, chains = self.expectations, copy(self.finished.chains)
+        tolerance, options = own.tolerance / tuning.CLOSER, Options(own.seed, own.backend.device)
+        if "modes" in self.diagnostics:
+            method = Sampler(tolerance, memory=self.design.planning.memory)
+            result: Any = method.solve(self.problem, options, own.weighted)
+        else:
+            chains.target, chains.rng = chains.target.within(), deepcopy(chains.rng)
+            with np.errstate(all="ignore"):
+                found = sample(chains, tolerance, self.finished.draws)
+                rows = with_ridges(found)
+            if isinstance(own.weighted, UnmergedRows):
+                rows = unmerged(own.weighted.merged, rows)
+            result = SampledResult(self.problem, self.design, rows, own.backend, own.seed, tolerance)
+            result.finished = found
+        result.extensions = self.extensions - 1
+        return result
 
     def _longer_marginal(self, name: str, expression: TensorVariable) -> Marginal:
-        result = self if self._longer.failure else self._longer
-        return result.ask(lambda: WeightedResult.marginal_of(result, name, expression))
+        if (longer := self._longer).failure:
+            return self.ask(lambda: WeightedResult.marginal_of(self, name, expression))
+        return longer.ask(lambda: longer.marginal_of(name, expression))
 
     @cached_property
     def evidence(self) -> tuple[float, float]:

@@ -64,8 +64,8 @@ PILOT_PROBES, PROBE_SHARE = 512, 0.15
 """The first probes along each coordinate, and the most rows as a share of the chains' gradients."""
 MOST_PROBED = 32
 """In more dimensions, nothing is probed."""
-NEAR_MISS, CLOSER = 0.13, 2.5
-"""An sd with a smaller error that cannot be read gets a run to so much less of the tolerance."""
+NEAR_MISS, CLOSER, EXTENSIONS = 0.2, 1.4, 3
+"""For an unreadable sd with a smaller error, chains run on to so much less error, so many times."""
 
 # Separate modes.
 VALLEY = 12
