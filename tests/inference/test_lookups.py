@@ -327,6 +327,29 @@ def test_the_error_of_a_steep_function_allows_for_its_rise_near_a_bound(srng, lo
     assert abs(loss.mean - truth) < 3 * loss.mcse < 10
 
 
+@pytest.mark.parametrize("method", [None, sg.Sampler()])
+@pytest.mark.parametrize(
+    "family, arguments, edge", [("norm", (), 5), ("norm", (), 12), ("t", (4,), 40), ("t", (4,), 200)]
+)
+def test_the_error_of_a_steep_function_allows_for_a_rise_at_any_distance(
+    srng, method, family, arguments, edge
+):
+    x = srng.t(4, 0, 1, size=2) if arguments else srng.normal(0, 1, size=2)
+    y = srng.bernoulli(0.2 + 0.6 * at.sigmoid(x))
+    post = sg.infer(realized={y: [1, 1]}, method=method, seed=0)
+    grid = np.sinh(np.linspace(-9, 9, 100001))
+    weights = getattr(stats, family).pdf(grid, *arguments) * np.gradient(grid)
+    weights *= 0.2 + 0.6 * stats.logistic.cdf(grid)
+    mean, chance = (
+        np.average(f, weights=weights) for f in (grid, stats.logistic.cdf(60 * (grid - edge)))
+    )
+    step = at.sigmoid(60 * (x[0] - edge))
+    for lookup, truth in (step, chance), (x[0] + step / chance, mean + 1):
+        assert abs(post[lookup].mean - truth) < 3 * post[lookup].mcse
+    gentle = post[at.sigmoid(5 * x[0])]
+    assert gentle.mcse < 0.03 * gentle.sd
+
+
 def test_a_rise_past_draws_whose_fourth_powers_underflow_has_an_error(srng):
     x = srng.normal(0, 1, size=2)
     post = sg.infer(realized={srng.laplace(x, 1): [1, 1]}, seed=0)

@@ -1,7 +1,7 @@
 """Estimates from joint draws, taken in batches until their errors meet the tolerance."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -27,8 +27,14 @@ _SD_ERROR, _SPARE_CELLS, _MOST_DRAWS = 0.025, 2e7, 1e5
 _CONDITIONS, _JUMP_DRAWS = 8, 15
 """The jumps at so many conditions are measured, each in so many draws."""
 
-_FAR_DRAWS, _STRETCHES = 4000, (1.3, 1.6, 1.9)
-"""To see past the draws, so many of them are spread out by each of these factors."""
+_FAR_DRAWS, _NEAR = 4000, 3
+_STRETCHES = 1.3, 1.6, 1.9, 2.3, 2.8, 3.5, 4.5, 6, 8, 12, 20, 40, 100, 1e3, 1e4
+"""To see past the draws, so many are spread out by each of these factors. So many are near."""
+
+_STEEP, _FEW_ENTRIES = 3, 64
+"""One of the `_STEPS` is steep if its argument has a larger sd. Lookups of so many entries are checked."""
+
+_STEPS = aes.Sigmoid, aes.Tanh, aes.Erf, aes.Erfc, aes.ArcTan, aes.Softplus, aes.Exp
 
 _PIECEWISE = (aes.ScalarMaximum, aes.ScalarMinimum, aes.Clip, aes.Sgn, aes.Floor, aes.Ceil)
 _PIECEWISE += (aes.RoundHalfToEven, aes.RoundHalfAwayFromZero, aes.Trunc, aes.Mod, aes.FloorDivide)  # type: ignore[assignment]
@@ -46,6 +52,24 @@ def is_piecewise(core: Core, expression: TensorVariable) -> bool:
             or "float" not in getattr(x, "dtype", "float")
         ),
     )
+
+
+def is_steep(expectations: Expectations, expression: TensorVariable) -> bool:
+    """Whether it holds a smooth step or hinge that is so steep as to act like a jump."""
+    core, shape_of = expectations.core, expectations.core.model.examples.shape
+
+    def build() -> list[Any]:
+        nodes = toposort([expression]) if math.prod(shape_of(expression)) <= _FEW_ENTRIES else []
+        steps = (x for x in nodes if isinstance(getattr(x.op, "scalar_op", None), _STEPS))
+        return [x.inputs[0] for x in steps if reads_continuous(core, x.inputs[0])]
+
+    for argument in core.memo(("steps", expression), build):
+        if math.prod(shape_of(argument)) <= _FEW_ENTRIES:
+            own = expectations.estimate(argument)
+            sd = own.sd if own else expectations.drawn(argument).std(0)
+            if np.any((sd > _STEEP) & (sd < np.inf)):
+                return True
+    return False
 
 
 def rests_on_few(kurtosis: Any, size: float) -> Any:
@@ -94,34 +118,52 @@ def estimate_by_draws(expectations: Expectations, expression: TensorVariable) ->
             reach = np.where(is_unseen, np.maximum(reach, unit**2), reach)
         reach = np.maximum(reach, _largest_jump(expectations, expression, shape, _is_test) ** 2)
         error = np.where(is_rare | bool(may_jump), np.hypot(error, 1.5 * noise * reach**0.5), error)
-        if np.any(is_rare):
-            error = np.maximum(error, is_rare * _mean_beyond(expectations, expression, origin))
+        if np.any(is_rare) or is_steep(expectations, expression):
+            near, far = mean_beyond(expectations, expression, origin)
+            error = np.maximum(error, np.maximum(is_rare * near, far))
         mean, sd, error, sd_error = map(np.asarray, (origin + mean, sd, error, sd * sd_share))
         estimate = Estimate(mean, sd, error, sd_error=sd_error, kurtosis=kurtosis)
     return estimate if states is None else replace(estimate, states=states, probs=counts / count)
 
 
-def _mean_beyond(
+def mean_beyond(
     expectations: Expectations, expression: TensorVariable, origin: np.ndarray
-) -> np.ndarray:
-    """About what each entry's mean would gain past the draws, where a steep function may rise.
+) -> tuple[np.ndarray, np.ndarray]:
+    """About what each entry's mean would gain past the draws: near them, and at any distance.
 
-    Under an exponential tail, a chance of 1 / n becomes n ** -s at s times the distance.
+    Under a generalised Pareto tail of shape k, a chance of 1 / n becomes
+    (1 + s (n ** k - 1)) ** (-1 / k) at s times the distance. That tail is too heavy on purpose, which
+    can make a gain grow without end. So the second result counts only those that fall again.
     """
-    core, largest = expectations.core, np.zeros(origin.shape)
-    draws = expectations.first_draws(_FAR_DRAWS)
-    gaps = {
-        x: expectations.evaluate(draws, core.memo(("gaps", x), partial(_gaps_to_bounds, core, x)))
-        for x in core.reads(expression)
-        if "float" in x.dtype
-    }
-    for stretch in _STRETCHES:
-        far = {x: _stretched(draws[x], own, stretch) for x, own in gaps.items()}
-        with suppress(IndexError, ValueError):
-            rises = abs(expectations.evaluate({**draws, **far}, [expression])[0] - origin)
-            rise = np.where(rises < np.inf, rises, 0).max(0)
-            largest = np.maximum(largest, rise * len(rises) ** -stretch)
-    return largest
+    core, draws = expectations.core, expectations.first_draws(_FAR_DRAWS)
+    latents = [x for x in core.reads(expression) if "float" in x.dtype]
+    gaps = (core.memo(("gaps", x), partial(_gaps_to_bounds, core, x)) for x in latents)
+    stretched = [_stretched(draws[x], expectations.evaluate(draws, g)) for x, g in zip(latents, gaps)]
+    rises = np.zeros((len(_STRETCHES), *origin.shape))
+    with np.errstate(all="ignore"):
+        for i, far in enumerate(zip(*stretched)):
+            with suppress(IndexError, ValueError):
+                (values,) = expectations.evaluate(draws | dict(zip(latents, far)), [expression])
+                rises[i] = np.fmax(abs(values - origin), 0).max(0)
+        count = min(max((len(draws[x]) for x in latents), default=2), expectations.rows_behind_draws)
+        # The farther out, the more is allowed for the error of the shape.
+        is_far = np.arange(len(_STRETCHES)) >= _NEAR
+        shape = max((_tail_shape(draws[x]) for x in latents), default=1)
+        shapes = np.maximum(shape + np.where(is_far, 6, -6) / np.sqrt(count), 0.005)
+        # A rise that first shows at a far stretch may lie just past the one before.
+        reached = np.where(is_far, np.roll(_STRETCHES, 1), _STRETCHES)
+        rises[_NEAR:] = np.diff(rises[_NEAR - 1 :], axis=0).clip(0)
+        gains = (rises.T * (1 + reached * (count**shapes - 1)) ** (-1 / shapes)).T
+    is_finite = gains < np.inf
+    is_peak = is_finite[:-1] & (gains[:-1] >= gains[1:])
+    return np.where(is_finite, gains, 0)[:_NEAR].max(0), np.where(is_peak, gains[:-1], 0).max(0)
+
+
+def _tail_shape(draws: np.ndarray) -> float:
+    """The shape of the heavier tails, by how the mean excess grows from one level to another."""
+    sizes = np.sort(abs(draws - np.median(draws, 0)).reshape(len(draws), -1)[:, :256], 0)[::-1]
+    far, near = (sizes[: i + 1].mean(0) - sizes[i] for i in (len(sizes) // 100, len(sizes) // 10))
+    return float(np.quantile(np.nan_to_num(np.log10(far / near)).clip(-1, 1), 0.9))
 
 
 def _gaps_to_bounds(core: Core, latent: Any) -> list[TensorVariable]:
@@ -130,13 +172,14 @@ def _gaps_to_bounds(core: Core, latent: Any) -> list[TensorVariable]:
     return [latent - bound for bound in bounds if bound is not None]
 
 
-def _stretched(draws: np.ndarray, gaps: list[np.ndarray], stretch: float) -> np.ndarray:
-    """`draws` farther from their median. Towards a bound, the log of their gap to it is moved."""
-    far = stretch * draws + (1 - stretch) * np.median(draws, 0)
-    for gap in gaps:
-        ratio = gap / np.median(gap, 0)
-        far = np.where(ratio < 1, draws + gap * (ratio ** (stretch - 1) - 1), far)
-    return far.astype(draws.dtype)
+def _stretched(draws: np.ndarray, gaps: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """`draws` ever farther from their median. Towards a bound, the log of their gap to it moves."""
+    median, ratios = np.median(draws, 0), [gap / np.median(gap, 0) for gap in gaps]
+    for stretch in _STRETCHES:
+        far = median + stretch * (draws - median)
+        for gap, ratio in zip(gaps, ratios):
+            far = np.where(ratio < 1, draws - gap + gap * ratio ** (stretch - 1), far)
+        yield far.astype(draws.dtype)
 
 
 def _is_test(x: Any) -> bool:

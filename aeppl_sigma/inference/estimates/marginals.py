@@ -8,7 +8,7 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.estimates.averages import Estimate
 from aeppl_sigma.inference.estimates.continuous import continuous_marginal
 from aeppl_sigma.inference.estimates.counts import count_estimate
-from aeppl_sigma.inference.estimates.drawn import estimate_by_draws, is_piecewise, rests_on_few
+from aeppl_sigma.inference.estimates.drawn import estimate_by_draws, is_piecewise, is_steep, mean_beyond, rests_on_few
 from aeppl_sigma.inference.estimates.expectations import Expectations
 from aeppl_sigma.inference.estimates.lines import Axes, Entrywise, law_of, reads_continuous
 from aeppl_sigma.inference.estimates.moments import Moments
@@ -67,6 +67,9 @@ def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estim
     is_rare |= not np.any(estimate.sd) and reads_continuous(core, expression)
     if is_rare and estimate.states is None and expression not in core.site_of:
         return None
+    if estimate.states is None and expression not in core.site_of and is_steep(expectations, expression):
+        beyond = mean_beyond(expectations, expression, estimate.mean)[1]
+        estimate = replace(estimate, error=np.asarray(np.maximum(estimate.error, beyond)))
     if weighted.efficiency < 1:  # draws would come from the same chains
         return estimate
     return estimate if largest_share(estimate.error, estimate) <= expectations.tolerance else None
