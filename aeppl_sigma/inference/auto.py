@@ -60,7 +60,7 @@ class Auto(Method):
     seconds : float, optional
         After so long a fit stops, and raises `NotConverged` with the estimate so far.
     memory : int, optional
-        The bytes that a plan may use.
+        The bytes that a plan, and the particles or draws of a fit, may use.
     """
 
     tolerance: float = 0.03

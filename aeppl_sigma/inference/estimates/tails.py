@@ -57,6 +57,8 @@ def readable_orders(
         entries = _most(np.broadcast_to(estimate.kurtosis, orders.shape))
         if len(columns := _heaviest_columns(expectations, expression)):
             own = Axes(expectations).orders(moments, columns, entries, _scales(estimate))
+            if not own.all() and _is_bounded(expectations, expression):
+                own = np.maximum(own, 1)
             _lower(orders.reshape(-1), entries, own, np.broadcast_to(is_heavy, orders.shape))
     return orders
 

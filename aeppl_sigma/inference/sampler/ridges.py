@@ -19,7 +19,7 @@ import numpy as np
 
 _CAP = 16
 
-_LEAST = 1e-3
+_LEAST = 1e-5
 """Lighter rows get this weight or none, at random."""
 
 
