@@ -31,6 +31,19 @@ def count_device(monkeypatch):
     yield from counter(monkeypatch)
 
 
+@pytest.fixture
+def as_gpu(monkeypatch):
+    """What is traced during the test takes the forms of a GPU, on any device."""
+    jax = pytest.importorskip("jax")
+    choose = jax.lax.platform_dependent
+
+    def forced(*values, **branches):
+        is_ours = getattr(branches.get("cuda"), "__module__", "").startswith("aeppl_sigma")
+        return branches["cuda"](*values) if is_ours else choose(*values, **branches)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", forced)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     folder = os.environ.get("AEPPL_SIGMA_DATA")

@@ -1,5 +1,6 @@
 """What an Op needs beyond the common functions, to be written once for NumPy and for JAX."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,18 @@ class Arrays:
         for i in range(count):
             state = step(i, state)
         return state
+
+    def scan(self, step: Callable[[Any, Any], Any], start: Any, count: int) -> Any:
+        """The array `start` and what ``step(i, state)`` makes of it `count` times, stacked."""
+        states = np.empty((count + 1, *start.shape), start.dtype)
+        states[0] = start
+        for i in range(count):
+            states[i + 1] = step(i, states[i])
+        return states
+
+    def accumulate(self, combine: Callable, elements: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The running ``combine(earlier, later)``, which is associative, along the first axes."""
+        return tuple(map(np.stack, zip(*itertools.accumulate(zip(*elements), combine))))
 
     def map_columns(self, function: Callable, a: Any, b: Any, chunk: int, summed: bool) -> Any:
         """``function(a, b)``, `chunk` columns at a time. One column of `a` may serve for all.

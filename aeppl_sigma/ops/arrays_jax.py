@@ -56,6 +56,17 @@ class JaxArrays(Arrays):
         # Should JAX differentiate the loop, it must recompute each step and not keep them all.
         return jax.lax.fori_loop(0, count, jax.checkpoint(step), state) if count else state
 
+    def scan(self, step: Callable[[Any, Any], Any], start: Any, count: int) -> Any:
+        if not count:
+            return start[None]
+        states = jax.lax.scan(lambda x, i: (step(i, x),) * 2, start, jnp.arange(count))[1]
+        return jnp.concatenate([start[None], states])
+
+    def accumulate(self, combine: Callable, elements: tuple[Any, ...]) -> tuple[Any, ...]:
+        first, rest = tuple(x[0] for x in elements), tuple(x[1:] for x in elements)
+        later = jax.lax.scan(lambda total, x: (combine(total, x),) * 2, first, rest)[1]
+        return tuple(jnp.concatenate([x[None], y]) for x, y in zip(first, later))
+
     def map_columns(self, function: Callable, a: Any, b: Any, chunk: int, summed: bool) -> Any:
         if a.shape[1] == 1:
             return function(a, b)

@@ -205,8 +205,10 @@ def test_jax_differentiates_it_and_lowers_it_for_cuda():
     gradient = jax.jit(jax.grad(lambda *values: function(*values)[0], (0, 1)))
     for found, wanted in zip(gradient(*values), expected):
         assert_allclose(found, wanted, atol=1e-10)
+    inputs, total, values = random_walk(500, 200)
+    function = jax_function(inputs, [total])
     text = export.export(gradient, platforms=["cuda"])(*values).mlir_module()
-    assert "callback" not in text and "49x8x8" not in text
+    assert "callback" not in text and "x200x200" in text and "499x200x200" not in text
 
 
 def test_ctrl_c_stops_a_long_pass():

@@ -190,10 +190,13 @@ class ChainOp(KernelOp):
         return (for_node if dtype == "float64" else cast_for_node)(query, node)
 
     def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.arrays_gpu import GPU, by_platform
         from aeppl_sigma.ops.arrays_jax import JAX
+        from aeppl_sigma.ops.chain.parallel import Parallel
         from aeppl_sigma.ops.jax import jax_function
 
-        return for_node(self._query(Reference(self.form, JAX, jax_function)), node)
+        solvers = Parallel(self.form, GPU, jax_function), Reference(self.form, JAX, jax_function)
+        return for_node(by_platform(*map(self._query, solvers)), node)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[x.dtype.startswith("float")] * node.nout for x in node.inputs]

@@ -1,5 +1,6 @@
 """Run a graph on one of JAX's devices."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops.jax.tracing import Checks, trace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
@@ -47,6 +49,68 @@ def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
         return jax.device_put(list(arrays), find_device(name))
 
 
+SMALL_BYTES = 1 << 18
+"""Arrays up to this size travel together, as a transfer takes longer than a copy of one."""
+
+
+@jax.tree_util.register_pytree_node_class
+class _Parcel:
+    """Arrays on their way to or from a device, with the small ones of each dtype joined."""
+
+    def __init__(self, layout: tuple, buffers: Sequence[Any]) -> None:
+        self.layout, self.buffers = layout, buffers
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any], xp: Any, joins: bool) -> "_Parcel":
+        """The parcel of `arrays`, which are joined only if they are those of the library `xp`."""
+        groups: dict[Any, list[int]] = {}
+        for i, x in enumerate(arrays):
+            is_small = joins and isinstance(x, xp.ndarray) and x.size * x.dtype.itemsize <= SMALL_BYTES
+            groups.setdefault(x.dtype.char if is_small else i, []).append(i)
+        layout, buffers = [], []
+        for first, *rest in groups.values():
+            layout.append(tuple((i, arrays[i].shape if rest else None) for i in (first, *rest)))
+            flat = [arrays[i].ravel() for i in (first, *rest) if rest]
+            buffers.append(xp.concatenate(flat) if rest else arrays[first])
+        return cls(tuple(layout), buffers)
+
+    def open(self) -> list[Any]:
+        arrays = {}
+        for members, buffer in zip(self.layout, self.buffers):
+            end = 0
+            for i, shape in members:
+                start, end = end, end + math.prod(shape or ())
+                arrays[i] = buffer if shape is None else buffer[start:end].reshape(shape)
+        return [arrays[i] for i in range(len(arrays))]
+
+    def tree_flatten(self) -> tuple[Sequence[Any], tuple]:
+        return self.buffers, self.layout
+
+    @classmethod
+    def tree_unflatten(cls, layout: tuple, buffers: Sequence[Any]) -> "_Parcel":
+        return cls(layout, buffers)
+
+
+class Unfetched:
+    """A result that stays on its device. An index fetches that part, and pickling all of it."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        with enable_x64(True):
+            return np.asarray(self.array[index])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return (np.array if copy else np.asarray)(self.array, dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (np.asarray(self),)
+
+
 @jax.tree_util.register_static
 class _CheckOps(tuple[CheckAndRaise, ...]):
     """Passes out of a jitted function as it is."""
@@ -72,22 +136,31 @@ class DeviceFunction:
             self._constants = jax.device_put([np.asarray(v.data) for v in large], self._device)
         arguments = [*inputs, *self._shared, *large]
 
-        def run(*values: Any) -> tuple[list[Any], _CheckOps, Any]:
+        def run(given: _Parcel, constants: list[Any]) -> tuple[_Parcel, _CheckOps]:
             checks: Checks = []
-            results = trace(outputs, dict(zip(arguments, values, strict=True)), checks)
-            flags = jax.numpy.array([holds for _, holds in checks]) if checks else None
-            return results, _CheckOps(op for op, _ in checks), flags
+            values = dict(zip(arguments, [*given.open(), *constants], strict=True))
+            results = list(map(jnp.asarray, trace(outputs, values, checks)))
+            if checks:  # in a dtype with which they travel for nothing
+                dtype = results[0].dtype if results else bool
+                results.append(jnp.array([holds for _, holds in checks], dtype))
+            return _Parcel.of(results, jnp, fetch), _CheckOps(op for op, _ in checks)
 
         self._run = jax.jit(run)
 
     def __call__(self, *values: Any) -> list[Any]:
+        # Results that stay come back as arguments, which must not take a second compilation.
+        given = _Parcel.of([*values, *map(leaf_value, self._shared)], np, self._fetch)
         with enable_x64(True), jax.default_device(self._device):
-            shared = map(leaf_value, self._shared)
-            results, checks, flags = self._run(*values, *shared, *self._constants)
-        if checks and not (holds := np.asarray(flags)).all():
+            parcel, checks = self._run(given, self._constants)
+        if self._fetch:
+            for buffer in parcel.buffers[1:]:
+                buffer.copy_to_host_async()
+            parcel.buffers = list(map(np.array, parcel.buffers))
+        results = parcel.open()
+        if checks and not (holds := np.asarray(results.pop())).all():
             failed = checks[holds.argmin()]
             raise failed.exc_type(failed.msg)
-        return [np.array(result) for result in results] if self._fetch else results
+        return results
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._definition

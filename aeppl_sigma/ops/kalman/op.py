@@ -14,7 +14,7 @@ from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction, cast_for_node
 from aeppl_sigma.backend.shapes import broadcast_shapes, sum_to
 from aeppl_sigma.ops.arrays import Arrays
-from aeppl_sigma.ops.kalman.reference import Goal, StateSpace, run_reference
+from aeppl_sigma.ops.kalman.reference import Filter, Goal, StateSpace, run_reference
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import aesara.tensor as at
@@ -53,7 +53,14 @@ class KalmanOp(KernelOp):
         return run(self.goal, *values)
 
     def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
-        return cast_for_node(partial(self.results, partial(run_reference, arrays)), node)
+        return cast_for_node(partial(self.results, partial(run_reference, Filter, arrays)), node)
+
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.arrays_gpu import GPU, by_platform
+        from aeppl_sigma.ops.kalman.parallel import ParallelFilter
+
+        on_gpu = partial(self.results, partial(run_reference, ParallelFilter, GPU))
+        return by_platform(cast_for_node(on_gpu, node), super().jax_form(node))
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         def run(goal: Goal, *values: Any) -> Any:

@@ -7,6 +7,8 @@ multiplies by parts of orthogonal matrices only. It subtracts and inverts no cov
 neither singular noise nor a vague start is a special case.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -56,79 +58,110 @@ class StateSpace(NamedTuple):
 _UNTIMED = [i for i, name in enumerate(StateSpace._fields) if name.startswith("start")]
 
 
-class _Step(NamedTuple):
-    mean: Any
-    root: Any
-    innovation: Any
-    whiten: Any
-    gain: Any
-    from_innovation: Any
-    from_next: Any
-    rest: Any
-
-
 def _times(x: Any, matrix: Any) -> Any:
-    return (x[:, None] @ matrix)[:, 0]
+    return (x[..., None] * matrix).sum(-2)
 
 
 def _outer(x: Any, y: Any) -> Any:
-    return x[:, :, None] * y[:, None]
+    return x[..., :, None] * y[..., None, :]
+
+
+def blocks(xp: Any, rows: Sequence[Sequence[Any]]) -> Any:
+    """`np.block` for stacks of matrices, whose leading axes broadcast."""
+    lead = np.broadcast_shapes(*(x.shape[:-2] for row in rows for x in row))
+    full = [[xp.broadcast_to(x, lead + x.shape[-2:]) for x in row] for row in rows]
+    return xp.concatenate([xp.concatenate(row, -1) for row in full], -2)
 
 
 class Filter:
-    """A finished forward pass. Its arrays have time, and then one axis for the batch, in front."""
+    """A finished forward pass. Its arrays have time, and then one axis for the batch, in front.
+
+    Covariances do not depend on the data, so chains that differ in nothing else share them: their
+    axis for the batch has the length `shared`. Given those, each pass is an affine recurrence.
+    """
 
     def __init__(self, arrays: Arrays, model: StateSpace, mask: Any) -> None:
-        self.arrays, self.xp, self.model = arrays, arrays.xp, model
-        xp = self.xp
-        self.length, count, k = model.data.shape
-        d = model.start_mean.shape[-1]
+        self.arrays, self.xp, self.model, self.mask = arrays, arrays.xp, model, mask
+        xp, self.length, (k, d) = self.xp, len(model.data), model.design.shape[-2:]
         start = self._root(model.start_covariance) @ transposed(model.start_loading)
-        noise = self._root(model.noise) @ transposed(model.loading)
-        data_noise = self._root(model.data_noise)
-        zeros = xp.zeros((count, k, 2 * d))
-        old = xp.broadcast_to(xp.eye(2 * d, d, -d), (count, 2 * d, d))  # the old u in the sources
+        self.noise = self._after(start, self._root(model.noise) @ transposed(model.loading))
+        self.moves = self._after(xp.zeros((1, d, d)), transposed(model.transition))
+        self.data_noise, design = self._root(model.data_noise), transposed(model.design)
+        spreads = self.noise, self.moves, self.data_noise, design, mask
+        (self.shared,) = np.broadcast_shapes(*(x.shape[1:2] for x in spreads))
 
-        def advance(t: Any, state: Any) -> Any:
-            total, mean, root, steps = state
-            seen = self._at(mask, t)
-            transition = transposed(self._at(model.transition, t - 1))
-            design = transposed(self._at(model.design, t))
-            predicted = _times(mean, transition) + self._at(model.drift, t - 1)
-            predicted = xp.where(t > 0, predicted, model.start_mean)
-            fresh = xp.where(t > 0, self._at(noise, t - 1), start)
-            sources = xp.concatenate([fresh, root @ transition], 1)
-            rows = [
-                [self._at(data_noise, t) * seen[:, None], zeros],
-                [xp.eye(k) * ~seen[:, None], zeros],  # a missing datum is a standard normal at zero
-                [sources @ design * seen[:, None], sources, old],
-            ]
-            joint = xp.concatenate([xp.concatenate(row, 2) for row in rows], 1)
-            r = triangularize(arrays, joint[..., None], k + 2 * d)[0][..., 0]
-            scales = abs(xp.diagonal(r[:, :k, :k], 0, 1, 2))
-            scales = xp.where(scales > _LEAST_SD, scales, 0)
-            usable = ((scales > 0).all(1) & xp.isfinite(r).all((1, 2)))[:, None, None]
-            whiten = xp.linalg.inv(xp.where(usable, r[:, :k, :k], xp.eye(k))) * seen[:, :, None]
-            white = _times(model.data[t] - _times(predicted, design), whiten)
-            total -= (xp.log(scales) + white**2 / 2 + seen * np.log(2 * np.pi) / 2).sum(1)
-            gain, root = r[:, :k, k : k + d], r[:, k : k + d, k : k + d]
-            mean = predicted + _times(white, gain)
-            step = mean, root, white, whiten, gain, *xp.split(r[:, :, k + d :], [k, k + d], 1)
-            steps = _Step(*(arrays.put(path, t, x) for path, x in zip(steps, step)))
-            return total, mean, root, steps
-
-        shapes = [(d,), (d, d), (k,), (k, k), (k, d), (k, d), (d, d), (d, d)]
-        steps = _Step(*(xp.zeros((self.length, count, *shape)) for shape in shapes))
-        state = xp.zeros(count), xp.zeros((count, d)), xp.zeros((count, d, d)), steps
-        total, _, _, self.steps = arrays.loop(self.length, advance, state)
+        r = self._triangles()
+        self.gain, self.root = r[..., :k, k : k + d], r[..., k : k + d, k : k + d]
+        self.from_innovation, self.from_next, self.rest = xp.split(r[..., k + d :], [k, k + d], -2)
+        self.whiten, drift = self._whiten(r), self._after(model.start_mean, model.drift)
+        self.weights = self.whiten @ self.gain
+        self.onward = self.moves - self.moves @ design @ self.weights
+        own = drift + _times(model.data - _times(drift, design), self.weights)
+        self.mean = self._recurrence(self.onward, own, self._add)
+        predicted = _times(xp.roll(self.mean, 1, 0), self.moves) + drift
+        self.innovation = _times(model.data - _times(predicted, design), self.whiten)
+        scales = abs(xp.diagonal(r[..., :k, :k], 0, -2, -1))
+        logs = xp.log(xp.where(scales > _LEAST_SD, scales, 0)) + mask * np.log(2 * np.pi) / 2
+        total = -(logs + self.innovation**2 / 2).sum((0, 2))
         self.possible = xp.isfinite(total)
         self.log_likelihood = xp.where(self.possible, total, -np.inf)
 
-    def _at(self, series: Any, t: Any) -> Any:
-        return series[self._index(series, t)]
+    def _after(self, first: Any, others: Any) -> Any:
+        """A value for each step, from that of the `first` and those of the `others`."""
+        xp, shape = self.xp, np.broadcast_shapes(first.shape, others.shape[1:])
+        others = xp.broadcast_to(others, (self.length - 1, *shape))
+        return xp.concatenate([xp.broadcast_to(first, (1, *shape)), others])
 
-    def _index(self, series: Any, t: Any) -> Any:
-        return 0 if len(series) == 1 else self.xp.maximum(t, 0)
+    def _upper(self, matrices: Any, height: int) -> Any:
+        """The first `height` rows of the R of each matrix."""
+        stack = matrices.reshape(-1, *matrices.shape[-2:], 1)
+        r = triangularize(self.arrays, stack, height)[0]
+        return r.reshape(*matrices.shape[:-2], height, matrices.shape[-1])
+
+    def _triangle(self, t: Any, root: Any) -> Any:
+        """The triangle of step `t`, from the `root` of the step before."""
+        xp, (k, d) = self.xp, self.model.design.shape[-2:]
+        series = self.noise, self.moves, self.data_noise, self.model.design, self.mask
+        noise, move, data_noise, design, seen = (x[t % len(x)] for x in series)
+        sources, zeros = blocks(xp, [[noise], [root @ move]]), xp.zeros((k, 2 * d))
+        rows = [
+            [data_noise * seen[:, None], zeros],
+            [xp.eye(k) * ~seen[:, None], zeros],  # a missing datum is a standard normal at zero
+            [sources @ transposed(design) * seen[:, None], sources, xp.eye(2 * d, d, -d)],
+        ]
+        return self._upper(blocks(xp, rows), k + 2 * d)
+
+    def _triangles(self) -> Any:
+        k, d = self.model.design.shape[-2:]
+        state, start = slice(k, k + d), self.xp.zeros((self.shared, k + 2 * d, k + 2 * d))
+        step = lambda t, r: self._triangle(t, r[:, state, state])  # noqa: E731
+        return self.arrays.scan(step, start, self.length)[1:]
+
+    def _whiten(self, r: Any) -> Any:
+        """The matrices that make the innovations white. Where there are none, they are NaN."""
+        k = self.mask.shape[-1]
+        inverse = self.arrays.solve_triangular(r[..., :k, :k], self.xp.eye(k), lower=False)
+        is_finite = self.xp.isfinite(r).all((-2, -1), keepdims=True)
+        return self.xp.where(is_finite, inverse * self.mask[..., None], np.nan)
+
+    def _recurrence(self, matrices: Any, terms: Any, add: Callable) -> Any:
+        """``x[t] = add(x[t - 1], matrices[t], terms[t])``, from ``x[0] = terms[0]``."""
+        combine = lambda a, b: (a[0] @ b[0], add(a[1], *b))  # noqa: E731
+        return self.arrays.accumulate(combine, (matrices, terms))[1]
+
+    def _backwards(self, matrices: Any, terms: Any, last: Any, add: Callable) -> Any:
+        """``x[t - 1] = add(x[t], matrices[t], terms[t])``, from the `last` x."""
+        terms = self._after(last, terms[:0:-1])
+        return self._recurrence(self.xp.roll(matrices[::-1], 1, 0), terms, add)[::-1]
+
+    def _add(self, x: Any, matrix: Any, term: Any) -> Any:
+        return _times(x, matrix) + term
+
+    def _add_roots(self, root: Any, matrix: Any, term: Any) -> Any:
+        return self._upper(blocks(self.xp, [[root @ matrix], [term]]), root.shape[-1])
+
+    def _add_squares(self, square: Any, matrix: Any, term: Any) -> Any:
+        return transposed(matrix) @ square @ matrix + term
 
     def _root(self, covariance: Any) -> Any:
         """``root.T @ root`` is the covariance; NaN unless that is positive semi-definite."""
@@ -142,75 +175,48 @@ class Filter:
         valid = finite & (values[..., :1, None] > -1e-6)
         return xp.where(valid, lengths[..., None] * transposed(vectors) * sd, np.nan)
 
-    def _coordinates(self, noise: Any) -> Any:
-        """Each step's u, given all data, for this noise."""
-        steps, put = self.steps, self.arrays.put
-
-        def back(i: Any, u: Any) -> Any:
-            t = self.length - 1 - i
-            known = _times(steps.innovation[t], steps.from_innovation[t])
-            known = known + _times(u[t], steps.from_next[t])
-            return put(u, t - 1, known + _times(u[t - 1], steps.rest[t]))
-
-        return self.arrays.loop(self.length - 1, back, noise + 0)
-
     def draw(self, noise: Any) -> Any:
         """The states for standard normal `noise`, and for zeros their means."""
-        return self.steps.mean + (self._coordinates(noise)[:, :, None] @ self.steps.root)[:, :, 0]
+        terms = _times(self.innovation, self.from_innovation)
+        terms = terms + _times(self.xp.roll(noise, 1, 0), self.rest)
+        u = self._backwards(self.from_next, terms, noise[-1], self._add)
+        return self.mean + _times(u, self.root)
 
     def moments(self, probes: Any, smoothed: bool) -> list[Any]:
         """The means and variances of ``probes[t] @ x[t]``."""
-        xp, steps = self.xp, self.steps
-        loadings, means, d = steps.root @ transposed(probes), steps.mean, steps.root.shape[-1]
-
-        def back(i: Any, roots: Any) -> Any:
-            t = self.length - 1 - i
-            sources = xp.concatenate([roots[t] @ steps.from_next[t], steps.rest[t]], 1)
-            root = triangularize(self.arrays, sources[..., None], d)[0][..., 0]
-            return self.arrays.put(roots, t - 1, root)
-
+        xp, loadings, means = self.xp, self.root @ transposed(probes), self.mean
         if smoothed:  # with a root of the covariance of each step's u
-            roots = self.arrays.loop(self.length - 1, back, xp.zeros(steps.root.shape) + xp.eye(d))
-            loadings, means = roots @ loadings, self.draw(xp.zeros(means.shape))
+            last = xp.eye(means.shape[-1])
+            loadings = self._backwards(self.from_next, self.rest, last, self._add_roots) @ loadings
+            means = self.draw(xp.zeros((1, 1, len(last))))
         variances = variance_of(xp, (loadings**2).sum(-2), abs(loadings).sum(-2))
-        return [(probes @ means[..., None])[..., 0], variances]
+        return [_times(means, transposed(probes)), variances]
 
     def gradient(self) -> StateSpace:
         """The gradient of the log likelihood, from a backward pass through the states."""
-        xp, model, steps = self.xp, self.model, self.steps
-        covariances = transposed(steps.root) @ steps.root
+        xp, model, (_, d) = self.xp, self.model, self.model.design.shape[-2:]
+        covariances, transition = transposed(self.root) @ self.root, transposed(self.moves)
+        gain, white = self.weights, transposed(self.whiten) @ model.design
+        score, back = _times(self.innovation, transposed(self.whiten)), transposed(self.onward)
+        # The first and, negated, the second derivative of all later data in each filtered mean.
+        terms = _times(_times(score, model.design), transition)
+        adjoint = self._backwards(back, terms, xp.zeros(d), self._add)
+        terms = transposed(white @ transition) @ (white @ transition)
+        after = self._backwards(back, terms, xp.zeros((d, d)), self._add_squares)
 
-        def back(i: Any, state: Any) -> Any:
-            adjoint, after, totals, _ = state
-            t = self.length - 1 - i
-            whiten, design = steps.whiten[t], self._at(model.design, t)
-            transition, earlier = self._at(model.transition, t - 1), xp.maximum(t - 1, 0)
-            gain, white = whiten @ steps.gain[t], transposed(whiten) @ design
-            score = _times(steps.innovation[t], transposed(whiten))
-            score = score - _times(adjoint, transposed(gain))
-            pull = adjoint + _times(score, design)
-            keep = xp.eye(adjoint.shape[-1]) - transposed(gain) @ design
-            curvature = transposed(keep) @ after @ keep + transposed(white) @ white
-            state_now = steps.mean[t] + _times(adjoint, covariances[t])
-            adjoint = _times(pull, transition)
-            state_before = steps.mean[earlier] + _times(adjoint, covariances[earlier])
-            of_noise = (_outer(pull, pull) - curvature) / 2
-            spread = curvature @ transition @ covariances[earlier]
-            of_step = [_outer(pull, state_before) - spread, pull, of_noise]
-            of_design = _outer(score, state_now) - gain + gain @ after @ covariances[t]
-            precision = whiten @ transposed(whiten) + gain @ after @ transposed(gain)
-            of_data = [of_design, -score, (_outer(score, score) - precision) / 2]
-            changes = [*((t - 1, x * (t > 0)) for x in of_step), *((t, x) for x in of_data)]
-            totals = [
-                self.arrays.put(total, self._index(total, when), self._at(total, when) + change)
-                for total, (when, change) in zip(totals, changes)
-            ]
-            after = transposed(transition) @ curvature @ transition
-            return adjoint, after, totals, (pull, of_noise)
-
-        zeros = [xp.zeros(x.shape) for x in model[:-2]]
-        state = *zeros[:2], zeros[2:], tuple(zeros[:2])
-        *_, totals, start = self.arrays.loop(self.length, back, state)
+        score = score - _times(adjoint, transposed(gain))
+        pull = adjoint + _times(score, model.design)
+        keep = xp.eye(d) - transposed(gain) @ model.design
+        curvature = transposed(keep) @ after @ keep + transposed(white) @ white
+        states = self.mean + _times(adjoint, covariances)
+        of_noises = (_outer(pull, pull) - curvature) / 2
+        spread = curvature[1:] @ transition[1:] @ covariances[:-1]
+        of_step = [_outer(pull[1:], states[:-1]) - spread, pull[1:], of_noises[1:]]
+        of_design = _outer(score, states) - gain + gain @ after @ covariances
+        precision = self.whiten @ transposed(self.whiten) + gain @ after @ transposed(gain)
+        of_data = [of_design, -score, (_outer(score, score) - precision) / 2]
+        start, changes = (pull[0], of_noises[0]), zip([*of_step, *of_data], model[2:])
+        totals = [x.sum(0, keepdims=True) if len(like) == 1 else x for x, like in changes]
         # So far, the gradients are in the covariances after loading.
         of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
         loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
@@ -220,29 +226,31 @@ class Filter:
         )
 
 
-def run_reference(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
+def run_reference(kind: type[Filter], arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
     """As the native kernel's ``run``, for the model's arrays, the mask, and what the goal needs."""
     xp, depth = arrays.xp, values[0].ndim - 1
     batch = np.broadcast_shapes(*(x.shape[:depth] for x in values))
-    count = int(np.prod(batch))
+    count = math.prod(batch)
 
     def inward(x: Any, timed: bool) -> Any:
-        x = xp.broadcast_to(x, batch + x.shape[depth:]).reshape(count, *x.shape[depth:])
+        own = x.shape[:depth] if set(x.shape[:depth]) == {1} else batch
+        x = xp.broadcast_to(x, own + x.shape[depth:]).reshape(math.prod(own), *x.shape[depth:])
         x = x if x.dtype == bool else x.astype(float)
         return x.swapaxes(0, 1) if timed else x
 
     *model, mask, given = (
         inward(x, i not in _UNTIMED and x.ndim > depth) for i, x in enumerate(values)
     )
-    done = Filter(arrays, StateSpace(*model), mask)
+    done = kind(arrays, StateSpace(*model), mask)
+    total = xp.broadcast_to(done.log_likelihood, (count,)).reshape(batch)
     if goal == Goal.LIKELIHOOD:
-        return [done.log_likelihood.reshape(batch)]
+        return [total]
     factor = xp.ones(count)
     if goal == Goal.GRADIENT:
-        factor = given
+        factor = factor * given
         results = [x if i in _UNTIMED else x.swapaxes(0, 1) for i, x in enumerate(done.gradient())]
     elif goal == Goal.LAST:
-        results = [done.steps.mean[-1], done.steps.root[-1]]
+        results = [done.mean[-1], done.root[-1]]
     elif goal == Goal.DRAWS:
         results = [done.draw(given).swapaxes(0, 1)]
     else:
@@ -252,4 +260,4 @@ def run_reference(arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
         weight = xp.where(done.possible, factor, 0).reshape(-1, *[1] * (x.ndim - 1))
         return xp.where(weight != 0, weight * x, 0).reshape(batch + x.shape[1:])
 
-    return [done.log_likelihood.reshape(batch)] * (goal == Goal.LAST) + list(map(outward, results))
+    return [total] * (goal == Goal.LAST) + list(map(outward, results))

@@ -1,0 +1,170 @@
+"""The forms that a GPU takes, forced on any device and checked against the C kernels."""
+
+import re
+
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops.chain import Chain, Shape
+from aeppl_sigma.ops.kalman import op as kalman
+from aeppl_sigma.ops.kalman.reference import StateSpace
+
+import aesara
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.ops.test_chain import RandomChain
+from tests.ops.test_kalman import random_chain
+
+jax = pytest.importorskip("jax")
+
+from aeppl_sigma.ops import arrays_gpu  # noqa: E402
+from aeppl_sigma.ops.chain import parallel  # noqa: E402
+from aeppl_sigma.ops.jax import jax_function  # noqa: E402
+from aeppl_sigma.ops.jax.devices import enable_x64  # noqa: E402
+
+from jax import export  # noqa: E402
+
+
+def agree(inputs, outputs, values, tolerance=1e-8):
+    found, expected = (compile_graph(inputs, outputs, on)(*values) for on in ("jax", "cpu"))
+    for i, (a, b) in enumerate(zip(found, expected, strict=True)):
+        assert a.shape == b.shape and a.dtype == b.dtype
+        assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=i)
+
+
+def for_cuda(inputs, outputs):
+    """The text of the program that a CUDA device would get."""
+    with enable_x64(True):
+        shapes = [jax.ShapeDtypeStruct(x.type.shape, x.dtype) for x in inputs]
+        function = jax.jit(jax_function(inputs, outputs))
+        return export.export(function, platforms=["cuda"])(*shapes).mlir_module()
+
+
+def loop_lengths(text):
+    """The bounds of the counted loops in a program."""
+    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)
+    return [int(n) for x in conditions for n in re.findall(r"constant dense<(\d+)>", x)]
+
+
+@pytest.fixture
+def redone(monkeypatch):
+    """For each fast path that has run, whether its guard made it run again in the safe way."""
+    flags, if_needed = [], arrays_gpu.if_needed
+
+    def watched(needed, *rest):
+        jax.debug.callback(lambda x: flags.append(bool(x)), needed)
+        return if_needed(needed, *rest)
+
+    monkeypatch.setattr(arrays_gpu, "if_needed", watched)
+    return flags
+
+
+@pytest.mark.parametrize(("seed", "streamed"), [(1, False), (6, False), (3, True)])
+def test_chains_in_chunks(as_gpu, seed, streamed):
+    RandomChain(seed, steps=110, streamed=streamed).agree("jax")
+
+
+def hmm(states, steps, rows=1):
+    shapes = (1, 1, states), (rows, steps, states), (1, 1, states, states)
+    inputs = [placeholder(shape) for shape in shapes]
+    linked = np.arange(steps - 1)[None] != 5
+    chain = Chain(Shape(steps, states), *inputs[:2], aesara.tensor.log(inputs[2]), linked)
+    cost = chain.log_partition @ np.linspace(1, -2, rows)
+    return inputs, chain, [chain.log_partition, *aesara.grad(cost, inputs)]
+
+
+@pytest.mark.parametrize("steps", [12, 75])
+def test_scaled_products_are_redone_only_where_mass_is_lost(as_gpu, redone, monkeypatch, steps):
+    monkeypatch.setattr(parallel, "FEWEST_SCALED", 2)
+    inputs, _, outputs = hmm(4, steps, rows=3)
+    functions = [compile_graph(inputs, outputs, device) for device in ("jax", "cpu")]
+    rng = np.random.default_rng(0)
+    dense, noise = rng.random((1, 1, 4, 4)), rng.normal(size=(3, steps, 4))
+    start, impossible = np.array([[[0, -np.inf, -np.inf, -np.inf]]]), noise.copy()
+    impossible[1, 3] = -np.inf
+    # The last state, which is never left, looks best by far until the end rules it out.
+    late = noise + [0, 0, 0, 400]
+    late[:, 4, 3] = -np.inf
+    cases = [(900 * noise, dense, False), (impossible, np.triu(dense), False)]
+    for unary, pair, is_lost in [*cases, (late, np.triu(dense), True)]:
+        redone.clear()
+        for a, b in zip(*(function(start, unary, pair) for function in functions)):
+            assert_allclose(a[abs(b) < 1e250], b[abs(b) < 1e250], rtol=1e-9, atol=1e-9)
+            assert not np.isnan(a).any() and (np.isinf(a) == np.isinf(b)).all()
+        assert any(redone) == is_lost
+
+
+def test_a_long_chain_has_no_long_loop_and_a_batch_multiplies_matrices():
+    inputs, chain, outputs = hmm(8, 20_000)
+    uniforms = placeholder((3, 20_000))
+    draws = chain.trace(chain.filter()[0], [aesara.tensor.zeros(3, "int64")], uniforms)
+    text = for_cuda([*inputs, uniforms], [*outputs, draws, *chain.filter("max")])
+    assert 0 < max(loop_lengths(text)) < 20 and "custom_call" not in text
+    assert for_cuda(*hmm(64, 1000, rows=1000)[::2]).count("dot_general") >= 3
+
+
+def kalman_queries(chain, mask, rng):
+    """Every Op, on a batch of two series of data."""
+    values = [x[None] for x in (*chain, mask)]
+    values[6] = np.stack([chain.data, chain.data[::-1]])
+    steps, d = len(chain.data), len(chain.start_mean)
+    values += [np.eye(d)[None, None], np.array([1.0, -2]), rng.normal(size=(2, steps, d))]
+    *model, probes, weights, noise = inputs = [placeholder(x.shape, x.dtype.name) for x in values]
+    outputs = [kalman.KalmanLikelihood()(*model), *kalman.KalmanMoments(True)(*model, probes)]
+    outputs += kalman.KalmanGradient()(*model, weights)
+    return inputs, outputs, values, kalman.KalmanDraws()(*model, noise)
+
+
+def trend(steps, start, noise, data_noise):
+    data = 5 + 0.3 * np.arange(steps) + 1e-4 * np.random.default_rng(0).normal(size=steps)
+    moves = np.array([[[1.0, 1], [0, 1]]]), np.zeros((1, 2)), np.diag([0, noise])[None]
+    looks = np.array([[[1.0, 0]]]), data[:, None], np.full((1, 1, 1), data_noise)
+    return StateSpace(np.zeros(2), np.diag(start), *moves, *looks, np.eye(2), np.eye(2)[None])
+
+
+def test_a_kalman_series_as_a_parallel_scan(as_gpu, redone):
+    rng, steps = np.random.default_rng(0), 45
+    mask = rng.random((steps, 1)) < 0.8
+    plain = random_chain(rng, steps, 2, 1, False)
+    cases = [
+        (plain._replace(drift=plain.drift[:1]), False),
+        (trend(steps, [1e8, 1e8], 1e-9, 1e-8), False),  # a vague start and precise data
+        (trend(steps, [1.0, 0], 0.0, 1.0), False),  # singular covariances
+        (trend(steps, [1.0, 1], 1.0, 0.0), True),  # data that the last state decides
+        (trend(steps, [1.0, 1], -1.0, 1.0), True),  # invalid
+    ]
+    inputs, outputs, *_ = kalman_queries(cases[0][0], mask, rng)
+    functions = [compile_graph(inputs, outputs[:3], device) for device in ("jax", "cpu")]
+    for chain, loops in cases:
+        redone.clear()
+        values = kalman_queries(chain, mask, rng)[2]
+        for a, b in zip(*(function(*values) for function in functions)):
+            assert_allclose(a, b, rtol=1e-7, atol=1e-14, equal_nan=False)
+        assert any(redone) == loops
+
+
+def test_the_gradient_and_draws_of_a_parallel_kalman_scan(as_gpu, redone):
+    rng, steps, d = np.random.default_rng(1), 33, 2
+    chain, mask = random_chain(rng, steps, d, 3, True, rank=1), rng.random((steps, 3)) < 0.7
+    inputs, outputs, values, _ = kalman_queries(chain, mask, rng)
+    agree(inputs, outputs[3:], values)
+    # Roots differ by rotations from form to form, so it is the draws' law that must agree.
+    values = [*(x[None] for x in (*chain, mask)), np.eye(steps * d + 1, steps * d)]
+    values[-1] = values[-1].reshape(-1, steps, d)
+    inputs = [placeholder(x.shape, x.dtype.name) for x in values]
+    laws = []
+    for device in ("jax", "cpu"):
+        (draws,) = compile_graph(inputs, [kalman.KalmanDraws()(*inputs)], device)(*values)
+        spread = (draws - draws[-1]).reshape(len(draws), -1)
+        laws.append(np.vstack([draws[-1].ravel(), spread.T @ spread]))
+    assert_allclose(*laws, atol=1e-9)
+    assert redone and not any(redone)
+
+
+def test_a_long_kalman_series_loops_only_where_its_guard_fails(monkeypatch):
+    monkeypatch.setattr(arrays_gpu, "if_needed", lambda needed, redo, arguments, result: result)
+    rng = np.random.default_rng(0)
+    chain = random_chain(rng, 20_000, 2, 1, False)
+    inputs, outputs, _, draws = kalman_queries(chain, np.ones((1, 1), bool), rng)
+    assert 0 < max(loop_lengths(for_cuda(inputs, [*outputs[1:], draws]))) < 20
