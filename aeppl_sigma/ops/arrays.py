@@ -27,6 +27,10 @@ class Arrays:
         self.slice(target, axis, start, part.shape[axis])[...] = part
         return target
 
+    def indices(self, index: np.ndarray) -> Any:
+        """A long, constant `index` in the form that is quickest to use."""
+        return index
+
     def put(self, target: Any, index: Any, values: Any) -> Any:
         """`target` with `values` at `index`. The old `target` must not be used again."""
         target[index] = values

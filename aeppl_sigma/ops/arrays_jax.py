@@ -40,6 +40,10 @@ class JaxArrays(Arrays):
     def insert(self, target: Any, part: Any, axis: int, start: Any) -> Any:
         return jax.lax.dynamic_update_slice_in_dim(target, part.astype(target.dtype), start, axis)
 
+    def indices(self, index: Any) -> Any:
+        # XLA would take seconds to fold what it computes from them.
+        return jax.lax.optimization_barrier(jnp.asarray(index.astype("int32")))
+
     def put(self, target: Any, index: Any, values: Any) -> Any:
         return target.at[index].set(values)
 

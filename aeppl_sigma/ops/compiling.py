@@ -12,6 +12,7 @@ from aeppl_sigma.errors import ModelError
 from aeppl_sigma.ops.fusion.rewrite import fuse
 from aeppl_sigma.ops.kernel_op import KernelOp
 
+import numpy as np
 from aesara.compile.mode import optdb
 from aesara.graph.basic import Variable
 from aesara.graph.fg import FunctionGraph
@@ -33,6 +34,15 @@ def check_device(device: str) -> None:
     from aeppl_sigma.ops.jax.devices import find_device
 
     find_device(device)
+
+
+def when_read(result: Any) -> Any:
+    """A result of ``fetch=False`` as an array. A large one leaves its device only when read."""
+    if isinstance(result, np.ndarray | np.generic):
+        return result
+    from aeppl_sigma.ops.jax.devices import SMALL_BYTES, Unfetched
+
+    return Unfetched(result) if result.nbytes > SMALL_BYTES else np.asarray(result)
 
 
 def compile_graph(

@@ -9,7 +9,7 @@ scatters the results back. All of its arrays are flat:
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
@@ -147,18 +147,43 @@ def write_link(xp: Any, old: Any, fresh: Any, damping: Any) -> tuple[Any, Any]:
     return xp.where(old > -np.inf, damping * old + (1 - damping) * fresh, old), spread.max()
 
 
+def _is_matrix_product(shape: Sequence[int]) -> bool:
+    """Whether a table serves all factors of its group, and is large enough for a GPU to gain."""
+    return shape[0] == 1 and math.prod(shape) >= 16
+
+
 class ArraySweep:
-    """One sweep in log space, written once for NumPy and JAX."""
+    """One sweep, written once for NumPy and JAX."""
 
     def __init__(self, schedule: Schedule, maximise: bool = False, arrays: Arrays = NUMPY) -> None:
         self.schedule, self.maximise, self.arrays, self.xp = schedule, maximise, arrays, arrays.xp
+        self.cells = arrays.indices(schedule.memory_cells)
 
     def totals(self, prior: Any, memories: Any) -> Any:
         """The unnormalised log belief of each cell."""
-        return prior + self.arrays.sum_at(len(prior), self.schedule.memory_cells, memories)
+        return prior + self.arrays.sum_at(len(prior), self.cells, memories)
 
     def step(self, prior: Any, tables: Any, memories: Any, damping: Any) -> tuple[Any, Any]:
         """The next memories, and the largest spread of a link's undamped change."""
+        in_logs, values = partial(self._step, self._contract), (prior, tables, memories, damping)
+        shapes = [group.table_shape for group in self.schedule.groups]
+        if self.xp is np or self.maximise or not any(map(_is_matrix_product, shapes)):
+            return in_logs(*values)
+        from aeppl_sigma.ops.arrays_gpu import by_platform, mended, scaled_sum
+
+        def scaled(table: Any, incoming: Sequence[Any], kept: int) -> Any:
+            if not _is_matrix_product(table.shape):
+                return self._contract(table, incoming, kept)
+            *slots, factor = range(table.ndim)
+            others = [slot for slot in slots if slot != kept]
+            logs, axes = [incoming[i] for i in others], [[factor, i] for i in others]
+            return scaled_sum([table[0], *logs], [slots, *axes], [factor, kept])
+
+        guarded = lambda *values: mended(self._step(scaled, *values), in_logs, *values)  # noqa: E731
+        return by_platform(guarded, in_logs)(*values)
+
+    def _step(self, contract: Callable, *values: Any) -> tuple[Any, Any]:
+        prior, tables, memories, damping = values
         xp, dtype = self.xp, memories.dtype
         parts, residual = [memories[:0]], xp.zeros((), dtype)
         for group, table, olds, incoming in self._groups(prior, tables, memories):
@@ -166,7 +191,7 @@ class ArraySweep:
             incoming = [values - _top(xp, values, 1) for values in incoming]
             written = []
             for slot, old in enumerate(group.by_slot(olds)):
-                memory, spread = write_link(xp, old, self._contract(table, incoming, slot), damping)
+                memory, spread = write_link(xp, old, contract(table, incoming, slot), damping)
                 written.append(memory)
                 residual = xp.maximum(residual, spread)
             parts.append(xp.concatenate(written, 1).ravel())
@@ -174,7 +199,8 @@ class ArraySweep:
 
     def log_normalisers(self, totals: Any) -> Any:
         """For each variable, the log of the sum (or the maximum) of its beliefs."""
-        xp, owners, count = self.xp, self.schedule.owners, len(self.schedule.starts) - 1
+        xp, count = self.xp, len(self.schedule.starts) - 1
+        owners = self.arrays.indices(self.schedule.owners)
         peaks = self.arrays.max_at(count, owners, totals)
         if self.maximise:
             return peaks
@@ -192,7 +218,7 @@ class ArraySweep:
 
     def incoming(self, totals: Any, memories: Any) -> Any:
         """What the variables say to the factors, laid out like the memories."""
-        return without_own(self.xp, totals[self.schedule.memory_cells], memories)
+        return without_own(self.xp, totals[self.cells], memories)
 
     def _groups(self, prior: Any, tables: Any, memories: Any) -> Iterator[tuple[Any, ...]]:
         schedule = self.schedule
@@ -238,9 +264,8 @@ class LoopySweeps(KernelOp):
         return partial(kernel.run, *arrays, self.maximise, MAX_SWEEPS)
 
     def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
-        sweep, xp = ArraySweep(self.schedule, self.maximise, arrays), arrays.xp
-
         def run(*inputs: Any) -> tuple[Any, ...]:
+            sweep, xp = ArraySweep(self.schedule, self.maximise, arrays), arrays.xp
             prior, tables, memories, damping, epsilon, limit = map(xp.asarray, inputs)
 
             def unsettled(state: tuple[Any, ...]) -> Any:

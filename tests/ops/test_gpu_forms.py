@@ -1,25 +1,32 @@
 """The forms that a GPU takes, forced on any device and checked against the C kernels."""
 
 import re
+from functools import partial
 
 from aeppl_sigma.backend.graphs import placeholder
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops import compile_graph, log_contract
 from aeppl_sigma.ops.chain import Chain, Shape
+from aeppl_sigma.ops.fusion.program import Output, Program
+from aeppl_sigma.ops.loopy import Group, LoopySweeps, Schedule
 from aeppl_sigma.ops.kalman import op as kalman
 from aeppl_sigma.ops.kalman.reference import StateSpace
 
+import aeppl
 import aesara
+import aesara.tensor as at
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from tests.ops.test_chain import RandomChain
 from tests.ops.test_kalman import random_chain
+from tests.ops.test_loopy import controls
 
 jax = pytest.importorskip("jax")
 
 from aeppl_sigma.ops import arrays_gpu  # noqa: E402
 from aeppl_sigma.ops.chain import parallel  # noqa: E402
+from aeppl_sigma.ops.fusion import pallas  # noqa: E402
 from aeppl_sigma.ops.jax import jax_function  # noqa: E402
 from aeppl_sigma.ops.jax.devices import enable_x64  # noqa: E402
 
@@ -43,8 +50,14 @@ def for_cuda(inputs, outputs):
 
 def loop_lengths(text):
     """The bounds of the counted loops in a program."""
-    conditions = re.findall(r"cond \{(.*?)\} do", text, re.DOTALL)
-    return [int(n) for x in conditions for n in re.findall(r"constant dense<(\d+)>", x)]
+    lengths = []
+    for function in text.split("func.func"):
+        constants = dict(re.findall(r"(%\w+) = stablehlo.constant dense<(\d+)>", function))
+        aliases = re.findall(r"(%\w+) = stablehlo.convert (%\w+)", function)
+        constants |= {new: constants[old] for new, old in aliases if old in constants}
+        bounds = re.findall(r"cond \{\s+%\w+ = stablehlo.compare +LT, %\w+, (%\w+)", function)
+        lengths += [int(constants[name]) for name in bounds]
+    return lengths
 
 
 @pytest.fixture
@@ -69,7 +82,7 @@ def hmm(states, steps, rows=1):
     shapes = (1, 1, states), (rows, steps, states), (1, 1, states, states)
     inputs = [placeholder(shape) for shape in shapes]
     linked = np.arange(steps - 1)[None] != 5
-    chain = Chain(Shape(steps, states), *inputs[:2], aesara.tensor.log(inputs[2]), linked)
+    chain = Chain(Shape(steps, states), *inputs[:2], at.log(inputs[2]), linked)
     cost = chain.log_partition @ np.linspace(1, -2, rows)
     return inputs, chain, [chain.log_partition, *aesara.grad(cost, inputs)]
 
@@ -98,7 +111,7 @@ def test_scaled_products_are_redone_only_where_mass_is_lost(as_gpu, redone, monk
 def test_a_long_chain_has_no_long_loop_and_a_batch_multiplies_matrices():
     inputs, chain, outputs = hmm(8, 20_000)
     uniforms = placeholder((3, 20_000))
-    draws = chain.trace(chain.filter()[0], [aesara.tensor.zeros(3, "int64")], uniforms)
+    draws = chain.trace(chain.filter()[0], [at.zeros(3, "int64")], uniforms)
     text = for_cuda([*inputs, uniforms], [*outputs, draws, *chain.filter("max")])
     assert 0 < max(loop_lengths(text)) < 20 and "custom_call" not in text
     assert for_cuda(*hmm(64, 1000, rows=1000)[::2]).count("dot_general") >= 3
@@ -168,3 +181,104 @@ def test_a_long_kalman_series_loops_only_where_its_guard_fails(monkeypatch):
     chain = random_chain(rng, 20_000, 2, 1, False)
     inputs, outputs, _, draws = kalman_queries(chain, np.ones((1, 1), bool), rng)
     assert 0 < max(loop_lengths(for_cuda(inputs, [*outputs[1:], draws]))) < 20
+
+
+@pytest.mark.parametrize(("scale", "zeros", "is_lost"), [(1, 0.2, False), (900, 0.1, True)])
+def test_sweeps_as_products_of_matrices(as_gpu, redone, scale, zeros, is_lost):
+    rng = np.random.default_rng(0)
+    pairs, triples = [[i, (i + 1) % 7] for i in range(7)], [[0, 2, 4], [1, 3, 6]]
+    groups = Group((4, 4), np.array(pairs), True), Group((4, 4, 4), np.array(triples), True)
+    schedule = Schedule(4 * np.arange(8), groups)
+    prior, tables = (scale * rng.normal(size=n) for n in (28, schedule.n_table_cells))
+    tables[rng.random(len(tables)) < zeros], tables[:4], prior[5] = -np.inf, -np.inf, -np.inf
+    values = [prior, tables, np.zeros(schedule.n_memories), *controls(0.3, -1, 6)]
+    inputs = [placeholder(x.shape, x.dtype.name) for x in values]
+    memories, totals, residuals, estimate = LoopySweeps(schedule)(*inputs)
+    agree(inputs, [memories, totals, residuals[:6], estimate], values)
+    assert len(redone) == 6 and any(redone) == is_lost
+
+
+def test_a_scan_and_its_gradient_lower_without_scatters_or_empty_arrays():
+    x, start = placeholder((7, 2)), placeholder((3, 2))
+    taps = {"initial": start, "taps": [-3, -1]}
+    path, _ = aesara.scan(lambda now, older, old: at.tanh(now * old - older), x, [taps])
+    text = for_cuda([x, start], [path, *aesara.grad(at.cos(path).sum(), [x, start])])
+    assert "while" in text and not re.search(r"stablehlo.scatter|tensor<(\d+x)*0x", text)
+
+
+def test_blocks_are_written_in_every_direction():
+    x, value = placeholder((4, 5)), np.arange(20.0).reshape(4, 5)
+    places = [np.s_[:], np.s_[::-1], np.s_[-1], np.s_[2, 3], np.s_[2:2], np.s_[3:0:-1, -2]]
+    places += [np.s_[::2, 1:], np.s_[1:, :0:-1]]
+    writes = at.set_subtensor, at.inc_subtensor
+    agree([x], [f(x[i], y) for i in places for f in writes for y in (7, at.sin(x[i]))], [value])
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Small lattices go to Pallas too. The list gains an entry for each kernel that is traced."""
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("the kernel needs JAX 0.12")
+    traced, log_sum = [], pallas.PallasRunner._log_sum
+    watched = lambda *values: traced.append(1) or log_sum(*values)  # noqa: E731
+    monkeypatch.setattr(pallas.PallasRunner, "_log_sum", watched)
+    monkeypatch.setattr(pallas, "is_usable", lambda: True)
+    monkeypatch.setattr(pallas, "FEWEST_CELLS", 0)
+    monkeypatch.setattr(pallas, "FEWEST_STEPS", 8)
+    return traced
+
+
+@pytest.fixture
+def interpreted(as_gpu, kernels, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu
+
+    kernel = partial(mosaic_gpu.kernel, interpret=mosaic_gpu.InterpretGPUParams())
+    monkeypatch.setattr(mosaic_gpu, "kernel", kernel)
+    # The interpreter calls back into JAX from threads of its own.
+    before = jax.config.jax_enable_x64
+    jax.config.update("jax_enable_x64", True)
+    yield kernels
+    jax.config.update("jax_enable_x64", before)
+
+
+def test_the_pallas_kernel_in_interpret_mode(interpreted):
+    rng = np.random.default_rng(0)
+    values = [rng.normal(size=s) for s in [(1, 131, 1), (1, 1, 11), (2, 1, 11), (1, 131, 1)]]
+    values[0][0, :3, 0] = 4e3, 1e-9, 1e200  # far tails, and an overflow to -inf
+    values[1][..., 1], values[2][0, 0, :9], values[3][0, 7] = 0, -np.inf, -np.inf
+    x, y, weights, own = inputs = [placeholder(value.shape) for value in values]
+    terms = [-at.log1p((x - y) ** 2) - at.softplus(x * y), at.gammaln(y**2 + 1), weights, own]
+    total = log_contract([-((x - y) ** 2), *terms], [2])
+    agree(inputs, [total, aesara.grad(total[1, 8:].sum(), weights)], values, 1e-12)
+    assert interpreted
+
+
+def test_the_trial_of_the_pallas_kernel_passes_in_interpret_mode(interpreted):
+    assert pallas._passes_trial()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_every_instruction_of_the_pallas_kernel_lowers_for_cuda(kernels, dtype):
+    code = [("input", 0, (0,)), ("input", 1, (1,)), ("constant", float.hex(2.0)), ("add", 0, 1)]
+    binary = "add subtract multiply divide maximum minimum equal not_equal less less_equal"
+    arities = dict.fromkeys([*binary.split(), "logadd", "scale", "shrink"], 2)
+    for name in sorted(pallas._FUNCTIONS.keys() - pallas.UNSUPPORTED):
+        arity = 3 if name in ("switch", "share") else arities.get(name, 1)
+        code.append((name, *[len(code) - 1, 1, 2][:arity]))
+    outputs = (Output(len(code) - 1, "logsumexp", (0,), (0, 1)),)
+    run = jax.jit(pallas.PallasRunner(Program(tuple(code), outputs, 2, dtype)))
+    with enable_x64(True):
+        shapes = [jax.ShapeDtypeStruct((n,), dtype) for n in (3000, 5000)]
+        text = export.export(run, platforms=["cuda"])(*shapes).mlir_module()
+    assert "mosaic_gpu" in text and "3000x5000" not in text
+
+
+@pytest.mark.parametrize("law", [at.random.normal, partial(at.random.t, np.array(4.0))])
+def test_lattices_take_the_kernel_on_cuda_alone_also_in_a_batch(kernels, law):
+    inputs = x, y, scale = [placeholder(shape) for shape in [(300,), (200,), ()]]
+    total = log_contract([aeppl.logprob(law(x[:, None], scale), y[None])], [1])
+    assert "mosaic_gpu" in for_cuda(inputs, [total, *aesara.grad(total.sum(), inputs)])
+    agree(inputs, [total], [np.sin(np.arange(300.0)), np.cos(np.arange(200.0)), np.array(0.5)])
+    with enable_x64(True):
+        batched = jax.jit(jax.vmap(jax_function(inputs, [total]), (None, None, 0)))
+        export.export(batched, platforms=["cuda"])(np.ones(300), np.ones(200), np.ones(3))

@@ -69,7 +69,7 @@ class GroupedTables(Tables):
         }
 
     @cached_property
-    def _tables(self) -> list[Any]:
+    def constants(self) -> list[Any]:
         """The array of each group, with one row; None where it is symbolic."""
         parts: list[list[Any]] = [[factor.log_values for factor in group] for group in self.groups]
         return [
@@ -81,7 +81,7 @@ class GroupedTables(Tables):
 
     def shapes(self) -> list[tuple[int | None, ...]]:
         """The shapes of `values`."""
-        shapes: list[Any] = [np.shape(table) for table in self._tables]
+        shapes: list[Any] = [np.shape(table) for table in self.constants]
         for factor, number in self._symbolic.items():
             lead = factor.shape[:2] if varies_by_row(factor) else (1, factor.shape[0])
             shapes[number] = (*lead, *factor.sizes)
@@ -89,7 +89,7 @@ class GroupedTables(Tables):
 
     def tensors(self) -> list[TensorVariable]:
         """The table of each group, ``(rows or 1, count or 1, *sizes)``."""
-        tables = list(self._tables)
+        tables = list(self.constants)
         for factor, number in self._symbolic.items():
             tables[number] = values = as_float(factor.log_values)
             if varies_by_row(factor):
@@ -102,8 +102,8 @@ class GroupedTables(Tables):
     def values(self, evaluated: Mapping[Factor, np.ndarray]) -> list[np.ndarray]:
         """The values of `tensors`, given those of the symbolic factors."""
         if not self._symbolic:
-            return self._tables
-        tables = list(self._tables)
+            return self.constants
+        tables = list(self.constants)
         for factor, number in self._symbolic.items():
             tables[number] = evaluated[factor] if varies_by_row(factor) else evaluated[factor][None]
         return tables

@@ -84,7 +84,7 @@ class _ByAncestors(Strategy):
     def run(self, evaluated: Evaluated, evidence: Any) -> Sequence[np.ndarray]:
         probs = np.empty((len(evidence), self._tables.n_states), float_dtype())
         for part in self.sums:
-            totals, found = part.marginals(evaluated, evidence)
+            totals, found = map(np.asarray, part.marginals(evaluated, evidence))
             for name, span in part.tables.spans.items():
                 probs[:, self._tables.spans[name]] = found[:, span]
         return totals, probs

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
@@ -10,10 +11,11 @@ from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.graph import Factor
 from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.exact.grouped import GroupedTables, Pattern
 from aeppl_sigma.inference.exact.plated import PlatedSum
 from aeppl_sigma.inference.memory import require_room
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops import compile_graph, when_read
 from aeppl_sigma.ops.network import Network
 
 import numpy as np
@@ -108,16 +110,24 @@ class CompiledSum:
         if isinstance(self.sum, NetworkSum) and is_plain:
             self._solver = self.sum.network.solver()
 
+    @cached_property
+    def _resident(self) -> list[Any]:
+        """The constant tables, which go to the device once, and None for the others."""
+        tables = [x if x is None else np.asarray(x, self._dtype) for x in self.tables.constants]
+        return Host(self.pattern.device).resident(tables)
+
     def _program(self, key: str, outputs: Callable[[], Tensors], *own: TensorVariable) -> Callable:
         """The function of the tables, the evidence and `own` inputs that gives `outputs`."""
-        function = self._programs(
-            key, lambda: compile_graph([*self._inputs, *own], outputs(), self.pattern.device)
-        )
+        # Of the marginals of many rows, often only a few are read.
+        options: Any = {"device": self.pattern.device, "fetch": key != "marginals" or not self.pattern.rows}
+        inputs = [*self._inputs, *own]
+        function = self._programs(key, lambda: compile_graph(inputs, outputs(), **options))
 
         def run(log_values: Sequence[np.ndarray], evidence: Any, *values: Any) -> list[np.ndarray]:
-            arrays = [table.astype(self._dtype, copy=False) for table in log_values]
+            pairs = zip(log_values, self._resident)
+            arrays = [x.astype(self._dtype, copy=False) if y is None else y for x, y in pairs]
             results = function(np.asarray(evidence, np.int64), *arrays, *values)
-            return [np.asarray(result) for result in results]
+            return [*map(np.asarray, results[:-1]), when_read(results[-1])]
 
         return run
 

@@ -178,7 +178,7 @@ class Beliefs(TableResult):
 
     def table_messages(self) -> Mapping[Factor, list[np.ndarray]]:
         """For the first row: the ``(count, size)`` log weights that each factor sends to a slot."""
-        packing, (own, *of_rules) = self.propagation.packing, self.runs[0].memories
+        packing, (own, *of_rules) = self.propagation.packing, map(np.asarray, self.runs[0].memories)
         memories, sent = packing.schedule.memories(own), {}
         for factor in packing.factors:
             if factor in packing.places:

@@ -9,7 +9,7 @@ from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops import compile_graph, when_read
 from aeppl_sigma.ops.loopy import MAX_SWEEPS, ArraySweep, LoopySweeps, Schedule
 
 import numpy as np
@@ -82,7 +82,8 @@ class Run:
     def incoming(self, schedule: Schedule) -> list[list[np.ndarray]]:
         """For each group and slot, the ``(count, size)`` log messages to the factors."""
         with np.errstate(invalid="ignore"):
-            parts = schedule.memories(ArraySweep(schedule).incoming(self.totals, self.memories[0]))
+            said = ArraySweep(schedule).incoming(self.totals, np.asarray(self.memories[0]))
+        parts = schedule.memories(said)
         return [group.by_slot(part) for group, part in zip(schedule.groups, parts)]
 
 
@@ -95,7 +96,8 @@ class Propagation:
         self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
-        self._sweep_seconds = 1e-6 + 1e-8 * (packing.cells + 10 * packing.n_message_cells)
+        rate = 1e-10 if device.startswith("cuda") else 1e-8
+        self._sweep_seconds = 1e-6 + rate * (packing.cells + 10 * packing.n_message_cells)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_functions": {}}
@@ -123,7 +125,7 @@ class Propagation:
             if best >= PROGRESS * before:
                 break
         run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
-        run.memories = [np.asarray(memory) for memory in run.memories]
+        run.memories = list(map(when_read, run.memories))
         last = run.residuals[-1] if run.residuals else np.inf
         run.exact = depth is not None and (settings.sweeps is None or last <= rounding)
         run.converged = run.exact or last <= epsilon
@@ -156,7 +158,11 @@ class Propagation:
         return depths[key]
 
     def _first_memories(self) -> list[np.ndarray]:
-        return [np.zeros(self.packing.schedule.n_memories, self.packing.dtype)]
+        if self.device == "cpu":
+            return [np.zeros(self.packing.schedule.n_memories, self.packing.dtype)]
+        from aeppl_sigma.ops.jax.devices import zeros_on
+
+        return [zeros_on(self.device, [self.packing.schedule.n_memories], self.packing.dtype)]
 
     def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
         """One more round of sweeps. Returns whether there is no need for any others."""
@@ -165,13 +171,14 @@ class Propagation:
         while True:
             fitting = max(int(_CALL_SECONDS / self._sweep_seconds), _BATCH if self.native else 1)
             limit = min(end - len(run.residuals), fitting, MAX_SWEEPS)
-            began = time.perf_counter()
+            began, is_compiled = time.perf_counter(), self.native or maximise in self._functions
             residuals = self._call(run, maximise, controls, limit)
             residuals = residuals[~np.isnan(residuals)].tolist()
             run.residuals += residuals
             if not residuals or run.impossible:
                 return True
-            self._sweep_seconds = 1e-6 + (time.perf_counter() - began) / len(residuals)
+            if is_compiled:
+                self._sweep_seconds = 1e-6 + (time.perf_counter() - began) / len(residuals)
             advance(len(residuals), residual=residuals[-1])
             if residuals[-1] <= controls[1]:
                 return True

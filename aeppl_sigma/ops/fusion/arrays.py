@@ -146,10 +146,10 @@ class ArrayRunner:
 
     def _values(self, order: Sequence[int], inputs: dict[int, Any], roots: set[int]) -> dict:
         code, values = self.program.code, dict[int, Any]()
-        last_use = {operand: position for position in order for operand in operands(code[position])}
+        last_use = {x: i for i in order if i not in inputs for x in operands(code[i])}
         for position in order:
             name, *arguments = code[position]
-            if name == "input":
+            if position in inputs:
                 value = inputs[position]
             elif name == "constant":
                 value = float.fromhex(arguments[0])
@@ -157,7 +157,7 @@ class ArrayRunner:
                 value = self.functions[name](*(values[argument] for argument in arguments))
             values[position] = self.xp.asarray(value, self.program.dtype)
             for operand in set(operands(code[position])) - roots:
-                if last_use[operand] == position:
+                if last_use.get(operand) == position:
                     del values[operand]
         return values
 

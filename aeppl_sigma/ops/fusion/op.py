@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from aeppl_sigma.backend.numpy_ops import NodeFunction, for_node
-from aeppl_sigma.ops.arrays import NUMPY, Arrays
+from aeppl_sigma.ops.arrays import NUMPY
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner
 from aeppl_sigma.ops.fusion.assembler import ELEMENTS
 from aeppl_sigma.ops.fusion.program import Program
@@ -40,8 +40,10 @@ class ProgramOp(KernelOp):
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         return speculating(self.program(node), partial(_planned, kernel=kernel))
 
-    def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
-        return for_node(ArrayRunner(self.program(node), arrays), node)
+    def jax_form(self, node: Apply) -> NodeFunction:
+        from aeppl_sigma.ops.fusion.pallas import PallasRunner
+
+        return for_node(PallasRunner(self.program(node)), node)
 
 
 def _planned(program: Program, kernel: ModuleType) -> NodeFunction:

@@ -49,6 +49,12 @@ def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
         return jax.device_put(list(arrays), find_device(name))
 
 
+def zeros_on(name: str, shape: Sequence[int], dtype: str) -> Any:
+    """Zeros that are made on the device of this name."""
+    with enable_x64(True), jax.default_device(find_device(name)):
+        return jnp.zeros(shape, dtype)
+
+
 SMALL_BYTES = 1 << 18
 """Arrays up to this size travel together, as a transfer takes longer than a copy of one."""
 

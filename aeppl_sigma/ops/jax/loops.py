@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from aeppl_sigma.ops.arrays_jax import JAX
 from aeppl_sigma.ops.map_rows import MapRows
 
 import jax
@@ -55,7 +56,8 @@ def scan(op: Scan, arguments: Sequence[Any], step: Step) -> tuple[list[Any], Any
         new = iter(results)
         for i, taps in enumerate(writes):
             for tap in taps:
-                buffers[i] = buffers[i].at[(now[i] + tap) % len(buffers[i])].set(next(new))
+                value = jnp.broadcast_to(next(new), (1, *buffers[i].shape[1:]))
+                buffers[i] = JAX.insert(buffers[i], value, 0, (now[i] + tap) % len(buffers[i]))
         emitted = [next(new) for _ in lengths]
         return (buffers, list(new)), (emitted, flags)
 
@@ -63,7 +65,8 @@ def scan(op: Scan, arguments: Sequence[Any], step: Step) -> tuple[list[Any], Any
     (buffers, shared), (emitted, flags) = jax.lax.scan(advance, start, jnp.arange(n_steps))
     for i in range(info.n_mit_mot, len(reads)):
         # A buffer that is shorter than the path has wrapped around, and holds its end.
-        buffers[i] = jnp.roll(buffers[i], min(len(buffers[i]) + min(reads[i]) - n_steps, 0), 0)
+        if (shift := len(buffers[i]) + min(reads[i]) - n_steps) < 0:
+            buffers[i] = jnp.roll(buffers[i], shift, 0)
     emitted = [_with_length(path, int(length)) for path, length in zip(emitted, lengths)]
     return [*buffers, *emitted, *shared], flags
 
@@ -72,4 +75,4 @@ def _with_length(path: Any, length: int) -> Any:
     """The last steps of `path`, or all of them followed by zeros."""
     if length <= len(path):
         return path[len(path) - length :]
-    return jnp.zeros((length, *path.shape[1:]), path.dtype).at[: len(path)].set(path)
+    return jnp.pad(path, [(0, length - len(path))] + [(0, 0)] * (path.ndim - 1))

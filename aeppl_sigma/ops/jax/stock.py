@@ -200,9 +200,18 @@ def _get(op: Op, x: Any, *parts: Any) -> Any:
 
 @_simple(subtensor.IncSubtensor, subtensor.AdvancedIncSubtensor, subtensor.AdvancedIncSubtensor1)
 def _put(op: Op, x: Any, y: Any, *parts: Any) -> Any:
-    x = jnp.asarray(x)
-    place, y = x.at[_index(op, parts)], jnp.asarray(y, x.dtype)
-    return place.set(y) if op.set_instead_of_inc else place.add(y)
+    x, y, index = jnp.asarray(x), jnp.asarray(y, x.dtype), _index(op, parts)
+    if not isinstance(op, subtensor.IncSubtensor) or any(isinstance(i, jax.Array) for i in parts):
+        return x.at[index].set(y) if op.set_instead_of_inc else x.at[index].add(y)
+    spans = [range(n)[i] for n, i in zip(x.shape, index + (slice(None),) * x.ndim)]
+    spans = [range(i, i + 1) if isinstance(i, int) else i for i in spans]
+    new = jnp.broadcast_to(y, x[index].shape) if op.set_instead_of_inc else x[index] + y
+    if not new.size or any(abs(span.step) > 1 for span in spans):
+        return x.at[index].set(new) if new.size else x
+    # A block needs no scatter. One of a whole array would have no indices at all.
+    backwards = [axis for axis, span in enumerate(spans) if span.step < 0]
+    new = jnp.flip(new.reshape(list(map(len, spans))), backwards)
+    return jax.lax.dynamic_update_slice(x, new, [min(span[0], span[-1]) for span in spans])
 
 
 @_simple(SortOp, ArgSortOp)

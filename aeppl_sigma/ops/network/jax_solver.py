@@ -16,9 +16,14 @@ import numpy as np
 _CELLS_AT_ONCE = 1 << 24
 
 
+def _at_once(cells: float) -> int:
+    """How many rows of so many `cells` run together. It takes more to fill a GPU."""
+    return max(1, int(_CELLS_AT_ONCE * (1 if jax.default_backend() == "cpu" else 8) // cells))
+
+
 def _mapped(function: Callable, arguments: Any, count: int, cells: float) -> Any:
     """`function` along the leading axis, for as many at once as is lean with `cells` in each."""
-    at_once = max(1, int(_CELLS_AT_ONCE // cells))
+    at_once = _at_once(cells)
     if count <= at_once:
         return jax.vmap(function)(arguments)
     return jax.lax.map(function, arguments, batch_size=at_once)
@@ -87,14 +92,16 @@ class _Run:
     def __init__(
         self, structure: Structure, tables: Sequence[Any], evidence: Any, backward: bool = False
     ) -> None:
-        self.structure, self.arena = structure, Arena(structure, backward)
+        self.structure, self.cells = structure, structure.schedule.memory / 4 + WAVE
+        rows = min(count_rows(tables, evidence), _at_once(self.cells))
+        self.arena = Arena(structure, backward, rows)
         self.leaves = _Leaves(self.arena, tables, evidence)
         self.stages = self.arena.stages(structure.forward())
 
     def each_row(self, function: Callable) -> Any:
         """The results of ``function(row)``, stacked."""
         rows = self.leaves.rows
-        return _mapped(function, jnp.arange(rows), rows, self.structure.schedule.memory / 4 + WAVE)
+        return _mapped(function, jnp.arange(rows), rows, self.cells)
 
     def forward(self, row: Any, maximise: bool = False) -> tuple[Any, Store]:
         """The log total, and the tensors."""

@@ -7,7 +7,9 @@ products are traced one by one.
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from aeppl_sigma.ops.fusion.arrays import log_sum
@@ -17,9 +19,16 @@ from aeppl_sigma.ops.network.structure import Product, Structure
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import custom_vmap
 
 WAVE = 4096
-"""The most cells of a product that counts as small, and of one wave."""
+"""The most cells of a product that counts as small, and the most sums of one wave."""
+
+TERMS = 4
+"""The terms of each sum in a wave. A longer sum is a tree of such, so no wave adds by scattering."""
+
+_WAVE_COST = 20_000
+"""The time that it takes to start a wave, in sums."""
 
 
 class Store(NamedTuple):
@@ -45,8 +54,8 @@ class Arena:
         The offset of each tensor that is in the flat array.
     """
 
-    def __init__(self, structure: Structure, backward: bool) -> None:
-        self.structure = structure
+    def __init__(self, structure: Structure, backward: bool, rows: int) -> None:
+        self.structure, self.rows = structure, rows
         count, leaves = structure.n_tensors, structure.schedule.n_leaves
         tensors = range(2 * count + len(structure.sizes) if backward else count)
         small = [
@@ -122,38 +131,60 @@ class Arena:
         flat = jax.lax.dynamic_update_slice(store.flat, result, [self.places[product.out]])
         return store._replace(flat=flat)
 
-    def _pack(self, levels: Sequence[Sequence[Product]]) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's places in a, b and out, and its sum within its wave; and the waves' ends."""
-        cells, bounds, end = [], [], 0
+    def _sums(self, levels: Sequence[Sequence[Product]]) -> Iterator[np.ndarray]:
+        """Lists of independent sums: the places of each one's result, and of its terms' factors.
+
+        After the tensors, the flat array is taken to hold a 0, a -inf and then partial sums.
+        """
+        one, zero = self.length, self.length + 1
         for level in levels:
-            room = 0
+            rounds, free = defaultdict(list), zero + 1
             for product in level:
                 variables, volume = self._variables(product), self.volume(product.out)
-                out, a, b = [
-                    self.places[t] + self.offsets(self.structure.scope(t), variables)
-                    for t in product
-                ]
-                if len(out) > room:
-                    bounds.append(end)
-                    room, sums = WAVE, 0
-                cells.append([a, b, out, out - out[0] + sums])
-                end, room, sums = end + len(out), room - len(out), sums + volume
-        return np.concatenate(cells, 1), np.array([*bounds, end])
+                factors = [self.offsets(self.structure.scope(t), variables) for t in product[1:]]
+                terms = np.stack(factors, 1) + [self.places[t] for t in product[1:]]
+                terms = terms.reshape(volume, -1, 2)
+                for depth in itertools.count():
+                    padding = np.full((volume, -terms.shape[1] % TERMS, 2), zero)
+                    terms = np.concatenate([terms, padding], 1).reshape(-1, 2 * TERMS)
+                    is_last = len(terms) == volume
+                    out = (self.places[product.out] if is_last else free) + np.arange(len(terms))
+                    rounds[depth].append(np.column_stack([out, terms]))
+                    if is_last:
+                        break
+                    free += len(out)
+                    terms = np.stack([out, np.full_like(out, one)], 1).reshape(volume, -1, 2)
+            yield from map(np.concatenate, rounds.values())
 
     def _run_waves(self, flat: Any, levels: Sequence[Sequence[Product]], maximise: bool) -> Any:
-        packed, bounds = self._pack(levels)
-        width = int(np.diff(bounds).max())
-        cells = jnp.asarray(np.pad(packed, [(0, 0), (0, width)]), jnp.int32)
+        lists = list(self._sums(levels))
+        counts, widths = np.array([len(x) for x in lists]), 1 << np.arange(WAVE.bit_length())
+        costs = (-(-counts // widths[:, None])).sum(1) * (widths * self.rows + _WAVE_COST)
+        width, size = widths[costs.argmin()], max(self.length + 2, *(x.max() + 1 for x in lists))
+        idle = np.zeros((width, 1 + 2 * TERMS), int)
+        idle[:, 0] = size + np.arange(width)  # out of range, so not written
+        waves = np.concatenate([part for x in lists for part in (x, idle[: -len(x) % width])])
+        waves = waves.astype(np.int32).reshape(-1, width, 1 + 2 * TERMS).swapaxes(1, 2)
 
-        def wave(flat: Any, span: Any) -> tuple[Any, None]:
-            a, b, out, sums = jax.lax.dynamic_slice_in_dim(cells, span[0], width, 1)
-            live = jnp.arange(width) < span[1] - span[0]
-            terms = jnp.where(live, flat[a] + flat[b], -jnp.inf)
-            totals = jax.ops.segment_max(terms, sums, width)
+        def wave(cells: Any, places: Any) -> tuple[Any, None]:
+            # Term by term, a wave is elementwise, and so one kernel.
+            read = [cells.at[i].get(mode="promise_in_bounds") for i in places[1:]]
+            terms = list(map(jnp.add, read[::2], read[1::2]))
+            totals = reduce(jnp.maximum, terms)
             if not maximise:
                 peaks = jnp.where(jnp.isfinite(totals), totals, 0)
-                weights = jax.ops.segment_sum(jnp.exp(terms - peaks[sums]), sums, width)
-                totals = jnp.log(weights) + peaks
-            return flat.at[jnp.where(live, out, self.length)].set(totals[sums], mode="drop"), None
+                totals = jnp.log(sum(jnp.exp(x - peaks) for x in terms)) + peaks
+            return cells.at[places[0]].set(totals, mode="drop", unique_indices=True), None
 
-        return jax.lax.scan(wave, flat, np.stack([bounds[:-1], bounds[1:]], 1))[0]
+        @custom_vmap
+        def run(cells: Any) -> Any:
+            cells = jnp.pad(cells, [(0, size - self.length), (0, 0)])
+            return jax.lax.scan(wave, cells.at[self.length + 1].set(-np.inf), waves)[0][: self.length]
+
+        @run.def_vmap
+        def with_rows_last(count: int, batched: Any, cells: Any) -> tuple[Any, bool]:
+            """Neighbouring threads then read neighbouring numbers."""
+            result = run(cells.swapaxes(0, 1).reshape(self.length, -1))
+            return result.reshape(self.length, *cells.shape[::2]).swapaxes(0, 1), True
+
+        return run(flat[:, None])[:, 0]
