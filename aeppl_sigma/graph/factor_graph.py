@@ -238,6 +238,7 @@ class FactorGraph:
         tolerance: float = 1e-8,
         iterations: int = 10_000,
         seed: Any = 0,
+        device: str = "cpu",
         progress: bool = True,
     ) -> "FactorGraph":
         """A new network with its tables learned: the counts, plus `prior` in each cell.
@@ -257,6 +258,8 @@ class FactorGraph:
             The most steps of EM from any one start.
         seed : int or Generator
             For the noise that breaks the symmetry of hidden states.
+        device : str
+            Where EM runs, as for `infer`.
         progress : bool
             Whether work of over two seconds shows a bar.
 
@@ -275,7 +278,7 @@ class FactorGraph:
         from aeppl_sigma.inference.learning import fit
 
         with Progress("fit", enabled=progress):
-            return fit(self, frame, prior, tolerance, iterations, seed)
+            return fit(self, frame, prior, tolerance, iterations, seed, device)
 
     def with_factors(self, factors: Iterable[Factor]) -> "FactorGraph":
         """A new network, in which each of `factors` replaces the table of its `child`."""
