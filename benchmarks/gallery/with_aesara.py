@@ -23,10 +23,10 @@ class AesaraModel(Language):
     xp, by_hand = at, False
     sigmoid, markov_chain = staticmethod(at.sigmoid), staticmethod(sg.markov_chain)
 
-    def __init__(self, entry: Entry):
+    def __init__(self, entry: Entry, device: str = "cpu"):
         super().__init__()
         self.srng, self.realized, self.potentials = at.random.RandomStream(0), {}, []
-        self.method = getattr(sg, entry.method)()
+        self.method, self.device = getattr(sg, entry.method)(), device
         entry.model(self)
 
     def latent(self, name, law, *parameters, size=None, start=None):
@@ -68,7 +68,7 @@ class AesaraModel(Language):
     def infer(self, seed: int) -> sg.Posterior:
         """The posterior at default settings."""
         terms = {"realized": self.realized, "potentials": self.potentials}
-        return sg.infer(**terms, method=self.method, seed=seed, progress=False)
+        return sg.infer(**terms, method=self.method, seed=seed, device=self.device, progress=False)
 
     def moments(self, seed: int) -> Moments:
         """Infers, and looks up all that is compared."""
@@ -76,9 +76,9 @@ class AesaraModel(Language):
         return {name: (post[x].mean, post[x].sd) for name, x in self.kept.items()}
 
 
-def fit(entry: Entry, seconds: float) -> Fit:
+def fit(entry: Entry, seconds: float, device: str = "cpu") -> Fit:
     """Times a first call, and then warm ones with other seeds for about `seconds`."""
-    model, answers = AesaraModel(entry), []
+    model, answers = AesaraModel(entry, device), []
 
     def timed(seed):
         start = time.perf_counter()

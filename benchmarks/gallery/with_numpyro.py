@@ -1,4 +1,4 @@
-"""A model for NumPyro, and its NUTS in one jitted chain."""
+"""A model for NumPyro, and its NUTS jitted whole."""
 
 import time
 from collections.abc import Callable
@@ -82,7 +82,7 @@ class NumPyroModel(SamplerLanguage):
         return jax.lax.scan(advance, jnp.asarray(first), jnp.asarray(sequence))[1]
 
 
-def sampler(entry: Entry) -> Callable[[int], Run]:
+def sampler(entry: Entry, chains: int = 1) -> Callable[[int], Run]:
     """Compiles the whole run, and returns a function from a seed to its outcome."""
     numpyro.enable_x64()
     numpyro.enable_validation(False)
@@ -96,7 +96,7 @@ def sampler(entry: Entry) -> Callable[[int], Run]:
             lambda: NumPyroModel(entry), init_strategy=init_to_value(values=traced.starts)
         )
         options = {"chain_method": "vectorized", "progress_bar": False}
-        mcmc = MCMC(kernel, num_warmup=warmup, num_samples=length, **options)
+        mcmc = MCMC(kernel, num_warmup=warmup, num_samples=length, num_chains=chains, **options)
         mcmc.run(key)
         draws = mcmc.get_samples(group_by_chain=True)
         return {name: draws[name] for name in traced.kept}

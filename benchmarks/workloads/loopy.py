@@ -7,7 +7,7 @@ from benchmarks.harness import Case, Work
 SWEEPS, DAMPING, VARIANTS = 100, 0.5, 4
 
 
-def ours(problem):
+def ours(problem, device="cpu"):
     import aeppl_sigma as sg
 
     import aesara.tensor as at
@@ -23,7 +23,8 @@ def ours(problem):
 
     def run(i):
         inputs = {unary: unaries[i % VARIANTS]}
-        return [sg.infer(graph, inputs=inputs, method=method, progress=False)["pixel"].probs]
+        post = sg.infer(graph, inputs=inputs, method=method, device=device, progress=False)
+        return [post["pixel"].probs]
 
     return run
 
