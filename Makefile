@@ -47,9 +47,11 @@ bench: $(VENV)/.bench
 	$(PIP) --no-deps pgmax
 	$(BIN)/python -m benchmarks
 
+# The benchmark comes first and runs alone, so that a failed test costs no figures.
 gpu: $(VENV)/.test
-	$(BIN)/python -m pytest -q -rs -m gpu
-	$(BIN)/python -m benchmarks gpu
+	@if command -v nvidia-smi >/dev/null; then $(PIP) -e '.[cuda]' numpyro; fi
+	$(BIN)/python -m benchmarks gpu; timed=$$?; \
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -rs -m gpu && exit $$timed
 
 $(BIN)/python:
 	@test -n "$(PYTHON)" || { echo "Python 3.10 or later is needed, with its venv module."; exit 1; }

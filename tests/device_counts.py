@@ -65,6 +65,11 @@ def counter(monkeypatch):
     watch(compiler, "compile_or_get_cached", lambda *_: add(compilations=1))
     watch(pxla.ExecuteReplicated, "__call__", lambda f, *_: add(launches=1, programs=[f.name]))
     watch(pxla, "batched_device_put", upload)
+    # The fast path also sends a program's own constants only once.
+    if send := getattr(pxla.MeshExecutable, "shard_const_args", None):
+        sent = {}
+        once = lambda f, arrays: sent[f] if f in sent else sent.setdefault(f, send(f, arrays))  # noqa: E731
+        monkeypatch.setattr(pxla.MeshExecutable, "shard_const_args", once)
     value = property(watched(array.ArrayImpl._value.fget, fetch))
     monkeypatch.setattr(array.ArrayImpl, "_value", value)
     if sys.version_info >= (3, 12):

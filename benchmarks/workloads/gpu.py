@@ -1,67 +1,171 @@
-"""The fused lattice on a CUDA device, beside hand-written JAX and PyTorch and our own C path."""
+"""Large work on a CUDA device, beside our C path, hand-written JAX, PyTorch and NumPyro."""
 
 import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
+from importlib.util import find_spec
 
-from benchmarks.harness import Case, Unavailable
-from benchmarks.workloads import _messages, lattice
+import numpy as np
 
-DEVICE = "cuda"
+from benchmarks.gallery import literature, posteriordb
+from benchmarks.gallery.entry import NUMPYRO, Entry, errors
+from benchmarks.harness import Unavailable, measure
+from benchmarks.output import duration, show, show_header
+from benchmarks.peers import Worker
+from benchmarks.workloads import _on_device as own
+from benchmarks.workloads import lattice, loopy, regressions
 
-# Or JAX would take most of the memory, which the peers need too.
+COLUMNS = ("Case", "First", "Warm", "Our C path", "Peers", "C path / ours", "Fastest peer / ours")
+
+BUDGET = 480
+"""The seconds for all rows. A contender that would spend more than its share is given up on."""
+
+SLOW_MODELS = ("disease_map", "horseshoe", "neural_network", "splines", "mixture5", "butterflies")
+"""The models of the gallery that take our C path over a second."""
+
+CHAINS = 16
+"""NumPyro's vectorised chains."""
+
+# Or the first process would take most of the memory, which the others need too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
-def ours(device, family, variants):
-    inputs, weight = lattice.graph(family, len(variants[0][0]))
-    from aeppl_sigma.ops import compile_graph
-
-    function = compile_graph(inputs, [weight], device)
-    return _messages.cycling(lambda *values: function(*values)[0], variants)
+def _close(ours, theirs):
+    return all(np.allclose(a, b, 1e-6, 1e-6) for a, b in zip(ours, theirs, strict=True))
 
 
-def with_jax(family, variants):
+@dataclass(frozen=True)
+class Row:
+    """Contenders that take the seconds to spend, and give an answer, a first and a warm time.
+
+    Ours takes a device too. Each runs in another process, so that a crash costs only its cell.
+    """
+
+    label: str
+    ours: Callable
+    peers: Mapping[str, Callable] = field(default_factory=dict)
+    agree: Callable = _close
+
+
+def _timed(contender, problem, seconds, *device):
+    problem, began = problem(), time.perf_counter()
+    run = contender(*device, problem)
+    run(1)
+    first = time.perf_counter() - began
+    answer, warm = measure(lambda _: run, None, seconds)
+    # Some ten thousand numbers of each array are enough to compare.
+    return [x.ravel()[:: 1 + x.size // 10_007] for x in answer], first, warm
+
+
+def _row(label, problem, ours, by_hand=None, torch=None):
+    peers = {"JAX": by_hand, "torch.compile": find_spec("torch") and torch}
+    peers = {name: partial(_timed, peer, problem) for name, peer in peers.items() if peer}
+    return Row(label, partial(_timed, ours, problem), peers)
+
+
+def _fitted(entry, seconds, device):
+    from benchmarks.gallery import with_aesara
+
+    fit = with_aesara.fit(entry, seconds, device)
+    return fit.answers[0], fit.first, fit.warm
+
+
+def _sampled(entry, seconds):
+    from benchmarks.gallery import with_numpyro
+
+    began = time.perf_counter()
+    run = with_numpyro.sampler(entry, CHAINS)(0)
+    return run.moments, time.perf_counter() - began, run.seconds
+
+
+def _model_row(entry):
+    peers = {NUMPYRO: partial(_sampled, entry)} if find_spec("numpyro") else {}
+    # Both sides have errors of their own, and NUTS has few effective draws for some entries.
+    return Row(entry.name, partial(_fitted, entry), peers, lambda *x: max(errors(*x)) < 0.35)
+
+
+def rows(small=False):
+    """Every row, or with `small` one of each kind at a size that a CPU runs at once."""
+
+    def sizes(tiny, *large):
+        return [tiny] if small else large
+
+    normal = [("normal", size) for size in (1024, 4096, 16384)]
+    for family, size in sizes(("Student-t", 40), *normal, ("Student-t", 16384)):
+        ways = (partial(x, family) for x in (own.our_lattice, own.jax_lattice, own.torch_lattice))
+        yield _row(f"{family} lattice, K = {size:,}", partial(lattice.problem, size), *ways)
+    for size in sizes((3, 20, 2), (8, 20_000, 1), (64, 1000, 1000), (512, 2000, 1)):
+        label = "HMM and gradient, {:,} states x {:,} steps x {:,} sequences".format(*size)
+        yield _row(label, partial(own.hmm_problem, *size), own.our_hmm, own.jax_hmm)
+    for side, states in sizes((4, 3), (1000, 2), (256, 16)):
+        label = f"{loopy.SWEEPS} loopy sweeps, {side:,} x {side:,}, {states} states"
+        yield _row(label, partial(loopy.grid, side, states, True), own.our_grid, own.jax_grid)
+    for size in sizes(("asia", 20), ("alarm", 200_000), ("barley", 200)):
+        yield _row("{}, {:,} rows".format(*size), partial(own.network_problem, *size), own.our_network)
+    for size in sizes((40, 2), (20_000, 1), (500, 5000)):
+        label = "Kalman smoother, {:,} steps x {:,} series".format(*size)
+        yield _row(label, partial(own.kalman_problem, *size), own.our_kalman, own.jax_kalman)
+    for count in sizes(500, 2_000_000):
+        model = partial(regressions.logistic, rows=count)
+        yield _model_row(Entry(f"logistic, {count:,} rows", model, NUMPYRO, False, shortening=4))
+    gallery = posteriordb.ENTRIES | literature.ENTRIES
+    yield from (_model_row(gallery[name]) for name in SLOW_MODELS if not small)
+
+
+def compare(row, call, device, seconds, with_peers=True):
+    """Prints the row, and gives whether ours answered and all answers agreed.
+
+    ``call(side, function, *arguments)`` runs a contender of "ours" or of the "peers".
+    """
+    try:
+        answer, first, warm = call("ours", row.ours, seconds, device)
+    except Unavailable as reason:
+        show(row.label, f"NO ANSWER ({str(reason)[:100]})", *[""] * (len(COLUMNS) - 2))
+        return False
+    others = {"": ("ours", row.ours, seconds, "cpu")}
+    others |= {name: ("peers", peer, seconds) for name, peer in row.peers.items() if with_peers}
+    notes, times = {}, {}
+    for name, contender in others.items():
+        try:
+            theirs, their_first, taken = call(*contender)
+        except Unavailable as reason:
+            notes[name] = f"failed ({str(reason)[:80]})"
+            continue
+        notes[name] = "ANSWERS DIFFER"
+        if row.agree(answer, theirs):
+            notes[name], times[name] = f"{duration(taken)} (first {duration(their_first)})", taken
+    ratios = times.pop("", None), min(times.values(), default=None)
+    peers = "; ".join(f"{name}: {note}" for name, note in notes.items() if name)
+    cells = (f"{taken / warm:.1f}" if taken else "" for taken in ratios)
+    show(row.label, duration(first), duration(warm), notes[""], peers, *cells)
+    return "ANSWERS DIFFER" not in notes.values()
+
+
+def _card():
     import jax
 
-    if jax.default_backend() != "gpu":
-        raise Unavailable("the peers' JAX has no CUDA support")
-    run = lattice.with_jax(family, variants)
-    return lambda i: jax.device_get(run(i))
+    return f"{jax.devices('cuda')[0].device_kind}, with JAX {jax.__version__}"
 
 
-def with_torch(family, variants):
-    import torch
-    from torch.distributions import Normal, StudentT
+def report(options):
+    chosen = [row for row in rows() if options.selects(row.label)]
+    end, agreed = time.perf_counter() + BUDGET, []
+    with closing(Worker()) as ours, closing(Worker()) as peers:
+        try:
+            print(f"On one {peers.call(_card, limit=60)}.\n")
+        except Unavailable:
+            raise Unavailable("JAX is missing, or finds no CUDA device") from None
 
-    law = Normal if family == "normal" else partial(StudentT, lattice.DEGREES)
+        def call(side, *arguments):
+            # Most rows take far less than their share, and leave the rest to the later ones.
+            left = max(end - time.perf_counter(), 0)
+            limit = min(left, 1.5 * left / (len(chosen) - len(agreed)))
+            return (ours if side == "ours" else peers).call(*arguments, limit=round(limit))
 
-    @torch.compile
-    def weight(x, first, y, second, scale):
-        target = law(lattice.SLOPE * x[:, None], scale, validate_args=False).log_prob(y[None, :])
-        return torch.softmax(torch.logsumexp(target[None] - second, -1) - first, -1)
-
-    resident = [[torch.as_tensor(x, device=DEVICE) for x in values] for values in variants]
-    return _messages.cycling(lambda *values: weight(*values).cpu().numpy(), resident)
-
-
-def cases():
-    from aeppl_sigma.errors import ModelError
-    from aeppl_sigma.ops import check_device
-
-    try:
-        check_device(DEVICE)
-    except ModelError:
-        raise Unavailable("JAX is missing, or finds no CUDA device") from None
-    for family in ("normal", "Student-t"):
-        for size in (1024, 4096, 16384):
-            yield Case(
-                f"{family}, K = {size}",
-                lattice.problem(size),
-                partial(ours, DEVICE, family),
-                {
-                    "jax.jit": partial(with_jax, family),
-                    "torch.compile": partial(with_torch, family),
-                },
-                target=2,
-                also={"our C path": partial(ours, "cpu", family)},
-            )
+        show_header(*COLUMNS)
+        for row in chosen:
+            agreed.append(compare(row, call, "cuda", options.seconds / 4, options.peers))
+    return all(agreed)

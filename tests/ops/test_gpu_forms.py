@@ -7,9 +7,9 @@ from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.ops import compile_graph, log_contract
 from aeppl_sigma.ops.chain import Chain, Shape
 from aeppl_sigma.ops.fusion.program import Output, Program
-from aeppl_sigma.ops.loopy import Group, LoopySweeps, Schedule
 from aeppl_sigma.ops.kalman import op as kalman
 from aeppl_sigma.ops.kalman.reference import StateSpace
+from aeppl_sigma.ops.loopy import Group, LoopySweeps, Schedule
 
 import aeppl
 import aesara
@@ -53,10 +53,11 @@ def loop_lengths(text):
     lengths = []
     for function in text.split("func.func"):
         constants = dict(re.findall(r"(%\w+) = stablehlo.constant dense<(\d+)>", function))
-        aliases = re.findall(r"(%\w+) = stablehlo.convert (%\w+)", function)
-        constants |= {new: constants[old] for new, old in aliases if old in constants}
         bounds = re.findall(r"cond \{\s+%\w+ = stablehlo.compare +LT, %\w+, (%\w+)", function)
-        lengths += [int(constants[name]) for name in bounds]
+        # The loop of a `cumsum` runs along one axis of its argument.
+        axes = re.findall(r"get_dimension_size %\w+, dim = (\d+) : \(tensor<(\w+)>", function)
+        lengths += [int(shape.split("x")[int(axis)]) for axis, shape in axes]
+        lengths += [int(constants[name]) for name in bounds if not axes]
     return lengths
 
 

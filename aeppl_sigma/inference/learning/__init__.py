@@ -11,12 +11,13 @@ from aeppl_sigma.inference.learning.cases import Cases
 from aeppl_sigma.inference.learning.em import Run, best_run
 from aeppl_sigma.inference.method import fixed_seed, is_positive, require
 from aeppl_sigma.inference.problem.observed import GAP, read_realized
+from aeppl_sigma.ops import check_device
 
 import numpy as np
 
 
 def fit(
-    graph: FactorGraph, frame: Any, prior: float, tolerance: float, iterations: int, seed: Any
+    graph: FactorGraph, frame: Any, prior: float, tolerance: float, iterations: int, seed: Any, device: str
 ) -> FactorGraph:
     """See `FactorGraph.fit`."""
     holds = isinstance(prior, numbers.Real) and 0 <= float(prior) < math.inf
@@ -24,13 +25,14 @@ def fit(
     require(is_positive(tolerance), "tolerance", "positive", tolerance)
     holds = isinstance(iterations, numbers.Integral) and iterations > 0
     require(holds, "iterations", "a positive whole number", iterations)
+    check_device(device)
     conditionals = graph.conditionals()
     observed = read_realized(graph.variables, frame)
     number = {name: v for v, name in enumerate(conditionals)}
     states = np.full((len(observed.states), len(number)), GAP, order="F")
     states[:, [number[name] for name in observed.names]] = observed.states
     scopes = [[number[v] for v in (*c.parents, c.child)] for c in conditionals.values()]
-    cases = Cases([graph.variables[name].size for name in number], scopes, states)
+    cases = Cases([graph.variables[name].size for name in number], scopes, states, device)
 
     probs = cases.normalised(cases.complete + prior)
     run = Run(probs, math.nan, 0.0)
@@ -41,7 +43,7 @@ def fit(
     tables = zip(conditionals.values(), cases.tables(run.probs))
     fitted = graph.with_factors(conditional.with_probs(table) for conditional, table in tables)
     converged = run.change <= tolerance
-    fitted.fit_report = FitReport(converged, run.iterations, cases.objective(run.probs, 0))
+    fitted.fit_report = FitReport(converged, run.iterations, float(cases.objective(run.probs, 0)))
     if not converged:
         raise NotConverged(
             f"EM did not converge in {iterations} iterations: the last moved the tables by "

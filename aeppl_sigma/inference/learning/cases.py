@@ -4,16 +4,19 @@ All tables lie in one flat vector, in which each row of a table is a segment tha
 expected counts of its cells are the gradient of the log-likelihood in their logs.
 """
 
+import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.problem.observed import GAP
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.network import Network
 
 import numpy as np
@@ -40,7 +43,8 @@ class _Part:
         groups = [np.array([[number[v] for v in scope]]) for scope in scopes]
         sizes, columns = [cases.sizes[v] for v in number], range(len(number))
         network = Network(sizes, groups, cases.memory, columns, optional, len(self.weights))
-        self.solver, self.cells = network.solver(), network.schedule.cells
+        self.solver: Any = network.solver()
+        self.network, self.cells = network, network.schedule.cells
 
 
 def _distinct(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -63,7 +67,10 @@ class Cases:
         Whether some variable that bears on the data is never observed.
     """
 
-    def __init__(self, sizes: list[int], scopes: list[list[int]], states: np.ndarray) -> None:
+    arrays: Arrays = NUMPY
+
+    def __init__(self, sizes: list[int], scopes: list, states: np.ndarray, device: str) -> None:
+        self.device = device
         self.sizes, self.scopes, self.states, self.memory = sizes, scopes, states, memory_limit()
         self.shapes = [tuple(sizes[v] for v in scope) for scope in scopes]
         self.ends = np.cumsum([math.prod(shape) for shape in self.shapes], dtype=int)
@@ -96,7 +103,8 @@ class Cases:
             whole = [_Part(self, unknown, np.flatnonzero(gaps[:, unknown].any(1)))]
             cells = whole[0].cells * len(whole[0].weights)
         clusters = self._clusters(gaps & np.isin(np.arange(len(self.sizes)), unknown))
-        if cells < _CELLS_PER_PART * len(clusters):
+        # For JAX, each part is also more code to compile.
+        if cells < _CELLS_PER_PART * len(clusters) * (1 if self.device == "cpu" else 1e4):
             return whole
         try:
             return [_Part(self, *cluster) for cluster in clusters.items()]
@@ -122,43 +130,61 @@ class Cases:
             clusters[tuple(cluster)].append(row)
         return clusters
 
-    def tables(self, cells: np.ndarray) -> list[np.ndarray]:
+    def on_device(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """``function(cases, *values)`` as a function of the values. For JAX it is one program."""
+        if self.device == "cpu":
+            return partial(function, self)
+        from aeppl_sigma.ops.arrays_jax import JAX
+        from aeppl_sigma.ops.jax.devices import jit_on, put_on
+        from aeppl_sigma.ops.network.jax_solver import JaxSolver
+
+        def traced(data: Any, *values: Any) -> Any:
+            cases = copy.copy(self)
+            cases.arrays, cases.parts = JAX, list(map(copy.copy, self.parts))
+            for part, own in zip(cases.parts, data):
+                part.solver, (part.evidence, part.weights) = JaxSolver(part.network), own
+            return function(cases, *values)
+
+        data = put_on(self.device, [(part.evidence, part.weights) for part in self.parts])
+        return partial(jit_on(self.device, traced), data)
+
+    def tables(self, cells: Any) -> list[Any]:
         """A view of each variable's table."""
-        return [x.reshape(shape) for x, shape in zip(np.split(cells, self.ends), self.shapes)]
+        return [x.reshape(s) for x, s in zip(self.arrays.xp.split(cells, self.ends), self.shapes)]
 
-    def totals(self, cells: np.ndarray) -> np.ndarray:
+    def totals(self, cells: Any) -> Any:
         """For each cell, the sum of its row."""
-        return np.bincount(self._segments, cells)[self._segments]
+        count = self._segments.max(initial=0) + 1
+        return self.arrays.sum_at(count, self._segments, cells)[self._segments]
 
-    def normalised(self, counts: np.ndarray) -> np.ndarray:
+    def normalised(self, counts: Any) -> Any:
         """The probabilities, which are uniform in a row without counts."""
         counts = counts + (self.totals(counts) == 0)
         return counts / self.totals(counts)
 
-    def _with_logs(self, probs: np.ndarray) -> Iterator[tuple[_Part, list[np.ndarray]]]:
+    def _with_logs(self, probs: Any) -> Iterator[tuple[_Part, list[Any]]]:
         with np.errstate(divide="ignore"):
-            logs = [table[None, None] for table in self.tables(np.log(probs))]
+            logs = [table[None, None] for table in self.tables(self.arrays.xp.log(probs))]
         return ((part, [logs[child] for child in part.families]) for part in self.parts)
 
-    def expected_counts(self, probs: np.ndarray) -> np.ndarray:
+    def expected_counts(self, probs: Any) -> Any:
         """The E-step."""
-        tables = self.tables(counts := self.known.copy())
+        tables = self.tables(self.known)
         for part, logs in self._with_logs(probs):
             wanted = dict.fromkeys(range(len(logs)), (1, 1, False))
             found = part.solver.gradient(logs, part.evidence, part.weights, wanted)
             for child, own in zip(part.families, found):
-                tables[child] += own[0, 0]
-        return counts
+                tables[child] = tables[child] + own[0, 0]
+        return self.arrays.xp.concatenate([table.ravel() for table in tables])
 
-    def objective(self, probs: np.ndarray, prior: float) -> float:
+    def objective(self, probs: Any, prior: float) -> Any:
         """The log-likelihood, with `prior` more cases in each cell. EM never lowers it."""
-        parts = self._with_logs(probs)
+        parts, xp, counts = self._with_logs(probs), self.arrays.xp, self.known + prior
         total = sum(dot(p.weights, p.solver.log_partition(logs, p.evidence)) for p, logs in parts)
-        counted = self.known + prior > 0
         with np.errstate(divide="ignore"):
-            return total + dot((self.known + prior)[counted], np.log(probs[counted]))
+            return total + dot(counts, xp.log(xp.where(counts > 0, probs, 1)))
 
 
-def dot(a: np.ndarray, b: np.ndarray) -> float:
+def dot(a: Any, b: Any) -> Any:
     """The inner product, without BLAS, which would wake threads that compete with the kernel's."""
-    return float((a * b).sum())
+    return (a * b).sum()

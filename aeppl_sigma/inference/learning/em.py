@@ -1,8 +1,8 @@
 """Expectation maximisation of a network's tables, with L-BFGS steps and restarts."""
 
 import math
-from collections import deque
-from collections.abc import Sequence
+import time
+from functools import partial
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.progress import Progress
@@ -19,6 +19,12 @@ _ROUGH = 1e-3
 _HISTORY = 12
 """The past steps that L-BFGS remembers."""
 
+_CALL_SECONDS = 0.3
+"""How long the steps between two reports of progress should take."""
+
+_TRIALS = 3
+"""How often an accelerated step is tried, each time shorter, before the plain one is taken."""
+
 _MARGIN = 1.0
 """The nats by which a random start must win, as its hidden states have lost their meaning."""
 
@@ -27,49 +33,62 @@ class Run(NamedTuple):
     """Where EM has got to, and how far its last step moved the tables, in nats."""
 
     probs: np.ndarray
-    objective: float
-    change: float = math.inf
-    iterations: int = 0
+    objective: Any
+    change: Any = math.inf
+    iterations: Any = 0
 
 
-def _em(
-    cases: Cases, prior: float, run: Run, tolerance: float, limit: int, progress: Progress
-) -> Run:
-    """EM, with each step accelerated by L-BFGS where that raises the objective.
+class _Search(NamedTuple):
+    """A `Run` with what L-BFGS remembers: the last move, and its pairs, padded with zeros."""
+
+    run: Run
+    roots: Any
+    moved: Any
+    gradient: Any
+    history: Any
+    stretch: Any
+
+
+def _step(cases: Cases, prior: float, search: _Search) -> _Search:
+    """One step of EM, accelerated by L-BFGS where that raises the objective.
 
     Plain EM crawls where much is hidden. Steps are taken in the square roots of the probabilities,
     in which zero is no edge.
     """
-    probs, objective, change, iterations = run
-    roots, moved, last_gradient, stretch = np.sqrt(probs), 0 * probs, 0 * probs, 1.0
-    history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HISTORY)
-    while change > tolerance and iterations < limit:
-        counts = cases.expected_counts(roots**2) + prior
-        probs, totals = cases.normalised(counts), np.maximum(cases.totals(counts), 1e-6)
-        step = np.copysign(np.sqrt(probs), roots) - roots
-        gradient = totals * step
-        change, iterations = 2 * dot(gradient, step), iterations + 1
-        progress.advance(change=change)
-        if (curvature := dot(moved, last_gradient - gradient)) > 0:
-            history.append((moved / curvature**0.5, (last_gradient - gradient) / curvature**0.5))
-        stretch = 2 * stretch if curvature < 0 else 1.0  # which leaves a saddle quickly
-        accelerated = stretch * _lbfgs_step(gradient, totals, history)
-        for trial in (accelerated, accelerated / 4, accelerated / 16, step):
-            new = roots + trial
-            new /= np.sqrt(cases.totals(new**2))
-            if (value := cases.objective(new**2, prior)) >= objective - 1e-14 * abs(objective):
-                break
-            stretch = 1.0
-        if trial is step:
-            history.clear()
-        roots, moved, last_gradient, objective = new, new - roots, gradient, value
-    return Run(probs, cases.objective(probs, prior), change, iterations)
+    xp, (run, roots, moved, last_gradient, history, stretch) = cases.arrays.xp, search
+    counts = cases.expected_counts(roots**2) + prior
+    probs, totals = cases.normalised(counts), xp.maximum(cases.totals(counts), 1e-6)
+    step = xp.copysign(xp.sqrt(probs), roots) - roots
+    gradient = totals * step
+    curvature = dot(moved, last_gradient - gradient)
+    pair = xp.stack([moved, last_gradient - gradient]) / xp.where(curvature > 0, curvature, 1) ** 0.5
+    history = xp.where(curvature > 0, xp.concatenate([history[1:], pair[None]]), history)
+    stretch = xp.where(curvature < 0, 2 * stretch, 1.0)  # which leaves a saddle quickly
+    accelerated = stretch * _lbfgs_step(gradient, totals, history)
+
+    def attempt(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        new = roots + xp.where(state[0] < _TRIALS, accelerated / 4.0 ** state[0], step)
+        new = new / xp.sqrt(cases.totals(new**2))
+        return state[0] + 1, new, cases.objective(new**2, prior)
+
+    least = run.objective - 1e-14 * abs(run.objective)
+    falls = lambda state: (state[0] <= _TRIALS) & ~(state[2] >= least)  # noqa: E731
+    tried, new, value = cases.arrays.loop_while(falls, attempt, (0, roots, xp.array(np.nan)))
+    run = Run(probs, value, 2 * dot(gradient, step), run.iterations + 1)
+    history, stretch = history * (tried <= _TRIALS), xp.where(tried > 1, 1.0, stretch)
+    return _Search(run, new, new - roots, gradient, history, stretch)
 
 
-def _lbfgs_step(gradient: np.ndarray, totals: np.ndarray, history: Sequence[Any]) -> np.ndarray:
+def _steps(cases: Cases, prior: float, search: _Search, tolerance: Any, limit: Any) -> _Search:
+    """Step until the change is within `tolerance`, or `limit` iterations are done."""
+    moves = lambda s: (s.run.change > tolerance) & (s.run.iterations < limit)  # noqa: E731
+    return cases.arrays.loop_while(moves, partial(_step, cases, prior), search)
+
+
+def _lbfgs_step(gradient: np.ndarray, totals: np.ndarray, history: Any) -> np.ndarray:
     """The two loops of L-BFGS, on pairs whose product is 1. Without any it is the step of EM."""
     shares = []
-    for s, y in reversed(history):
+    for s, y in history[::-1]:
         shares.append(dot(s, gradient))
         gradient = gradient - shares[-1] * y
     step = gradient / totals
@@ -86,8 +105,21 @@ def best_run(
     noise = [cases.normalised(rng.exponential(size=len(own))) for _ in range(1 + _RESTARTS)]
     guesses = [0.9 * own + 0.1 * noise[0], *noise[1:] * cases.hidden]
     starts = [cases.normalised(cases.complete + guess) for guess in guesses]
+    steps = cases.on_device(lambda cases, *values: _steps(cases, prior, *values))
+
+    def em(run: Run, tolerance: float) -> Run:
+        zeros, history, count = 0 * run.probs, np.zeros((_HISTORY, 2, len(run.probs))), 1
+        search = _Search(Run(*map(np.array, run)), run.probs**0.5, zeros, zeros, history, np.ones(()))
+        while run.change > tolerance and run.iterations < limit:
+            began, done = time.perf_counter(), run.iterations
+            search = steps(search, float(tolerance), int(min(done + count, limit)))
+            run = run._replace(change=float(search.run.change), iterations=int(search.run.iterations))
+            progress.advance(run.iterations - done, change=run.change)
+            count = 1 + int(_CALL_SECONDS * count / (time.perf_counter() - began + 1e-6))
+        probs = np.asarray(search.run.probs)
+        return run._replace(probs=probs, objective=float(cases.objective(probs, prior)))
+
     with Progress("EM") as progress:
-        runs = [Run(probs, cases.objective(probs, prior)) for probs in starts]
-        runs = [_em(cases, prior, run, max(tolerance, _ROUGH), limit, progress) for run in runs]
-        best = max(runs, key=lambda run: run.objective + _MARGIN * (run is runs[0]))
-        return _em(cases, prior, best, tolerance, limit, progress)
+        runs = [Run(probs, float(cases.objective(probs, prior))) for probs in starts]
+        runs = [em(run, max(tolerance, _ROUGH)) for run in runs]
+        return em(max(runs, key=lambda run: run.objective + _MARGIN * (run is runs[0])), tolerance)

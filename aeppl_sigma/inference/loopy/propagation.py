@@ -12,6 +12,7 @@ from aeppl_sigma.inference.loopy.packing import Packing, Weights
 from aeppl_sigma.ops import compile_graph, when_read
 from aeppl_sigma.ops.loopy import MAX_SWEEPS, ArraySweep, LoopySweeps, Schedule
 
+import aesara.tensor as at
 import numpy as np
 
 Advance = Callable[..., None]
@@ -93,7 +94,7 @@ class Propagation:
     def __init__(self, packing: Packing, device: str = "cpu") -> None:
         self.packing, self.device = packing, device
         self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
-        self._functions: dict[bool, Callable[..., Sequence[Any]]] = {}
+        self._functions: dict[bool | str, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
         rate = 1e-10 if device.startswith("cuda") else 1e-8
@@ -158,11 +159,11 @@ class Propagation:
         return depths[key]
 
     def _first_memories(self) -> list[np.ndarray]:
-        if self.device == "cpu":
-            return [np.zeros(self.packing.schedule.n_memories, self.packing.dtype)]
-        from aeppl_sigma.ops.jax.devices import zeros_on
-
-        return [zeros_on(self.device, [self.packing.schedule.n_memories], self.packing.dtype)]
+        if "zeros" not in self._functions:  # made on the device, and not sent there
+            zero = placeholder((), self.packing.dtype)
+            zeros = at.alloc(zero, self.packing.schedule.n_memories)
+            self._functions["zeros"] = compile_graph([zero], [zeros], self.device, fetch=False)
+        return list(self._functions["zeros"](np.zeros((), self.packing.dtype)))
 
     def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
         """One more round of sweeps. Returns whether there is no need for any others."""

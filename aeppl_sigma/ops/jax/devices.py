@@ -1,7 +1,7 @@
 """Run a graph on one of JAX's devices."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value
@@ -45,14 +45,20 @@ def find_device(name: str) -> Any:
 
 def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
     """`arrays` on the device of this name, in their own dtypes."""
-    with enable_x64(True):
-        return jax.device_put(list(arrays), find_device(name))
+    # Arrays that are not committed to their device take the same programs as those of NumPy.
+    with enable_x64(True), jax.default_device(device := find_device(name)):
+        return jax.device_put(list(arrays), None if device == jax.devices()[0] else device)
 
 
-def zeros_on(name: str, shape: Sequence[int], dtype: str) -> Any:
-    """Zeros that are made on the device of this name."""
-    with enable_x64(True), jax.default_device(find_device(name)):
-        return jnp.zeros(shape, dtype)
+def jit_on(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one program on the device of this name, which keeps its arguments' dtypes."""
+    device, compiled = find_device(name), jax.jit(function)
+
+    def call(*values: Any) -> Any:
+        with enable_x64(True), jax.default_device(device):
+            return compiled(*values)
+
+    return call
 
 
 SMALL_BYTES = 1 << 18
@@ -129,7 +135,7 @@ class DeviceFunction:
         self, inputs: Sequence[Variable], outputs: Sequence[Variable], device: str, fetch: bool
     ) -> None:
         self._definition = (list(inputs), list(outputs), device, fetch)
-        self._device, self._fetch = find_device(device), fetch
+        self._fetch = fetch
         given = set(inputs)
         others = [variable for variable in leaves(outputs, given) if variable not in given]
         self._shared = [variable for variable in others if isinstance(variable, SharedVariable)]
@@ -138,8 +144,7 @@ class DeviceFunction:
             for v in others
             if isinstance(v, Constant) and is_real(v) and np.size(v.data) > LARGE_CONSTANT
         ]
-        with enable_x64(True):
-            self._constants = jax.device_put([np.asarray(v.data) for v in large], self._device)
+        self._constants = put_on(device, [np.asarray(v.data) for v in large])
         arguments = [*inputs, *self._shared, *large]
 
         def run(given: _Parcel, constants: list[Any]) -> tuple[_Parcel, _CheckOps]:
@@ -151,13 +156,12 @@ class DeviceFunction:
                 results.append(jnp.array([holds for _, holds in checks], dtype))
             return _Parcel.of(results, jnp, fetch), _CheckOps(op for op, _ in checks)
 
-        self._run = jax.jit(run)
+        self._run = jit_on(device, run)
 
     def __call__(self, *values: Any) -> list[Any]:
         # Results that stay come back as arguments, which must not take a second compilation.
         given = _Parcel.of([*values, *map(leaf_value, self._shared)], np, self._fetch)
-        with enable_x64(True), jax.default_device(self._device):
-            parcel, checks = self._run(given, self._constants)
+        parcel, checks = self._run(given, self._constants)
         if self._fetch:
             for buffer in parcel.buffers[1:]:
                 buffer.copy_to_host_async()

@@ -207,17 +207,29 @@ class JaxSolver:
         products = list(structure.backward(set(np.flatnonzero(np.isin(groups, list(wanted))))))
         plain, starts = np.isin(groups, linear)[run.leaves.owners], run.leaves.starts
 
+        count, at_once = run.leaves.rows, run.arena.rows
+
         def one_row(row: Any) -> list[Any]:
             flat = run.both_ways(row, products)[1]
             derivatives = flat[run.arena.places[structure.n_tensors] :][: len(plain)]
             cells = jnp.exp(derivatives + jnp.where(plain, 0, flat[: len(plain)]))
-            cells *= jnp.asarray(weights)[row % len(weights)]
+            cells = jnp.where(row < count, cells * jnp.asarray(weights)[row % len(weights)], 0)
             joined = jnp.zeros(starts[-1], flat.dtype).at[run.leaves.sources(row)].add(cells)
             return [joined[starts[g] : starts[g + 1]] for g in wanted]
 
+        def add(batch: Any, totals: list[Any]) -> list[Any]:
+            parts = jax.vmap(one_row)(batch * at_once + jnp.arange(at_once))
+            return [total + part.sum(0, total.dtype) for total, part in zip(totals, parts)]
+
+        if count and all(rows == 1 for rows, *_ in wanted.values()):  # so no row need be kept
+            dtype = jnp.result_type(float_dtype(), *tables)
+            found = [jnp.zeros((1, starts[g + 1] - starts[g]), dtype) for g in wanted]
+            found = jax.lax.fori_loop(0, -(-count // at_once), add, found)
+        else:
+            found = run.each_row(one_row)
         return [
-            (x if len(x) == rows else x.sum(0)).reshape(rows, count, *tables[g].shape[2:])
-            for x, (g, (rows, count, _)) in zip(run.each_row(one_row), wanted.items())
+            (x if len(x) == rows else x.sum(0)).reshape(rows, length, *tables[g].shape[2:])
+            for x, (g, (rows, length, _)) in zip(found, wanted.items())
         ]
 
     def mode(self, tables: Sequence[Any], evidence: Any) -> tuple[Any, Any]:

@@ -1,0 +1,23 @@
+"""The rows of ``python -m benchmarks gpu``, small, on JAX's default device."""
+
+import pytest
+
+from benchmarks.workloads import gpu
+
+jax = pytest.importorskip("jax")
+
+
+@pytest.mark.parametrize("row", list(gpu.rows(small=True)), ids=lambda row: row.label)
+def test_a_row_agrees_with_the_c_path_and_with_jax_by_hand(row, request, capsys):
+    from aeppl_sigma.ops.jax.devices import enable_x64
+
+    if row.label.startswith("asia"):
+        request.getfixturevalue("data_dir")
+
+    def call(side, function, *arguments):
+        with enable_x64(side == "peers" or jax.config.jax_enable_x64):
+            return function(*arguments)
+
+    # NumPyro and PyTorch change settings of the whole process, and are slow to compile.
+    assert gpu.compare(row, call, "jax", seconds=0, with_peers=list(row.peers) == ["JAX"])
+    assert row.label in capsys.readouterr().out
