@@ -40,9 +40,9 @@ def when_read(result: Any) -> Any:
     """A result of ``fetch=False`` as an array. A large one leaves its device only when read."""
     if isinstance(result, np.ndarray | np.generic):
         return result
-    from aeppl_sigma.ops.jax.devices import SMALL_BYTES, Unfetched
+    from aeppl_sigma.ops.jax.devices import SMALL_SIZE, Unfetched
 
-    return Unfetched(result) if result.nbytes > SMALL_BYTES else np.asarray(result)
+    return Unfetched(result) if result.size > SMALL_SIZE else np.asarray(result)
 
 
 def compile_graph(

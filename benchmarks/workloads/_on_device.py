@@ -1,6 +1,6 @@
 """The problems of the GPU workload: ours on any device, and as one would write them by hand.
 
-The peers keep their inputs on their device, fetch their results, and do not guard against underflow.
+The peers keep their inputs on their device, fetch their results, and ignore underflow.
 """
 
 from functools import partial

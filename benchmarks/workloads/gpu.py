@@ -104,7 +104,8 @@ def rows(small=False):
         label = f"{loopy.SWEEPS} loopy sweeps, {side:,} x {side:,}, {states} states"
         yield _row(label, partial(loopy.grid, side, states, True), own.our_grid, own.jax_grid)
     for size in sizes(("asia", 20), ("alarm", 200_000), ("barley", 200)):
-        yield _row("{}, {:,} rows".format(*size), partial(own.network_problem, *size), own.our_network)
+        label = "{}, {:,} rows".format(*size)
+        yield _row(label, partial(own.network_problem, *size), own.our_network)
     for size in sizes((40, 2), (20_000, 1), (500, 5000)):
         label = "Kalman smoother, {:,} steps x {:,} series".format(*size)
         yield _row(label, partial(own.kalman_problem, *size), own.our_kalman, own.jax_kalman)

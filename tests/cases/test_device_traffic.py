@@ -39,7 +39,7 @@ def test_a_call_is_one_upload_one_program_and_one_fetch(count_device, device):
 
 
 def test_all_sweeps_are_one_launch_and_their_messages_stay(count_device, device, monkeypatch):
-    monkeypatch.setattr(devices, "SMALL_BYTES", 100)
+    monkeypatch.setattr(devices, "SMALL_SIZE", 10)
     rng, unary, graph, ring = np.random.default_rng(0), at.matrix(), sg.FactorGraph(), np.arange(30)
     graph.add_variable("x", 3, batch_shape=(30,))
     graph.add_factor(["x"], unary)
@@ -68,13 +68,13 @@ def network(rng):
 
 def test_of_many_rows_only_the_marginals_that_are_read_are_fetched(count_device, device):
     rng = np.random.default_rng(0)
-    graph, rows = network(rng), {"e": rng.integers(3, size=5000)}
+    graph, rows = network(rng), {"e": rng.integers(3, size=20_000)}
     sg.infer(graph, realized=rows, device=device)["a"]
     with count_device() as counts:
         post = sg.infer(graph, realized=rows, device=device)
         probs = post["b"].probs
-    assert counts.compilations == 0 and counts.fetched_bytes == 8 * 5000 * (1 + 3)
-    assert counts.uploaded_bytes < 8 * 5000 + 100  # the tables are there already
+    assert counts.compilations == 0 and counts.fetched_bytes == 8 * 20_000 * (1 + 3)
+    assert counts.uploaded_bytes < 8 * 20_000 + 100  # the tables are there already
     expected = sg.infer(graph, realized=rows)
     assert_allclose(probs, expected["b"].probs, rtol=1e-12)
     assert_allclose(pickle.loads(pickle.dumps(post))["d"].probs, expected["d"].probs, rtol=1e-12)

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
@@ -15,7 +15,7 @@ from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.exact.grouped import GroupedTables, Pattern
 from aeppl_sigma.inference.exact.plated import PlatedSum
 from aeppl_sigma.inference.memory import require_room
-from aeppl_sigma.ops import compile_graph, when_read
+from aeppl_sigma.ops.compiling import compile_graph, when_read
 from aeppl_sigma.ops.network import Network
 
 import numpy as np
@@ -119,9 +119,9 @@ class CompiledSum:
     def _program(self, key: str, outputs: Callable[[], Tensors], *own: TensorVariable) -> Callable:
         """The function of the tables, the evidence and `own` inputs that gives `outputs`."""
         # Of the marginals of many rows, often only a few are read.
-        options: Any = {"device": self.pattern.device, "fetch": key != "marginals" or not self.pattern.rows}
-        inputs = [*self._inputs, *own]
-        function = self._programs(key, lambda: compile_graph(inputs, outputs(), **options))
+        inputs, fetch = [*self._inputs, *own], key != "marginals" or not self.pattern.rows
+        build = partial(compile_graph, device=self.pattern.device, fetch=fetch)
+        function = self._programs(key, lambda: build(inputs, outputs()))
 
         def run(log_values: Sequence[np.ndarray], evidence: Any, *values: Any) -> list[np.ndarray]:
             pairs = zip(log_values, self._resident)

@@ -17,7 +17,13 @@ import numpy as np
 
 
 def fit(
-    graph: FactorGraph, frame: Any, prior: float, tolerance: float, iterations: int, seed: Any, device: str
+    graph: FactorGraph,
+    frame: Any,
+    prior: float,
+    tolerance: float,
+    iterations: int,
+    seed: Any,
+    device: str,
 ) -> FactorGraph:
     """See `FactorGraph.fit`."""
     holds = isinstance(prior, numbers.Real) and 0 <= float(prior) < math.inf

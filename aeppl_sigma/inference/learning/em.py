@@ -60,8 +60,9 @@ def _step(cases: Cases, prior: float, search: _Search) -> _Search:
     probs, totals = cases.normalised(counts), xp.maximum(cases.totals(counts), 1e-6)
     step = xp.copysign(xp.sqrt(probs), roots) - roots
     gradient = totals * step
-    curvature = dot(moved, last_gradient - gradient)
-    pair = xp.stack([moved, last_gradient - gradient]) / xp.where(curvature > 0, curvature, 1) ** 0.5
+    turn = last_gradient - gradient
+    curvature = dot(moved, turn)
+    pair = xp.stack([moved, turn]) / xp.where(curvature > 0, curvature, 1) ** 0.5
     history = xp.where(curvature > 0, xp.concatenate([history[1:], pair[None]]), history)
     stretch = xp.where(curvature < 0, 2 * stretch, 1.0)  # which leaves a saddle quickly
     accelerated = stretch * _lbfgs_step(gradient, totals, history)
@@ -109,15 +110,17 @@ def best_run(
 
     def em(run: Run, tolerance: float) -> Run:
         zeros, history, count = 0 * run.probs, np.zeros((_HISTORY, 2, len(run.probs))), 1
-        search = _Search(Run(*map(np.array, run)), run.probs**0.5, zeros, zeros, history, np.ones(()))
-        while run.change > tolerance and run.iterations < limit:
-            began, done = time.perf_counter(), run.iterations
+        run = Run(*map(np.array, run))
+        search = _Search(run, run.probs**0.5, zeros, zeros, history, np.ones(()))
+        change, done = float(run.change), int(run.iterations)
+        while change > tolerance and done < limit:
+            began, before = time.perf_counter(), done
             search = steps(search, float(tolerance), int(min(done + count, limit)))
-            run = run._replace(change=float(search.run.change), iterations=int(search.run.iterations))
-            progress.advance(run.iterations - done, change=run.change)
+            change, done = float(search.run.change), int(search.run.iterations)
+            progress.advance(done - before, change=change)
             count = 1 + int(_CALL_SECONDS * count / (time.perf_counter() - began + 1e-6))
         probs = np.asarray(search.run.probs)
-        return run._replace(probs=probs, objective=float(cases.objective(probs, prior)))
+        return Run(probs, float(cases.objective(probs, prior)), change, done)
 
     with Progress("EM") as progress:
         runs = [Run(probs, float(cases.objective(probs, prior))) for probs in starts]

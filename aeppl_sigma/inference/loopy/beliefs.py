@@ -193,6 +193,8 @@ class Beliefs(TableResult):
 def _probabilities(log_weights: np.ndarray) -> np.ndarray:
     """Normalised over all axes after the first two; zeros where all are ``-inf``."""
     axes = tuple(range(2, log_weights.ndim))
+    if math.prod(log_weights.shape[2:]) <= 8:  # NumPy is slow along a short last axis
+        log_weights = np.asfortranarray(log_weights)
     top = log_weights.max(axes, keepdims=True)
     weights = np.exp(log_weights - np.where(top > -np.inf, top, 0))
     weights /= np.maximum(weights.sum(axes, keepdims=True), 1)

@@ -9,7 +9,7 @@ from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
-from aeppl_sigma.ops import compile_graph, when_read
+from aeppl_sigma.ops.compiling import compile_graph, when_read
 from aeppl_sigma.ops.loopy import MAX_SWEEPS, ArraySweep, LoopySweeps, Schedule
 
 import aesara.tensor as at

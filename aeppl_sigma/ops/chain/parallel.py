@@ -53,9 +53,6 @@ class Parallel(Reference):
         states = jax.vmap(fill)(firsts, by_doubling(join, tables)[:, 0])[:, 1:]
         return jnp.concatenate([start[None], states.reshape(-1, *start.shape)[:count]])
 
-    def _running_sum(self, x: Any) -> Any:
-        return by_doubling(jnp.add, x.T).T
-
     def _scan_messages(self, step: Callable, start: Any, semiring: str) -> Any:
         def join(earlier: Any, later: Any) -> Any:
             cells = earlier[..., None] + jnp.moveaxis(later, 0, -2)

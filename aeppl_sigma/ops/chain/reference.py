@@ -57,9 +57,6 @@ class Reference:
         cells = self.xp.tile(message, self.shape.size)
         return cells.reshape(*message.shape[:-1], *self.shape.cells("pair"))
 
-    def _running_sum(self, x: Any) -> Any:
-        return self.xp.cumsum(x, -1)
-
     def _scan_messages(self, step: Callable, start: Any, semiring: str) -> Any:
         return self.arrays.scan(lambda *x: step(*x)[0], start, self.shape.steps - 1)
 
@@ -103,7 +100,8 @@ class Reference:
         logs, semiring = self._logs(tables), "max" if maxima else "sum"
         weighted, shifts = self._normalised(self._sweep(semiring, linked, logs) + logs[1])
         local = self._reduce(weighted, -1, semiring)
-        return [self._less(weighted, local), self._running_sum(shifts[..., 0]) + local[..., 0]]
+        (sums,) = self.arrays.accumulate(lambda a, b: (a[0] + b[0],), (shifts[..., 0].T,))
+        return [self._less(weighted, local), sums.T + local[..., 0]]
 
     def _derivative(self, role: int, outside: Any, table: Any, weights: Any, shape: Any) -> Any:
         """The result for a table, from the log of all that lies `outside` each of its cells."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import leaf_value
@@ -61,23 +62,27 @@ def jit_on(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-SMALL_BYTES = 1 << 18
+MANY_ROWS = 1 << 14
+"""With fewer, fetching a whole result once is quicker than fetching a few of its columns."""
+
+SMALL_SIZE = 1 << 15
 """Arrays up to this size travel together, as a transfer takes longer than a copy of one."""
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_dataclass
+@dataclass
 class _Parcel:
     """Arrays on their way to or from a device, with the small ones of each dtype joined."""
 
-    def __init__(self, layout: tuple, buffers: Sequence[Any]) -> None:
-        self.layout, self.buffers = layout, buffers
+    layout: tuple = field(metadata={"static": True})
+    buffers: list[Any]
 
     @classmethod
     def of(cls, arrays: Sequence[Any], xp: Any, joins: bool) -> "_Parcel":
         """The parcel of `arrays`, which are joined only if they are those of the library `xp`."""
         groups: dict[Any, list[int]] = {}
         for i, x in enumerate(arrays):
-            is_small = joins and isinstance(x, xp.ndarray) and x.size * x.dtype.itemsize <= SMALL_BYTES
+            is_small = joins and isinstance(x, xp.ndarray) and x.size <= SMALL_SIZE
             groups.setdefault(x.dtype.char if is_small else i, []).append(i)
         layout, buffers = [], []
         for first, *rest in groups.values():
@@ -95,13 +100,6 @@ class _Parcel:
                 arrays[i] = buffer if shape is None else buffer[start:end].reshape(shape)
         return [arrays[i] for i in range(len(arrays))]
 
-    def tree_flatten(self) -> tuple[Sequence[Any], tuple]:
-        return self.buffers, self.layout
-
-    @classmethod
-    def tree_unflatten(cls, layout: tuple, buffers: Sequence[Any]) -> "_Parcel":
-        return cls(layout, buffers)
-
 
 class Unfetched:
     """A result that stays on its device. An index fetches that part, and pickling all of it."""
@@ -113,6 +111,8 @@ class Unfetched:
         return len(self.array)
 
     def __getitem__(self, index: Any) -> np.ndarray:
+        if len(self) < MANY_ROWS:
+            return np.asarray(self)[index]
         with enable_x64(True):
             return np.asarray(self.array[index])
 

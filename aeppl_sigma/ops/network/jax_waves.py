@@ -25,7 +25,7 @@ WAVE = 4096
 """The most cells of a product that counts as small, and the most sums of one wave."""
 
 TERMS = 4
-"""The terms of each sum in a wave. A longer sum is a tree of such, so no wave adds by scattering."""
+"""The terms of each sum in a wave. A longer sum is a tree of such, so no wave needs atomics."""
 
 _WAVE_COST = 20_000
 """The time that it takes to start a wave, in sums."""
@@ -179,7 +179,8 @@ class Arena:
         @custom_vmap
         def run(cells: Any) -> Any:
             cells = jnp.pad(cells, [(0, size - self.length), (0, 0)])
-            return jax.lax.scan(wave, cells.at[self.length + 1].set(-np.inf), waves)[0][: self.length]
+            cells = cells.at[self.length + 1].set(-np.inf)
+            return jax.lax.scan(wave, cells, waves)[0][: self.length]
 
         @run.def_vmap
         def with_rows_last(count: int, batched: Any, cells: Any) -> tuple[Any, bool]:
