@@ -11,6 +11,11 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 
+try:
+    from jax import enable_x64 as enable_x64
+except ImportError:  # before JAX 0.8
+    from jax.experimental import enable_x64 as enable_x64
+
 
 def erfcx(x: Any) -> Any:
     """exp(x²) erfc(x), which JAX lacks: by its asymptotic series where erfc is about to vanish."""

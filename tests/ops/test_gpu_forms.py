@@ -33,8 +33,8 @@ from aeppl_sigma.ops.jax.devices import enable_x64  # noqa: E402
 from jax import export  # noqa: E402
 
 
-def agree(inputs, outputs, values, tolerance=1e-8):
-    found, expected = (compile_graph(inputs, outputs, on)(*values) for on in ("jax", "cpu"))
+def agree(inputs, outputs, values, tolerance=1e-8, device="jax"):
+    found, expected = (compile_graph(inputs, outputs, on)(*values) for on in (device, "cpu"))
     for i, (a, b) in enumerate(zip(found, expected, strict=True)):
         assert a.shape == b.shape and a.dtype == b.dtype
         assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=i)
@@ -140,12 +140,13 @@ def trend(steps, start, noise, data_noise):
 def test_a_kalman_series_as_a_parallel_scan(as_gpu, redone):
     rng, steps = np.random.default_rng(0), 45
     mask = rng.random((steps, 1)) < 0.8
-    plain = random_chain(rng, steps, 2, 1, False)
+    plain, known = random_chain(rng, steps, 2, 1, False), trend(steps, [1.0, 0], 0.0, 1.0)
     cases = [
         (plain._replace(drift=plain.drift[:1]), False),
         (trend(steps, [1e8, 1e8], 1e-9, 1e-8), False),  # a vague start and precise data
-        (trend(steps, [1.0, 0], 0.0, 1.0), False),  # singular covariances
+        (known, False),  # singular covariances
         (trend(steps, [1.0, 1], 1.0, 0.0), True),  # data that the last state decides
+        (known._replace(transition=np.diag([0.5, 1e20])[None]), True),  # stretches overflow
         (trend(steps, [1.0, 1], -1.0, 1.0), True),  # invalid
     ]
     inputs, outputs, *_ = kalman_queries(cases[0][0], mask, rng)
@@ -283,3 +284,27 @@ def test_lattices_take_the_kernel_on_cuda_alone_also_in_a_batch(kernels, law):
     with enable_x64(True):
         batched = jax.jit(jax.vmap(jax_function(inputs, [total]), (None, None, 0)))
         export.export(batched, platforms=["cuda"])(np.ones(300), np.ones(200), np.ones(3))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(8, 20_000, 1), (32, 5000, 1), (64, 100, 300)])
+def test_chains_on_a_gpu(size):
+    inputs, _, outputs = hmm(*size)
+    rng = np.random.default_rng(0)
+    agree(inputs, outputs, [rng.random(x.type.shape) for x in inputs], device="cuda")
+
+
+@pytest.mark.gpu
+def test_a_kalman_series_on_a_gpu():
+    rng = np.random.default_rng(0)
+    chain, mask = random_chain(rng, 5000, 3, 2, False), rng.random((5000, 2)) < 0.9
+    agree(*kalman_queries(chain, mask, rng)[:3], device="cuda")
+
+
+@pytest.mark.gpu
+def test_the_pallas_kernel_on_a_gpu():
+    is_recent = float(jax.devices("cuda")[0].compute_capability) >= 9
+    assert pallas.is_usable() or not is_recent or jax.__version_info__ < (0, 12)
+    inputs = x, y = [placeholder((n,)) for n in (3001, 5003)]
+    total = log_contract([-at.log1p((x[:, None] - y) ** 2), y[None]], [1])
+    agree(inputs, [total], [np.sin(np.arange(float(n))) for n in (3001, 5003)], device="cuda")

@@ -154,7 +154,7 @@ class Cases:
 
     def totals(self, cells: Any) -> Any:
         """For each cell, the sum of its row."""
-        count = self._segments.max(initial=0) + 1
+        count = int(self._segments.max(initial=0)) + 1
         return self.arrays.sum_at(count, self._segments, cells)[self._segments]
 
     def normalised(self, counts: Any) -> Any:

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any
 
 from aeppl_sigma.ops.arrays_gpu import by_platform
-from aeppl_sigma.ops.arrays_jax import JAX
+from aeppl_sigma.ops.arrays_jax import JAX, enable_x64
 from aeppl_sigma.ops.fusion.arrays import ArrayRunner, functions
 from aeppl_sigma.ops.fusion.program import Output, Program, ProgramShapes, Shape, needed, operands
 
@@ -78,7 +78,7 @@ class PallasRunner(ArrayRunner):
         walk, spans = summed[0], dict[int, Any]()
         lanes = next(axis for axis in longest if axis != walk)
         for i in needed(code, [output.value]):
-            parts = [(1,) * len(cells), *map(spans.get, operands(code[i]))]
+            parts = [(1,) * len(cells), *(spans[x] for x in operands(code[i]))]
             spans[i] = shapes.inputs.get(i) or np.broadcast_shapes(*parts)
         outer = {i for i, x in spans.items() if 1 in (x[lanes], x[walk]) or i in shapes.inputs}
         order = needed(code, [output.value], outer)
@@ -158,8 +158,6 @@ def is_usable() -> bool:
 
 
 def _passes_trial() -> bool:
-    from aeppl_sigma.ops.jax.devices import enable_x64
-
     code = ("input", 0, (0,)), ("input", 1, (1,)), ("multiply", 0, 1)
     program = Program(code, (Output(2, "logsumexp", (0,), (0, 1)),), 2, "float64")
     x, y = np.linspace(-3, 3, 200), np.linspace(0, 9, 70)

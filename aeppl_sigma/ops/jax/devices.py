@@ -9,6 +9,7 @@ from aeppl_sigma.backend.evaluator import leaf_value
 from aeppl_sigma.backend.gradients import is_real
 from aeppl_sigma.backend.graphs import leaves
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.ops.arrays_jax import enable_x64
 from aeppl_sigma.ops.jax.tracing import Checks, trace
 
 import jax
@@ -17,11 +18,6 @@ import numpy as np
 from aesara.compile.sharedvalue import SharedVariable
 from aesara.graph.basic import Constant, Variable
 from aesara.raise_op import CheckAndRaise
-
-try:
-    from jax import enable_x64
-except ImportError:  # before JAX 0.8
-    from jax.experimental import enable_x64
 
 LARGE_CONSTANT = 1024
 """Constants with more entries are arguments, as XLA is slow to compile them into a program."""

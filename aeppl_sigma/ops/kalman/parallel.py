@@ -5,10 +5,13 @@ its last state is ``x @ move + u @ root`` plus a constant, for standard normal u
 what ``x @ look`` would if it were seen through standard normal noise.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aeppl_sigma.ops.arrays_gpu import BUSY_STEP, FEWEST_STEPS, by_doubling, mended
-from aeppl_sigma.ops.kalman.reference import Filter, blocks
+from aeppl_sigma.ops.arrays_jax import JAX
+from aeppl_sigma.ops.kalman.reference import Filter, blocks, recurrence
 from aeppl_sigma.ops.linalg import transposed
 
 import jax
@@ -52,6 +55,12 @@ class ParallelFilter(Filter):
         agrees = abs(rows[..., state] - roots) <= _AGREEMENT * sd
         rows = rows.at[..., state].set(jnp.where(agrees, roots, np.nan))
         return mended(triangles.at[..., state, :].set(rows), super()._triangles)
+
+    def _recurrence(self, matrices: Any, terms: Any, add: Callable) -> Any:
+        # A product of many matrices may overflow although the state that it multiplies is zero.
+        result = super()._recurrence(matrices, terms, add)
+        in_turn = partial(recurrence, JAX, add=add)
+        return mended(jnp.where(jnp.isinf(result), np.nan, result), in_turn, matrices, terms)
 
     def _joined(self, earlier: Any, later: Any) -> Any:
         (move, root, look), (next_move, next_root, next_look) = earlier, later

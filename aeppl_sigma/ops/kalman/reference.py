@@ -73,6 +73,11 @@ def blocks(xp: Any, rows: Sequence[Sequence[Any]]) -> Any:
     return xp.concatenate([xp.concatenate(row, -1) for row in full], -2)
 
 
+def recurrence(arrays: Arrays, matrices: Any, terms: Any, add: Callable) -> Any:
+    """``x[t] = add(x[t - 1], matrices[t], terms[t])``, from ``x[0] = terms[0]``."""
+    return arrays.accumulate(lambda a, b: (a[0] @ b[0], add(a[1], *b)), (matrices, terms))[1]
+
+
 class Filter:
     """A finished forward pass. Its arrays have time, and then one axis for the batch, in front.
 
@@ -145,9 +150,7 @@ class Filter:
         return self.xp.where(is_finite, inverse * self.mask[..., None], np.nan)
 
     def _recurrence(self, matrices: Any, terms: Any, add: Callable) -> Any:
-        """``x[t] = add(x[t - 1], matrices[t], terms[t])``, from ``x[0] = terms[0]``."""
-        combine = lambda a, b: (a[0] @ b[0], add(a[1], *b))  # noqa: E731
-        return self.arrays.accumulate(combine, (matrices, terms))[1]
+        return recurrence(self.arrays, matrices, terms, add)
 
     def _backwards(self, matrices: Any, terms: Any, last: Any, add: Callable) -> Any:
         """``x[t - 1] = add(x[t], matrices[t], terms[t])``, from the `last` x."""
