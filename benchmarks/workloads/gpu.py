@@ -156,7 +156,7 @@ def report(options):
     end, agreed = time.perf_counter() + BUDGET, []
     with closing(Worker()) as ours, closing(Worker()) as peers:
         try:
-            print(f"On one {peers.call(_card, limit=60)}.\n")
+            cards = [worker.call(_card, limit=60) for worker in (ours, peers)]
         except Unavailable:
             raise Unavailable("JAX is missing, or finds no CUDA device") from None
 
@@ -166,6 +166,7 @@ def report(options):
             limit = min(left, 1.5 * left / (len(chosen) - len(agreed)))
             return (ours if side == "ours" else peers).call(*arguments, limit=round(limit))
 
+        print(f"On one {cards[0]}.\n")
         show_header(*COLUMNS)
         for row in chosen:
             agreed.append(compare(row, call, "cuda", options.seconds / 4, options.peers))
