@@ -42,6 +42,10 @@ def as_gpu(monkeypatch):
         return branches["cuda"](*values) if is_ours else choose(*values, **branches)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", forced)
+    # These programs are large and run once, so compiling them is most of the time.
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="session")

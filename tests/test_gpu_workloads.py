@@ -1,4 +1,4 @@
-"""The rows of ``python -m benchmarks gpu``, small, on JAX's default device."""
+"""The rows of ``python -m benchmarks gpu``, small, in a GPU's forms on any device."""
 
 import pytest
 
@@ -8,7 +8,7 @@ jax = pytest.importorskip("jax")
 
 
 @pytest.mark.parametrize("row", list(gpu.rows(small=True)), ids=lambda row: row.label)
-def test_a_row_agrees_with_the_c_path_and_with_jax_by_hand(row, request, capsys):
+def test_a_row_agrees_with_the_c_path_and_with_jax_by_hand(row, as_gpu, request, capsys):
     from aeppl_sigma.ops.jax.devices import enable_x64
 
     if row.label.startswith("asia"):

@@ -67,6 +67,9 @@ def scaled_sum(logs: Sequence[Any], axes: Sequence[Sequence[int]], kept: Sequenc
 
 
 def mended(result: Any, redo: Callable, *arguments: Any) -> Any:
-    """The `result` of a fast path, or ``redo(*arguments)`` if it holds a NaN."""
+    """The `result` of a fast path, or ``redo(*arguments)`` if it holds a NaN.
+
+    XLA may run in any case whatever part of `redo` does not depend on the `arguments`.
+    """
     lost = jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(result)]).any()
     return if_needed(lost, redo, arguments, result)

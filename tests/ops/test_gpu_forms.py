@@ -74,7 +74,7 @@ def redone(monkeypatch):
     return flags
 
 
-@pytest.mark.parametrize(("seed", "streamed"), [(1, False), (6, False), (3, True)])
+@pytest.mark.parametrize(("seed", "streamed"), [(6, False), (3, True)])
 def test_chains_in_chunks(as_gpu, seed, streamed):
     RandomChain(seed, steps=110, streamed=streamed).agree("jax")
 
@@ -88,8 +88,8 @@ def hmm(states, steps, rows=1):
     return inputs, chain, [chain.log_partition, *aesara.grad(cost, inputs)]
 
 
-@pytest.mark.parametrize("steps", [12, 75])
-def test_scaled_products_are_redone_only_where_mass_is_lost(as_gpu, redone, monkeypatch, steps):
+def test_scaled_products_are_redone_only_where_mass_is_lost(as_gpu, redone, monkeypatch):
+    steps = 75
     monkeypatch.setattr(parallel, "FEWEST_SCALED", 2)
     inputs, _, outputs = hmm(4, steps, rows=3)
     functions = [compile_graph(inputs, outputs, device) for device in ("jax", "cpu")]

@@ -31,11 +31,11 @@ class ParallelFilter(Filter):
     That happens where a datum has no noise of its own given the last state, or a stretch overflows.
     """
 
-    def _triangles(self) -> Any:
+    def _triangles(self, start: Any) -> Any:
         k, d = self.model.design.shape[-2:]
         cells = self.shared * 2 * (k + d) * (k + 2 * d)
         if self.length < FEWEST_STEPS or cells > min(BUSY_STEP, _MOST_CELLS / self.length):
-            return super()._triangles()
+            return super()._triangles(start)
         times, state = jnp.arange(self.length), slice(k, k + d)
         nothing = jnp.zeros((self.length, self.shared, d, d))
         alone = jax.vmap(self._triangle)(times, nothing)
@@ -54,7 +54,7 @@ class ParallelFilter(Filter):
         rows = left @ right @ triangles[..., state, :]
         agrees = abs(rows[..., state] - roots) <= _AGREEMENT * sd
         rows = rows.at[..., state].set(jnp.where(agrees, roots, np.nan))
-        return mended(triangles.at[..., state, :].set(rows), super()._triangles)
+        return mended(triangles.at[..., state, :].set(rows), super()._triangles, start)
 
     def _recurrence(self, matrices: Any, terms: Any, add: Callable) -> Any:
         # A product of many matrices may overflow although the state that it multiplies is zero.

@@ -95,7 +95,7 @@ class Filter:
         spreads = self.noise, self.moves, self.data_noise, design, mask
         (self.shared,) = np.broadcast_shapes(*(x.shape[1:2] for x in spreads))
 
-        r = self._triangles()
+        r = self._triangles(xp.zeros((self.shared, k + 2 * d, k + 2 * d)))
         self.gain, self.root = r[..., :k, k : k + d], r[..., k : k + d, k : k + d]
         self.from_innovation, self.from_next, self.rest = xp.split(r[..., k + d :], [k, k + d], -2)
         self.whiten, drift = self._whiten(r), self._after(model.start_mean, model.drift)
@@ -136,10 +136,9 @@ class Filter:
         ]
         return self._upper(blocks(xp, rows), k + 2 * d)
 
-    def _triangles(self) -> Any:
+    def _triangles(self, start: Any) -> Any:
         k, d = self.model.design.shape[-2:]
-        state, start = slice(k, k + d), self.xp.zeros((self.shared, k + 2 * d, k + 2 * d))
-        step = lambda t, r: self._triangle(t, r[:, state, state])  # noqa: E731
+        step = lambda t, r: self._triangle(t, r[:, k : k + d, k : k + d])  # noqa: E731
         return self.arrays.scan(step, start, self.length)[1:]
 
     def _whiten(self, r: Any) -> Any:
