@@ -329,7 +329,8 @@ def test_the_error_of_a_steep_function_allows_for_its_rise_near_a_bound(srng, lo
 
 @pytest.mark.parametrize("method", [None, sg.Sampler()])
 @pytest.mark.parametrize(
-    "family, arguments, edge", [("norm", (), 5), ("norm", (), 12), ("t", (4,), 40), ("t", (4,), 200)]
+    "family, arguments, edge",
+    [("norm", (), 5), ("norm", (), 12), ("t", (4,), 40), ("t", (4,), 200)],
 )
 def test_the_error_of_a_steep_function_allows_for_a_rise_at_any_distance(
     srng, method, family, arguments, edge

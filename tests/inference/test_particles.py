@@ -19,10 +19,10 @@ import aesara.tensor as at
 import numpy as np
 import pytest
 from scipy import stats
+from scipy.special import logsumexp, softmax
 
 from benchmarks.calibration.models import ordered_mixture
 from benchmarks.calibration.ours import AesaraModel
-from scipy.special import logsumexp, softmax
 
 MEAN = np.array([1.0, -2.0, 0.5, 3.0])
 COVARIANCE = 0.5 * np.eye(4) + 0.4
@@ -176,6 +176,22 @@ def test_a_group_far_from_its_prior_is_not_left_in_a_negligible_mode(groups, mea
     likelihood = 0.999 * stats.norm.pdf(own, grid, 0.3) + 0.001 * stats.norm.pdf(own, 0, 1000)
     truth = softmax(np.log(likelihood).sum(0) + stats.norm.logpdf(grid, 0, 0.5)) @ grid
     assert abs(found.mean[0] - truth) < 4 * found.mcse[0] + 1e-3
+
+
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean():
+    srng, data = at.random.RandomStream(0), stats.norm.ppf(np.arange(0.5, 60) / 60)
+    data, means = np.r_[data, 3, 3.5, 2.6, 3.2, 3.9], srng.normal(0, 20, size=2)
+    y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)
+    # One component holds the bulk, and the other lies anywhere.
+    bulk, other = np.linspace(-1, 1.2, 23)[:, None, None], np.linspace(-90, 90, 601)[:, None]
+    shares = stats.logistic.cdf(np.linspace(-12, 0, 40))
+    joint = np.log(shares * (1 - shares)) - (bulk**2 + other**2) / 800
+    for x in data:
+        joint += np.log((1 - shares) * stats.norm.pdf(x, bulk) + shares * stats.norm.pdf(x, other))
+    weights, highest = softmax(joint), np.maximum(bulk, other)
+    sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
+    found = [sg.infer(realized={y: data}, seed=seed)[means.max()].sd for seed in range(4)]
+    assert found == pytest.approx([sd] * 4, rel=0.1)
 
 
 def test_a_ridge_on_which_components_merge_counts_in_the_sd():

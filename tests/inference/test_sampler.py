@@ -445,24 +445,6 @@ def test_an_sd_that_an_empty_component_dominates_is_right_or_refused(seed):
         assert post[mean].sd == pytest.approx(sd, rel=0.15)
 
 
-def test_probes_follow_an_empty_component_in_every_labelling():
-    srng, data = at.random.RandomStream(0), stats.norm.ppf(np.arange(0.5, 60) / 60)
-    data = np.r_[data, 3, 3.5, 2.6, 3.2, 3.9]
-    means, share = srng.normal(0, 20, size=2), srng.dirichlet(np.ones(2))
-    y = srng.normal(means[srng.categorical(share, size=len(data))], 1)
-    # One component holds the bulk, and the other lies anywhere.
-    bulk, other = np.linspace(-1, 1.2, 23)[:, None, None], np.linspace(-90, 90, 901)[:, None]
-    shares = expit(np.linspace(-12, 0, 60))
-    joint = np.log(shares * (1 - shares)) - (bulk**2 + other**2) / 800
-    for x in data:
-        joint += np.log((1 - shares) * stats.norm.pdf(x, bulk) + shares * stats.norm.pdf(x, other))
-    weights, highest = softmax(joint), np.maximum(bulk, other)
-    sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
-    for seed in range(3):
-        post = sg.infer(realized={y: data}, method=sg.Sampler(), seed=seed)
-        assert post[means.max()].sd == pytest.approx(sd, rel=0.1)
-
-
 def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "RIDGE", 0)
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)

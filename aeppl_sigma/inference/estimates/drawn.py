@@ -32,7 +32,7 @@ _STRETCHES = 1.3, 1.6, 1.9, 2.3, 2.8, 3.5, 4.5, 6, 8, 12, 20, 40, 100, 1e3, 1e4
 """To see past the draws, so many are spread out by each of these factors. So many are near."""
 
 _STEEP, _FEW_ENTRIES = 3, 64
-"""One of the `_STEPS` is steep if its argument has a larger sd. Lookups of so many entries are checked."""
+"""A step is steep if its argument has a larger sd. Lookups of so many entries are checked."""
 
 _STEPS = aes.Sigmoid, aes.Tanh, aes.Erf, aes.Erfc, aes.ArcTan, aes.Softplus, aes.Exp
 
@@ -132,20 +132,24 @@ def mean_beyond(
     """About what each entry's mean would gain past the draws: near them, and at any distance.
 
     Under a generalised Pareto tail of shape k, a chance of 1 / n becomes
-    (1 + s (n ** k - 1)) ** (-1 / k) at s times the distance. That tail is too heavy on purpose, which
-    can make a gain grow without end. So the second result counts only those that fall again.
+    (1 + s (n ** k - 1)) ** (-1 / k) at s times the distance. That tail is too heavy on purpose,
+    which can make a gain grow without end. So the second result counts only those that fall again.
     """
     core, draws = expectations.core, expectations.first_draws(_FAR_DRAWS)
     latents = [x for x in core.reads(expression) if "float" in x.dtype]
     gaps = (core.memo(("gaps", x), partial(_gaps_to_bounds, core, x)) for x in latents)
-    stretched = [_stretched(draws[x], expectations.evaluate(draws, g)) for x, g in zip(latents, gaps)]
+    stretched = [
+        _stretched(draws[x], expectations.evaluate(draws, g)) for x, g in zip(latents, gaps)
+    ]
     rises = np.zeros((len(_STRETCHES), *origin.shape))
     with np.errstate(all="ignore"):
         for i, far in enumerate(zip(*stretched)):
             with suppress(IndexError, ValueError):
                 (values,) = expectations.evaluate(draws | dict(zip(latents, far)), [expression])
                 rises[i] = np.fmax(abs(values - origin), 0).max(0)
-        count = min(max((len(draws[x]) for x in latents), default=2), expectations.rows_behind_draws)
+        count = min(
+            max((len(draws[x]) for x in latents), default=2), expectations.rows_behind_draws
+        )
         # The farther out, the more is allowed for the error of the shape.
         is_far = np.arange(len(_STRETCHES)) >= _NEAR
         shape = max((_tail_shape(draws[x]) for x in latents), default=1)

@@ -8,7 +8,13 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.estimates.averages import Estimate
 from aeppl_sigma.inference.estimates.continuous import continuous_marginal
 from aeppl_sigma.inference.estimates.counts import count_estimate
-from aeppl_sigma.inference.estimates.drawn import estimate_by_draws, is_piecewise, is_steep, mean_beyond, rests_on_few
+from aeppl_sigma.inference.estimates.drawn import (
+    estimate_by_draws,
+    is_piecewise,
+    is_steep,
+    mean_beyond,
+    rests_on_few,
+)
 from aeppl_sigma.inference.estimates.expectations import Expectations
 from aeppl_sigma.inference.estimates.lines import Axes, Entrywise, law_of, reads_continuous
 from aeppl_sigma.inference.estimates.moments import Moments
@@ -64,15 +70,27 @@ def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estim
     is_rare = np.any(rests_on_few(estimate.kurtosis, weighted.effective_size))
     if weighted.layout.locals and estimate.sd_error is not None:  # or on the last local particles
         is_rare |= largest_share(estimate.sd_error, estimate) > 0.2
-    is_rare |= not np.any(estimate.sd) and reads_continuous(core, expression)
-    if is_rare and estimate.states is None and expression not in core.site_of:
-        return None
-    if estimate.states is None and expression not in core.site_of and is_steep(expectations, expression):
-        beyond = mean_beyond(expectations, expression, estimate.mean)[1]
-        estimate = replace(estimate, error=np.asarray(np.maximum(estimate.error, beyond)))
+    is_flat = not np.any(estimate.sd) and reads_continuous(core, expression)
+    if estimate.states is None and expression not in core.site_of:
+        if is_flat or (is_rare and not _outdoes_draws(expectations, expression, estimate)):
+            return None
+        if is_rare or is_steep(expectations, expression):
+            near, far = mean_beyond(expectations, expression, estimate.mean)
+            error = np.maximum(estimate.error, np.maximum(is_rare * near, far))
+            estimate = replace(estimate, error=np.asarray(error))
     if weighted.efficiency < 1:  # draws would come from the same chains
         return estimate
     return estimate if largest_share(estimate.error, estimate) <= expectations.tolerance else None
+
+
+def _outdoes_draws(
+    expectations: Expectations, expression: TensorVariable, estimate: Estimate
+) -> bool:
+    """Whether weighted rows show a far tail better than draws, which lose their light ones."""
+    weighted, reads = expectations.weighted, expectations.core.reads(expression)
+    if estimate.sd_error is None or not reads <= {s.latent for s in weighted.layout.global_sites}:
+        return False
+    return weighted.efficiency < 1 or largest_share(estimate.sd_error, estimate) < 0.05
 
 
 def _by_quadrature(

@@ -42,7 +42,7 @@ class Profile:
     tied: int
 
     def parts(self, *others: np.ndarray) -> Iterator[tuple[Any, ...]]:
-        """A few entries at a time, also of `others`, so that what is derived takes little memory."""
+        """A few entries at a time, also of `others`, so what is derived takes little memory."""
         for own in batches(len(self.nodes), self.beliefs[:, 0].size):
             arrays = self.nodes[own], self.log_widths[own], self.beliefs[:, own]
             nodes, log_widths, beliefs = (np.asarray(x, float) for x in arrays)

@@ -6,7 +6,7 @@ BUDGET_CELLS = 4e10
 LEAST_ROWS, MOST_ROWS = 6000, 1 << 19
 MAX_LOCAL_PARTICLES = 4096
 PARTICLE_COPIES, SURVEY_COPIES = 12, 8
-"""The numbers that a fit holds at its peak for each local particle; and a survey, beside beliefs."""
+"""The most numbers that a fit holds for each local particle; and a survey, beside beliefs."""
 SOUND = 0.3
 """If finer particles move no mean by so many sds, the modes and the local proposals are kept."""
 KINKED_DIMENSIONS = 4

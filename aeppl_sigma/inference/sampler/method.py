@@ -144,7 +144,9 @@ class SampledResult(WeightedResult):
                 rows = with_ridges(found)
             if isinstance(own.weighted, UnmergedRows):
                 rows = unmerged(own.weighted.merged, rows)
-            result = SampledResult(self.problem, self.design, rows, own.backend, own.seed, tolerance)
+            result = SampledResult(
+                self.problem, self.design, rows, own.backend, own.seed, tolerance
+            )
             result.finished = found
         result.extensions = self.extensions - 1
         return result

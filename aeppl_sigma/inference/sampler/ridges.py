@@ -75,6 +75,7 @@ class _Probes:
             found[rows] -= np.exp((ratios + np.log(_CAP)).clip(max=0)).reshape(-1, 16).mean(1)
         return found
 
+
 def _log_proposal(places: np.ndarray) -> np.ndarray:
     """The log density of both laws, in units of the range."""
     beyond = abs(places - 0.5) - 0.5
@@ -89,7 +90,9 @@ def with_ridges(sample: Sample) -> WeightedRows:
     if weighted.failure or dimension > min(room / tuning.PILOT_PROBES, tuning.MOST_PROBED):
         return weighted
     probes, is_free, staying = _Probes(sample), np.ones(count, bool), np.ones(count)
-    shares = np.array([probes.outward(is_free, c, tuning.PILOT_PROBES)[4] for c in range(dimension)])
+    shares = np.array(
+        [probes.outward(is_free, c, tuning.PILOT_PROBES)[4] for c in range(dimension)]
+    )
     columns = np.argsort(-shares)[: min((shares > tuning.RIDGE).sum(), int(2 * room / count))]
     if not len(columns):
         return weighted
