@@ -18,10 +18,10 @@ def format_bytes(size: float) -> str:
 
 
 def require_room(
-    what: str, cells: float, memory: int | None = None, remedy: str = "Ask for fewer at a time"
+    what: str, cells: float, memory: float | None = None, remedy: str = "Ask for fewer at a time"
 ) -> None:
     """Raise `TooLarge` unless a result of so many numbers fits."""
-    if (memory or cells > 1 << 21) and 8 * cells > (limit := memory_limit(memory)):
+    if (memory or cells > 1 << 21) and 8 * cells > (limit := memory_limit(int(memory or 0))):
         advice = ", or raise `memory=`" if memory else ""
         raise TooLarge(
             f"{what} would take about {format_bytes(8 * cells)}, and the limit is "
@@ -29,12 +29,12 @@ def require_room(
         )
 
 
-def require_room_for_fit(what: str, cells: float, memory: int | None) -> None:
+def require_room_for_fit(what: str, cells: float, memory: float | None) -> None:
     """Raise `TooLarge` unless a fit that holds so many numbers fits."""
     require_room(what, cells, memory, "Use fewer latents")
 
 
-def require_room_for_rows(dimension: int, tolerance: float, memory: int | None) -> None:
+def require_room_for_rows(dimension: int, tolerance: float, memory: float | None) -> None:
     """Raise `TooLarge` unless the joint draws that meet `tolerance` fit, with their copies."""
     kept = min(2.5 * dimension / tolerance**2, _MOST_KEPT)
     require_room_for_fit("The draws of the latents", 4 * kept, memory)

@@ -40,7 +40,7 @@ _SHIFTS = 2048
 
 def draw_grid(count: int, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and log weights ``(count, size)``. Each entry's random shift keeps sums unbiased."""
-    shifts, rows = rng.random((min(count, _SHIFTS), 1)), slice(None)
+    shifts, rows = rng.random((min(count, _SHIFTS), 1)), np.arange(count)
     if count > _SHIFTS:
         shifts = (np.arange(_SHIFTS)[:, None] + shifts[0]) / _SHIFTS
         rows = rng.integers(_SHIFTS, size=count)

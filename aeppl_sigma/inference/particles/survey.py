@@ -142,8 +142,8 @@ def survey(
         for _ in range(tuning.ZOOMS):
             if not (found := _profiles(design, density, points, meshes, work, rng)):
                 return density.meshes
-            parts = (part for x in found for (part,) in x.parts())
-            if not any(x.has_edge or (x.peaks > tuning.SHARP_PEAK).any() for x in parts):
+            pieces = (part for x in found for (part,) in x.parts())
+            if not any(x.has_edge or (x.peaks > tuning.SHARP_PEAK).any() for x in pieces):
                 break
             meshes = [x.refined(zoom=True) for x in found]
         if density.meshes is None:

@@ -97,7 +97,9 @@ def with_ridges(sample: Sample) -> WeightedRows:
     if not len(columns):
         return weighted
     efforts = np.sqrt(shares[columns].clip(max=1e100))
-    parts = [(np.arange(count), probes.points, probes.levels, staying)]
+    parts: list[tuple[np.ndarray, ...]] = [
+        (np.arange(count), probes.points, probes.levels, staying)
+    ]
     for column, size in zip(columns, np.clip(room * efforts / efforts.sum(), count / 4, 4 * count)):
         parts.append(probes.outward(is_free, column, int(size))[:4])
         staying *= probes.staying(is_free, column)
