@@ -116,6 +116,21 @@ def test_new_games_predictions_and_links():
     np.testing.assert_allclose(again[skill].mean, sequential_probit(rows[10:], 2)[0], atol=1e-3)
 
 
+def test_new_data_start_from_the_old_sites_and_end_as_a_refit():
+    rng, srng = np.random.default_rng(0), at.random.RandomStream(0)
+    scale, group = srng.halfnormal(0, 1), at.lvector("group")
+    effects, groups = srng.normal(0, scale, size=12), rng.integers(12, size=121)
+    y, counts = srng.poisson(at.exp(1 + effects[group])), rng.poisson(2 + groups / 2)
+    first, whole = (fit({y: counts[:n]}, inputs={group: groups[:n]}) for n in (120, 121))
+    post = first.extend({y: counts[120:]}, inputs={group: groups[120:]})
+    assert len(post.residuals) < len(whole.residuals)
+    gaps = fit({y: np.where(groups < 3, np.nan, counts)}, inputs={group: groups})
+    for found, expected in (post, whole), (gaps.update({y: counts}), whole):
+        for x in scale, effects:
+            np.testing.assert_allclose(found[x].mean, expected[x].mean, atol=1e-4)
+        assert np.isclose(found.log_evidence, expected.log_evidence)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_both_solvers_match_dense_algebra(seed):
     rng, size = np.random.default_rng(seed), 450

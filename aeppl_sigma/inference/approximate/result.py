@@ -101,6 +101,9 @@ class ApproximateResult(Approximate, WeightedResult):
         those of ``problem.model``. `Independent` makes one from a `Message` of any family.
     """
 
+    sites: Sequence[tuple[str, np.ndarray]] = ()
+    """Under EP, each factor's name and last messages, if a later run may start from them."""
+
     def __init__(
         self,
         problem: ModelProblem,

@@ -15,6 +15,7 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.backend.walks import maker
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.approximate.beliefs import Belief, Independent
 from aeppl_sigma.inference.approximate.result import ApproximateResult
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
@@ -234,7 +235,18 @@ class FieldBelief(Belief):
 
 
 def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> ApproximateResult:
-    """The approximation of the posterior of a model."""
+    """The approximation of the posterior of a model, from the `earlier` result's sites if they fit.
+
+    Those only shorten the way to the fixed point. If they lead nowhere, the run starts afresh.
+    """
+    if (sites := getattr(options.earlier, "sites", None)) and method.sweeps is None:
+        with suppress(ModelError):
+            if not (result := _solve(problem, method, options, sites)).failure:
+                return result
+    return _solve(problem, method, options, [])
+
+
+def _solve(problem: ModelProblem, method: Sweeping, options: Options, sites: list) -> Any:
     values, device = problem.values, options.device
     reading = problem.plan(("ep", device), lambda: Reading(problem.model.draft(values), device))
     plates = {
@@ -254,6 +266,10 @@ def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> Ap
                 port.memory[:, 0], port.memory[:, 1] = centres[port.links], -0.5
             elif factor.name in counts:
                 port.memory[:, 1] = -0.5 * factor.steepness(port) / len(port.memory)
+    ports = [(factor.name, port) for factor in factors for port in factor.ports + factor.products]
+    if [name for name, _ in ports] == [name for name, _ in sites]:
+        for (_, port), (_, old) in zip(ports, sites):  # new events come after the old ones
+            port.memory[: len(old)] = old[: len(port.memory)]
     belief = FieldBelief(reading, values)
     propagation = Propagation(field, (plate for plate, _ in plates.values()), factors, bounded)
     report = propagation.run(method, belief.messages, log_constant)
@@ -261,4 +277,9 @@ def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> Ap
     beliefs: list[Belief] = [belief] * bool(belief.sites)
     for site, (plate, first) in zip(reading.states, plates.values()):
         beliefs.append(Independent(site, plate.message(plate.totals), f"states {HOW}", first))
-    return ApproximateResult(problem, beliefs, report, options.seed, method.memory)
+    result = ApproximateResult(problem, beliefs, report, options.seed, method.memory)
+    # Finite latents and convex factors make for several modes, and old sites would keep to theirs.
+    single = [port for factor in factors if not factor.products for port in factor.ports]
+    if not plates and all((field.in_units(field.memory)[x.links, 1] < 1e-3).all() for x in single):
+        result.sites = [(name, port.memory) for name, port in ports]
+    return result
