@@ -1,10 +1,9 @@
 """Expectation propagation against quadrature, closed forms and a plain sequential EP."""
 
 import pickle
-from functools import partial
 
 import aeppl_sigma as sg
-from aeppl_sigma.inference.ep.solvers import Factorised, Joint, joint_solver
+from aeppl_sigma.inference.ep.solvers import Factorised, Joint
 
 import aesara
 import aesara.tensor as at
@@ -142,16 +141,15 @@ def test_both_solvers_match_dense_algebra(seed):
     )
     covariance = np.linalg.inv(rows.T * precisions @ rows)
     matrix = sparse.csr_matrix(rows)
-    solvers = {Joint: joint_solver(matrix, 1e9), Factorised: partial(Factorised, matrix)}
-    for kind, solve in solvers.items():
+    for solver in Joint(matrix, 1e9), Factorised(matrix):
         found = None
-        for _ in range(1 if kind is Joint else 10):
-            found = solve(precisions, shifts, found)
-        assert type(found) is kind
+        for _ in range(1 if type(solver) is Joint else 10):
+            found = solver.solve(precisions, shifts, found)
         np.testing.assert_allclose(found.mean, covariance @ (shifts @ rows), atol=1e-8)
         np.testing.assert_allclose(found.variances, (rows @ covariance * rows).sum(1), rtol=1e-6)
         assert np.isclose(found.log_determinant, -np.linalg.slogdet(covariance)[1])
-        np.testing.assert_allclose(found.draw(3000, rng).var(0), covariance.diagonal(), rtol=0.15)
+        draws = solver.draw(found, 3000, rng)
+        np.testing.assert_allclose(draws.var(0), covariance.diagonal(), rtol=0.15)
 
 
 def test_without_room_for_correlations_the_means_stay():
@@ -309,7 +307,7 @@ def test_refusals_name_the_factor():
             fit({key: value})
     x = srng.normal(0, 1, size=200)
     with pytest.raises(sg.ModelError, match="share latents"):
-        fit({srng.poisson(at.exp(x[0] + x[1]) + at.exp(x[0])): 3}, method=sg.EP(memory=10**6))
+        fit({srng.poisson(at.exp(x[0] + x[1]) + at.exp(x[0])): 3}, method=sg.EP(memory=4000))
     with pytest.raises(sg.ModelError, match="damping"):
         sg.EP(damping=1)
 

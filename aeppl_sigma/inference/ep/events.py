@@ -15,6 +15,7 @@ from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.backend.shapes import broadcast
 from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.approximate.loops import Compiled
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
 from aeppl_sigma.model.closed_forms.sparse import as_rows
@@ -24,7 +25,6 @@ from aeppl_sigma.model.closed_forms.tracing import Tracer, obstacles
 from aeppl_sigma.model.entries import Entries, Picker, recipe
 from aeppl_sigma.model.ir import Term
 from aeppl_sigma.model.vectorize import vectorize
-from aeppl_sigma.ops import compile_graph
 
 import aesara.scalar as aes
 import aesara.tensor as at
@@ -162,7 +162,7 @@ class _Reader(Picker):
         return broadcast(found, entries.shape).astype(entries.x.dtype)
 
 
-def read_events(term: Term, structure: Structure, unknown: int, device: str) -> Iterator[Events]:
+def read_events(term: Term, structure: Structure, unknown: int) -> Iterator[Events]:
     """The factors of a term, in as few batches as it takes."""
     x = _with_joins(structure, as_float(term.log_values), unknown)
     x, gaps = _with_gaps(structure, x, unknown)
@@ -184,7 +184,7 @@ def read_events(term: Term, structure: Structure, unknown: int, device: str) -> 
             [*structure.model.inputs, *rows.values()],
             vectorize(picked, rows, structure.shape),
         )
-        functions = compile_graph(inputs, outputs[:1], device), Evaluator(inputs, outputs[1:])
+        functions = Compiled(inputs, outputs[:1]), Compiled(inputs, outputs[1:])
         yield Events(term.name, len(own), reader.atoms, *functions)
 
 

@@ -1,7 +1,6 @@
 """Sorts densities into the equations of a normal field, and factors that send it messages."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.building import building
@@ -33,14 +32,11 @@ class Factors:
     """
 
     @building()
-    def __init__(
-        self, model: Model, unknown: Sequence[Tensor], normal: Sequence[Site], device: str
-    ) -> None:
+    def __init__(self, model: Model, unknown: Sequence[Tensor], normal: Sequence[Site]) -> None:
         structure = Structure(model)
         self.tracer = tracer = Tracer(structure, union(structure.bit[x] for x in unknown))
         terms = [term for term in model.terms if 0 not in structure.shape(term.log_values)]
-        read = partial(read_events, structure=structure, unknown=tracer.unknown, device=device)
-        self.events = [events for term in terms for events in read(term)]
+        self.events = [x for term in terms for x in read_events(term, structure, tracer.unknown)]
         affine = [(site.name, x) for site in normal for x in expressions_of(site)]
         atoms = [(events.name, atom.x) for events in self.events for atom in events.atoms]
         atoms = [(name, x) for name, x in atoms if structure.reads(x) & tracer.unknown]

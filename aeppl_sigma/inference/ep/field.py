@@ -1,9 +1,11 @@
 """The normal variables, which multiply their messages into one joint law."""
 
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
-from aeppl_sigma.inference.ep.solvers import Factorised, joint_solver
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.approximate.loops import Sparse, arrays, choose, xp
+from aeppl_sigma.inference.ep.solvers import Factorised, Joint
 from aeppl_sigma.inference.ep.variables import VAGUE, Port, Variables
 
 import numpy as np
@@ -29,8 +31,9 @@ class Field(Variables):
         Whether the solver has room for the links of products. If not, they must stay at 0.
     """
 
+    moving = "memory", "solution", "mean", "variance", "covariance", "beliefs", "log_partition"
     solution: Any = None
-    _solve: Any = None
+    solver: Any = None
 
     def __init__(self, equations: Any, memory: float) -> None:
         super().__init__("field", "normal", 2)
@@ -47,68 +50,82 @@ class Field(Variables):
     def share_latents(self, products: Port) -> bool:
         """Whether the two predictors of any of these `products` have a latent in common."""
         pairs = self._products[1:, np.isin(self._products[0], np.r_[products.links])]
-        first, second = (abs(self._predictors[own]) for own in pairs)
+        first, second = (abs(sparse.vstack(self.read, "csr")[own]) for own in pairs)
         return bool(first.multiply(second).nnz)
 
     def _plan(self) -> None:
         """Choose the solver. It only takes squares, and ``2ab = (a + b)**2 - a**2 - b**2``."""
         own, count, known = self._products[0], len(self.memory), len(self._constants)
         rows = sparse.vstack([self._equations, *self.read], "csr")
-        self._predictors, self._squares = rows[known:], sparse.identity(count, format="csr")
-        self.has_products = False
+        squares, self.has_products = sparse.identity(count, format="csr"), False
         if len(own):
             cells = np.tile(own, 2), self._products[1:].ravel()
             sums = sparse.csr_matrix((np.ones(2 * len(own)), cells), (count, count))
-            whole = sparse.vstack([self._equations, (self._squares + sums) @ rows[known:]], "csr")
-            self._solve = joint_solver(whole, self._memory)
-        if self._solve:
-            halves = sparse.diags(np.bincount(own, minlength=count) / 2)
-            self._squares, self.has_products = self._squares - halves - sums.T / 2, True
-        else:
-            self._solve = joint_solver(rows, self._memory) or partial(Factorised, rows)
+            whole = sparse.vstack([self._equations, (squares + sums) @ rows[known:]], "csr")
+            with suppress(TooLarge):
+                self.solver, self.has_products = Joint(whole, self._memory), True
+                squares = squares - sparse.diags(np.bincount(own, minlength=count) / 2) - sums.T / 2
+        try:
+            self.solver = self.solver or Joint(rows, self._memory)
+        except TooLarge:
+            self.solver = Factorised(rows)
+        self._rows, self._squares = Sparse(rows), Sparse(squares)
 
-    def multiply(self) -> None:
-        if self.solution is None:
+    def multiply(self) -> Any:
+        if self.solver is None:
             self._plan()
         known, (own, first, second) = len(self._constants), self._products
-        precisions = np.concatenate([np.ones(known), -2 * (self._squares @ self.memory[:, 1])])
-        shifts = np.concatenate([-self._constants, self.memory[:, 0]])
-        found = self._solve(precisions, shifts, self.solution)
-        mean, covariance = self._predictors @ found.mean, found.variances[known:] @ self._squares
-        variance = covariance.copy()
-        variance[own] = np.sqrt(variance[first] * variance[second])
-        if not (np.isfinite(found.mean).all() and variance.min(initial=1) > 0):
-            raise np.linalg.LinAlgError
-        self.solution, self.mean, self.variance, self.covariance = found, mean, variance, covariance
-        self.beliefs = np.stack([mean / variance, -0.5 / variance], 1)
-        self.beliefs[own] = 0
-        residuals = self._equations @ found.mean + self._constants
+        precisions = xp.concatenate([np.ones(known), -2 * (self._squares @ self.memory[:, 1])])
+        shifts = xp.concatenate([-self._constants, self.memory[:, 0]])
+        found = self.solver.solve(precisions, shifts, self.solution)
+        residuals, mean = xp.split(self._rows @ found.mean, [known])
+        residuals, covariance = (
+            residuals + self._constants,
+            self._squares.T @ found.variances[known:],
+        )
+        variance = arrays.put(
+            covariance.copy(), own, xp.sqrt(covariance[first] * covariance[second])
+        )
+        beliefs = arrays.put(xp.stack([mean / variance, -0.5 / variance], 1), own, 0)
         volume = len(found.mean) * np.log(2 * np.pi) - found.log_determinant
-        self.log_partition = (volume - residuals @ residuals) / 2
+        log_partition = (volume - residuals @ residuals) / 2
+        is_proper = xp.isfinite(log_partition + found.mean.sum()) & (variance > 0).all()
+        new = found, mean, variance, covariance, beliefs, log_partition
+        old = [getattr(self, name, None) for name in self.moving[1:]]
+        vars(self).update(zip(self.moving[1:], choose(is_proper, new, old)))
+        return is_proper
+
+    def normal(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The means and the variances of ``rows @ x``."""
+        with np.errstate(all="ignore"):
+            return rows @ self.solution.mean, self.solver.variances_of(self.solution, rows)
+
+    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+        """``(unknowns, n)``."""
+        return self.solver.draw(self.solution, n, rng).T
 
     def gradient(self, messages: np.ndarray) -> np.ndarray:
         """That of the log `messages` of all links, in each predictor at the means."""
         own, pairs = self._products[0], self._products[1:]
-        crossed = np.bincount(
-            pairs.ravel(), (messages[own, 1] * self.mean[pairs[::-1]]).ravel(), len(messages)
-        )
+        terms = messages[own, 1] * self.mean[pairs[::-1]]
+        crossed = arrays.sum_at(len(messages), pairs.ravel(), terms.ravel())
         return messages[:, 0] + 2 * messages[:, 1] * self.mean + crossed
 
     def made_proper(self, port: Port, whole: bool = False) -> np.ndarray:
         cavity = port.belief if whole else port.cavity
-        lacking = np.maximum(cavity[:, 1] - VAGUE * port.belief[:, 1], 0)
-        return cavity + np.stack([2 * lacking * self.mean[port.links], -lacking], 1)
+        lacking = xp.maximum(cavity[:, 1] - VAGUE * port.belief[:, 1], 0)
+        return cavity + xp.stack([2 * lacking * self.mean[port.links], -lacking], 1)
 
     def weigh(self, port: Port, cavity: np.ndarray, free: np.ndarray) -> list[np.ndarray]:
         mean, variance = self.mean[port.links], self.variance[port.links]
         offsets, slope = free[..., 0] - mean, cavity[:, 0] + 2 * cavity[:, 1] * mean
-        return [free, offsets * (slope + cavity[:, 1] * offsets) - np.log(2 * np.pi * variance) / 2]
+        return [free, offsets * (slope + cavity[:, 1] * offsets) - xp.log(2 * np.pi * variance) / 2]
 
     def level(self, port: Port) -> float:
         mean = self.mean[port.links]
         return mean @ (port.memory[:, 0] + mean * port.memory[:, 1])
 
     def in_units(self, change: np.ndarray) -> np.ndarray:
-        return np.stack(
-            [self.gradient(change) * np.sqrt(self.variance), 2 * change[:, 1] * self.variance], 1
+        return xp.stack(
+            [self.gradient(change) * xp.sqrt(self.variance), 2 * change[:, 1] * self.variance], 1
         )

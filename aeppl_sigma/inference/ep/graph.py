@@ -13,13 +13,14 @@ from aeppl_sigma.graph.continuous import Density, Fixed
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import find_variable
+from aeppl_sigma.inference.approximate.loops import Compiled, xp
 from aeppl_sigma.inference.approximate.result import Approximate, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
 from aeppl_sigma.inference.ep.factors import Factors
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.propagation import Propagation
 from aeppl_sigma.inference.ep.tilted import Expected, Tilted
-from aeppl_sigma.inference.ep.variables import Plate, Port, run
+from aeppl_sigma.inference.ep.variables import Plate, Port
 from aeppl_sigma.inference.estimates.averages import Estimate
 from aeppl_sigma.inference.estimates.continuous import ContinuousMarginal
 from aeppl_sigma.inference.memory import require_room_for_draws
@@ -33,7 +34,6 @@ from aeppl_sigma.inference.results.result import Values
 from aeppl_sigma.messages import Message
 from aeppl_sigma.model.ir import Examples, Model, Site, Term
 from aeppl_sigma.model.laws import Normal, numeric
-from aeppl_sigma.ops import compile_graph
 
 import numpy as np
 from aesara.graph.basic import Constant
@@ -45,12 +45,13 @@ _FIRST_MESSAGES: dict[str, Any] = {"gamma": [1, -1], "beta": 1, "dirichlet": 1}
 class Constants:
     """A factor that always sends `eta` to one port. It counts as normalised if it can be."""
 
+    moving = ("log_scale",)
     trouble, cells, products = None, 0, ()
 
     def __init__(self, name: str, port: Port, eta: np.ndarray) -> None:
         self.name, self.ports, self._eta, port.memory[:] = name, [port], eta, eta
         own, is_finite = port.variables.rules.normalise, port.variables.family.kind.discrete
-        self._normaliser = 0 if is_finite else np.nansum(run(own, eta)[0])
+        self._normaliser = 0 if is_finite else np.nansum(own(eta)[0])
 
     def messages(self) -> list[np.ndarray]:
         self.log_scale = self.ports[0].variables.level(self.ports[0]) - self._normaliser
@@ -60,29 +61,31 @@ class Constants:
 class Rule:
     """A user's node. It hears cavities, or under variational message passing whole beliefs."""
 
+    moving = ("_is_valid",)
     log_scale, cells, products = np.nan, 0, ()
-    trouble: str | None = None
 
-    def __init__(
-        self, factor: Factor, ports: list[Port], inputs: Any, device: str, variational: bool
-    ) -> None:
+    def __init__(self, factor: Factor, ports: list[Port], inputs: Any, variational: bool) -> None:
         self.name, self.ports, self._variational = factor.name, ports, variational
         etas, node = [placeholder(port.memory.shape) for port in ports], factor.node
         heard = {v: v.message(eta) for v, eta in zip(node.neighbours, etas)}
         sent = [log_weights_of(reply(node, v, heard), v, factor.count) for v in heard]
-        self._functions = [compile_graph(etas, [x], device) for x in _bound(sent, inputs, etas)]
+        self._functions = [Compiled(etas, [x], float) for x in _bound(sent, inputs, etas)]
 
-    def messages(self) -> list[np.ndarray]:
+    @property
+    def trouble(self) -> str | None:
+        return None if self._is_valid else self._fault
+
+    def messages(self) -> list[Any]:
         heard = [port.variables.made_proper(port, self._variational) for port in self.ports]
-        sent, self.trouble = [], None
+        sent, self._is_valid, self._fault = [], np.True_, "its rule sends NaN or infinity"
         for function, port in zip(self._functions, self.ports):
             try:
-                (eta,) = run(function, *heard)
+                (eta,) = function(*heard)
             except MessageError as error:  # a neighbour may yet become proper
-                eta, self.trouble = port.memory, f"its rule raised {error!r}"
-            is_valid = eta < np.inf if port.variables.family.kind.discrete else np.isfinite(eta)
-            self.trouble = self.trouble if is_valid.all() else "its rule sends NaN or infinity"
-            sent.append(np.where(is_valid.all(1, keepdims=True), eta, port.memory))
+                eta, self._fault = np.nan * port.memory, f"its rule raised {error!r}"
+            is_valid = eta < np.inf if port.variables.family.kind.discrete else xp.isfinite(eta)
+            self._is_valid &= is_valid.all()
+            sent.append(xp.where(is_valid.all(1, keepdims=True), eta, port.memory))
         return sent
 
 
@@ -125,7 +128,7 @@ def solve_graph(
     sites = [Site(name, unused, x, x) for name, x in latents.items()]
     examples = Examples({x: np.zeros(x.type.shape, x.dtype) for x in latents.values()})
     model = Model([], sites, [_term(problem, f, latents) for f in stated if f.count], examples)
-    read = Factors(model, [x for x in latents.values() if x not in plates], [], options.device)
+    read = Factors(model, [x for x in latents.values() if x not in plates], [])
     field, factors, log_constant = read.linked(
         [], plates, method.memory, Expected if variational else Tilted
     )
@@ -144,7 +147,7 @@ def solve_graph(
                 (eta,) = values_at([factor.node.message.parameter], problem.inputs)
                 fixed.append((factor.name, ports[0], eta))
             else:
-                factors.append(Rule(factor, ports, problem.inputs, options.device, variational))
+                factors.append(Rule(factor, ports, problem.inputs, variational))
     for name in observed.names:
         block = variables[name].block
         seen, states = states[: block.count, None], states[block.count :]
@@ -162,10 +165,9 @@ def solve_graph(
         variables, field, rows, {plate.name: plate for plate, _ in plates.values()}
     )
     how = "variational message passing" if variational else "expectation propagation"
-    propagation = Propagation(field, result.plates.values(), factors, variational=variational)
-    result.finish(
-        propagation.run(method, result.normal_messages, log_constant + problem.log_potential), how
-    )
+    propagation = Propagation(method, field, result.plates.values(), factors, (), variational)
+    log_constant += problem.log_potential
+    result.finish(propagation.run(options.device, result.normal_messages, log_constant), how)
     return result
 
 
@@ -197,14 +199,14 @@ class GraphResult(Approximate):
 
     @property
     def plan(self) -> Plan:
-        kinds = (self._field.solution.how if x in self._rows else "independent" for x in self.names)
+        kinds = (self._field.solver.how if x in self._rows else "independent" for x in self.names)
         return self.plan_of(([x], f"{kind} by {self._how}") for x, kind in zip(self.names, kinds))
 
     def message(self, name: str) -> Message:
         if name in self.plates:
             return self.plates[name].message(self.plates[name].totals)
-        rows, law = self._rows[name], self._field.solution
-        return Message.from_family("normal", rows @ law.mean, np.sqrt(law.variances_of(rows)))
+        mean, variance = self._field.normal(self._rows[name])
+        return Message.from_family("normal", mean, np.sqrt(variance))
 
     def normal_messages(self) -> dict[str, Message]:
         """The `message` of each normal variable."""
@@ -221,7 +223,7 @@ class GraphResult(Approximate):
         require_room_for_draws(
             n, sum(own.block.count * own.size for own in self._variables.values())
         )
-        field, draws = self._field.solution.draw(n, rng).T, {}
+        field, draws = self._field.draw(n, rng), {}
         for name, own in self._variables.items():
             x = (
                 (self._rows[name] @ field).T

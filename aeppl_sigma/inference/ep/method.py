@@ -1,11 +1,9 @@
 """The method that replaces each factor by messages with the same effect on the moments."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
 from aeppl_sigma.inference.density.core import Core
-from aeppl_sigma.inference.density.planner import Planning
 from aeppl_sigma.inference.ep.graph import solve_graph
 from aeppl_sigma.inference.ep.model import solve_model
 from aeppl_sigma.inference.loopy import Loopy
@@ -42,8 +40,6 @@ class EP(Sweeping):
     array([ 0.7,  0. , -0.7])
     """
 
-    takes_families = True
-
     def solve(self, problem: Problem, options: Options) -> Result:
         if isinstance(problem, TableProblem):
             if problem.tables.has_families:
@@ -53,7 +49,3 @@ class EP(Sweeping):
         # On finite variables alone, moment matching loses nothing: EP is belief propagation.
         loopy = Loopy(self.damping, self.epsilon, self.sweeps, memory=self.memory)
         return loopy.solve(problem, options)
-
-    @cached_property
-    def planning(self) -> Planning:
-        return Planning(self.memory, "local", closed_forms=False)

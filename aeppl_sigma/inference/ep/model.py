@@ -25,6 +25,7 @@ from aeppl_sigma.inference.density.guesses import prior_guess
 from aeppl_sigma.inference.density.states import spans_of
 from aeppl_sigma.inference.ep.events import nonlinear_parts, refusal
 from aeppl_sigma.inference.ep.factors import Factors
+from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.propagation import Propagation
 from aeppl_sigma.inference.ep.variables import Plate
 from aeppl_sigma.inference.method import Options
@@ -64,7 +65,7 @@ class Reading:
     """
 
     @building()
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, core = model, Core(model, closed_forms=False)
         self.continuous, self.forward = core.continuous, Forward(model)
         self.others = Dependence(core.site_of.keys() - {site.latent for site in core.continuous})
@@ -106,7 +107,7 @@ class Reading:
             s for s in self.continuous if free[s.latent].value is not free[s.latent].free
         ]
         self._core = core
-        self.factors = Factors(posed, list(self.unknown.values()), normal, device)
+        self.factors = Factors(posed, list(self.unknown.values()), normal)
 
     def in_field(self, expressions: Sequence[Tensor]) -> list[Tensor]:
         """`expressions` with the `changes` made, also within those."""
@@ -171,11 +172,10 @@ def _scaled_latents(structure: Structure, roots: Sequence[Tensor], bounded: int)
 
 
 class FieldBelief(Belief):
-    """The continuous latents, as functions of a normal field with this `solution`."""
+    """The continuous latents, as functions of a normal `field`."""
 
-    solution: Any
-
-    def __init__(self, reading: Reading, values: Sequence[Any]) -> None:
+    def __init__(self, reading: Reading, values: Sequence[Any], field: Field) -> None:
+        self._field = field
         self.sites, self._reading, self._values = tuple(reading.continuous), reading, values
         self._structure = reading.factors.tracer.structure
         self._shape = reading.model.examples.shape
@@ -189,8 +189,8 @@ class FieldBelief(Belief):
             with suppress(NotAffine):
                 if not reading.others(x):
                     (rows, shift), shape = factors.rows_of(x, self._values), self._shape(x)
-                    parts = rows @ self.solution.mean + shift, self.solution.variances_of(rows)
-                    found = tuple(part.reshape(shape) for part in parts)
+                    mean, variance = self._field.normal(rows)
+                    found = (mean + shift).reshape(shape), variance.reshape(shape)
             # Tracing may have relied on inputs of the call that made the reading.
             self._moments[expression] = None if reading.is_stale(self._values) else found
         return self._moments[expression]
@@ -226,10 +226,10 @@ class FieldBelief(Belief):
         return {site.name: self.message(site) for site in self.sites}
 
     def draw(self, given: Any, n: int, rng: np.random.Generator) -> dict[Any, np.ndarray]:
-        columns, draws = self.solution.draw(n, rng), {}
+        columns, draws = self._field.draw(n, rng), {}
         for x in self._reading.unknown.values():
             rows, shift = self._reading.factors.rows_of(x, self._values)
-            draws[x] = ((rows @ columns.T).T + shift).reshape(n, *x.type.shape)
+            draws[x] = ((rows @ columns).T + shift).reshape(n, *x.type.shape)
         latents = list(self._reading.unknown)
         return dict(zip(latents, self._evaluate(self._reading.in_field(latents), draws)))
 
@@ -247,8 +247,8 @@ def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> Ap
 
 
 def _solve(problem: ModelProblem, method: Sweeping, options: Options, sites: list) -> Any:
-    values, device = problem.values, options.device
-    reading = problem.plan(("ep", device), lambda: Reading(problem.model.draft(values), device))
+    values = problem.values
+    reading = problem.plan("ep", lambda: Reading(problem.model.draft(values)))
     plates = {
         site.latent: (Plate(site.name, "categorical", len(own), tn.size_of(site.latent)), own.start)
         for site, own in reading.states.items()
@@ -270,16 +270,17 @@ def _solve(problem: ModelProblem, method: Sweeping, options: Options, sites: lis
     if [name for name, _ in ports] == [name for name, _ in sites]:
         for (_, port), (_, old) in zip(ports, sites):  # new events come after the old ones
             port.memory[: len(old)] = old[: len(port.memory)]
-    belief = FieldBelief(reading, values)
-    propagation = Propagation(field, (plate for plate, _ in plates.values()), factors, bounded)
-    report = propagation.run(method, belief.messages, log_constant)
-    belief.solution, belief.how = field.solution, f"{field.solution.how} {HOW}"
+    belief = FieldBelief(reading, values, field)
+    propagation = Propagation(method, field, (x for x, _ in plates.values()), factors, bounded)
+    report = propagation.run(options.device, belief.messages, log_constant)
+    belief.how = f"{field.solver.how} {HOW}"
     beliefs: list[Belief] = [belief] * bool(belief.sites)
     for site, (plate, first) in zip(reading.states, plates.values()):
         beliefs.append(Independent(site, plate.message(plate.totals), f"states {HOW}", first))
     result = ApproximateResult(problem, beliefs, report, options.seed, method.memory)
     # Finite latents and convex factors make for several modes, and old sites would keep to theirs.
     single = [port for factor in factors if not factor.products for port in factor.ports]
-    if not plates and all((field.in_units(field.memory)[x.links, 1] < 1e-3).all() for x in single):
+    convexity = field.memory[:, 1] * field.variance
+    if not plates and all((convexity[port.links] < 1e-3).all() for port in single):
         result.sites = [(name, port.memory) for name, port in ports]
     return result

@@ -6,7 +6,9 @@ or a product of them, all sds would then be far too small.
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
+from aeppl_sigma.inference.approximate.loops import arrays, xp
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.variables import VAGUE, Port
 
@@ -32,31 +34,42 @@ class JointPredictors:
         """Find the cavities, about the present means."""
         field, unit = self._field, self._unit
         sent = -field.memory[self._cells, 1] * (1 + unit)
-        root = np.linalg.cholesky(field.covariance[self._cells] * (1 + _RIDGE * unit))
-        self._mean, inverse = field.mean[self._links], np.linalg.inv(root).swapaxes(1, 2)
+        root = arrays.cholesky(field.covariance[self._cells] * (1 + _RIDGE * unit))
+        self._mean, inverse = (
+            field.mean[self._links],
+            arrays.solve_triangular(root, unit).swapaxes(1, 2),
+        )
         self._slope = _times(sent, self._mean) - field.memory[self._links, 0]
         self._precision = inverse @ inverse.swapaxes(1, 2) - sent
         # Quadrature needs proper cavities, so it takes a convex direction as flat.
-        values, vectors = np.linalg.eigh(unit - root.swapaxes(1, 2) @ sent @ root)
+        values, vectors = xp.linalg.eigh(xp.nan_to_num(unit - root.swapaxes(1, 2) @ sent @ root))
         self._proper = inverse @ vectors * values.clip(VAGUE)[:, None] ** 0.5
-        self._log_normaliser = np.log(np.sqrt(2 * np.pi) * root.diagonal(0, 1, 2)).sum(1)
+        self._log_normaliser = xp.log(np.sqrt(2 * np.pi) * root.diagonal(0, 1, 2)).sum(1)
 
     def weigh(self, values: np.ndarray) -> np.ndarray:
         """At `values` ``(nodes, events, K)``, the log of the cavity over the belief's integral."""
         offsets = (values - self._mean).swapaxes(0, 1)
         white = offsets @ self._proper
-        logs = _times(offsets, self._slope) - np.einsum("enk,enk->en", white, white) / 2
+        logs = _times(offsets, self._slope) - xp.einsum("enk,enk->en", white, white) / 2
         return logs.T - self._log_normaliser
 
     def messages(self, mean: np.ndarray, covariance: np.ndarray) -> tuple[list, list]:
         """For the ports and for the products: the normal laws of these moments over cavities."""
         kept = 1 + _RIDGE * self._unit if self._field.has_products else self._unit
-        precision = np.linalg.inv(covariance * kept)
+        precision = inverse_of(covariance * kept)
         sent = precision - self._precision
         slope = _times(precision, mean - self._mean) - self._slope
-        own = np.stack([slope + _times(sent, self._mean), -sent.diagonal(0, 1, 2) / 2], 2)
-        return list(own.swapaxes(0, 1)), [sent[:, i, j, None] * [0, -1] for i, j in self._pairs]
+        own = xp.stack([slope + _times(sent, self._mean), -sent.diagonal(0, 1, 2) / 2], 2)
+        return list(own.swapaxes(0, 1)), [
+            sent[:, i, j, None] * np.array([0, -1]) for i, j in self._pairs
+        ]
+
+
+def inverse_of(matrices: Any) -> Any:
+    """That of each positive definite matrix, and NaN for another."""
+    lower = arrays.solve_triangular(arrays.cholesky(matrices), np.eye(matrices.shape[-1]))
+    return lower.swapaxes(-1, -2) @ lower
 
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-    return np.einsum("eij,ej->ei", matrices, vectors)
+    return xp.einsum("eij,ej->ei", matrices, vectors)

@@ -1,14 +1,15 @@
 """Sweeps in which all factors send new messages at once."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from aeppl_sigma.backend.graphs import float_dtype
-from aeppl_sigma.errors import ImpossibleEvidence, ModelError
+from aeppl_sigma.backend.progress import Progress
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.approximate.loops import advance, arrays, choose, repeat, run, when, xp
 from aeppl_sigma.inference.approximate.result import Link, Report
-from aeppl_sigma.inference.approximate.sweeps import Sweeping
+from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 from aeppl_sigma.inference.ep.events import refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.solvers import Joint
@@ -16,10 +17,12 @@ from aeppl_sigma.inference.ep.tilted import TOO_ROUGH, Tilted
 from aeppl_sigma.inference.ep.variables import Plate, Port
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.message import natural_message
-from aeppl_sigma.ops.arrays import NUMPY
 from aeppl_sigma.ops.loopy import without_own
 
 import numpy as np
+
+_ROUND, _PROGRESS, _MOST_SWEEPS = 100, 0.9, 100_000
+"""A run gives up when so many undamped sweeps leave more than this share of the residual."""
 
 _HISTORY, _NEAR = 6, 0.5
 """Below this residual, a step is extrapolated from so many before it (Anderson's mixing)."""
@@ -47,8 +50,20 @@ class Propagation:
         Whether the factors send variational messages. Then no step may lower the bound.
     """
 
+    moving = (
+        "_sent",
+        "_history",
+        "_length",
+        "_best",
+        "_share",
+        "_residuals",
+        "_count",
+        "_is_checked",
+    )
+
     def __init__(
         self,
+        method: Sweeping,
         field: Field,
         plates: Iterable[Plate],
         factors: Sequence[Any],
@@ -56,88 +71,126 @@ class Propagation:
         variational: bool = False,
     ) -> None:
         self.field, self.variables, self.factors = field, [field, *plates], factors
-        self._bounded, self._variational = np.array(bounded, int), variational
-        self._history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HISTORY)
-        self._count, self._is_checked, self._best, self._share = 0, False, np.inf, 1.0
+        self._method, self._bounded, self._variational = method, np.array(bounded, int), variational
+        self._quadratures = [factor for factor in factors if isinstance(factor, Tilted)]
+        self._most = _MOST_SWEEPS if method.sweeps is None else method.sweeps
+        self._residuals, self._count = np.zeros(self._most + 1), 0
+        self._best, self._share, self._is_checked = np.inf, 1.0, np.False_
 
-    def run(self, method: Sweeping, beliefs: Any, log_constant: float = 0) -> Report:
-        """Sweep as `method` asks. `beliefs` gives the message of each normal latent, by name."""
-        with np.errstate(all="ignore"):
+    def run(self, device: str, beliefs: Any, log_constant: float = 0) -> Report:
+        """Sweep to the end. `beliefs` gives the message of each normal latent, by name."""
+        method, name = self._method, type(self._method).__name__
+        with np.errstate(all="ignore"), Progress("sweeps", method.sweeps) as self._progress:
             if not self._store([each.memory for each in self.variables]):
                 raise ModelError("The normal variables have no proper law. Give each a prior.")
-            self._sent = self._targets()
-            sweeps = method.repeat(partial(self._sweep, method))
-        for factor in (factor for factor in self.factors if factor.trouble):
-            if sweeps.converged and method.sweeps is None:
-                raise refusal(factor.name, factor.trouble, type(method).__name__)
+            for factor in self._quadratures:
+                factor.prepare()
+            holders, is_due = [self, *self.variables, *self.factors], False
+            # More nodes change the shapes of a program, so they begin a new stage.
+            while is_due := run(device, partial(self._stage, np.bool_(is_due)), holders):
+                for factor in self._quadratures:
+                    factor.refine()
+                    if factor.is_coarse and method.sweeps is None:
+                        raise refusal(factor.name, TOO_ROUGH, name)
+        residuals, failure = self._residuals[: self._count].copy(), None
+        converged = bool(len(residuals) and residuals[-1] <= method.epsilon)
+        if not converged and method.sweeps is None:
             failure = (
-                sweeps.failure and f"{sweeps.failure} As for {factor.name!r}, {factor.trouble}."
+                f"{name} did not converge. After {len(residuals)} sweeps a link still changes by "
+                f"{residuals[-1]:.3g}, above epsilon={method.epsilon:g}, and the change has "
+                f"stopped falling. Try more damping than {method.damping:g} or Auto(), or accept "
+                f"a fixed number with {name}(sweeps=n)."
             )
-            sweeps = sweeps._replace(converged=False, failure=failure)
+        for factor in (factor for factor in self.factors if factor.trouble):
+            if method.sweeps is None and not failure:
+                raise refusal(factor.name, factor.trouble, name)
+            converged = False
+            failure = failure and f"{failure} As for {factor.name!r}, {factor.trouble}."
         cells = sum(factor.cells for factor in self.factors)
-        links = partial(
-            _links, [(f.name, list(map(_frozen, f.ports))) for f in self.factors], beliefs
-        )
-        return Report(sweeps, log_constant + self._log_evidence(), links, cells, 48 * cells)
+        ports = [(factor.name, list(map(_frozen, factor.ports))) for factor in self.factors]
+        sweeps = Sweeps(residuals, method.epsilon, converged, failure)
+        log_evidence = log_constant + float(self._log_evidence())
+        return Report(sweeps, log_evidence, partial(_links, ports, beliefs), cells, 48 * cells)
 
-    def _log_evidence(self) -> float:
+    def _stage(self, is_due: Any) -> Any:
+        """Sweep until the end, or until a quadrature needs more nodes: then True.
+
+        If it `is_due`, they are checked first.
+        """
+        size = sum(each.memory.size for each in self.variables)
+        self._sent, self._length = self._targets(), 0
+        self._history = xp.zeros((_HISTORY, size)), xp.zeros((_HISTORY, size))
+
+        def turn(is_due: Any, is_open: Any) -> tuple[Any, ...]:
+            is_coarse = when(is_due, self._check, np.False_)
+            is_due, is_open = when(is_open & ~is_coarse, self._sweep, (is_coarse, np.False_))
+            return ~is_coarse & (is_due | is_open), is_due, is_open
+
+        return repeat(turn, is_due, xp.less(self._count, self._most))[0]
+
+    def _check(self) -> Any:
+        """Whether more nodes would change a message. Then the last sweep does not end the run."""
+        sent, is_coarse = dict(zip(self.variables, self._sent)), np.False_
+        for factor in self._quadratures:
+            is_coarse |= factor.check(
+                [sent[x][links] for x, links in factor.ports + factor.products]
+            )
+        last = xp.maximum(self._residuals[self._count - 1], is_coarse * 2 * self._method.epsilon)
+        self._residuals = arrays.put(self._residuals, self._count - 1, last)
+        return is_coarse
+
+    def _log_evidence(self) -> Any:
         return sum(x.log_partition for x in self.variables) + sum(x.log_scale for x in self.factors)
 
-    def _targets(self) -> list[np.ndarray]:
-        targets = {each: np.empty_like(each.memory) for each in self.variables}
+    def _targets(self) -> list[Any]:
+        targets = {each: xp.empty_like(each.memory) for each in self.variables}
         for factor in self.factors:
-            for (variables, links), message in zip(
-                [*factor.ports, *factor.products], factor.messages()
-            ):
-                targets[variables][links] = message
+            for (own, links), message in zip([*factor.ports, *factor.products], factor.messages()):
+                targets[own] = arrays.put(targets[own], links, message)
         return list(targets.values())
 
-    def _store(self, memories: Sequence[np.ndarray]) -> bool:
+    def _store(self, memories: Sequence[Any]) -> Any:
         """Write the links. False if the beliefs would be improper."""
-        try:
-            for each, memory in zip(self.variables, memories):
-                each.memory = memory
-                each.multiply()
-                if each.log_partition == -np.inf:
-                    raise ImpossibleEvidence(f"The messages leave {each.name!r} no possible state.")
-        except np.linalg.LinAlgError:
-            return False
-        return True
+        for each, memory in zip(self.variables, memories):
+            each.memory = memory
+        return xp.array([each.multiply() for each in self.variables]).all()
 
-    def _in_units(self, news: Sequence[np.ndarray], olds: Sequence[np.ndarray]) -> np.ndarray:
-        changes = (np.where(new == old, 0, new - old) for new, old in zip(news, olds))
+    def _in_units(self, news: Sequence[Any], olds: Sequence[Any]) -> Any:
+        changes = (xp.where(new == old, 0, new - old) for new, old in zip(news, olds))
         return _flat([each.in_units(change) for each, change in zip(self.variables, changes)])
 
-    def _sweep(self, method: Sweeping) -> float:
-        before = [each.beliefs for each in self.variables]
+    def _sweep(self) -> tuple[Any, Any]:
+        """Take a step. Gives whether the quadratures are due for a check, and whether to go on."""
+        method, before = self._method, [each.beliefs for each in self.variables]
         changes = self._in_units(self._sent, [each.memory for each in self.variables])
-        share = min(4 * self._share, 1 - method.damping) if self._count else 1
-        if not self._step(changes, share):
-            return np.nan
-        self._count += 1
+        share = choose(self._count > 0, xp.minimum(4 * self._share, 1 - method.damping), 1.0)
+        has_moved = self._step(changes, share)
         # Many weak messages may each change little, and yet together move a belief.
         moved = self._in_units([each.beliefs for each in self.variables], before)
-        residual = max(_largest(changes), _largest(moved))
-        reach = 1 + _largest(self.field.mean / np.sqrt(self.field.variance))
-        if residual < min(reach * max(1e-11, 300 * np.finfo(float_dtype()).eps), _SETTLED):
-            residual = min(residual, method.epsilon)  # the rest is rounding
-        is_due = residual <= max(_SETTLED, method.epsilon) and not self._is_checked
-        if is_due or (self._count % _REFINE_EVERY == 0 and residual < _NEAR):
-            self._is_checked |= is_due
-            if self._refine(method):
-                self._history.clear()
-                self._sent, residual = self._targets(), max(residual, 2 * method.epsilon)
-        return residual
+        residual = choose(has_moved, xp.maximum(_largest(changes), _largest(moved)), np.nan)
+        reach = 1 + _largest(self.field.mean / xp.sqrt(self.field.variance))
+        rounding = xp.minimum(reach * max(1e-11, 300 * np.finfo(float_dtype()).eps), _SETTLED)
+        residual = choose(residual < rounding, xp.minimum(residual, method.epsilon), residual)
+        self._residuals = arrays.put(self._residuals, self._count, residual)
+        self._count = count = xp.add(self._count, 1)
+        advance(self._progress)
+        is_due = (residual <= max(_SETTLED, method.epsilon)) & ~self._is_checked
+        self._is_checked |= is_due
+        is_due |= (count % _REFINE_EVERY == 0) & (residual < _NEAR)
+        is_open, length = count < self._most, int(_ROUND / (1 - method.damping))
+        if method.sweeps is None:
+            is_open &= residual > method.epsilon
+        if method.sweeps is None and 2 * length <= self._most:
 
-    def _refine(self, method: Sweeping) -> bool:
-        """Check each quadrature. True if one got more nodes."""
-        refined = [f for f in self.factors if isinstance(f, Tilted) and f.refine()]
-        for factor in refined:
-            if factor.is_coarse and method.sweeps is None:
-                raise refusal(factor.name, TOO_ROUGH, type(method).__name__)
-        return bool(refined)
+            def has_stalled() -> Any:
+                recent = arrays.slice(self._residuals, 0, count - 2 * length, 2 * length)
+                before, now = xp.median(recent.reshape(2, -1), 1)
+                return ~(now < _PROGRESS * before)
 
-    def _step(self, changes: np.ndarray, share: float) -> bool:
+            is_open &= ~when((count % length == 0) & (count > length), has_stalled, np.False_)
+        return is_due, is_open
+
+    def _step(self, changes: Any, share: Any) -> Any:
         """Move the links by up to this `share` of the way to the new messages, and get newer ones.
 
         False if even the shortest step leaves no proper belief.
@@ -145,57 +198,60 @@ class Propagation:
         field, targets, olds = self.field, self._sent, [each.memory for each in self.variables]
         mean, slope, logs = field.mean, self._slope(), field.solution.mean[self._bounded]
         residual, bound = _largest(changes), self._log_evidence()
-        is_bound = self._variational and isinstance(field.solution, Joint)
 
-        def damped(share: float) -> list[np.ndarray]:
-            return [x if share == 1 else (1 - share) * y + share * x for x, y in zip(targets, olds)]
+        def damped(share: Any) -> list[Any]:
+            mixed = [(1 - share) * y + share * x for x, y in zip(targets, olds)]
+            return choose(share == 1, targets, choose(share == 0, olds, mixed))
 
-        def is_too_long() -> bool:
-            if _largest(field.solution.mean[self._bounded] - logs) > _TRUST and share > 1e-9:
-                return True
+        def is_short_enough() -> Any:
             self._sent, shift = self._targets(), field.mean - mean
-            # Near the fixed point, a plain step changes the bound by less than quadrature errs.
-            must_rise = is_bound and (len(self._history) > 1 or residual > 10 * _SETTLED)
-            if must_rise and self._log_evidence() < bound - 1e-12 * abs(bound):
-                return True
-            return self._slope() @ shift < -max(abs(slope @ shift) / 2, _OVERSHOOT)
+            overshoots = self._slope() @ shift < -xp.maximum(abs(slope @ shift) / 2, _OVERSHOOT)
+            if self._variational and isinstance(field.solver, Joint):
+                # Near the fixed point, a plain step changes the bound by less than quadrature errs.
+                must_rise = (self._length > 1) | (residual > 10 * _SETTLED)
+                overshoots |= must_rise & (self._log_evidence() < bound - 1e-12 * abs(bound))
+            return ~overshoots
 
-        if not 0 < residual < min(_NEAR, 4 * self._best):
-            self._history.clear()
-        self._history.append((changes, _flat(damped(min(2 * share, 1)))))
-        self._best = residual if len(self._history) == 1 else min(residual, self._best)
-        while share > 1e-12:
-            is_proper = self._store(
-                self._extrapolated() if len(self._history) > 1 else damped(share)
-            )
-            if is_proper and (not is_too_long() or share <= 1e-9):
-                self._share = share
-                return True
-            share = share if len(self._history) > 1 else share / 3
-            self._history.clear()
-        self._store(olds)
-        return False
+        def attempt(share: Any) -> tuple[Any, Any]:
+            is_mixed, is_last = self._length > 1, xp.less_equal(share, 1e-9)
+            is_proper = self._store(when(is_mixed, partial(self._mixed, changes), damped(share)))
+            is_far = _largest(field.solution.mean[self._bounded] - logs) > _TRUST
+            is_taken = when(is_proper & (~is_far | is_last), is_short_enough, np.False_)
+            is_taken |= is_proper & is_last | (share == 0)
+            self._length = choose(is_taken, self._length, 0)
+            shorter = choose(share > 3e-12, share / 3, 0.0)
+            return ~is_taken, choose(is_taken | is_mixed, share, shorter)
 
-    def _slope(self) -> np.ndarray:
+        is_near = (residual > 0) & (residual < xp.minimum(_NEAR, 4 * self._best))
+        length, new = choose(is_near, self._length, 0), _flat(damped(xp.minimum(2 * share, 1)))
+        pairs = zip(self._history, (changes, new))
+        self._history = tuple(arrays.put(x, length % _HISTORY, y) for x, y in pairs)
+        self._length = length + 1
+        self._best = choose(length == 0, residual, xp.minimum(residual, self._best))
+        (share,) = repeat(attempt, share)
+        self._share = choose(share > 0, share, self._share)
+        return share > 0
+
+    def _slope(self) -> Any:
         """What the new messages add to the slope of the log density, at each predictor's mean."""
         return self.field.gradient(self._sent[0] - self.field.memory)
 
-    def _extrapolated(self) -> list[np.ndarray]:
+    def _mixed(self, latest: Any) -> list[Any]:
         """The mixture of the last steps whose residuals cancel best."""
-        changes, steps = map(np.array, zip(*self._history))
-        gaps = changes[:-1] - changes[-1]
-        weights = np.linalg.lstsq(gaps @ gaps.T, -gaps @ changes[-1], 1e-12)[0]
-        mixed = steps[-1] + weights @ np.nan_to_num(steps[:-1] - steps[-1], posinf=0, neginf=0)
+        (changes, steps), is_kept = self._history, (np.arange(_HISTORY) < self._length)[:, None]
+        gaps, last = xp.where(is_kept, changes - latest, 0), steps[(self._length - 1) % _HISTORY]
+        weights = xp.linalg.pinv(gaps @ gaps.T, 1e-12, hermitian=True) @ (gaps @ latest)
+        mixed = last - weights @ xp.where(is_kept & xp.isfinite(moves := steps - last), moves, 0)
         ends = np.cumsum([each.memory.size for each in self.variables])
-        return [x.reshape(v.memory.shape) for x, v in zip(np.split(mixed, ends), self.variables)]
+        return [x.reshape(v.memory.shape) for x, v in zip(xp.split(mixed, ends), self.variables)]
 
 
-def _largest(x: np.ndarray) -> float:
-    return float(abs(x).max(initial=0))
+def _largest(x: Any) -> Any:
+    return abs(x).max(initial=0)
 
 
-def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.zeros(0), *(x.ravel() for x in arrays)])
+def _flat(parts: Sequence[Any]) -> Any:
+    return xp.concatenate([x.ravel() for x in parts])
 
 
 def _frozen(port: Port) -> tuple[Any, ...]:
@@ -204,7 +260,7 @@ def _frozen(port: Port) -> tuple[Any, ...]:
     if isinstance(own, Field):
         return None, "normal", port.memory, port.belief, None
     assert isinstance(own, Plate)
-    return own.name, own.family.name, port.memory, own.totals, np.concatenate(own.read)[port.links]
+    return own.name, own.family.name, port.memory, own.totals, own.entries[port.links]
 
 
 def _links(factors: Sequence[tuple[str, list]], beliefs: Any) -> Iterator[Link]:
@@ -220,7 +276,7 @@ def _links(factors: Sequence[tuple[str, list]], beliefs: Any) -> Iterator[Link]:
                     name, FIELD, *(natural_message(family, x) for x in (belief - sent, sent))
                 )
             else:
-                sent = NUMPY.sum_at(len(belief), entries, sent)
+                sent = arrays.sum_at(len(belief), entries, sent)
             shared[name] = family, sent + shared.get(name, (0, 0))[1], belief
         for name, (family, sent, belief) in shared.items():
             with np.errstate(invalid="ignore"):

@@ -1,142 +1,106 @@
 """The normal law with the log density ``shifts @ u - precisions @ u**2 / 2``, for ``u = rows @ x``.
 
 Unlike in least squares a precision may be negative, as the message of an outlier is. Where the
-total is not positive definite, a solver raises `LinAlgError`.
+total is not positive definite, a solver gives NaN.
 """
 
-from functools import partial
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.errors import TooLarge
+from aeppl_sigma.inference.approximate.loops import Compiled, Sparse, arrays, repeat, xp
 from aeppl_sigma.ops.gaussian.plan import offsets, runs
+from aeppl_sigma.ops.sparse_cholesky import SparseCholesky, cell_of
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse.linalg import LinearOperator, cg
 
-_FEW, _MOST_DENSE = 400, 2000
-"""So few unknowns are solved as a dense matrix at once, and so many if no cheap pivot is left."""
+_MOST_DENSE = 2000
+"""The most unknowns that are solved as a dense matrix, once no cheap pivot is left."""
 
-_MOST_NEIGHBOURS, _CELLS_AT_ONCE = 48, 1 << 22
-
-
-def _plan_rounds(rows: Any, memory: float) -> list[np.ndarray] | None:
-    """For each round, a mask of the unknowns that it eliminates. None if too many would be left."""
-    graph, rounds, lengths = None, [], np.diff(rows.indptr).astype(float)
-    size, rng = rows.shape[1], np.random.default_rng(0)
-    while size > _FEW and lengths @ lengths < _MOST_NEIGHBOURS * rows.nnz:
-        if graph is None:
-            graph = rows.astype(bool).T.tocsr() @ rows.astype(bool) + sparse.identity(size, bool)
-        degrees = np.diff(graph.indptr).astype(np.int64)
-        ranks = degrees * size + rng.permutation(size)
-        gone = np.minimum.reduceat(ranks[graph.indices], graph.indptr[:-1]) == ranks
-        gone &= degrees <= _MOST_NEIGHBOURS
-        if gone.sum() < size / 16 or (degrees[gone] ** 2).sum() > min(8 * graph.nnz, memory / 100):
-            break
-        rest = graph[~gone]
-        graph = rest[:, ~gone] + rest[:, gone] @ rest[:, gone].T
-        rounds.append(gone)
-        size = graph.shape[0]
-    return rounds if size <= _MOST_DENSE and 40 * size**2 <= memory else None
+_BYTES_PER_CELL, _CELLS_AT_ONCE = 24, 1 << 22
 
 
-def _scaled(weights: np.ndarray, rows: Any) -> Any:
-    data = np.repeat(weights, np.diff(rows.indptr)) * rows.data
-    return sparse.csr_matrix((data, rows.indices, rows.indptr), rows.shape)
+class Solution(NamedTuple):
+    """`variances` are those of the rows, `diagonal` those of the unknowns; `kept` is a solver's."""
 
-
-def _squares(rows: Any) -> Any:
-    """The outer product of each row with itself, flattened."""
-    (count, size), lengths = rows.shape, np.diff(rows.indptr).astype(np.int64)
-    counts = np.repeat(lengths, lengths)
-    others = runs(np.repeat(rows.indptr[:-1], lengths), counts)
-    cells = np.repeat(rows.indices * size, counts) + rows.indices[others]
-    products = np.repeat(rows.data, counts) * rows.data[others]
-    return sparse.csr_matrix((products, cells, offsets(lengths**2)), (count, size**2))
-
-
-def _is_dense(rows: Any) -> bool:
-    return 8 * rows.nnz > rows.shape[0] * rows.shape[1]
-
-
-def _inverse(lower: np.ndarray) -> np.ndarray:
-    """That of a triangular matrix. SciPy's threads would compete with NumPy's in every sweep."""
-    if (half := len(lower) // 2) < 24:
-        return np.linalg.inv(lower)
-    found = np.zeros_like(lower)
-    first = found[:half, :half] = _inverse(lower[:half, :half])
-    second = found[half:, half:] = _inverse(lower[half:, half:])
-    found[half:, :half] = -second @ (lower[half:, :half] @ first)
-    return found
-
-
-def joint_solver(rows: Any, memory: float) -> Any:
-    """The function from precisions, shifts and the last solution to a `Joint` one, if that fits."""
-    if (rounds := _plan_rounds(rows, memory)) is None:
-        return None
-    is_short = not rounds and (np.diff(rows.indptr) ** 2.0).sum() < _CELLS_AT_ONCE
-    return partial(Joint, rows, rounds, _squares(rows) if is_short else None)
+    mean: Any
+    variances: Any
+    log_determinant: Any
+    diagonal: Any
+    kept: Any
 
 
 class Joint:
-    """With all correlations: by `rounds` of sparse elimination, and a dense inverse of the rest."""
+    """With all correlations, by a `SparseCholesky`. Raises `TooLarge` if that is too costly.
+
+    Columns that most rows read, as in a regression, are a dense matrix. The others go by pairs.
+    """
 
     how = "jointly normal"
 
-    def __init__(
-        self, rows: Any, rounds: list, squares: Any, precisions: Any, shifts: Any, last: Any
-    ) -> None:
-        if squares is not None:
-            precision = (precisions @ squares).reshape(rows.shape[1], -1)
-        elif _is_dense(rows) and not rounds:
-            precision = (dense := rows.toarray()).T @ (precisions[:, None] * dense)
-        else:
-            precision = rows.T.tocsr() @ _scaled(precisions, rows)
-        self._steps, self.log_determinant, totals = [], 0.0, [shifts @ rows]
-        for gone in rounds:
-            if not (pivots := precision.diagonal()[gone]).min() > 0:
-                raise np.linalg.LinAlgError
-            # All unknowns are `basis` times those that stay, plus noise on those that go.
-            noise, kept = np.zeros(len(gone)), sparse.identity(len(gone), format="csr")[:, ~gone]
-            noise[gone] = 1 / pivots
-            basis = kept - _scaled(noise, precision[:, ~gone])
-            precision = precision[~gone] @ basis
-            self._steps.append((basis, noise))
-            self.log_determinant += np.log(pivots).sum()
-            totals.append(totals[-1] @ basis)
-        lower = np.linalg.cholesky(precision.toarray() if sparse.issparse(precision) else precision)
-        self.log_determinant += 2 * np.log(lower.diagonal()).sum()
-        self._root = _inverse(lower)
-        self._covariance = self._root.T @ self._root
-        self.mean = self._root @ totals[-1] @ self._root
-        for (basis, noise), total in zip(self._steps[::-1], totals[-2::-1]):
-            self.mean = basis @ self.mean + noise * total
-        self.variances = (
-            self.variances_of(rows) if squares is None else squares @ self._covariance.ravel()
+    def __init__(self, rows: Any, memory: float) -> None:
+        (count, size), self._rows, self._memory = rows.shape, Sparse(rows), memory
+        is_dense = 8 * np.bincount(rows.indices, minlength=size) > count
+        (dense,), (others,) = np.nonzero(is_dense), np.nonzero(~is_dense)
+        rest, self._dense = rows[:, others], rows[:, dense].toarray()
+        lengths = np.diff(rest.indptr).astype(np.int64)
+        beside = np.unique(rest[self._dense.any(1)].indices)
+        if lengths @ lengths / 2 + len(beside) * len(dense) > memory / _BYTES_PER_CELL:
+            raise TooLarge("The rows have too many pairs of entries.")
+        starts = np.repeat(rest.indptr[:-1], lengths)
+        counts = np.arange(rest.nnz) - starts + 1
+        first, second = np.repeat(np.arange(rest.nnz), counts), runs(starts, counts)
+        pairs = cell_of(others[rest.indices[first]], others[rest.indices[second]], size)
+        panel = cell_of(np.r_[dense, others[beside]][:, None], dense, size)
+        wanted = np.concatenate([np.arange(size) * (size + 1), pairs, panel.ravel()])
+        cells, places = np.unique(wanted, return_inverse=True)
+        self._diagonal, pairs, places = np.split(places, [size, size + len(pairs)])
+        self._panel, self._beside = places.reshape(panel.shape), Sparse(rest[:, beside])
+        entries = rest.data[first] * rest.data[second], pairs, offsets(lengths * (lengths + 1) // 2)
+        self._pairs = Sparse(sparse.csr_matrix(entries, (count, len(cells))))
+        self._copies = np.where(cells % (size + 1), 2.0, 1.0)  # of each cell, in the whole matrix
+        plan = SparseCholesky(cells, size, memory / _BYTES_PER_CELL, _MOST_DENSE)
+        inputs = [placeholder(x, "float64") for x in [(None,), (size, None), (size, None)]]
+        self._solve, self._stored = Compiled(inputs, plan(*inputs)), plan.stored
+
+    def solve(self, precisions: Any, shifts: Any, last: Any = None) -> Solution:
+        """The law for these `precisions` and `shifts` of the rows."""
+        dense, width, totals = self._dense, self._dense.shape[1], self._rows.T @ shifts
+        values = self._pairs.T @ precisions
+        if width:
+            weighted = precisions[:, None] * dense
+            panel = xp.concatenate([xp.matmul(dense.T, weighted), self._beside.T @ weighted])
+            values = arrays.put(values, self._panel, panel)
+        mean, covariance, log = self._solve(values, totals[:, None], xp.zeros((len(totals), 1)))
+        variances = self._pairs @ (covariance * self._copies)
+        if width:
+            panel = covariance[self._panel]
+            crossed = dense @ panel[:width] + self._beside @ (2 * panel[width:])
+            variances += xp.einsum("ij,ij->i", crossed, dense)
+        return Solution(
+            mean[:, 0], variances, log, covariance[self._diagonal], (values, precisions)
         )
 
-    def variances_of(self, rows: Any) -> np.ndarray:
+    def variances_of(self, law: Solution, rows: Any) -> np.ndarray:
         """Those of ``rows @ x``."""
-        total = np.zeros(rows.shape[0])
-        for basis, noise in self._steps:
-            total, rows = total + rows.power(2) @ noise, rows @ basis
-        width = rows.shape[1] if _is_dense(rows) else int(np.diff(rows.indptr).max(initial=0)) ** 2
-        step = 1 + _CELLS_AT_ONCE // (1 + width)
-        for own in (
-            slice(start, start + step) for start in range(0, len(total) * bool(width), step)
-        ):
-            if _is_dense(rows):
-                total[own] += ((rows[own].toarray() @ self._root.T) ** 2).sum(1)
-            else:
-                total[own] += _squares(rows[own]) @ self._covariance.ravel()
-        return total
+        (count, size), (values, precisions) = rows.shape, law.kept
+        if np.diff(rows.indptr).max(initial=0) < 2:
+            return rows.power(2) @ law.diagonal
+        if count * self._stored > 100 * _CELLS_AT_ONCE:  # many rows join the plan, with no weight
+            with suppress(TooLarge):
+                wider = Joint(sparse.vstack([rows, self._rows.matrix], "csr"), self._memory)
+                weights = np.r_[np.zeros(count), precisions]
+                return wider.solve(weights, weights).variances[:count]
+        step = 1 + _CELLS_AT_ONCE // max(len(values) // 8, size)
+        parts = (rows[start : start + step].T.toarray() for start in range(0, count, step))
+        return np.concatenate([(x * self._solve(values, x, 0 * x)[0]).sum(0) for x in parts])
 
-    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, law: Solution, n: int, rng: np.random.Generator) -> np.ndarray:
         """``(n, unknowns)``."""
-        x = self._root.T @ rng.standard_normal((len(self._root), n))
-        for basis, noise in self._steps[::-1]:
-            x, own = basis @ x, noise > 0
-            x[own] += np.sqrt(noise[own, None]) * rng.standard_normal((own.sum(), n))
-        return x.T + self.mean
+        noise = rng.standard_normal((len(law.mean), n))
+        return law.mean + self._solve(law.kept[0], 0 * noise, noise)[0].T
 
 
 class Factorised:
@@ -147,36 +111,41 @@ class Factorised:
 
     how = "independent normals"
 
-    def __init__(self, rows: Any, precisions: Any, shifts: Any, last: Any) -> None:
-        count, size = rows.shape
-        owners, squares = np.repeat(np.arange(count), np.diff(rows.indptr)), rows.data**2
-        own = precisions[owners]
-        sent: Any = squares * abs(own) if last is None else last._sent
+    def __init__(self, rows: Any) -> None:
+        self._rows, self._owners = Sparse(rows), rows.tocoo().row
+        self._columns, self._squares = rows.indices, rows.data**2
+
+    def solve(self, precisions: Any, shifts: Any, last: Any = None) -> Solution:
+        """As `Joint.solve`."""
+        rows, owners, columns, squares = self._rows, self._owners, self._columns, self._squares
+        (count, size), own = rows.matrix.shape, precisions[owners]
+        mean, sent = (last.mean, last.kept) if last else (np.zeros(size), squares * abs(own))
         for _ in range(2):
-            totals = np.bincount(rows.indices, sent, size)[rows.indices]
-            heard = 1 / np.where(abs(totals - sent) > 1e-9 * totals, totals - sent, 1e-9 * totals)
-            spreads = np.bincount(owners, squares * heard, count)
+            totals = arrays.sum_at(size, columns, sent)[columns]
+            heard = 1 / xp.where(abs(totals - sent) > 1e-9 * totals, totals - sent, 1e-9 * totals)
+            spreads = arrays.sum_at(count, owners, squares * heard)
             sent = squares * own / (1 + own * (spreads[owners] - squares * heard))
-        self._sent, self._totals = sent, np.bincount(rows.indices, sent, size)
-        self.variances = spreads / (1 + precisions * spreads)
-        if not (self._totals.min() > 0 and self.variances.min() >= 0):
-            raise np.linalg.LinAlgError
-        logs = (np.log(abs(x)).sum() for x in (self._totals, 1 + precisions * spreads))
-        self.log_determinant = sum(logs) - np.log(abs(totals * heard)).sum()
+        diagonal, gains = 1 / arrays.sum_at(size, columns, sent), 1 + precisions * spreads
+        log = xp.log(abs(gains)).sum() - xp.log(diagonal).sum() - xp.log(abs(totals * heard)).sum()
+        log = xp.where((spreads / gains).min() >= 0, log, np.nan)
+        jacobi = 1 / arrays.sum_at(size, columns, squares * abs(own))
+        gap = rows.T @ (shifts - precisions * (rows @ mean))
+        enough = 1e-10 * (gap @ gap)
 
-        def times(x: np.ndarray) -> np.ndarray:
-            return rows.T @ (precisions * (rows @ x))
+        def descend(steps: Any, mean: Any, gap: Any, way: Any, before: Any) -> Any:
+            now = gap @ (jacobi * gap)
+            way = jacobi * gap + now / before * way
+            image = rows.T @ (precisions * (rows @ way))
+            mean, gap = mean + (length := now / (way @ image)) * way, gap - length * image
+            return (steps < 500) & (gap @ gap > enough), steps + 1, mean, gap, way, now
 
-        matrix = LinearOperator((size, size), times, dtype=float)
-        mean: Any = np.zeros(size) if last is None else last.mean
-        jacobi = sparse.diags(1 / np.bincount(rows.indices, squares * abs(own), size))
-        step, _ = cg(matrix, shifts @ rows - times(mean), M=jacobi, atol=0, maxiter=500)
-        self.mean = mean + step
+        mean = repeat(descend, 1, mean, gap, 0 * gap, 1.0, start=xp.isfinite(log) & (enough > 0))[1]
+        return Solution(mean, spreads / gains, log, diagonal, sent)
 
-    def variances_of(self, rows: Any) -> np.ndarray:
+    def variances_of(self, law: Solution, rows: Any) -> np.ndarray:
         """Those of ``rows @ x``."""
-        return rows.power(2) @ (1 / self._totals)
+        return rows.power(2) @ law.diagonal
 
-    def draw(self, n: int, rng: np.random.Generator) -> np.ndarray:
+    def draw(self, law: Solution, n: int, rng: np.random.Generator) -> np.ndarray:
         """``(n, unknowns)``."""
-        return self.mean + rng.standard_normal((n, len(self.mean))) / np.sqrt(self._totals)
+        return law.mean + rng.standard_normal((n, len(law.mean))) * np.sqrt(law.diagonal)

@@ -10,13 +10,14 @@ from functools import cache
 from typing import Any
 
 from aeppl_sigma.errors import ImpossibleEvidence
+from aeppl_sigma.inference.approximate.loops import arrays, choose, repeat, require, when, xp
 from aeppl_sigma.inference.ep.events import Events, refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.ports import MOST_AXES, TOO_MANY, link
-from aeppl_sigma.inference.ep.predictors import JointPredictors
-from aeppl_sigma.inference.ep.variables import Port, run
-from aeppl_sigma.inference.gaussian.messages import FAR, SigmaPoints
+from aeppl_sigma.inference.ep.predictors import JointPredictors, inverse_of
+from aeppl_sigma.inference.ep.variables import Port
 from aeppl_sigma.inference.memory import require_room
+from aeppl_sigma.inference.moments import FAR, NormalLaws
 from aeppl_sigma.ops.loopy import without_own
 
 import numpy as np
@@ -34,8 +35,12 @@ _FINE, _COARSE = 1e-3, 0.05
 """What twice the nodes may change in a message: so that none are added, or where none can be."""
 
 TOO_ROUGH = "it is too sharp or too rough for quadrature"
-_NO_MOMENTS = "the product of its density and its messages has no moments in reach"
-_ZERO = "it is zero for all values that were tried, so the data may be impossible"
+_TROUBLES = (
+    None,
+    "the product of its density and its messages has no moments in reach",
+    "it is zero for all values that were tried, so the data may be impossible",
+    "it is zero for values that a variational belief cannot rule out",
+)
 
 _hermite, _legendre = cache(special.roots_hermitenorm), cache(special.roots_legendre)
 
@@ -47,13 +52,12 @@ class Tilted:
     ----------
     log_scale
         The log of what the messages must be multiplied by, to integrate as the factors do.
-    trouble
-        Why some of the last messages could not be found, if so.
+    error
+        What finer quadrature changed in its messages, when it was last checked.
     """
 
-    trouble: str | None = None
-    log_scale = np.nan
-    _around: Any = None
+    moving = "log_scale", "error", "_around", "_trouble"
+    log_scale, error, _trouble = np.nan, 0.0, 0
     _joint: JointPredictors | None = None
     _variational = _is_normal = is_coarse = _is_final = False
 
@@ -81,6 +85,11 @@ class Tilted:
             f"The quadrature of {self.name!r}", self.cells * (20 + sum(map(len, self._columns)))
         )
 
+    @property
+    def trouble(self) -> str | None:
+        """Why some of the last messages could not be found, if so."""
+        return TOO_ROUGH if self.is_coarse else _TROUBLES[self._trouble]
+
     def steepness(self, port: Port) -> np.ndarray:
         """The least nonzero square of a multiple of the port's predictor that the density reads."""
         own = [x.scale**2 for atom in self._columns for x in atom if self.ports[x.port] is port]
@@ -89,18 +98,26 @@ class Tilted:
     def _cells(self, nodes: int) -> float:
         return self._events.count * len(self._states) * float(nodes) ** self._dimension
 
-    def _start(self) -> SigmaPoints:
+    def _start(self) -> NormalLaws:
         """Laws about the beliefs, but no wider than a density could be evaluated on."""
-        centre = np.zeros((self._events.count, self._dimension))
-        spread = np.ones_like(centre)
-        for (variables, links), axes in zip(self.ports, self._axes):
-            if isinstance(variables, Field):
-                centre[:, axes.start] = variables.mean[links]
-                spread[:, axes.start] = np.minimum(np.sqrt(variables.variance[links]), 3)
-        return SigmaPoints(centre, spread[..., None] * np.eye(self._dimension))
+        centre = xp.zeros((self._events.count, self._dimension))
+        spread = xp.ones_like(centre)
+        for i, axis in zip(self._predictors, self._normal_axes):
+            links, column = self.ports[i].links, (slice(None), axis)
+            centre = arrays.put(centre, column, self._field.mean[links])
+            spread = arrays.put(spread, column, xp.sqrt(self._field.variance[links].clip(0, 9)))
+        return NormalLaws(centre, spread[..., None] * np.eye(self._dimension))
 
-    def _choose_inner(self, cavities: Sequence[np.ndarray]) -> None:
+    def _cavities(self) -> list[Any]:
+        if self._joint:
+            self._joint.hear()
+        return [port.variables.made_proper(port, self._variational) for port in self.ports]
+
+    def prepare(self) -> None:
         """Put last a predictor in which the density jumps or is normal: it gets its own rule."""
+        if not self._field.has_products and any(map(self._field.share_latents, self.products)):
+            raise refusal(self.name, "its predictors share latents, in too large a field")
+        cavities = self._cavities()
         probe, jumps, crossed = np.multiply.outer([[0.3], [-0.3]], np.ones(self._dimension)), {}, {}
         for last in self._predictors:
             self._order(last)
@@ -144,7 +161,7 @@ class Tilted:
         """Give each port its axes, with those of one `last`, and start the nodes."""
         ends = np.roll(np.cumsum(np.roll(self._widths, -last - 1)), last + 1)
         self._axes = [slice(end - width, end) for end, width in zip(ends, self._widths)]
-        self._normal_axes = [self._axes[i].start for i in self._predictors]
+        self._normal_axes = np.array([self._axes[i].start for i in self._predictors], int)
         self._around = self._start()
 
     def _free(self, white: np.ndarray) -> np.ndarray:
@@ -160,7 +177,7 @@ class Tilted:
         shape = len(self._states), 2, len(white), self._events.count, -1
         gaps = [x.reshape(shape) for x in gaps if len(x) > 1] or [np.zeros((*shape[:-1], 0))]
         first, second = (
-            np.concatenate(gaps, -1).transpose(1, 0, 4, 2, 3).reshape(2, -1, *shape[2:4])
+            xp.concatenate(gaps, -1).transpose(1, 0, 4, 2, 3).reshape(2, -1, *shape[2:4])
         )
         return first / (first - second)
 
@@ -174,23 +191,23 @@ class Tilted:
         white = np.pad(x[index], ((0, 0), (0, self._dimension - outer)))[:, None]
         volumes = (np.log(weights) + x * x / 2)[index].sum(1, keepdims=True)
         if self._edges:  # a Legendre rule between the jumps, with its nodes spread out in the tails
-            roots = np.nan_to_num(self._roots(white, cavities)[self._edges], nan=np.inf)
-            cuts = np.sort(np.arcsinh(roots / 2).clip(-3, 3), 0)
-            cuts = np.pad(cuts, ((1, 1), (0, 0), (0, 0)), constant_values=(-3, 3))
+            roots = xp.nan_to_num(self._roots(white, cavities)[np.array(self._edges)], nan=np.inf)
+            cuts = xp.sort(xp.arcsinh(roots / 2).clip(-3, 3), 0)
+            cuts = xp.pad(cuts, ((1, 1), (0, 0), (0, 0)), constant_values=(-3, 3))
             x, weights = (y[:, None, None, None] for y in _legendre(count + 8))
-            half = np.diff(cuts, axis=0) / 2
-            t = np.concatenate(cuts[:-1] + half * (x + 1))
-            last, own = 2 * np.sinh(t), np.log(2 * np.cosh(t) * np.concatenate(half * weights))
+            half = xp.diff(cuts, axis=0) / 2
+            t = _merged(cuts[:-1] + half * (x + 1))
+            last, own = 2 * xp.sinh(t), xp.log(2 * xp.cosh(t) * _merged(half * weights))
         elif self._is_normal:  # two nodes are exact, however narrow a scale makes the law
             steps = np.array([-1, 0, 1.0])[:, None, None]
             _, density, heard = self._weigh(self._free(_with_last(white, steps)), cavities)
             low, middle, high = (density + heard).reshape(3, len(white), -1)
             variance = 1 / (2 * middle - low - high)
-            last = np.nan_to_num((high - low) / 2 * variance + steps[::2] * np.sqrt(variance))
-            own = np.stack([np.log(variance * np.pi * np.e / 2) / 2] * 2)
+            last = xp.nan_to_num((high - low) / 2 * variance + steps[::2] * xp.sqrt(variance))
+            own = xp.stack([xp.log(variance * np.pi * np.e / 2) / 2] * 2)
         else:
             return white, volumes
-        return _with_last(white, last), np.concatenate(own + volumes)
+        return _with_last(white, last), _merged(own + volumes)
 
     def _arguments(
         self, free: np.ndarray, cavities: Sequence[np.ndarray]
@@ -210,11 +227,12 @@ class Tilted:
             heard = heard + self._joint.weigh(free[..., self._normal_axes])
         arguments = []
         for (*_, x), columns in zip(self._events.atoms, self._columns):
-            argument = np.empty((*shape, len(columns)), x.dtype)
+            argument = xp.empty((*shape, len(columns)), x.dtype)
             for i, (position, coordinate, scale, shift) in enumerate(columns):
                 value = values[position]
                 index = (np.arange(shape[2]), coordinate) if value.shape[3] > 1 else (0,)
-                argument[..., i] = scale * value[(..., *index)] + shift
+                entry = scale * value[(..., *index)] + shift
+                argument = arrays.put(argument, (..., i), entry.astype(x.dtype, copy=False))
             arguments.append(argument.reshape(-1, *x.type.shape))
         return values, arguments, heard
 
@@ -224,52 +242,43 @@ class Tilted:
         (found,) = self._events.density(*self._values, *arguments)
         return values, found.reshape(-1, *free.shape[:2]), heard
 
-    def messages(self, nodes: int | None = None) -> list[np.ndarray]:
+    def messages(self, nodes: int | None = None) -> list[Any]:
         """What it sends to each port. An event whose law was not found repeats its last message."""
-        try:
-            return self._matched(nodes)
-        except np.linalg.LinAlgError:
-            self.trouble, self._around = _NO_MOMENTS, None
-            return [port.memory for port in self.ports + self.products]
+        cavities = self._cavities()
 
-    def _matched(self, nodes: int | None) -> list[np.ndarray]:
-        cavities = [port.variables.made_proper(port, self._variational) for port in self.ports]
-        if self._joint:
-            self._joint.hear()
-        if self._around is None:
-            if not self._field.has_products and any(map(self._field.share_latents, self.products)):
-                raise refusal(self.name, "its predictors share latents, in too large a field")
-            self._choose_inner(cavities)
-        was_found = False
-        for _ in range(_ZOOMS):
+        def zoom(count: Any, was_found: Any, *_: Any) -> tuple[Any, ...]:
             root, (white, volumes) = self._around.root, self._grid(nodes or self._nodes, cavities)
-            free = self._free(white)
-            values, density, heard = self._weigh(free, cavities)
-            logs = heard + volumes + (np.zeros_like(density) if self._variational else density)
-            logs[~(logs < np.inf)] = -np.inf
+            values, density, heard = self._weigh(self._free(white), cavities)
+            logs = heard + volumes + (xp.zeros_like(density) if self._variational else density)
+            logs = xp.where(logs < np.inf, logs, -np.inf)
             top = logs.max((0, 1))
-            weights = np.exp(logs - np.where(top > -np.inf, top, 0))
+            weights = xp.exp(logs - xp.where(top > -np.inf, top, 0))
             total = weights.sum((0, 1))
-            weights /= np.maximum(total, 1)
-            if not self._dimension and not total.all():
-                raise ImpossibleEvidence(f"The factor {self.name!r} leaves no possible state.")
-            self._around, miss = self._around.zoomed(white, weights.sum(0))
+            weights /= xp.maximum(total, 1)
+            self._around, miss = self._around.zoomed(arrays, white, weights.sum(0))
+            self.log_scale = (top + xp.log(total)).sum() + xp.log(root.diagonal(0, 1, 2)).sum()
             # What nodes off their law get wrong adds up over all events that read one variable.
-            is_found = miss < FAR
-            if is_found.all() and (was_found or (miss ** (self._nodes / 2)).sum() < _MISS):
-                break
-            was_found = is_found.all()
-        self.trouble = TOO_ROUGH if self.is_coarse else None
-        self.log_scale = (top + np.log(total)).sum() + np.log(np.diagonal(root, 0, 1, 2)).sum()
-        sent = self._project(values, weights, density)
+            is_found, is_close = miss < FAR, (miss ** (self._nodes / 2)).sum() < _MISS
+            goes_on = ~(is_found.all() & (was_found.all() | is_close)) & (count < _ZOOMS)
+            return goes_on, count + 1, is_found, total.all(), values, weights, density
+
+        none_found = np.zeros(self._events.count, bool)
+        _, is_found, has_mass, *found = repeat(zoom, 1, none_found, None, None, None, None)
+        error = ImpossibleEvidence(f"The factor {self.name!r} leaves no possible state.")
+        require(has_mass | (self._dimension > 0), error)
+        self._trouble = 0
+        sent = self._project(*found)
         for x in sent:
             is_found &= (x < np.inf).all(1) & (x > -np.inf).any(1)
-        if not is_found.all():
-            self.trouble = self.trouble or (_NO_MOMENTS if total.all() else _ZERO)
-            for own, first in zip(self._around, self._start()):
-                own[~is_found] = first[~is_found]
+
+        def restart() -> None:
+            pairs = zip(self._around, self._start())
+            self._around = NormalLaws(*(xp.where(is_found, x.T, y.T).T for x, y in pairs))
+            self._trouble = choose(self._trouble > 0, self._trouble, choose(has_mass, 1, 2))
+
+        when(~is_found.all(), restart)
         ports = self.ports + self.products
-        return [np.where(is_found[:, None], x, port.memory) for x, port in zip(sent, ports)]
+        return [xp.where(is_found[:, None], x, port.memory) for x, port in zip(sent, ports)]
 
     def _project(self, values: list, weights: np.ndarray, density: np.ndarray) -> list[np.ndarray]:
         joint, products = {}, list[np.ndarray]()
@@ -286,29 +295,34 @@ class Tilted:
         port, axes = self.ports[position], self._axes[position]
         if axes.start == axes.stop:
             is_state = self._states[:, position, None] == np.arange(port.variables.size)
-            tilted = np.log(weights.sum(1).T @ is_state)
-            return without_own(np, tilted, port.cavity)
+            tilted = xp.log(weights.sum(1).T @ is_state)
+            return without_own(xp, tilted, port.cavity)
         if isinstance(port.variables, Field):
             mean, variance = self._around.centre[:, axes], (self._around.root[:, axes] ** 2).sum(-1)
         else:
             own = weights.sum(0)[..., None]
             mean = (own * value[0]).sum(0)
             variance = (own * (value[0] - mean) ** 2).sum(0)
-        return run(port.variables.rules.project, mean, variance, port.cavity)[0]
+        return port.variables.rules.project(mean, variance, port.cavity)[0]
 
-    def refine(self) -> bool:
-        """Add nodes while that changes a message. True if it did."""
-        first, room = self._nodes, max(_MOST_CELLS, 64 * self._events.count)
-        while self._dimension and not self._is_final:
-            can_double = self._dimension < 3 and self._cells(2 * self._nodes) < _MOST_CELLS / 2
-            finer = self._nodes + (self._nodes if can_double else 2 + self._nodes // 8 * 2)
-            error = _difference(self.ports + self.products, self.messages(), self.messages(finer))
-            if error < _FINE:
-                break
-            self._nodes, self.cells = finer, self._cells(finer)
-            self._is_final = 2 * finer > _MOST_NODES or self._cells(2 * finer) > room
-            self.is_coarse = self._is_final and error > _COARSE
-        return self._nodes > first
+    @property
+    def _finer(self) -> int:
+        can_double = self._dimension < 3 and self._cells(2 * self._nodes) < _MOST_CELLS / 2
+        return self._nodes + (self._nodes if can_double else 2 + self._nodes // 8 * 2)
+
+    def check(self, sent: list[Any]) -> Any:
+        """Whether more nodes would change what it has just `sent`."""
+        if self._dimension and not self._is_final:
+            self.error = _difference(self.ports + self.products, sent, self.messages(self._finer))
+        return self.error >= _FINE
+
+    def refine(self) -> None:
+        """Add nodes, if the `check` asked for them."""
+        if self.error >= _FINE:
+            self._nodes = nodes = self._finer
+            self.cells, room = self._cells(nodes), max(_MOST_CELLS, 64 * self._events.count)
+            self._is_final = 2 * nodes > _MOST_NODES or self._cells(2 * nodes) > room
+            self.is_coarse, self.error = self._is_final and self.error > _COARSE, 0.0
 
 
 class Expected(Tilted):
@@ -320,39 +334,42 @@ class Expected(Tilted):
     _variational = True
 
     def _project(self, values: list, weights: np.ndarray, density: np.ndarray) -> list[np.ndarray]:
-        density, sent = np.where(weights > 0, density, 0), []
+        density, sent = xp.where(weights > 0, density, 0), []
         self.log_scale = (weights * density).sum()
         for port, value in zip(self.ports, values):
-            own = run(port.variables.rules.statistics, value)[0]
-            own = np.broadcast_to(own, (*weights.shape, own.shape[-1]))
-            mean = np.einsum("ske,skep->ep", weights, own)
-            self.log_scale += port.variables.level(port) - (mean * port.memory)[mean != 0].sum()
+            (own,) = port.variables.rules.statistics(value)
+            own = xp.broadcast_to(own, (*weights.shape, own.shape[-1]))
+            mean = xp.einsum("ske,skep->ep", weights, own)
+            heard = xp.where(mean != 0, mean * port.memory, 0).sum()
+            self.log_scale += port.variables.level(port) - heard
             if port.variables.family.kind.discrete:
-                totals = np.einsum("ske,skep->ep", np.nan_to_num(weights * density), own)
-                sent.append(np.where(mean > 0, totals / mean, port.memory))
+                totals = xp.einsum("ske,skep->ep", xp.nan_to_num(weights * density), own)
+                sent.append(xp.where(mean > 0, totals / mean, port.memory))
                 continue
-            covariance = np.einsum("ske,skep,skeq->epq", weights, own - mean, own - mean)
-            slopes = np.einsum("ske,skep->ep", weights * density, own - mean)
-            sent.append(np.linalg.solve(covariance, slopes[..., None])[..., 0])
-        if not np.isfinite(density).all():
-            self.trouble = "it is zero for values that a variational belief cannot rule out"
+            covariance = xp.einsum("ske,skep,skeq->epq", weights, own - mean, own - mean)
+            slopes = xp.einsum("ske,skep->ep", weights * density, own - mean)
+            sent.append((inverse_of(covariance) @ slopes[..., None])[..., 0])
+        self._trouble = choose(xp.isfinite(density).all(), 0, 3)
         return sent
 
 
-def _with_last(white: np.ndarray, last: np.ndarray) -> np.ndarray:
+def _merged(x: Any) -> Any:
+    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
+
+
+def _with_last(white: Any, last: Any) -> Any:
     """The nodes `white`, once for each of the values ``(J, K, events)`` on their last axis."""
-    nodes = np.empty(np.broadcast_shapes(white.shape, (*last.shape, 1)))
-    nodes[...], nodes[..., -1] = white, last
-    return np.concatenate(nodes)
+    nodes = xp.broadcast_to(white, np.broadcast_shapes(white.shape, (*last.shape, 1))).copy()
+    return _merged(arrays.put(nodes, (..., -1), last))
 
 
-def _difference(ports: Sequence[Port], first: list, second: list) -> float:
+def _difference(ports: Sequence[Port], first: list, second: list) -> Any:
     """That of two sets of messages: the largest, or their total as a share of the messages'."""
-    both = {own: np.zeros((2, *own.memory.shape)) for own, _ in ports}
+    both = {own: xp.zeros((2, *own.memory.shape)) for own, _ in ports}
     for (own, links), x, y in zip(ports, first, second):
-        both[own][:, links] = x - y, y
+        both[own] = arrays.put(both[own], (slice(None), links), xp.stack([x - y, y]))
     units = ([abs(own.in_units(x)) for x in pair] for own, pair in both.items())
-    return float(max(max(x.max(), x.sum() / (1 + size.sum())) for x, size in units))
+    return xp.array([[x.max(), x.sum() / (1 + size.sum())] for x, size in units]).max()
 
 
 def _width(name: str, variables: Any) -> int:

@@ -5,20 +5,19 @@ Here a batch of messages is an array of its natural parameters, ``(links, P)``.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
+from aeppl_sigma.errors import ImpossibleEvidence
+from aeppl_sigma.inference.approximate.loops import Compiled, arrays, choose, require, xp
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.families import get_family
 from aeppl_sigma.messages.message import natural_message
-from aeppl_sigma.ops import compile_graph
-from aeppl_sigma.ops.arrays import NUMPY
 from aeppl_sigma.ops.loopy import without_own
 
 import aesara.tensor as at
 import numpy as np
-from scipy import special
 
 VAGUE = 1e-12
 """The precision, as a share of the belief's, that makes a flat cavity proper."""
@@ -41,7 +40,7 @@ class Rules(NamedTuple):
 
     project: Callable[..., Any]
     normalise: Callable[..., Any]
-    place: Callable[..., Any] | None
+    place: Any
     statistics: Callable[..., Any]
 
 
@@ -49,10 +48,11 @@ class Rules(NamedTuple):
 def rules_of(name: str, size: int, dtype: str) -> Rules:
     """Those of the family with this `name` and `size` natural parameters."""
     family, eta = get_family(name), placeholder((None, size))
+    compiled = partial(Compiled, dtype=float)
     normaliser = at.switch(family.is_proper(eta), family.log_normalizer(eta), np.nan)
-    normalise = compile_graph([eta], [normaliser])
+    normalise = compiled([eta], [normaliser])
     x = placeholder((None, None, None, family.event_size(size)))
-    statistics = compile_graph([x], [family.statistics(x, size)])
+    statistics = compiled([x], [family.statistics(x, size)])
     if family.kind.discrete or max(family.kind.statistic_ndims) > 1:
         return Rules(np.subtract, normalise, None, statistics)
     mean, variance = (placeholder((None, family.event_size(size))) for _ in range(2))
@@ -62,13 +62,8 @@ def rules_of(name: str, size: int, dtype: str) -> Rules:
     free = placeholder((None, None, mean.type.shape[1] - family.kind.event_ndim))
     value, log_jacobian = family.law(eta).support().constrain(free)
     log_weight = (family.statistics(value) * eta).sum(-1) + log_jacobian.sum(-1)
-    project = compile_graph([mean, variance, eta], [message.parameter])
-    return Rules(project, normalise, compile_graph([free, eta], [value, log_weight]), statistics)
-
-
-def run(function: Any, *arrays: np.ndarray) -> list[np.ndarray]:
-    """The results of a compiled function of floats, in double precision."""
-    return [np.asarray(x, float) for x in function(*(np.asarray(x, float_dtype()) for x in arrays))]
+    project = compiled([mean, variance, eta], [message.parameter])
+    return Rules(project, normalise, compiled([free, eta], [value, log_weight]), statistics)
 
 
 class Port(NamedTuple):
@@ -90,7 +85,7 @@ class Port(NamedTuple):
     @property
     def cavity(self) -> np.ndarray:
         """What the factors hear: the belief without their own messages."""
-        return without_own(np, self.belief, self.memory)
+        return without_own(xp, self.belief, self.memory)
 
 
 class Variables(ABC):
@@ -104,8 +99,8 @@ class Variables(ABC):
         The log integral of the product of all messages.
     """
 
-    beliefs: np.ndarray
-    log_partition: float
+    beliefs: Any = None
+    log_partition: Any = None
 
     def __init__(self, name: str, family: str, size: int) -> None:
         self.name, self.family, self.size = name, get_family(family), size
@@ -132,8 +127,8 @@ class Variables(ABC):
         return 0
 
     @abstractmethod
-    def multiply(self) -> None:
-        """Find the `beliefs` for the `memory`. Raise `LinAlgError` if one would become improper."""
+    def multiply(self) -> Any:
+        """Find the `beliefs` for the `memory`. False, and no change, if one is improper."""
 
     @abstractmethod
     def made_proper(self, port: Port, whole: bool = False) -> np.ndarray:
@@ -151,38 +146,47 @@ class Variables(ABC):
 class Plate(Variables):
     """`count` independent entries. `totals` holds the belief about each."""
 
+    moving = "memory", "totals", "beliefs", "normalisers", "log_partition"
+
     def __init__(self, name: str, family: str, size: int, count: int) -> None:
         super().__init__(name, family, size)
-        self.count, self.normalisers = count, np.full(count, np.nan)
+        self.count, self.totals, self.normalisers = count, self.memory, np.full(count, np.nan)
 
-    def multiply(self) -> None:
-        entries = np.concatenate([np.zeros(0, int), *self.read])
-        totals = NUMPY.sum_at(self.count, entries, self.memory)
+    @cached_property
+    def entries(self) -> np.ndarray:
+        """That of each link, once all are made."""
+        return np.concatenate([np.zeros(0, int), *self.read])
+
+    def multiply(self) -> Any:
+        totals = arrays.sum_at(self.count, self.entries, self.memory)
         if self.family.kind.discrete:
-            normalisers = special.logsumexp(totals, 1)
+            normalisers = arrays.special.logsumexp(totals, 1)
         else:
-            (normalisers,) = run(self.rules.normalise, totals)
-        if (np.isnan(normalisers) & ~np.isnan(self.normalisers)).any():
-            raise np.linalg.LinAlgError
-        self.totals, self.beliefs, self.normalisers = totals, totals[entries], normalisers
-        self.log_partition, self._own = normalisers.sum(), normalisers[entries]
+            (normalisers,) = self.rules.normalise(totals)
+        is_proper = ~(xp.isnan(normalisers) & ~xp.isnan(self.normalisers)).any()
+        new, old = (totals, normalisers), (self.totals, self.normalisers)
+        self.totals, self.normalisers = choose(is_proper, new, old)
+        self.beliefs, self.log_partition = self.totals[self.entries], self.normalisers.sum()
+        error = ImpossibleEvidence(f"The messages leave {self.name!r} no possible state.")
+        require(self.log_partition != -np.inf, error)
+        return is_proper
 
     def made_proper(self, port: Port, whole: bool = False) -> np.ndarray:
         # A flat gamma cavity lacks only a rate. Flat beta and Dirichlet ones are proper.
-        rate = [0, -VAGUE * VAGUE] if self.family.name == "gamma" else 0
+        rate = np.array([0, -VAGUE * VAGUE]) if self.family.name == "gamma" else 0
         return (port.belief if whole else port.cavity) + rate
 
     def weigh(self, port: Port, cavity: np.ndarray, free: np.ndarray) -> list[np.ndarray]:
-        own = np.nan_to_num(self._own[port.links])
+        own = xp.nan_to_num(self.normalisers[self.entries[port.links]])
         if self.family.kind.discrete:
             return [free, cavity.T[free[:, 0, 0]] - own]
-        value, log_weight = run(self.rules.place, free, cavity)
+        value, log_weight = self.rules.place(free, cavity)
         return [value, log_weight - own]
 
     def in_units(self, change: np.ndarray) -> np.ndarray:
         if self.family.kind.discrete:
-            probs = special.softmax(self.beliefs, 1)
-            change = np.nan_to_num(change, posinf=1, neginf=-1)
-            return np.sqrt(probs) * (change - (probs * change).sum(1, keepdims=True))
+            probs = arrays.special.softmax(self.beliefs, 1)
+            change = xp.nan_to_num(change, posinf=1, neginf=-1)
+            return xp.sqrt(probs) * (change - (probs * change).sum(1, keepdims=True))
         sizes = abs(self.beliefs) + abs(change)
         return change / (sizes + 1e-3 * sizes.max(1, keepdims=True) + VAGUE)

@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import float_dtype
+from aeppl_sigma.inference.approximate.loops import Compiled, arrays, choose, repeat, when, xp
 from aeppl_sigma.inference.vmp.bound import Bound
 from aeppl_sigma.inference.vmp.groups import Group
 from aeppl_sigma.inference.vmp.starts import first_beliefs, first_counts
 from aeppl_sigma.messages import Message
-from aeppl_sigma.ops import compile_graph
 
 import aesara.tensor as at
 import numpy as np
@@ -40,8 +40,8 @@ def messages(groups: Sequence[Group], energy: Tensor) -> list[Tensor]:
 class Schedule:
     """The compiled steps of a sweep: for each colour, from beliefs to statistics and back."""
 
-    def __init__(self, bound: Bound, values: Sequence[Any], device: str) -> None:
-        self.bound, self.values, self.device, self.colours = bound, values, device, bound.colours()
+    def __init__(self, bound: Bound, values: Sequence[Any]) -> None:
+        self.bound, self.values, self.colours = bound, values, bound.colours()
         self.inputs = [*bound.inputs, *(x for c in self.colours for g in c for x in g.statistics)]
         self.expect = list(map(self._expectations, self.colours))
         total = bound.log_partition
@@ -54,11 +54,11 @@ class Schedule:
         pairs = [group.expectations() for group in colour]
         entropy = at.add(at.constant(0.0), *(own for _, own in pairs))
         outputs = [entropy, *(x for statistics, _ in pairs for x in statistics)]
-        return compile_graph([group.eta for group in colour], outputs, self.device)
+        return Compiled([group.eta for group in colour], outputs)
 
     def compile(self, outputs: Sequence[Tensor], extra: Sequence[Tensor] = ()) -> Any:
         """A function of the `arguments` of a `Point`, and then of `extra`."""
-        return compile_graph([*self.inputs, *extra], outputs, self.device)
+        return Compiled([*self.inputs, *extra], outputs)
 
     @cached_property
     def _send_given_states(self) -> list[Any]:
@@ -102,14 +102,30 @@ class Schedule:
         return point
 
 
+class Evaluated(NamedTuple):
+    """The arrays of a `Point`, with all that its `bound` took. That is NaN if it is improper."""
+
+    naturals: list[Any]
+    expected: list[Any]
+    sent: list[Any]
+    bound: Any
+
+
 class Point:
     """A belief about each group, and what has been computed from them."""
 
     def __init__(self, schedule: Schedule, naturals: Naturals) -> None:
         self.schedule = schedule
-        self.naturals = {g: np.asarray(x, float_dtype()) for g, x in naturals.items()}
-        self._expected: dict[int, list[np.ndarray]] = {}
-        self._sent: dict[int, list[np.ndarray]] = {}
+        self.naturals = {g: xp.asarray(x, float_dtype()) for g, x in naturals.items()}
+        self._expected: dict[int, list[Any]] = {}
+        self._sent: dict[int, list[Any]] = {}
+
+    @classmethod
+    def of(cls, schedule: Schedule, known: Evaluated) -> "Point":
+        """The point that was `evaluated` so."""
+        point = cls(schedule, dict(zip(schedule.bound.groups, known.naturals)))
+        point._expected, point._sent = dict(enumerate(known.expected)), {0: known.sent}
+        return point
 
     def changed(self, naturals: Naturals) -> "Point":
         """The point with other beliefs about some groups."""
@@ -119,7 +135,7 @@ class Point:
         }
         return new
 
-    def expected(self, position: int) -> list[np.ndarray]:
+    def expected(self, position: int) -> list[Any]:
         """The entropy of a colour, and its statistics."""
         if position not in self._expected:
             own = (self.naturals[group] for group in self.schedule.colours[position])
@@ -132,88 +148,85 @@ class Point:
         colours = range(len(self.schedule.colours))
         return [*self.schedule.values, *(x for i in colours for x in self.expected(i)[1:])]
 
-    def sent(self, position: int) -> list[np.ndarray]:
+    def sent(self, position: int) -> list[Any]:
         """The products of the messages to a colour. For the first, the log partition follows."""
         if position not in self._sent:
             self._sent[position] = self.schedule.send[position](*self.arguments)
         return self._sent[position]
 
-    @cached_property
-    def bound(self) -> float:
-        """The lower bound on the log evidence; NaN if a belief is improper."""
-        entropy = sum(float(self.expected(i)[0]) for i in range(len(self.schedule.colours)))
-        return entropy + float(self.sent(0)[-1]) if np.isfinite(entropy) else np.nan
+    def evaluated(self) -> Evaluated:
+        """With the lower bound on the log evidence."""
+        expected = [self.expected(i) for i in range(len(self.schedule.colours))]
+        entropy = sum(xp.asarray(own[0], float) for own in expected)
+        bound = xp.where(xp.isfinite(entropy), entropy + self.sent(0)[-1], np.nan)
+        return Evaluated(list(self.naturals.values()), expected, self.sent(0), bound)
 
-    def swept(self, step: float) -> "Point":
+    def swept(self, step: Any) -> "Point":
         """Each colour in turn takes this share of the step to the product of its messages."""
         point = self
         for position, colour in enumerate(self.schedule.colours):
-            new = dict(zip(colour, point.sent(position)))
-            if step < 1:
-                new = {g: step * x + (1 - step) * point.naturals[g] for g, x in new.items()}
-            point = point.changed(new)
+            pairs = zip(colour, point.sent(position))
+            point = point.changed(
+                {g: choose(step < 1, step * x + (1 - step) * self.naturals[g], x) for g, x in pairs}
+            )
         return point
 
-    def beyond(self, before: "Point", share: float) -> "Point":
-        """The point that continues the move from `before` by this share of it."""
+    def beyond(self, before: Sequence[Any], share: Any) -> "Point":
+        """The point that continues the move from the naturals `before` by this share of it."""
         new = {}
-        with np.errstate(all="ignore"):
-            for group, now in self.naturals.items():
-                old, origin = before.naturals[group], group.origin
-                if origin is None:
-                    new[group] = np.where(np.isfinite(now - old), now + share * (now - old), now)
-                else:
-                    new[group] = (
-                        origin + (now - origin) * ((now - origin) / (old - origin)) ** share
-                    )
+        for (group, now), old in zip(self.naturals.items(), before):
+            if (origin := group.origin) is None:
+                new[group] = xp.where(xp.isfinite(now - old), now + share * (now - old), now)
+            else:
+                new[group] = origin + (now - origin) * ((now - origin) / (old - origin)) ** share
         return self.changed(new)
 
 
-class Run:
+class Run(NamedTuple):
     """The ascent from one start. Without damping it gathers momentum, for as long as that pays.
 
-    `lead` is by how much another run's bound must be higher, for that one to be preferred.
+    `bounds` has room for all its sweeps, and `last` is where the last one led without momentum.
     """
 
-    def __init__(self, point: Point, damping: float, lead: float = 0.0) -> None:
-        self.lead = lead
-        self.point, self.bounds, self._step = point, [point.bound], 1 - damping
-        self._last, self._streak, self._is_stuck = point, 0, False
+    point: Evaluated
+    bounds: Any
+    last: list[Any]
+    step: Any
+    sweeps: Any = np.int64(0)
+    streak: Any = np.int64(0)
+    is_stuck: Any = np.False_
 
-    @property
-    def gains(self) -> np.ndarray:
-        """After each sweep, the mean rise of the bound in the last few."""
-        return np.array([self.gain(sweeps) for sweeps in range(1, len(self.bounds))])
+    def gain(self, sweeps: Any) -> Any:
+        """The mean rise of the bound in the last few of so many `sweeps`."""
+        first = xp.maximum(sweeps - _WINDOW - xp.maximum(sweeps - _SLOW, 0) // 2, 0)
+        rise = self.bounds[sweeps] - self.bounds[first]
+        return xp.where(sweeps > 0, rise / xp.maximum(sweeps - first, 1), np.inf)
 
-    @property
-    def is_new(self) -> bool:
-        """Whether it is too early to tell a maximum from a saddle that the run is leaving."""
-        return len(self.bounds) <= _WINDOW and not self._is_stuck
+    def is_open(self, least: float) -> Any:
+        """Whether it gains more than this, or is too new to tell a maximum from a saddle."""
+        return (self.gain(self.sweeps) > least) | (self.sweeps < _WINDOW) & ~self.is_stuck
 
-    def gain(self, sweeps: int | None = None) -> float:
-        """One of the `gains`, by default the last."""
-        last = len(self.bounds) - 1 if sweeps is None else sweeps
-        first = max(last - _WINDOW - max(last - _SLOW, 0) // 2, 0)
-        return (self.bounds[last] - self.bounds[first]) / (last - first) if last else np.inf
+    def swept(self, schedule: Schedule) -> "Run":
+        """After every belief has been updated once."""
+        new = when(~self.is_stuck, lambda: self._higher(schedule), self)
+        bounds = arrays.put(self.bounds, self.sweeps + 1, new.point.bound)
+        return new._replace(bounds=bounds, sweeps=self.sweeps + 1)
 
-    def sweep(self) -> None:
-        """Update every belief once."""
-        if not self._is_stuck:
-            self._is_stuck = (new := self._higher()) is None
-            self.point = new or self.point
-        self.bounds.append(self.point.bound)
+    def _higher(self, schedule: Schedule) -> "Run":
+        point, floor, step = Point.of(schedule, self.point), self.point.bound, self.step
+        plain, has_momentum = point.swept(step), (self.streak > 0) & (step == 1)
+        share = self.streak / (self.streak + 3)
+        far = when(has_momentum, lambda: plain.beyond(self.last, share).evaluated(), self.point)
+        streak = choose(has_momentum & ~(far.bound > floor), 1, self.streak + 1)
+        new = when(~(far.bound > floor), plain.evaluated, far)
 
-    def _higher(self) -> Point | None:
-        plain, last, floor = self.point.swept(self._step), self._last, self.point.bound
-        self._last, self._streak = plain, self._streak + 1
-        if self._streak > 1 and self._step == 1:
-            if (far := plain.beyond(last, (self._streak - 1) / (self._streak + 2))).bound > floor:
-                return far
-            self._streak = 1
+        def halve(count: Any, step: Any, _: Any) -> tuple[Any, ...]:
+            new = point.swept(step / 2).evaluated()
+            return ~(new.bound >= floor) & (count < _HALVINGS), count + 1, step / 2, new
+
         # Only factorised entries that share a factor can overshoot. Other falls are rounding.
-        for _ in range(_HALVINGS * bool(self.point.schedule.bound.factorised)):
-            if plain.bound >= floor:
-                break
-            self._step /= 2
-            plain = self.point.swept(self._step)
-        return plain if not plain.bound <= floor else None
+        if schedule.bound.factorised:
+            _, step, new = repeat(halve, 1, step, new, start=~(new.bound >= floor))
+        last, is_stuck = list(plain.naturals.values()), new.bound <= floor
+        new = choose(is_stuck, self.point, new)
+        return self._replace(point=new, last=last, step=step, streak=streak, is_stuck=is_stuck)

@@ -13,7 +13,6 @@ from aeppl_sigma.inference.approximate.result import Link
 from aeppl_sigma.inference.density.coordinates import batch_shape, latent_shape
 from aeppl_sigma.inference.estimates.moments import Pair
 from aeppl_sigma.inference.vmp.ascent import Point
-from aeppl_sigma.inference.vmp.cholesky import cell_of
 from aeppl_sigma.inference.vmp.groups import Normals
 from aeppl_sigma.inference.vmp.polynomials import copied_inputs
 from aeppl_sigma.messages import Message, MessageType
@@ -21,6 +20,7 @@ from aeppl_sigma.model.ir import Batched, Site
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.laws.categorical import draw_index
 from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops.sparse_cholesky import cell_of
 
 import aesara.tensor as at
 import numpy as np

@@ -14,10 +14,9 @@ from aeppl_sigma.graph.tables import Block, Table
 from aeppl_sigma.inference.density.core import Core, is_discrete, summands
 from aeppl_sigma.inference.density.states import bind_states, spans_of
 from aeppl_sigma.inference.elimination import Elimination, eliminate
-from aeppl_sigma.inference.vmp.cholesky import take
 from aeppl_sigma.inference.vmp.covariances import covariance_of, normal_groups
 from aeppl_sigma.inference.vmp.densities import Densities
-from aeppl_sigma.inference.vmp.groups import Conjugate, Factorised, Group
+from aeppl_sigma.inference.vmp.groups import Conjugate, Factorised, Group, take
 from aeppl_sigma.inference.vmp.pairs import Pairs
 from aeppl_sigma.inference.vmp.polynomials import NotConjugate, terms_of
 from aeppl_sigma.inference.vmp.starts import features_of

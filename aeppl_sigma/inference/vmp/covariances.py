@@ -9,10 +9,10 @@ from typing import Any
 from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.backend.shapes import compact, reshaped
 from aeppl_sigma.errors import TooLarge
-from aeppl_sigma.inference.vmp.cholesky import cell_of, take
-from aeppl_sigma.inference.vmp.groups import Normals
+from aeppl_sigma.inference.vmp.groups import Normals, take
 from aeppl_sigma.inference.vmp.polynomials import ABSENT, Term
 from aeppl_sigma.model.ir import Site
+from aeppl_sigma.ops.sparse_cholesky import cell_of
 
 import aesara.tensor as at
 import numpy as np

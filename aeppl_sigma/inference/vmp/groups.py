@@ -6,22 +6,28 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.gradients import gradient
-from aeppl_sigma.backend.graphs import as_float, placeholder
+from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.backend.shapes import reshaped, with_shape
 from aeppl_sigma.graph.tables import Block
 from aeppl_sigma.inference.density.coordinates import batch_shape, columns_of, latent_shape
-from aeppl_sigma.inference.vmp.cholesky import SparseCholesky, take
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.families import FlatFamily
 from aeppl_sigma.model.ir import Examples, Site
 from aeppl_sigma.model.laws.exponential import ConjugatePrior
 from aeppl_sigma.model.laws.special import LOG_ROOT_2PI
 from aeppl_sigma.ops import log_contract, segment_sum
+from aeppl_sigma.ops.gather import Take
+from aeppl_sigma.ops.sparse_cholesky import SparseCholesky
 
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable as Tensor
+
+
+def take(x: Tensor, index: np.ndarray) -> Tensor:
+    """``x[index]``, with its static shape and a gradient that adds up natively."""
+    found = Take(0)(x, constant(np.ravel(index), "int64"))
+    return reshaped(found, (*np.shape(index), *x.type.shape[1:]))
 
 
 class Group(ABC):
@@ -159,10 +165,8 @@ class Normals(Group):
         )
         vectors = linear[:, None] + as_float(np.zeros(noise.type.shape))
         precision = weights * as_float(-1.0 - (self.rows == self.others))
-        white, log_root = self.cholesky.whiten(precision, vectors)
-        (draws,) = gradient({x: x + take(noise, index) for index, x in white}, [vectors])
-        entropy = as_float(self.size * (LOG_ROOT_2PI + 0.5)) - log_root
-        return draws, gradient(-log_root, [weights])[0], entropy
+        draws, covariance, log_determinant = self.cholesky(precision, vectors, noise)
+        return draws, covariance, as_float(self.size * (LOG_ROOT_2PI + 0.5)) - log_determinant / 2
 
     def expectations(self) -> tuple[list[Tensor], Tensor]:
         mean, covariance, entropy = self.solve(as_float(np.zeros((self.size, 1))))

@@ -2,21 +2,21 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from typing import Any
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
+from aeppl_sigma.inference.approximate.loops import advance, arrays, mapped, repeat, run, xp
 from aeppl_sigma.inference.approximate.result import ApproximateResult, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
-from aeppl_sigma.inference.density.planner import Planning
 from aeppl_sigma.inference.ep.graph import solve_graph
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import Problem, TableProblem
 from aeppl_sigma.inference.results.result import Result
-from aeppl_sigma.inference.vmp.ascent import Run, Schedule
+from aeppl_sigma.inference.vmp.ascent import Evaluated, Point, Run, Schedule
 from aeppl_sigma.inference.vmp.beliefs import Fit
 from aeppl_sigma.inference.vmp.bound import Bound
 
@@ -67,21 +67,17 @@ class VMP(Sweeping):
     """
 
     damping: float = 0.0
-    takes_families = True
-
-    @cached_property
-    def planning(self) -> Planning:
-        return Planning(self.memory, "local", closed_forms=False)
 
     def solve(self, problem: Problem, options: Options) -> Result:
         if isinstance(problem, TableProblem):
             return self._solve_graph(problem, options)
         with building():
             bound = Bound(problem.model.draft(problem.values), memory_limit(self.memory))
-            schedule = Schedule(bound, problem.values, options.device)
-        run, sweeps = self._race(schedule, options)
-        fit, memory = Fit(run.point), max(bound.elimination.bytes_per_row, 8 * bound.cells)
-        report = Report(sweeps, run.point.bound, fit.links, bound.cells, memory)
+            schedule = Schedule(bound, problem.values)
+        point, sweeps = self._best(schedule, options)
+        fit = Fit(Point.of(schedule, point))
+        memory = max(bound.elimination.bytes_per_row, 8 * bound.cells)
+        report = Report(sweeps, float(point.bound), fit.links, bound.cells, memory)
         return ApproximateResult(problem, fit.beliefs(), report, options.seed, self.memory)
 
     def _solve_graph(self, problem: TableProblem, options: Options) -> Result:
@@ -99,7 +95,7 @@ class VMP(Sweeping):
             )
         return max(fits, key=lambda fit: (not fit.failure, fit.log_evidence))
 
-    def _race(self, schedule: Schedule, options: Options) -> tuple[Run, Sweeps]:
+    def _best(self, schedule: Schedule, options: Options) -> tuple[Evaluated, Sweeps]:
         """The best of several runs, and how it went."""
         bound, rng = schedule.bound, np.random.default_rng(options.seed)
         has_modes = bound.groups and (bound.blocks or any(g.is_multiplied for g in bound.groups))
@@ -108,42 +104,70 @@ class VMP(Sweeping):
             int(np.clip(_CELLS_OF_STARTS / (bound.cells + 1), fewest, _STARTS)) if has_modes else 1
         )
         size = max(sum(np.prod(group.eta.type.shape) for group in bound.groups), 1)
-        runs = [Run(schedule.start(number, rng), self.damping) for number in range(count)]
+        starts = [schedule.start(number, rng) for number in range(count)]
+        least, most = self.epsilon * size, _MOST_SWEEPS if self.sweeps is None else self.sweeps
         if has_modes and options.earlier is not None:  # components should keep their numbers
             earlier = {s.name: b.message(s) for b in options.earlier.beliefs for s in b.sites}
-            lead = 1 + _LEAD * self.epsilon * size
-            runs.append(Run(schedule.resume(earlier, rng), self.damping, lead))
-
-        def is_open(run: Run) -> bool:
-            return run.gain() > self.epsilon * size or self.sweeps is not None or run.is_new
-
-        with Progress("sweeps", self.sweeps) as progress:
-            for done in range(_MOST_SWEEPS if self.sweeps is None else self.sweeps):
-                runs = _ranked(runs)
-                if done >= _FIRST_CUT and not done & (done - 1):
-                    runs = runs[: (len(runs) + 1) // 2]
-                if not any(map(is_open, runs)):
-                    break
-                for run in filter(is_open, runs):
-                    run.sweep()
-                progress.advance(bound=runs[0].point.bound)
-        best, failure = _ranked(runs)[0], None
-        converged = bool(best.gain() <= self.epsilon * size)
-        if not converged and self.sweeps is None:
+            starts.append(schedule.resume(earlier, rng))
+        leads = (np.arange(len(starts)) >= count) * (1 + _LEAD * least)
+        with np.errstate(all="ignore"), Progress("sweeps") as progress:
+            points = [start.evaluated() for start in starts]
+            runs = [
+                Run(x, np.full(most + 1, x.bound), x.naturals, 1.0 - self.damping) for x in points
+            ]
+            stack = mapped(lambda *parts: np.stack(parts), *runs)
+            limits = least if self.sweeps is None else -np.inf, most
+            best = run(options.device, lambda: _race(schedule, stack, leads, *limits, progress))
+        if all(point.bound == -np.inf for point in points):
+            raise ImpossibleEvidence("The data have probability zero: VMP finds no possible state.")
+        if not np.isfinite(best.point.bound):
+            raise ModelError(
+                "A belief of VMP is improper, or beyond the range of floats. Check that the priors "
+                "are proper and that no concentration or shape is tiny, or use Auto()."
+            )
+        gains, failure = best.gain(np.arange(best.sweeps + 1)), None
+        if gains[-1] > least and self.sweeps is None:
             failure = (
                 f"VMP did not converge: after {_MOST_SWEEPS} sweeps, each raises the bound by "
-                f"{best.gain():.3g}. Raise `epsilon`, or accept a fixed number with VMP(sweeps=n)."
+                f"{gains[-1]:.3g}. Raise `epsilon`, or accept a fixed number with VMP(sweeps=n)."
             )
-        return best, Sweeps(best.gains / size, self.epsilon, converged, failure)
+        return best.point, Sweeps(gains[1:] / size, self.epsilon, bool(gains[-1] <= least), failure)
 
 
-def _ranked(runs: list[Run]) -> list[Run]:
-    """The runs that have a bound, the best first."""
-    if finite := [run for run in runs if np.isfinite(run.point.bound)]:
-        return sorted(finite, key=lambda run: -run.point.bound - run.lead)
-    if all(run.point.bound == -np.inf for run in runs):
-        raise ImpossibleEvidence("The data have probability zero: VMP finds no possible state.")
-    raise ModelError(
-        "A belief of VMP is improper, or beyond the range of floats. Check that the priors are "
-        "proper and that no concentration or shape is tiny, or use Auto()."
-    )
+def _race(
+    schedule: Schedule, runs: Run, leads: Any, least: float, most: int, progress: Progress
+) -> Run:
+    """The best of a stack of `runs`, each of which ends once it gains no more than `least`."""
+
+    def ranking(runs: Run) -> Any:
+        scores = xp.where(xp.isfinite(runs.point.bound), runs.point.bound + leads, -np.inf)
+        return xp.lexsort([-scores])
+
+    def is_open(run: Run) -> Any:
+        return run.is_open(least) & xp.isfinite(run.point.bound) & (run.sweeps < most)
+
+    def heat(runs: Run, alive: Any, end: Any) -> tuple[Any, ...]:
+        """The best so many runs go on to this `end`."""
+        order = ranking(runs)
+
+        def sweep(run: Run) -> tuple[Any, Run]:
+            run = run.swept(schedule)
+            advance(progress, bound=run.point.bound)
+            return is_open(run) & (run.sweeps < end), run
+
+        def turn(rank: Any, runs: Run, any_open: Any) -> tuple[Any, ...]:
+            run = mapped(lambda x: x[order[rank]].copy(), runs)
+            (run,) = repeat(sweep, run, start=is_open(run))
+            runs = mapped(lambda x, own: arrays.put(x, order[rank], own), runs, run)
+            return rank + 1 < alive, rank + 1, runs, any_open | is_open(run)
+
+        _, runs, any_open = repeat(turn, 0, runs, np.False_)
+        return (
+            any_open,
+            runs,
+            (xp.minimum(alive, xp.isfinite(runs.point.bound).sum()) + 1) // 2,
+            2 * end,
+        )
+
+    runs = repeat(heat, runs, len(leads), _FIRST_CUT)[0]
+    return mapped(lambda x: x[ranking(runs)[0]].copy(), runs)

@@ -10,7 +10,7 @@ from aeppl_sigma.backend.shapes import reshaped
 from aeppl_sigma.backend.walks import dependents, maker
 from aeppl_sigma.graph.tables import Table
 from aeppl_sigma.inference.elimination.lookups import plain
-from aeppl_sigma.inference.vmp.cholesky import take
+from aeppl_sigma.inference.vmp.groups import take
 from aeppl_sigma.inference.vmp.polynomials import copied_inputs
 from aeppl_sigma.ops.pick import Pick
 from aeppl_sigma.ops.row_pairs import RowPairs
