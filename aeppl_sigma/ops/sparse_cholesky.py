@@ -28,6 +28,16 @@ def cell_of(rows: np.ndarray, columns: np.ndarray, size: int) -> np.ndarray:
     return np.maximum(rows, columns) * size + np.minimum(rows, columns)
 
 
+def _inverse(arrays: Arrays, lower: Any) -> Any:
+    """That of each triangular matrix. On a processor it goes by halves, which skips the zeros."""
+    if (half := lower.shape[1] // 2) < _FEW or arrays.xp is not np:
+        return arrays.solve_triangular(lower, arrays.xp.eye(lower.shape[1]))
+    found, a, b = np.zeros_like(lower), slice(half), slice(half, None)
+    found[:, a, a], found[:, b, b] = (_inverse(arrays, lower[:, x, x]) for x in (a, b))
+    found[:, b, a] = -found[:, b, b] @ (lower[:, b, a] @ found[:, a, a])
+    return found
+
+
 class _Level(NamedTuple):
     """Pivots that are not neighbours, and so are eliminated together. All are positions."""
 
@@ -130,12 +140,12 @@ class SparseCholesky(DenseOp):
             values = sum_at(level.targets.max() + 1, level.targets, parts)
         covariance = xp.zeros(self._left)
         for block, found, places in self._blocks:
-            shape, unit = (*block.shape, block.shape[1]), xp.eye(block.shape[1])
+            shape = (*block.shape, block.shape[1])
             root = arrays.cholesky(
                 put(xp.zeros(np.prod(shape)), places, values[found]).reshape(shape)
             )
             log += 2 * xp.log(xp.diagonal(root, 0, 1, 2)).sum()
-            upper = (lower := arrays.solve_triangular(root, unit)).swapaxes(1, 2)
+            upper = (lower := _inverse(arrays, root)).swapaxes(1, 2)
             x = put(x, block, upper @ (lower @ x[block] + noise[block]))
             covariance = put(covariance, found, (upper @ lower).ravel()[places])
         for level, pivot, weight, count in steps[::-1]:  # Takahashi's recursion

@@ -418,3 +418,60 @@ def test_mistakes_in_a_graph_are_named():
         with pytest.raises(sg.SigmaError, match=text):
             mistake()
     assert not graph.factors
+
+
+def dense_ep(prior, factors, nodes=np.linspace(-7, 7, 57)):
+    """Sequential EP with a dense covariance. Each factor is some rows, and their log density."""
+    sites = [(np.eye(len(rows)) * 0.1, np.zeros(len(rows))) for rows, _ in factors]
+    for i in np.tile(np.arange(len(factors)), 90):
+        covariance = np.linalg.inv(prior + sum(a.T @ p @ a for (a, _), (p, _) in zip(factors, sites)))
+        mean = covariance @ sum(a.T @ h for (a, _), (_, h) in zip(factors, sites))
+        (rows, log_density), (p, h) = factors[i], sites[i]
+        own = np.linalg.inv(rows @ covariance @ rows.T)
+        grid = np.reshape(np.meshgrid(*[nodes] * len(rows)), (len(rows), -1))
+        x = (rows @ mean)[:, None] + np.linalg.cholesky(np.linalg.inv(own)) @ grid
+        cavity = own - p, own @ rows @ mean - h
+        weights = special.softmax(log_density(*x) + cavity[1] @ x - (x * (cavity[0] @ x)).sum(0) / 2)
+        tilted = np.linalg.inv(np.atleast_2d(np.cov(x, aweights=weights, bias=True)))
+        sites[i] = (p + tilted - cavity[0]) / 2, (h + tilted @ x @ weights - cavity[1]) / 2
+    return mean, covariance.diagonal() ** 0.5
+
+
+def unknown_scale(srng):
+    data, x, scale = [1, 2.5, 0.3, 2], srng.normal(0, 10), srng.halfcauchy(0, 2)
+    factors = [(np.eye(2), lambda x, s, y=y: -s - ((y - x) / np.exp(s)) ** 2 / 2) for y in data]
+    factors += [(np.eye(2)[1:], lambda s: s - np.log1p(np.exp(2 * s) / 4))]
+    return {srng.normal(x, scale, size=4): data}, [x, at.log(scale)], np.diag([0.01, 0]), factors
+
+
+def saturating_curve(srng):
+    doses, a, b = np.linspace(0.1, 1, 6), srng.normal(0, 1), srng.normal(0, 1)
+    data = np.random.default_rng(0).normal(2 * doses / (1.5 + doses), 0.1)
+    factors = [
+        (np.eye(2), lambda a, b, t=t, y=y: -50 * (y - np.exp(a) * t / (np.exp(b) + t)) ** 2)
+        for t, y in zip(doses, data)
+    ]
+    y = srng.normal(at.exp(a) * doses / (at.exp(b) + doses), 0.1)
+    return {y: data}, [a, b], np.eye(2), factors
+
+
+def separated_classes(srng):
+    x, slope = np.array([-3, -1, 0.5, 2]), srng.normal(0, 100)
+    factors = [(np.array([[abs(each)]]), special.log_expit) for each in x]
+    y = srng.bernoulli(at.sigmoid(slope * x))
+    return {y: x > 0}, [slope], np.array([[1e-4]]), factors, np.linspace(-14, 14, 9001)
+
+
+def no_count_under_a_vague_prior(srng):
+    x, factors = srng.normal(0, 1000), [(np.eye(1), lambda x: -np.exp(x.clip(max=99)))]
+    return {srng.poisson(at.exp(x)): 0}, [x], np.array([[1e-6]]), factors, np.linspace(-9, 9, 30001)
+
+
+@pytest.mark.parametrize(
+    "model", [unknown_scale, saturating_curve, separated_classes, no_count_under_a_vague_prior]
+)
+def test_skewed_and_curved_posteriors_get_the_fixed_point_of_a_dense_ep(model):
+    realized, latents, *dense = model(at.random.RandomStream(0))
+    post, (mean, sd) = fit(realized), dense_ep(*dense)
+    np.testing.assert_allclose([post[x].mean for x in latents] / sd, mean / sd, atol=0.01)
+    np.testing.assert_allclose([post[x].sd for x in latents], sd, rtol=0.01)

@@ -88,7 +88,7 @@ def mapped(function: Callable[..., Any], *nests: Any) -> Any:
     """`function` of the arrays at each place in like `nests` of lists and tuples."""
     if not isinstance(nests[0], (list, tuple)):
         return function(*nests)
-    return getattr(nests[0], "_make", list)(mapped(function, *parts) for parts in zip(*nests))
+    return getattr(nests[0], "_make", type(nests[0]))(mapped(function, *parts) for parts in zip(*nests))
 
 
 class Compiled:

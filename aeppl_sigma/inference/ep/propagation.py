@@ -13,7 +13,7 @@ from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 from aeppl_sigma.inference.ep.events import refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.solvers import Joint
-from aeppl_sigma.inference.ep.tilted import TOO_ROUGH, Tilted
+from aeppl_sigma.inference.ep.tilted import Tilted
 from aeppl_sigma.inference.ep.variables import Plate, Port
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.message import natural_message
@@ -91,7 +91,7 @@ class Propagation:
                 for factor in self._quadratures:
                     factor.refine()
                     if factor.is_coarse and method.sweeps is None:
-                        raise refusal(factor.name, TOO_ROUGH, name)
+                        raise refusal(factor.name, str(factor.trouble), name)
         residuals, failure = self._residuals[: self._count].copy(), None
         converged = bool(len(residuals) and residuals[-1] <= method.epsilon)
         if not converged and method.sweeps is None:

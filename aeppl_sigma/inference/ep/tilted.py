@@ -34,7 +34,6 @@ _ZOOMS, _MISS = 24, 0.01
 _FINE, _COARSE = 1e-3, 0.05
 """What twice the nodes may change in a message: so that none are added, or where none can be."""
 
-TOO_ROUGH = "it is too sharp or too rough for quadrature"
 _TROUBLES = (
     None,
     "the product of its density and its messages has no moments in reach",
@@ -59,7 +58,7 @@ class Tilted:
     moving = "log_scale", "error", "_around", "_trouble"
     log_scale, error, _trouble = np.nan, 0.0, 0
     _joint: JointPredictors | None = None
-    _variational = _is_normal = is_coarse = _is_final = False
+    _variational = _is_normal = _is_rough = is_coarse = _is_final = False
 
     def __init__(
         self, events: Events, values: Sequence[Any], field: Field, sources: Mapping[Any, Any]
@@ -77,6 +76,7 @@ class Tilted:
         if len(self._predictors) > 1 and not self._variational:
             self._joint = JointPredictors(field, [self.ports[i] for i in self._predictors])
         self.products = self._joint.products if self._joint else []
+        self._probe = np.multiply.outer([[0.3], [-0.3]], np.ones(axes))
         self._states = np.array(list(np.ndindex(*sizes)))
         cheap = (_CHEAP_CELLS / events.count / len(self._states)) ** (1 / max(axes, 1))
         self._nodes = 2 * int(np.clip(cheap, 8 if axes < 2 else 6, 64) / 2)
@@ -88,7 +88,13 @@ class Tilted:
     @property
     def trouble(self) -> str | None:
         """Why some of the last messages could not be found, if so."""
-        return TOO_ROUGH if self.is_coarse else _TROUBLES[self._trouble]
+        if not self.is_coarse:
+            return _TROUBLES[self._trouble]
+        return (
+            f"each term reads {self._dimension} continuous unknowns, and {self._nodes} nodes along "
+            "each, the most that fit, do not settle its moments. Its density may have several "
+            "peaks or a narrow ridge, or jump where a nonlinear function crosses a value"
+        )
 
     def steepness(self, port: Port) -> np.ndarray:
         """The least nonzero square of a multiple of the port's predictor that the density reads."""
@@ -105,7 +111,7 @@ class Tilted:
         for i, axis in zip(self._predictors, self._normal_axes):
             links, column = self.ports[i].links, (slice(None), axis)
             centre = arrays.put(centre, column, self._field.mean[links])
-            spread = arrays.put(spread, column, xp.sqrt(self._field.variance[links].clip(0, 9)))
+            spread = arrays.put(spread, column, xp.sqrt(self._field.variance[links].clip(0, np.inf if self._is_rough else 9)))
         return NormalLaws(centre, spread[..., None] * np.eye(self._dimension))
 
     def _cavities(self) -> list[Any]:
@@ -117,12 +123,9 @@ class Tilted:
         """Put last a predictor in which the density jumps or is normal: it gets its own rule."""
         if not self._field.has_products and any(map(self._field.share_latents, self.products)):
             raise refusal(self.name, "its predictors share latents, in too large a field")
-        cavities = self._cavities()
-        probe, jumps, crossed = np.multiply.outer([[0.3], [-0.3]], np.ones(self._dimension)), {}, {}
+        cavities, probe, jumps, crossed = self._cavities(), self._probe, {}, {}
         for last in self._predictors:
-            self._order(last)
-            roots = self._roots(probe, cavities)
-            jumps[last], crossed[last] = self._jumps(roots, probe, cavities), np.isfinite(roots)
+            jumps[last], crossed[last] = self._breaks(last, cavities)
         if edges := sorted(set().union(*jumps.values())):
             able = [
                 last
@@ -146,16 +149,22 @@ class Tilted:
         if not self._predictors:
             self._order(0)
 
-    def _jumps(self, roots: np.ndarray, probe: np.ndarray, cavities: Sequence[np.ndarray]) -> list:
-        """The numbers of the distinct `roots` at which the density jumps along the last axis."""
-        found: list[int] = []
+    def _breaks(self, last: int, cavities: Sequence[Any]) -> tuple[list[int], np.ndarray]:
+        """The distinct roots along this axis at which the density jumps; and which roots exist.
+
+        Once it `_is_rough`, a bend counts too if it is much narrower than the law.
+        """
+        self._order(last)
+        found, roots = list[int](), self._roots(self._probe, cavities)
+        steps = np.array([-0.05, 0.05, 0] if self._is_rough else [-1e-6, 1e-6])[:, None, None]
         for number, root in enumerate(roots):
             if not any(np.allclose(root, roots[other], equal_nan=True) for other in found):
-                sides = np.nan_to_num(root, posinf=0, neginf=0) + np.array([[[-1e-6]], [[1e-6]]])
-                logs = self._weigh(self._free(_with_last(probe, sides)), cavities)[1]
-                below, above = np.split(logs, 2, 1)
-                found += [number] * bool((abs(above - below) > 1e-3).any())
-        return found
+                sides = _with_last(self._probe, np.nan_to_num(root, posinf=0, neginf=0) + steps)
+                below, above, *on = np.split(self._weigh(self._free(sides), cavities)[1], len(steps), 1)
+                if on:
+                    is_break = (abs(below + above - 2 * on[0]) > 0.01) & (abs(root) < 6)
+                found += [number] * bool((is_break if on else abs(above - below) > 1e-3).any())
+        return found, np.isfinite(roots)
 
     def _order(self, last: int) -> None:
         """Give each port its axes, with those of one `last`, and start the nodes."""
@@ -171,9 +180,10 @@ class Tilted:
         return free
 
     def _roots(self, white: np.ndarray, cavities: Sequence[np.ndarray]) -> np.ndarray:
-        """``(gaps, K, events)``: where on the last axis each affine gap is zero."""
+        """``(gaps, K, events)``: where on the last axis each affine gap, or atom, is zero."""
         free = self._free(_with_last(white, np.arange(2.0)[:, None, None]))
-        gaps = self._events.gaps(*self._values, *self._arguments(free, cavities)[1])
+        atoms = self._arguments(free, cavities)[1]
+        gaps = self._events.gaps(*self._values, *atoms) + atoms * self._is_rough
         shape = len(self._states), 2, len(white), self._events.count, -1
         gaps = [x.reshape(shape) for x in gaps if len(x) > 1] or [np.zeros((*shape[:-1], 0))]
         first, second = (
@@ -192,8 +202,9 @@ class Tilted:
         volumes = (np.log(weights) + x * x / 2)[index].sum(1, keepdims=True)
         if self._edges:  # a Legendre rule between the jumps, with its nodes spread out in the tails
             roots = xp.nan_to_num(self._roots(white, cavities)[np.array(self._edges)], nan=np.inf)
-            cuts = xp.sort(xp.arcsinh(roots / 2).clip(-3, 3), 0)
-            cuts = xp.pad(cuts, ((1, 1), (0, 0), (0, 0)), constant_values=(-3, 3))
+            end = max(3, math.log(count))
+            cuts = xp.sort(xp.arcsinh(roots / 2).clip(-end, end), 0)
+            cuts = xp.pad(cuts, ((1, 1), (0, 0), (0, 0)), constant_values=(-end, end))
             x, weights = (y[:, None, None, None] for y in _legendre(count + 8))
             half = xp.diff(cuts, axis=0) / 2
             t = _merged(cuts[:-1] + half * (x + 1))
@@ -317,12 +328,19 @@ class Tilted:
         return self.error >= _FINE
 
     def refine(self) -> None:
-        """Add nodes, if the `check` asked for them."""
-        if self.error >= _FINE:
-            self._nodes = nodes = self._finer
-            self.cells, room = self._cells(nodes), max(_MOST_CELLS, 64 * self._events.count)
-            self._is_final = 2 * nodes > _MOST_NODES or self._cells(2 * nodes) > room
-            self.is_coarse, self.error = self._is_final and self.error > _COARSE, 0.0
+        """If the `check` failed, split the nodes where the density bends sharply, or add more."""
+        error, self.error = self.error, 0.0
+        if not error >= _FINE:
+            return
+        for last in self._predictors if not (self._edges or self._is_normal) else ():
+            self._is_rough = True
+            if edges := self._breaks(last, self._cavities())[0]:
+                self._edges = edges
+                return
+        self._nodes = nodes = self._finer
+        self.cells, room = self._cells(nodes), max(_MOST_CELLS, 64 * self._events.count)
+        self._is_final = 2 * nodes > _MOST_NODES or self._cells(2 * nodes) > room
+        self.is_coarse = self._is_final and error > _COARSE
 
 
 class Expected(Tilted):

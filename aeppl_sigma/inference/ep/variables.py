@@ -185,7 +185,7 @@ class Plate(Variables):
 
     def in_units(self, change: np.ndarray) -> np.ndarray:
         if self.family.kind.discrete:
-            probs = arrays.special.softmax(self.beliefs, 1)
+            probs = arrays.special.softmax(self.beliefs, axis=1)
             change = xp.nan_to_num(change, posinf=1, neginf=-1)
             return xp.sqrt(probs) * (change - (probs * change).sum(1, keepdims=True))
         sizes = abs(self.beliefs) + abs(change)

@@ -1,0 +1,89 @@
+"""The loops of EP and VMP on a device, and the Op that solves their normal laws."""
+
+import pickle
+
+import aeppl_sigma as sg
+from aeppl_sigma.inference.approximate.loops import repeat, require, run, when, xp
+from aeppl_sigma.inference.ep import solvers
+
+import aesara.tensor as at
+import numpy as np
+import pytest
+from scipy import sparse
+
+
+def ratings(rng):
+    srng = at.random.RandomStream(0)
+    skill, pairs = srng.normal(0, spread := at.dscalar(), size=6), np.triu_indices(6, 1)
+    won = srng.bernoulli(at.sigmoid(skill[pairs[0]] - skill[pairs[1]]))
+    return skill, {"realized": {won: rng.random(15) < 0.7}, "inputs": {spread: 1 + rng.random()}}
+
+
+def mixture(rng):
+    srng = at.random.RandomStream(0)
+    centre, label = srng.normal(0, 10, size=2), srng.bernoulli(0.5, size=30)
+    y = srng.normal(centre[label], srng.gamma(2, 2) ** -0.5)
+    return abs(centre[0] - centre[1]), {"realized": {y: rng.normal(np.arange(30) % 2 * 4)}}
+
+
+@pytest.mark.parametrize(("model", "method"), [(ratings, sg.EP), (mixture, sg.VMP)])
+def test_all_sweeps_are_one_program_for_any_values(model, method, count_device, monkeypatch):
+    # The fast path of a compiled program would hide its later launches.
+    monkeypatch.setattr("jax._src.interpreters.pxla.MeshExecutable.create_cpp_call", lambda *_: None)
+    found = []
+    for seed, epsilon in enumerate([1e-6, 1e-6, 1e-12]):
+        x, posed = model(np.random.default_rng(seed))
+        with count_device() as counts:
+            post = sg.infer(**posed, method=method(epsilon=epsilon), seed=seed, device="jax")
+        assert (counts.compilations, counts.launches) == (not seed, 1)
+        found.append((len(post.residuals), counts.uploads, counts.fetches))
+        expected = sg.infer(**posed, method=method(epsilon=epsilon), seed=seed)
+        np.testing.assert_allclose(pickle.loads(pickle.dumps(post)).log_evidence, expected.log_evidence)
+        np.testing.assert_allclose([post[x].mean, post[x].sd], [expected[x].mean, expected[x].sd], 1e-4, 1e-6)
+    assert found[2][0] > found[1][0] and found[2][1:] == found[1][1:]
+
+
+class Counter:
+    moving, total = ("total",), 0
+
+    def add_odd_numbers(self, limit):
+        def add(n):
+            self.total = self.total + n
+            return n
+
+        def step(n, _):
+            require(self.total < 50, ValueError("too much"))
+            return n + 1 < limit, n + 1, when(n % 2 == 1, lambda: add(n), 0) * xp.ones(2)
+
+        return repeat(step, 0, None)
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_loops_change_attributes_and_raise_errors(device):
+    if device == "jax":
+        pytest.importorskip("jax")
+    counter = Counter()
+    n, last = run(device, lambda: counter.add_odd_numbers(6), [counter])
+    assert (n, last.tolist(), counter.total) == (6, [5, 5], 9)
+    with pytest.raises(ValueError, match="too much"):
+        run(device, lambda: counter.add_odd_numbers(np.inf), [counter])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(20, 400))
+    reads = sparse.random(size, size, 2.5 / size, random_state=seed).toarray()
+    reads[:, : seed % 3] = rng.normal(size=(size, seed % 3)) / 3  # columns that all rows read
+    rows, others = np.vstack([np.eye(size), reads]), np.roll(reads, 1, 1)
+    precisions, shifts = np.r_[np.full(size, 3), rng.uniform(-0.1, 2, size)], rng.normal(size=2 * size)
+    covariance, solver = np.linalg.inv(rows.T * precisions @ rows), solvers.Joint(sparse.csr_matrix(rows), 1e9)
+    law = solver.solve(precisions, shifts)
+    np.testing.assert_allclose(law.mean, covariance @ (shifts @ rows), atol=1e-10)
+    np.testing.assert_allclose(law.variances, (rows @ covariance * rows).sum(1), atol=1e-10)
+    assert np.isclose(law.log_determinant, -np.linalg.slogdet(covariance)[1])
+    monkeypatch.setattr(solvers, "_CELLS_AT_ONCE", 10 if seed % 2 else 10**7)
+    found = solver.variances_of(law, sparse.csr_matrix(others))
+    np.testing.assert_allclose(found, (others @ covariance * others).sum(1), atol=1e-10)
+    with np.errstate(all="ignore"):
+        assert np.isnan(solver.solve(-precisions, shifts).log_determinant)
