@@ -94,9 +94,8 @@ class SparseCholesky(DenseOp):
         self._blocks, self._left = [], len(cells)
         for length in np.unique(own := sizes[parts[left]]):
             block, position = left[own == length].reshape(-1, length), np.zeros(size, np.int64)
-            self._charge(
-                np.inf if 0 < widest < length else block.size * length * (1 + length / 100)
-            )
+            cost = block.size * length * (1 + length / 100)
+            self._charge(np.inf if 0 < widest < length else cost)
             position[block.ravel()] = np.arange(block.size)
             (found,) = np.nonzero(sizes[parts[rows]] == length)
             places = position[rows[found]] * length + position[columns[found]] % length
@@ -141,9 +140,8 @@ class SparseCholesky(DenseOp):
         covariance = xp.zeros(self._left)
         for block, found, places in self._blocks:
             shape = (*block.shape, block.shape[1])
-            root = arrays.cholesky(
-                put(xp.zeros(np.prod(shape)), places, values[found]).reshape(shape)
-            )
+            matrices = put(xp.zeros(np.prod(shape)), places, values[found])
+            root = arrays.cholesky(matrices.reshape(shape))
             log += 2 * xp.log(xp.diagonal(root, 0, 1, 2)).sum()
             upper = (lower := _inverse(arrays, root)).swapaxes(1, 2)
             x = put(x, block, upper @ (lower @ x[block] + noise[block]))

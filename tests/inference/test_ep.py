@@ -420,18 +420,25 @@ def test_mistakes_in_a_graph_are_named():
     assert not graph.factors
 
 
-def dense_ep(prior, factors, nodes=np.linspace(-7, 7, 57)):
+NODES = np.linspace(-7, 7, 57)
+
+
+def dense_ep(prior, factors, nodes=NODES):
     """Sequential EP with a dense covariance. Each factor is some rows, and their log density."""
     sites = [(np.eye(len(rows)) * 0.1, np.zeros(len(rows))) for rows, _ in factors]
     for i in np.tile(np.arange(len(factors)), 90):
-        covariance = np.linalg.inv(prior + sum(a.T @ p @ a for (a, _), (p, _) in zip(factors, sites)))
+        covariance = np.linalg.inv(
+            prior + sum(a.T @ p @ a for (a, _), (p, _) in zip(factors, sites))
+        )
         mean = covariance @ sum(a.T @ h for (a, _), (_, h) in zip(factors, sites))
         (rows, log_density), (p, h) = factors[i], sites[i]
         own = np.linalg.inv(rows @ covariance @ rows.T)
         grid = np.reshape(np.meshgrid(*[nodes] * len(rows)), (len(rows), -1))
         x = (rows @ mean)[:, None] + np.linalg.cholesky(np.linalg.inv(own)) @ grid
         cavity = own - p, own @ rows @ mean - h
-        weights = special.softmax(log_density(*x) + cavity[1] @ x - (x * (cavity[0] @ x)).sum(0) / 2)
+        weights = special.softmax(
+            log_density(*x) + cavity[1] @ x - (x * (cavity[0] @ x)).sum(0) / 2
+        )
         tilted = np.linalg.inv(np.atleast_2d(np.cov(x, aweights=weights, bias=True)))
         sites[i] = (p + tilted - cavity[0]) / 2, (h + tilted @ x @ weights - cavity[1]) / 2
     return mean, covariance.diagonal() ** 0.5

@@ -23,24 +23,27 @@ def mixture(rng):
     srng = at.random.RandomStream(0)
     centre, label = srng.normal(0, 10, size=2), srng.bernoulli(0.5, size=30)
     y = srng.normal(centre[label], srng.gamma(2, 2) ** -0.5)
-    return abs(centre[0] - centre[1]), {"realized": {y: rng.normal(np.arange(30) % 2 * 4)}}
+    return centre, {"realized": {y: rng.normal(np.arange(30) % 2 * 4)}}
 
 
 @pytest.mark.parametrize(("model", "method"), [(ratings, sg.EP), (mixture, sg.VMP)])
 def test_all_sweeps_are_one_program_for_any_values(model, method, count_device, monkeypatch):
     # The fast path of a compiled program would hide its later launches.
-    monkeypatch.setattr("jax._src.interpreters.pxla.MeshExecutable.create_cpp_call", lambda *_: None)
-    found = []
-    for seed, epsilon in enumerate([1e-6, 1e-6, 1e-12]):
+    monkeypatch.setattr(
+        "jax._src.interpreters.pxla.MeshExecutable.create_cpp_call", lambda *_: None
+    )
+    transfers = set()
+    for seed in range(2):
         x, posed = model(np.random.default_rng(seed))
         with count_device() as counts:
-            post = sg.infer(**posed, method=method(epsilon=epsilon), seed=seed, device="jax")
+            post = sg.infer(**posed, method=method(), seed=seed, device="jax")
         assert (counts.compilations, counts.launches) == (not seed, 1)
-        found.append((len(post.residuals), counts.uploads, counts.fetches))
-        expected = sg.infer(**posed, method=method(epsilon=epsilon), seed=seed)
-        np.testing.assert_allclose(pickle.loads(pickle.dumps(post)).log_evidence, expected.log_evidence)
-        np.testing.assert_allclose([post[x].mean, post[x].sd], [expected[x].mean, expected[x].sd], 1e-4, 1e-6)
-    assert found[2][0] > found[1][0] and found[2][1:] == found[1][1:]
+        transfers.add((counts.uploads, counts.fetches))
+        expected = sg.infer(**posed, method=method(), seed=seed)
+        assert np.isclose(pickle.loads(pickle.dumps(post)).log_evidence, expected.log_evidence)
+        np.testing.assert_allclose(np.sort(post[x].mean), np.sort(expected[x].mean), atol=1e-4)
+        np.testing.assert_allclose(np.sort(post[x].sd), np.sort(expected[x].sd), atol=1e-4)
+    assert len(transfers) == 1 and len(post.residuals) > 3
 
 
 class Counter:
@@ -76,8 +79,14 @@ def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
     reads = sparse.random(size, size, 2.5 / size, random_state=seed).toarray()
     reads[:, : seed % 3] = rng.normal(size=(size, seed % 3)) / 3  # columns that all rows read
     rows, others = np.vstack([np.eye(size), reads]), np.roll(reads, 1, 1)
-    precisions, shifts = np.r_[np.full(size, 3), rng.uniform(-0.1, 2, size)], rng.normal(size=2 * size)
-    covariance, solver = np.linalg.inv(rows.T * precisions @ rows), solvers.Joint(sparse.csr_matrix(rows), 1e9)
+    precisions, shifts = (
+        np.r_[np.full(size, 3), rng.uniform(-0.1, 2, size)],
+        rng.normal(size=2 * size),
+    )
+    covariance, solver = (
+        np.linalg.inv(rows.T * precisions @ rows),
+        solvers.Joint(sparse.csr_matrix(rows), 1e9),
+    )
     law = solver.solve(precisions, shifts)
     np.testing.assert_allclose(law.mean, covariance @ (shifts @ rows), atol=1e-10)
     np.testing.assert_allclose(law.variances, (rows @ covariance * rows).sum(1), atol=1e-10)

@@ -41,7 +41,11 @@ def run(device: str, function: Callable[[], Any], holders: Sequence[Any] = ()) -
             return function()
         from aeppl_sigma.inference.approximate.traced import Trace
 
-        return Trace(holders).run(device, function)
+        token = TRACE.set(trace := Trace(holders))
+        try:
+            return trace.run(device, function)
+        finally:
+            TRACE.reset(token)
 
 
 def repeat(step: Callable[..., Any], *state: Any, start: Any = True) -> Sequence[Any]:
@@ -88,7 +92,9 @@ def mapped(function: Callable[..., Any], *nests: Any) -> Any:
     """`function` of the arrays at each place in like `nests` of lists and tuples."""
     if not isinstance(nests[0], (list, tuple)):
         return function(*nests)
-    return getattr(nests[0], "_make", type(nests[0]))(mapped(function, *parts) for parts in zip(*nests))
+    return getattr(nests[0], "_make", type(nests[0]))(
+        mapped(function, *parts) for parts in zip(*nests)
+    )
 
 
 class Compiled:

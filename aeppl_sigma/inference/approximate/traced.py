@@ -7,7 +7,6 @@ compiled once for all data with the same shapes and plans.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from aeppl_sigma.inference.approximate.loops import TRACE
 from aeppl_sigma.inference.caches import Recent
 from aeppl_sigma.ops.arrays_jax import JAX
 from aeppl_sigma.ops.jax.devices import enable_x64, find_device
@@ -103,12 +102,8 @@ class Trace:
 
     def run(self, name: str, function: Callable[[], Any]) -> Any:
         """Record `function`, compile it unless that has been done, and launch it once."""
-        device, token = find_device(name), TRACE.set(self)
-        with enable_x64(True), jax.default_device(device):
-            try:
-                program, shapes = self._recorded(function)
-            finally:
-                TRACE.reset(token)
+        with enable_x64(True), jax.default_device(device := find_device(name)):
+            program, shapes = self._recorded(function)
 
             def sweeps(constants: Any, moving: Any) -> Any:
                 return jax.core.eval_jaxpr(program.jaxpr, constants, *moving)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from aeppl_sigma.errors import TooLarge
-from aeppl_sigma.inference.approximate.loops import Sparse, arrays, choose, xp
+from aeppl_sigma.inference.approximate.loops import Sparse, arrays, when, xp
 from aeppl_sigma.inference.ep.solvers import Factorised, Joint
 from aeppl_sigma.inference.ep.variables import VAGUE, Port, Variables
 
@@ -78,21 +78,20 @@ class Field(Variables):
         precisions = xp.concatenate([np.ones(known), -2 * (self._squares @ self.memory[:, 1])])
         shifts = xp.concatenate([-self._constants, self.memory[:, 0]])
         found = self.solver.solve(precisions, shifts, self.solution)
-        residuals, mean = xp.split(self._rows @ found.mean, [known])
-        residuals, covariance = (
-            residuals + self._constants,
-            self._squares.T @ found.variances[known:],
-        )
-        variance = arrays.put(
-            covariance.copy(), own, xp.sqrt(covariance[first] * covariance[second])
-        )
+        rows, covariance = self._rows @ found.mean, self._squares.T @ found.variances[known:]
+        residuals, mean = rows[:known] + self._constants, rows[known:]
+        products = xp.sqrt(covariance[first] * covariance[second])
+        variance = arrays.put(covariance.copy(), own, products)
         beliefs = arrays.put(xp.stack([mean / variance, -0.5 / variance], 1), own, 0)
         volume = len(found.mean) * np.log(2 * np.pi) - found.log_determinant
         log_partition = (volume - residuals @ residuals) / 2
         is_proper = xp.isfinite(log_partition + found.mean.sum()) & (variance > 0).all()
-        new = found, mean, variance, covariance, beliefs, log_partition
-        old = [getattr(self, name, None) for name in self.moving[1:]]
-        vars(self).update(zip(self.moving[1:], choose(is_proper, new, old)))
+
+        def keep() -> None:
+            self.solution, self.mean, self.variance = found, mean, variance
+            self.covariance, self.beliefs, self.log_partition = covariance, beliefs, log_partition
+
+        when(is_proper, keep)
         return is_proper
 
     def normal(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -126,6 +125,5 @@ class Field(Variables):
         return mean @ (port.memory[:, 0] + mean * port.memory[:, 1])
 
     def in_units(self, change: np.ndarray) -> np.ndarray:
-        return xp.stack(
-            [self.gradient(change) * xp.sqrt(self.variance), 2 * change[:, 1] * self.variance], 1
-        )
+        sd = xp.sqrt(self.variance)
+        return xp.stack([self.gradient(change) * sd, 2 * change[:, 1] * self.variance], 1)

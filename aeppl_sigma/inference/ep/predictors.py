@@ -35,10 +35,8 @@ class JointPredictors:
         field, unit = self._field, self._unit
         sent = -field.memory[self._cells, 1] * (1 + unit)
         root = arrays.cholesky(field.covariance[self._cells] * (1 + _RIDGE * unit))
-        self._mean, inverse = (
-            field.mean[self._links],
-            arrays.solve_triangular(root, unit).swapaxes(1, 2),
-        )
+        inverse = arrays.solve_triangular(root, unit).swapaxes(1, 2)
+        self._mean = field.mean[self._links]
         self._slope = _times(sent, self._mean) - field.memory[self._links, 0]
         self._precision = inverse @ inverse.swapaxes(1, 2) - sent
         # Quadrature needs proper cavities, so it takes a convex direction as flat.
@@ -60,9 +58,8 @@ class JointPredictors:
         sent = precision - self._precision
         slope = _times(precision, mean - self._mean) - self._slope
         own = xp.stack([slope + _times(sent, self._mean), -sent.diagonal(0, 1, 2) / 2], 2)
-        return list(own.swapaxes(0, 1)), [
-            sent[:, i, j, None] * np.array([0, -1]) for i, j in self._pairs
-        ]
+        products = sent[..., None] * np.array([0, -1])
+        return list(own.swapaxes(0, 1)), [products[:, i, j] for i, j in self._pairs]
 
 
 def inverse_of(matrices: Any) -> Any:

@@ -50,16 +50,7 @@ class Propagation:
         Whether the factors send variational messages. Then no step may lower the bound.
     """
 
-    moving = (
-        "_sent",
-        "_history",
-        "_length",
-        "_best",
-        "_share",
-        "_residuals",
-        "_count",
-        "_is_checked",
-    )
+    moving = "_sent", "_history", "_length", "_best", "_share", "_residuals", "_count", "_checked"
 
     def __init__(
         self,
@@ -75,7 +66,7 @@ class Propagation:
         self._quadratures = [factor for factor in factors if isinstance(factor, Tilted)]
         self._most = _MOST_SWEEPS if method.sweeps is None else method.sweeps
         self._residuals, self._count = np.zeros(self._most + 1), 0
-        self._best, self._share, self._is_checked = np.inf, 1.0, np.False_
+        self._best, self._share, self._checked = np.inf, 1.0, np.False_
 
     def run(self, device: str, beliefs: Any, log_constant: float = 0) -> Report:
         """Sweep to the end. `beliefs` gives the message of each normal latent, by name."""
@@ -132,9 +123,8 @@ class Propagation:
         """Whether more nodes would change a message. Then the last sweep does not end the run."""
         sent, is_coarse = dict(zip(self.variables, self._sent)), np.False_
         for factor in self._quadratures:
-            is_coarse |= factor.check(
-                [sent[x][links] for x, links in factor.ports + factor.products]
-            )
+            ports = factor.ports + factor.products
+            is_coarse |= factor.check([sent[own][links] for own, links in ports])
         last = xp.maximum(self._residuals[self._count - 1], is_coarse * 2 * self._method.epsilon)
         self._residuals = arrays.put(self._residuals, self._count - 1, last)
         return is_coarse
@@ -174,8 +164,8 @@ class Propagation:
         self._residuals = arrays.put(self._residuals, self._count, residual)
         self._count = count = xp.add(self._count, 1)
         advance(self._progress)
-        is_due = (residual <= max(_SETTLED, method.epsilon)) & ~self._is_checked
-        self._is_checked |= is_due
+        is_due = (residual <= max(_SETTLED, method.epsilon)) & ~self._checked
+        self._checked |= is_due
         is_due |= (count % _REFINE_EVERY == 0) & (residual < _NEAR)
         is_open, length = count < self._most, int(_ROUND / (1 - method.damping))
         if method.sweeps is None:

@@ -79,9 +79,8 @@ class Joint:
             panel = covariance[self._panel]
             crossed = dense @ panel[:width] + self._beside @ (2 * panel[width:])
             variances += xp.einsum("ij,ij->i", crossed, dense)
-        return Solution(
-            mean[:, 0], variances, log, covariance[self._diagonal], (values, precisions)
-        )
+        kept = values, precisions
+        return Solution(mean[:, 0], variances, log, covariance[self._diagonal], kept)
 
     def variances_of(self, law: Solution, rows: Any) -> np.ndarray:
         """Those of ``rows @ x``."""

@@ -91,9 +91,9 @@ class Tilted:
         if not self.is_coarse:
             return _TROUBLES[self._trouble]
         return (
-            f"each term reads {self._dimension} continuous unknowns, and {self._nodes} nodes along "
-            "each, the most that fit, do not settle its moments. Its density may have several "
-            "peaks or a narrow ridge, or jump where a nonlinear function crosses a value"
+            f"{self._nodes} nodes for each unknown, the most that fit, do not settle its moments. "
+            "Its density may have several peaks or a narrow ridge, or a jump that is no threshold "
+            "on a linear predictor, as at an unknown bound"
         )
 
     def steepness(self, port: Port) -> np.ndarray:
@@ -111,7 +111,11 @@ class Tilted:
         for i, axis in zip(self._predictors, self._normal_axes):
             links, column = self.ports[i].links, (slice(None), axis)
             centre = arrays.put(centre, column, self._field.mean[links])
-            spread = arrays.put(spread, column, xp.sqrt(self._field.variance[links].clip(0, np.inf if self._is_rough else 9)))
+            spread = arrays.put(
+                spread,
+                column,
+                xp.sqrt(self._field.variance[links].clip(0, np.inf if self._is_rough else 9)),
+            )
         return NormalLaws(centre, spread[..., None] * np.eye(self._dimension))
 
     def _cavities(self) -> list[Any]:
@@ -156,14 +160,14 @@ class Tilted:
         """
         self._order(last)
         found, roots = list[int](), self._roots(self._probe, cavities)
-        steps = np.array([-0.05, 0.05, 0] if self._is_rough else [-1e-6, 1e-6])[:, None, None]
+        steps = np.array([-1, 1, 0])[:, None, None] * (0.05 if self._is_rough else 1e-6)
         for number, root in enumerate(roots):
             if not any(np.allclose(root, roots[other], equal_nan=True) for other in found):
                 sides = _with_last(self._probe, np.nan_to_num(root, posinf=0, neginf=0) + steps)
-                below, above, *on = np.split(self._weigh(self._free(sides), cavities)[1], len(steps), 1)
-                if on:
-                    is_break = (abs(below + above - 2 * on[0]) > 0.01) & (abs(root) < 6)
-                found += [number] * bool((is_break if on else abs(above - below) > 1e-3).any())
+                below, above, on = np.split(self._weigh(self._free(sides), cavities)[1], 3, 1)
+                bends = (abs(below + above - 2 * on) > 0.01) & (abs(root) < 6)
+                breaks = bends if self._is_rough else abs(above - below) > 1e-3
+                found += [number] * bool(breaks.any())
         return found, np.isfinite(roots)
 
     def _order(self, last: int) -> None:

@@ -12,7 +12,7 @@ from aeppl_sigma.inference.approximate.beliefs import Belief, Independent
 from aeppl_sigma.inference.approximate.result import Link
 from aeppl_sigma.inference.density.coordinates import batch_shape, latent_shape
 from aeppl_sigma.inference.estimates.moments import Pair
-from aeppl_sigma.inference.vmp.ascent import Point
+from aeppl_sigma.inference.vmp.ascent import Point, Schedule
 from aeppl_sigma.inference.vmp.groups import Normals
 from aeppl_sigma.inference.vmp.polynomials import copied_inputs
 from aeppl_sigma.messages import Message, MessageType
@@ -42,9 +42,9 @@ def _message(family: str, eta: np.ndarray) -> Message:
 class Fit:
     """The point that a run ended at, without its compiled sweeps."""
 
-    def __init__(self, point: Point) -> None:
-        self.bound, self.naturals = point.schedule.bound, point.naturals
-        self.values = dict(zip(point.schedule.inputs, point.arguments))
+    def __init__(self, schedule: Schedule, point: Point) -> None:
+        self.bound, self.naturals = schedule.bound, dict(zip(schedule.bound.groups, point.naturals))
+        self.values = dict(zip(schedule.inputs, schedule.arguments(self.naturals, point.expected)))
 
     def compile(self, outputs: list[Tensor], *extra: Tensor) -> Any:
         """A function of `extra`, at this fit's inputs and statistics."""

@@ -2,13 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
-from aeppl_sigma.inference.approximate.loops import advance, arrays, mapped, repeat, run, xp
+from aeppl_sigma.inference.approximate.loops import mapped, run
 from aeppl_sigma.inference.approximate.result import ApproximateResult, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 from aeppl_sigma.inference.ep.graph import solve_graph
@@ -16,7 +15,7 @@ from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem import Problem, TableProblem
 from aeppl_sigma.inference.results.result import Result
-from aeppl_sigma.inference.vmp.ascent import Evaluated, Point, Run, Schedule
+from aeppl_sigma.inference.vmp.ascent import Point, Run, Schedule, race
 from aeppl_sigma.inference.vmp.beliefs import Fit
 from aeppl_sigma.inference.vmp.bound import Bound
 
@@ -24,9 +23,6 @@ import numpy as np
 
 _STARTS, _CELLS_OF_STARTS = 12, 4e6
 """The most starts, and the cells that one sweep of them all may visit."""
-
-_FIRST_CUT = 16
-"""After so many sweeps, and each doubling of that, the worse half of the starts is dropped."""
 
 _LEAD = 100
 """A fresh start displaces an earlier fit if it wins by 1, plus so many sweeps' least gain."""
@@ -75,7 +71,7 @@ class VMP(Sweeping):
             bound = Bound(problem.model.draft(problem.values), memory_limit(self.memory))
             schedule = Schedule(bound, problem.values)
         point, sweeps = self._best(schedule, options)
-        fit = Fit(Point.of(schedule, point))
+        fit = Fit(schedule, point)
         memory = max(bound.elimination.bytes_per_row, 8 * bound.cells)
         report = Report(sweeps, float(point.bound), fit.links, bound.cells, memory)
         return ApproximateResult(problem, fit.beliefs(), report, options.seed, self.memory)
@@ -95,7 +91,7 @@ class VMP(Sweeping):
             )
         return max(fits, key=lambda fit: (not fit.failure, fit.log_evidence))
 
-    def _best(self, schedule: Schedule, options: Options) -> tuple[Evaluated, Sweeps]:
+    def _best(self, schedule: Schedule, options: Options) -> tuple[Point, Sweeps]:
         """The best of several runs, and how it went."""
         bound, rng = schedule.bound, np.random.default_rng(options.seed)
         has_modes = bound.groups and (bound.blocks or any(g.is_multiplied for g in bound.groups))
@@ -104,20 +100,19 @@ class VMP(Sweeping):
             int(np.clip(_CELLS_OF_STARTS / (bound.cells + 1), fewest, _STARTS)) if has_modes else 1
         )
         size = max(sum(np.prod(group.eta.type.shape) for group in bound.groups), 1)
-        starts = [schedule.start(number, rng) for number in range(count)]
         least, most = self.epsilon * size, _MOST_SWEEPS if self.sweeps is None else self.sweeps
-        if has_modes and options.earlier is not None:  # components should keep their numbers
-            earlier = {s.name: b.message(s) for b in options.earlier.beliefs for s in b.sites}
-            starts.append(schedule.resume(earlier, rng))
-        leads = (np.arange(len(starts)) >= count) * (1 + _LEAD * least)
         with np.errstate(all="ignore"), Progress("sweeps") as progress:
-            points = [start.evaluated() for start in starts]
-            runs = [
+            points = [schedule.start(number, rng) for number in range(count)]
+            if has_modes and options.earlier is not None:  # components should keep their numbers
+                earlier = {s.name: b.message(s) for b in options.earlier.beliefs for s in b.sites}
+                points.append(schedule.resume(earlier, rng))
+            leads = (np.arange(len(points)) >= count) * (1 + _LEAD * least)
+            runs = (
                 Run(x, np.full(most + 1, x.bound), x.naturals, 1.0 - self.damping) for x in points
-            ]
+            )
             stack = mapped(lambda *parts: np.stack(parts), *runs)
-            limits = least if self.sweeps is None else -np.inf, most
-            best = run(options.device, lambda: _race(schedule, stack, leads, *limits, progress))
+            limit = least if self.sweeps is None else -np.inf
+            best = run(options.device, lambda: race(schedule, stack, leads, limit, progress))
         if all(point.bound == -np.inf for point in points):
             raise ImpossibleEvidence("The data have probability zero: VMP finds no possible state.")
         if not np.isfinite(best.point.bound):
@@ -132,42 +127,3 @@ class VMP(Sweeping):
                 f"{gains[-1]:.3g}. Raise `epsilon`, or accept a fixed number with VMP(sweeps=n)."
             )
         return best.point, Sweeps(gains[1:] / size, self.epsilon, bool(gains[-1] <= least), failure)
-
-
-def _race(
-    schedule: Schedule, runs: Run, leads: Any, least: float, most: int, progress: Progress
-) -> Run:
-    """The best of a stack of `runs`, each of which ends once it gains no more than `least`."""
-
-    def ranking(runs: Run) -> Any:
-        scores = xp.where(xp.isfinite(runs.point.bound), runs.point.bound + leads, -np.inf)
-        return xp.lexsort([-scores])
-
-    def is_open(run: Run) -> Any:
-        return run.is_open(least) & xp.isfinite(run.point.bound) & (run.sweeps < most)
-
-    def heat(runs: Run, alive: Any, end: Any) -> tuple[Any, ...]:
-        """The best so many runs go on to this `end`."""
-        order = ranking(runs)
-
-        def sweep(run: Run) -> tuple[Any, Run]:
-            run = run.swept(schedule)
-            advance(progress, bound=run.point.bound)
-            return is_open(run) & (run.sweeps < end), run
-
-        def turn(rank: Any, runs: Run, any_open: Any) -> tuple[Any, ...]:
-            run = mapped(lambda x: x[order[rank]].copy(), runs)
-            (run,) = repeat(sweep, run, start=is_open(run))
-            runs = mapped(lambda x, own: arrays.put(x, order[rank], own), runs, run)
-            return rank + 1 < alive, rank + 1, runs, any_open | is_open(run)
-
-        _, runs, any_open = repeat(turn, 0, runs, np.False_)
-        return (
-            any_open,
-            runs,
-            (xp.minimum(alive, xp.isfinite(runs.point.bound).sum()) + 1) // 2,
-            2 * end,
-        )
-
-    runs = repeat(heat, runs, len(leads), _FIRST_CUT)[0]
-    return mapped(lambda x: x[ranking(runs)[0]].copy(), runs)
