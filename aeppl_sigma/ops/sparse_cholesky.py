@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.errors import TooLarge
-from aeppl_sigma.ops.arrays import Arrays
+from aeppl_sigma.ops.arrays import NUMPY, Arrays
 from aeppl_sigma.ops.dense import DenseOp
 from aeppl_sigma.ops.gaussian.plan import runs
 
@@ -54,9 +54,8 @@ class _Level(NamedTuple):
 class SparseCholesky(DenseOp):
     """Solves a symmetric matrix that is zero but for the sorted `cells` and their mirrors.
 
-    From its values there, and from `shifts` and standard normal `noise` ``(size, n)``, it gives
-    draws of the laws with this precision and the means ``inv(matrix) @ shifts``; the covariance
-    at the cells; and the log determinant. That is NaN unless the matrix is positive definite.
+    From its values there and a vector, it gives ``inv(matrix) @ vector``, the inverse at the cells,
+    and the log determinant. That is NaN unless the matrix is positive definite.
 
     Variables with few neighbours go first, many at a time. Dense blocks are what remains.
 
@@ -122,39 +121,67 @@ class SparseCholesky(DenseOp):
         self._levels.append(_Level(pivots, diagonal, edges, owners, ends, pairs, kept, targets))
         return new
 
-    def make_node(self, values: Any, shifts: Any, noise: Any) -> Apply:
-        outputs = [noise.type(), values.type(), placeholder((), values.dtype)]
-        return Apply(self, [values, shifts, noise], outputs)
+    def make_node(self, values: Any, vector: Any) -> Apply:
+        outputs = [vector.type(), values.type(), placeholder((), values.dtype)]
+        return Apply(self, [values, vector], outputs)
 
-    def evaluate(self, arrays: Arrays, values: Any, x: Any, noise: Any) -> tuple[Any, Any, Any]:
-        xp, put, sum_at, steps, log = arrays.xp, arrays.put, arrays.sum_at, [], 0.0
-        values, x = xp.asarray(values, float), xp.array(x, float)
+    def _factor(self, arrays: Arrays, values: Any) -> tuple[list[Any], list[Any]]:
+        """Each level with its pivots and its edges' weights; and each block's inverse factor."""
+        xp, steps, lowers, values = arrays.xp, [], [], arrays.xp.asarray(values, float)
         for level in self._levels:
-            pivot, edge = values[level.diagonal], values[level.edges]
-            weight, (first, second) = -edge / pivot[level.owners], level.pairs
-            steps.append((level, pivot, weight, len(values)))
-            log += xp.log(pivot).sum()
-            x += sum_at(len(x), level.ends, weight[:, None] * x[level.pivots][level.owners])
+            pivot, edge, (first, second) = values[level.diagonal], values[level.edges], level.pairs
+            steps.append((level, pivot, weight := -edge / pivot[level.owners]))
             parts = xp.concatenate([values[level.kept], weight[first] * edge[second]])
-            values = sum_at(level.targets.max() + 1, level.targets, parts)
-        covariance = xp.zeros(self._left)
+            values = arrays.sum_at(level.targets.max() + 1, level.targets, parts)
         for block, found, places in self._blocks:
-            shape = (*block.shape, block.shape[1])
-            matrices = put(xp.zeros(np.prod(shape)), places, values[found])
-            root = arrays.cholesky(matrices.reshape(shape))
-            log += 2 * xp.log(xp.diagonal(root, 0, 1, 2)).sum()
-            upper = (lower := _inverse(arrays, root)).swapaxes(1, 2)
-            x = put(x, block, upper @ (lower @ x[block] + noise[block]))
-            covariance = put(covariance, found, (upper @ lower).ravel()[places])
-        for level, pivot, weight, count in steps[::-1]:  # Takahashi's recursion
-            (first, second), owners, scale = level.pairs, level.owners, pivot[:, None] ** -0.5
-            own = scale * (scale * x[level.pivots] + noise[level.pivots])
-            own += sum_at(len(pivot), owners, weight[:, None] * x[level.ends])
-            x, known = put(x, level.pivots, own), covariance[level.targets]
-            kept, pair = known[: len(level.kept)], known[len(level.kept) :]
+            matrices = arrays.put(xp.zeros(block.size * block.shape[1]), places, values[found])
+            lowers.append(_inverse(arrays, arrays.cholesky(matrices.reshape(*block.shape, -1))))
+        return steps, lowers
+
+    def evaluate(self, arrays: Arrays, values: Any, x: Any) -> tuple[Any, Any, Any]:
+        xp, put, sum_at, log = arrays.xp, arrays.put, arrays.sum_at, 0.0
+        (steps, lowers), x = self._factor(arrays, values), xp.array(x, float)
+        for level, pivot, weight in steps:
+            log += xp.log(pivot).sum()
+            x += sum_at(len(x), level.ends, weight * x[level.pivots][level.owners])
+        inverse = xp.zeros(self._left)
+        for (block, found, places), lower in zip(self._blocks, lowers):
+            log -= 2 * xp.log(xp.diagonal(lower, 0, 1, 2)).sum()
+            upper = lower.swapaxes(1, 2)
+            x = put(x, block, (upper @ (lower @ x[block][..., None]))[..., 0])
+            inverse = put(inverse, found, (upper @ lower).ravel()[places])
+        for level, pivot, weight in steps[::-1]:  # Takahashi's recursion
+            (first, second), owners = level.pairs, level.owners
+            passed = sum_at(len(pivot), owners, weight * x[level.ends])
+            x = put(x, level.pivots, x[level.pivots] / pivot + passed)
+            kept, pair = xp.split(inverse[level.targets], [len(level.kept)])
             edge = sum_at(len(owners), first, weight[second] * pair)
             edge += sum_at(len(owners), second, weight[first] * pair * (first != second))
-            covariance = put(put(xp.zeros(count), level.kept, kept), level.edges, edge)
             diagonal = 1 / pivot + sum_at(len(pivot), owners, weight * edge)
-            covariance = put(covariance, level.diagonal, diagonal)
-        return x, covariance, xp.where(xp.isfinite(log), log, np.nan)
+            inverse = put(xp.zeros(len(kept) + len(edge) + len(pivot)), level.kept, kept)
+            inverse = put(put(inverse, level.edges, edge), level.diagonal, diagonal)
+        return x, inverse, xp.where(xp.isfinite(log), log, np.nan)
+
+    def roots(self, values: np.ndarray) -> list[Any]:
+        """Sparse matrices whose product R has ``R @ R.T == inv(matrix)``."""
+        (steps, lowers), size = self._factor(NUMPY, values), self._size
+
+        def root(own: Any, entries: Any, rows: Any, columns: Any) -> Any:
+            rest = sparse.diags(1.0 - np.bincount(own.ravel(), minlength=size), format="csr")
+            return rest + sparse.csr_matrix((entries, (rows, columns)), (size, size))
+
+        found = []
+        for (pivots, _, _, owners, ends, *_), pivot, weight in steps:
+            cells = np.r_[pivots, pivots[owners]], np.r_[pivots, ends]
+            found.append(root(pivots, np.r_[pivot**-0.5, weight], *cells))
+        for (block, _, _), lower in zip(self._blocks, lowers):
+            i, j = np.tril_indices(block.shape[1])
+            found.append(root(block, *map(np.ravel, (lower[:, i, j], block[:, j], block[:, i]))))
+        return found
+
+    def draw(self, values: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+        """``(n, size)`` draws about 0, with the matrix as their precision."""
+        x = rng.standard_normal((self._size, n))
+        for root in self.roots(values)[::-1]:
+            x = root @ x
+        return x.T

@@ -91,7 +91,7 @@ def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
     np.testing.assert_allclose(law.mean, covariance @ (shifts @ rows), atol=1e-10)
     np.testing.assert_allclose(law.variances, (rows @ covariance * rows).sum(1), atol=1e-10)
     assert np.isclose(law.log_determinant, -np.linalg.slogdet(covariance)[1])
-    monkeypatch.setattr(solvers, "_CELLS_AT_ONCE", 10 if seed % 2 else 10**7)
+    monkeypatch.setattr(solvers, "_ROWS_AT_ONCE", 100)
     found = solver.variances_of(law, sparse.csr_matrix(others))
     np.testing.assert_allclose(found, (others @ covariance * others).sum(1), atol=1e-10)
     with np.errstate(all="ignore"):

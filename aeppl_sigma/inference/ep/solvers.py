@@ -4,7 +4,8 @@ Unlike in least squares a precision may be negative, as the message of an outlie
 total is not positive definite, a solver gives NaN.
 """
 
-from contextlib import suppress
+import operator
+from functools import reduce
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import placeholder
@@ -19,7 +20,7 @@ from scipy import sparse
 _MOST_DENSE = 2000
 """The most unknowns that are solved as a dense matrix, once no cheap pivot is left."""
 
-_BYTES_PER_CELL, _CELLS_AT_ONCE = 24, 1 << 22
+_BYTES_PER_CELL, _ROWS_AT_ONCE = 24, 4096
 
 
 class Solution(NamedTuple):
@@ -41,7 +42,7 @@ class Joint:
     how = "jointly normal"
 
     def __init__(self, rows: Any, memory: float) -> None:
-        (count, size), self._rows, self._memory = rows.shape, Sparse(rows), memory
+        (count, size), self._rows = rows.shape, Sparse(rows)
         is_dense = 8 * np.bincount(rows.indices, minlength=size) > count
         (dense,), (others,) = np.nonzero(is_dense), np.nonzero(~is_dense)
         rest, self._dense = rows[:, others], rows[:, dense].toarray()
@@ -61,45 +62,36 @@ class Joint:
         entries = rest.data[first] * rest.data[second], pairs, offsets(lengths * (lengths + 1) // 2)
         self._pairs = Sparse(sparse.csr_matrix(entries, (count, len(cells))))
         self._copies = np.where(cells % (size + 1), 2.0, 1.0)  # of each cell, in the whole matrix
-        plan = SparseCholesky(cells, size, memory / _BYTES_PER_CELL, _MOST_DENSE)
-        inputs = [placeholder(x, "float64") for x in [(None,), (size, None), (size, None)]]
-        self._solve, self._stored = Compiled(inputs, plan(*inputs)), plan.stored
+        self._cholesky = SparseCholesky(cells, size, memory / _BYTES_PER_CELL, _MOST_DENSE)
+        inputs = [placeholder((None,), "float64") for _ in range(2)]
+        self._solve = Compiled(inputs, self._cholesky(*inputs))
 
     def solve(self, precisions: Any, shifts: Any, last: Any = None) -> Solution:
         """The law for these `precisions` and `shifts` of the rows."""
-        dense, width, totals = self._dense, self._dense.shape[1], self._rows.T @ shifts
-        values = self._pairs.T @ precisions
+        dense, width, values = self._dense, self._dense.shape[1], self._pairs.T @ precisions
         if width:
             weighted = precisions[:, None] * dense
             panel = xp.concatenate([xp.matmul(dense.T, weighted), self._beside.T @ weighted])
             values = arrays.put(values, self._panel, panel)
-        mean, covariance, log = self._solve(values, totals[:, None], xp.zeros((len(totals), 1)))
+        mean, covariance, log = self._solve(values, self._rows.T @ shifts)
         variances = self._pairs @ (covariance * self._copies)
         if width:
             panel = covariance[self._panel]
             crossed = dense @ panel[:width] + self._beside @ (2 * panel[width:])
             variances += xp.einsum("ij,ij->i", crossed, dense)
-        kept = values, precisions
-        return Solution(mean[:, 0], variances, log, covariance[self._diagonal], kept)
+        return Solution(mean, variances, log, covariance[self._diagonal], values)
 
     def variances_of(self, law: Solution, rows: Any) -> np.ndarray:
         """Those of ``rows @ x``."""
-        (count, size), (values, precisions) = rows.shape, law.kept
         if np.diff(rows.indptr).max(initial=0) < 2:
             return rows.power(2) @ law.diagonal
-        if count * self._stored > 100 * _CELLS_AT_ONCE:  # many rows join the plan, with no weight
-            with suppress(TooLarge):
-                wider = Joint(sparse.vstack([rows, self._rows.matrix], "csr"), self._memory)
-                weights = np.r_[np.zeros(count), precisions]
-                return wider.solve(weights, weights).variances[:count]
-        step = 1 + _CELLS_AT_ONCE // max(len(values) // 8, size)
-        parts = (rows[start : start + step].T.toarray() for start in range(0, count, step))
-        return np.concatenate([(x * self._solve(values, x, 0 * x)[0]).sum(0) for x in parts])
+        roots, starts = self._cholesky.roots(law.kept), range(0, rows.shape[0], _ROWS_AT_ONCE)
+        parts = (reduce(operator.matmul, roots, rows[i : i + _ROWS_AT_ONCE]) for i in starts)
+        return np.concatenate([np.ravel(x.multiply(x).sum(1)) for x in parts])
 
     def draw(self, law: Solution, n: int, rng: np.random.Generator) -> np.ndarray:
         """``(n, unknowns)``."""
-        noise = rng.standard_normal((len(law.mean), n))
-        return law.mean + self._solve(law.kept[0], 0 * noise, noise)[0].T
+        return law.mean + self._cholesky.draw(law.kept, n, rng)
 
 
 class Factorised:

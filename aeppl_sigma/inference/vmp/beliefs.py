@@ -170,12 +170,10 @@ class JointNormals(Belief):
         return own.law_of(expression) if (own := self._marginal(expression)) else None
 
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
-        group, noise = self.group, placeholder((self.group.size, n))
-        function = compile_graph([group.eta, noise], group.split(group.solve(noise)[0]))
-        found = function(
-            self.fit.naturals[group], rng.standard_normal(noise.type.shape, noise.dtype)
-        )
-        return {latent: np.moveaxis(x, -1, 0) for latent, x in zip(group.columns, found)}
+        group, means = self.group, self.fit.values
+        noise = group.cholesky.draw(group.precision(self.fit.naturals[group]), n, rng)
+        parts = ((x, noise[:, own].reshape(n, *x.type.shape)) for x, own in group.columns.items())
+        return {x: (means[x] + part).astype(x.dtype) for x, part in parts}
 
 
 class Finite(Belief):

@@ -153,24 +153,17 @@ class Normals(Group):
         self.covariance = placeholder(self.cells.shape)
         self.statistics = [*self.columns, self.covariance]
 
-    def split(self, x: Tensor) -> list[Tensor]:
-        """Each latent's part of `x`, which has their entries along its first axis."""
-        parts = ((v, take(x, np.arange(own.start, own.stop))) for v, own in self.columns.items())
-        return [reshaped(part, (*v.type.shape, *x.type.shape[1:])) for v, part in parts]
-
-    def solve(self, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The draws ``(size, n)`` for as much standard normal `noise`; covariances; the entropy."""
-        linear, weights = (
-            take(self.eta, x) for x in np.split(np.arange(self.eta.type.shape[0]), [self.size])
-        )
-        vectors = linear[:, None] + as_float(np.zeros(noise.type.shape))
-        precision = weights * as_float(-1.0 - (self.rows == self.others))
-        draws, covariance, log_determinant = self.cholesky(precision, vectors, noise)
-        return draws, covariance, as_float(self.size * (LOG_ROOT_2PI + 0.5)) - log_determinant / 2
+    def precision(self, eta: Any) -> Any:
+        """That at the `cells`."""
+        return eta[self.size :] * (-1.0 - (self.rows == self.others)).astype(eta.dtype)
 
     def expectations(self) -> tuple[list[Tensor], Tensor]:
-        mean, covariance, entropy = self.solve(as_float(np.zeros((self.size, 1))))
-        return [*self.split(reshaped(mean, (self.size,))), covariance], entropy
+        linear = take(self.eta, np.arange(self.size))
+        precision = with_shape(self.precision(self.eta), self.cells.shape)
+        mean, covariance, log_determinant = self.cholesky(precision, linear)
+        means = [take(mean, np.r_[own].reshape(x.type.shape)) for x, own in self.columns.items()]
+        entropy = as_float(self.size * (LOG_ROOT_2PI + 0.5)) - log_determinant / 2
+        return [*means, covariance], entropy
 
     def product(self, gradients: Sequence[Tensor]) -> Tensor:
         # The gradient in the mean is the linear parameter, less the precision times that mean.
