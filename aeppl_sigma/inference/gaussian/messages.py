@@ -4,62 +4,27 @@ Each event of a factor reads K predictors. Its message has the mean gradient and
 of its log density under a normal law of those. A narrow law gives Laplace's approximation.
 """
 
-from typing import NamedTuple
+from aeppl_sigma.inference.moments import NormalLaws, moments, root_of
+from aeppl_sigma.ops.arrays import NUMPY
 
 import numpy as np
 
 _STEP = 1e-5
 """The least spread of a predictor, relative to its size."""
 
-FAR = 0.5
-
 _LEAST_CURVATURE = 1e-12
 """Times the squared gradient. A sum of squares cannot have a gradient without any curvature."""
 
 
-def _moments(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the covariance in each event, of `points` ``(count, events or 1, K)``."""
-    if points.shape[1] < weights.shape[1]:  # shared points are about 0, so no digits cancel
-        own = points[:, 0]
-        mean, second = (
-            np.tensordot(weights, x, (0, 0)) for x in (own, own[..., None] * own[:, None])
-        )
-        return mean, second - mean[..., None] * mean[:, None]
-    mean = (weights[..., None] * points).sum(0)
-    offsets = points - mean
-    return mean, np.einsum("nei,nej->eij", weights[..., None] * offsets, offsets)
-
-
-def _root(covariance: np.ndarray) -> np.ndarray:
-    return np.sqrt(covariance) if covariance.shape[1] < 2 else np.linalg.cholesky(covariance)
-
-
-class SigmaPoints(NamedTuple):
-    """Normal laws of the predictors: `centre` is ``(events, K)``, `root` a Cholesky factor."""
-
-    centre: np.ndarray
-    root: np.ndarray
+class SigmaPoints(NormalLaws):
+    """Normal laws of the predictors, with the points at which a factor is linearised."""
 
     @classmethod
     def of(cls, draws: np.ndarray) -> "SigmaPoints":
         """The laws with the moments of `draws`, ``(count, events, K)``. One draw will do."""
-        centre, covariance = _moments(draws, np.full((len(draws), 1), 1 / len(draws)))
+        centre, covariance = moments(np, draws, np.full((len(draws), 1), 1 / len(draws)))
         ridge = (_STEP * (0.01 + abs(centre) + abs(draws - centre).max(0))) ** 2
-        return cls(centre, _root(covariance + ridge[..., None] * np.eye(centre.shape[1])))
-
-    def zoomed(self, white: np.ndarray, weights: np.ndarray) -> tuple["SigmaPoints", np.ndarray]:
-        """The laws with the moments of weighted nodes ``centre + root @ white``, and each miss.
-
-        That is about the square of how far a law moved, in its sds. Past `FAR`, the nodes cannot
-        be trusted, and it only moves that way. An event without any weight gets a wider law.
-        """
-        (shift, covariance), unit = _moments(white, weights), np.eye(self.centre.shape[1])
-        miss = (shift**2).sum(1) / 2 + ((covariance - unit) ** 2).sum((1, 2))
-        is_found = miss < FAR
-        floor = np.where(weights.any(0), 1 / 16, 16)[:, None, None] * unit
-        covariance += ~is_found[:, None, None] * (floor + shift[..., None] * shift[:, None] / 4)
-        centre = self.centre + np.einsum("eij,ej->ei", self.root, shift)
-        return SigmaPoints(centre, np.einsum("eij,ejk->eik", self.root, _root(covariance))), miss
+        return cls(centre, root_of(NUMPY, covariance + ridge[..., None] * np.eye(centre.shape[1])))
 
     @property
     def points(self) -> np.ndarray:
