@@ -125,10 +125,12 @@ class Sparse:
 
     @cached_property
     def _entries(self) -> Any:
-        return self.matrix.tocoo()
+        is_dense = 4 * self.matrix.nnz > np.prod(self.matrix.shape) > 1e4
+        return self.matrix.toarray() if is_dense else self.matrix.tocoo()
 
     def __matmul__(self, x: Any) -> Any:
         if not TRACE.get():
             return self.matrix @ x
-        own = self._entries
+        if isinstance(own := self._entries, np.ndarray):
+            return xp.matmul(own, x)
         return arrays.sum_at(own.shape[0], own.row, (xp.asarray(x)[own.col].T * own.data).T)

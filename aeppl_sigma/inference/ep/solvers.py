@@ -71,7 +71,7 @@ class Joint:
         dense, width, values = self._dense, self._dense.shape[1], self._pairs.T @ precisions
         if width:
             weighted = precisions[:, None] * dense
-            panel = xp.concatenate([xp.matmul(dense.T, weighted), self._beside.T @ weighted])
+            panel = xp.concatenate([xp.asarray(dense).T @ weighted, self._beside.T @ weighted])
             values = arrays.put(values, self._panel, panel)
         mean, covariance, log = self._solve(values, self._rows.T @ shifts)
         variances = self._pairs @ (covariance * self._copies)
