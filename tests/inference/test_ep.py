@@ -115,19 +115,32 @@ def test_new_games_predictions_and_links():
     np.testing.assert_allclose(again[skill].mean, sequential_probit(rows[10:], 2)[0], atol=1e-3)
 
 
-def test_new_data_start_from_the_old_sites_and_end_as_a_refit():
-    rng, srng = np.random.default_rng(0), at.random.RandomStream(0)
-    scale, group = srng.halfnormal(0, 1), at.lvector("group")
-    effects, groups = srng.normal(0, scale, size=12), rng.integers(12, size=121)
-    y, counts = srng.poisson(at.exp(1 + effects[group])), rng.poisson(2 + groups / 2)
-    first, whole = (fit({y: counts[:n]}, inputs={group: groups[:n]}) for n in (120, 121))
-    post = first.extend({y: counts[120:]}, inputs={group: groups[120:]})
-    assert len(post.residuals) < len(whole.residuals)
-    gaps = fit({y: np.where(groups < 3, np.nan, counts)}, inputs={group: groups})
-    for found, expected in (post, whole), (gaps.update({y: counts}), whole):
-        for x in scale, effects:
-            np.testing.assert_allclose(found[x].mean, expected[x].mean, atol=1e-4)
-        assert np.isclose(found.log_evidence, expected.log_evidence)
+@pytest.mark.parametrize("link", ["count", "logistic", "threshold"])
+def test_new_data_start_from_the_old_sites_and_end_as_a_refit(link):
+    rng, srng, group = np.random.default_rng(0), at.random.RandomStream(0), at.lvector("group")
+    effects, groups = srng.normal(0, 2, size=12), rng.integers(12, size=121)
+    x, data = effects[group], rng.poisson(0.2 + groups / 6)
+    y = srng.bernoulli(at.sigmoid(x)) if link == "logistic" else srng.normal(x, 1) > 0
+    y, data = (srng.poisson(at.exp(x)), data) if link == "count" else (y, data > 0)
+    first, whole = (fit({y: data[:n]}, inputs={group: groups[:n]}) for n in (120, 121))
+    post = first.extend({y: data[120:]}, inputs={group: groups[120:]})
+    assert post.residuals[0] < whole.residuals[0] / 2 and len(post.residuals) < len(whole.residuals)
+    gaps = fit({y: np.where(groups < 3, np.nan, data)}, inputs={group: groups})
+    for found in post, gaps.update({y: data}):
+        np.testing.assert_allclose(found[effects].mean, whole[effects].mean, atol=1e-4)
+        assert np.isclose(found.log_evidence, whole.log_evidence)
+
+
+def test_old_sites_do_not_hold_a_fit_at_an_old_mode():
+    rng, srng, t = np.random.default_rng(2), at.random.RandomStream(0), at.dvector("t")
+    x, times = srng.normal(0.3, 2), np.r_[np.zeros(5), rng.normal(size=10)]
+    y, data = srng.normal(x * x + t * x, 0.5), rng.normal(4 - 2 * times, 0.5)
+    first = fit({y: data[:5]}, inputs={t: times[:5]})
+    post, whole = (
+        first.extend({y: data[5:]}, inputs={t: times[5:]}),
+        fit({y: data}, inputs={t: times}),
+    )
+    assert first[x].mean > 1 and post[x].mean == whole[x].mean < -1
 
 
 @pytest.mark.parametrize("seed", range(3))

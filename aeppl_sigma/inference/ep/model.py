@@ -266,21 +266,18 @@ def _solve(problem: ModelProblem, method: Sweeping, options: Options, sites: lis
                 port.memory[:, 0], port.memory[:, 1] = centres[port.links], -0.5
             elif factor.name in counts:
                 port.memory[:, 1] = -0.5 * factor.steepness(port) / len(port.memory)
-    ports = [(factor.name, port) for factor in factors for port in factor.ports + factor.products]
-    if [name for name, _ in ports] == [name for name, _ in sites]:
+    ports = [(factor.name, port) for factor in factors for port in factor.ports]
+    is_simple = not plates and len(ports) == len(factors)  # each factor reads one predictor
+    if is_warm := is_simple and [name for name, _ in ports] == [name for name, _ in sites]:
         for (_, port), (_, old) in zip(ports, sites):  # new events come after the old ones
             port.memory[: len(old)] = old[: len(port.memory)]
     belief = FieldBelief(reading, values, field)
     propagation = Propagation(method, field, (x for x, _ in plates.values()), factors, bounded)
-    report = propagation.run(options.device, belief.messages, log_constant)
+    report = propagation.run(options.device, belief.messages, log_constant, is_warm)
     belief.how = f"{field.solver.how} {HOW}"
     beliefs: list[Belief] = [belief] * bool(belief.sites)
     for site, (plate, first) in zip(reading.states, plates.values()):
         beliefs.append(Independent(site, plate.message(plate.totals), f"states {HOW}", first))
     result = ApproximateResult(problem, beliefs, report, options.seed, method.memory)
-    # Finite latents and convex factors make for several modes, and old sites would keep to theirs.
-    single = [port for factor in factors if not factor.products for port in factor.ports]
-    convexity = field.memory[:, 1] * field.variance
-    if not plates and all((convexity[port.links] < 1e-3).all() for port in single):
-        result.sites = [(name, port.memory) for name, port in ports]
+    result.sites = [(name, port.memory) for name, port in ports if is_simple]
     return result

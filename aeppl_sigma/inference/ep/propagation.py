@@ -68,14 +68,19 @@ class Propagation:
         self._residuals, self._count = np.zeros(self._most + 1), 0
         self._best, self._share, self._checked = np.inf, 1.0, np.False_
 
-    def run(self, device: str, beliefs: Any, log_constant: float = 0) -> Report:
-        """Sweep to the end. `beliefs` gives the message of each normal latent, by name."""
+    def run(self, device: str, beliefs: Any, log_constant: float, is_warm: bool = False) -> Report:
+        """Sweep to the end. `beliefs` gives the message of each normal latent, by name.
+
+        A start that `is_warm` is refused if the posterior may have other modes than its own.
+        """
         method, name = self._method, type(self._method).__name__
         with np.errstate(all="ignore"), Progress("sweeps", method.sweeps) as self._progress:
             if not self._store([each.memory for each in self.variables]):
                 raise ModelError("The normal variables have no proper law. Give each a prior.")
             for factor in self._quadratures:
                 factor.prepare()
+                if is_warm and not factor.is_log_concave():
+                    raise refusal(factor.name, "old messages could hold it at an old mode")
             holders, is_due = [self, *self.variables, *self.factors], False
             # More nodes change the shapes of a program, so they begin a new stage.
             while is_due := run(device, partial(self._stage, np.bool_(is_due)), holders):

@@ -153,6 +153,16 @@ class Tilted:
         if not self._predictors:
             self._order(0)
 
+    def is_log_concave(self) -> bool:
+        """Whether it is so in its one predictor, on a ladder that reaches far past the belief."""
+        (centre, root), rungs = self._around, 2.0 ** np.arange(10)[:, None, None]
+        unit = np.maximum(root[:, 0], (abs(centre) + 1) / 64)
+        free = centre + unit * np.concatenate([-rungs[::-1], [[[0]]], rungs])
+        (logs,) = self._weigh(free, self._cavities())[1]
+        slopes = np.diff(logs, axis=0) / np.diff(free[..., 0], axis=0)
+        rounding = 1e-6 * (abs(slopes).clip(max=1e9) + 1 / unit.T)
+        return not (slopes - np.fmin.accumulate(slopes) > rounding).any()
+
     def _breaks(self, last: int, cavities: Sequence[Any]) -> tuple[list[int], np.ndarray]:
         """The distinct roots along this axis at which the density jumps; and which roots exist.
 
