@@ -178,7 +178,7 @@ class Beliefs(TableResult):
 
     def table_messages(self) -> Mapping[Factor, list[np.ndarray]]:
         """For the first row: the ``(count, size)`` log weights that each factor sends to a slot."""
-        packing, (own, *of_rules) = self.propagation.packing, self.runs[0].memories
+        packing, (own, *of_rules) = self.propagation.packing, map(np.asarray, self.runs[0].memories)
         memories, sent = packing.schedule.memories(own), {}
         for factor in packing.factors:
             if factor in packing.places:
@@ -193,6 +193,8 @@ class Beliefs(TableResult):
 def _probabilities(log_weights: np.ndarray) -> np.ndarray:
     """Normalised over all axes after the first two; zeros where all are ``-inf``."""
     axes = tuple(range(2, log_weights.ndim))
+    if math.prod(log_weights.shape[2:]) <= 8:  # NumPy is slow along a short last axis
+        log_weights = np.asfortranarray(log_weights)
     top = log_weights.max(axes, keepdims=True)
     weights = np.exp(log_weights - np.where(top > -np.inf, top, 0))
     weights /= np.maximum(weights.sum(axes, keepdims=True), 1)
