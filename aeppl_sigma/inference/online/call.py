@@ -1,5 +1,6 @@
 """What a posterior remembers of the call that made it."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,9 +14,11 @@ from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Method, Options
+from aeppl_sigma.inference.online.batches import Appended, Carried, Observed
+from aeppl_sigma.inference.online.parameters import parameters_of
 from aeppl_sigma.inference.online.filters import require
-from aeppl_sigma.inference.online.growth import Rows, extended, new_rows, updated, updated_tables
-from aeppl_sigma.inference.online.stream import Position, Stream
+from aeppl_sigma.inference.online.growth import Rows, extended, new_rows, pose, updated, updated_tables
+from aeppl_sigma.inference.online.stream import Fit, Position, Stream
 from aeppl_sigma.inference.problem import ModelProblem, TableProblem
 from aeppl_sigma.inference.problem.inputs import Renumbered, as_mapping, has_labels
 from aeppl_sigma.inference.results.marginal import Marginal
@@ -29,6 +32,9 @@ from aesara.graph.basic import Variable
 _FEW_ROWS = 200
 """So many rows, and one for each so many old ones, are quicker one by one than a refit is."""
 
+_FEW_GROUPS = 16
+"""So few groups count as parameters, until new ones come."""
+
 
 class Call:
     """A problem, which owns its data, with the method and the options that solve it.
@@ -36,30 +42,40 @@ class Call:
     Attributes
     ----------
     base, position
-        The problem that was last solved; and, if rows have come since, the stream after them.
+        The problem that was last solved; and, if data have come since, the message after them.
+    steps
+        The `position`, if it is that of a `Stream`.
     """
 
     def __init__(self, base: Any, method: Method, options: Options, position: Any = None) -> None:
         self.base, self.method, self.options = base, method, options
-        self.position: Position | None = position
-        self._streams: dict[int, Stream | None] = {}
+        self.position: Any = position
+        self.steps: Any = position if type(position) is Position else None
+        self._built: dict[Any, Any] = {}
 
     @cached_property
     def problem(self) -> Any:
         """The problem on all the data."""
-        if not self.position:
-            return self.base
-        return replace(extended(self.base, self.position.rows()), labels=self.labels)
+        base, position = self.base, self.position
+        if not position:
+            return base
+        whole = extended(base, position.rows()) if self.steps else position.data.problem()
+        if self.steps or isinstance(position.data, Appended):
+            return replace(whole, labels=self.labels)
+        return Renumbered.of(base, None, None, new_rows=False).onto(whole, base)
 
     @cached_property
     def labels(self) -> Any:
         """Those of the `problem`."""
-        base = self.base
-        if not (self.position and base.labels):
+        base, position = self.base, self.position
+        if not (position and base.labels):
             return base.labels
-        stream = self.position.stream
-        key = base.source.observed[stream.key - len(base.source.free)]
-        return base.labels.appended(key, stream.length, self.position.columns()[-1])
+        own = position.stream if self.steps else position.data
+        if isinstance(own, Observed):
+            return self.problem.labels
+        key = base.source.observed[own.key - len(base.source.free)]
+        added = position.columns()[-1] if self.steps else own.row_labels
+        return base.labels.appended(key, own.length, added)
 
     @cached_property
     def result(self) -> Result:
@@ -80,8 +96,11 @@ class Call:
     def update(self, realized: Any, inputs: Any) -> "Call":
         """See `Posterior.update`."""
         if not isinstance(self.base, TableProblem):
+            given = *as_mapping(realized, "realized").values(), *as_mapping(inputs, "inputs").values()
+            if not any(map(has_labels, given)) and (found := self._observed(realized, inputs)):
+                return found
             new = Renumbered.of(old := self.problem, realized, inputs, new_rows=False)
-            return self.on(new.onto(updated(old, new.realized, new.inputs), old))
+            return self.on(new.onto(pose(*updated(old, new.realized, new.inputs)), old))
         if inputs:
             raise ModelError("A FactorGraph keeps the `inputs` of its first call.")
         return self.on(updated_tables(self.base, realized))
@@ -102,7 +121,7 @@ class Call:
         rows = new_rows(self.base, *plain)
         # Text in an input may name a new group, whose label only a refit keeps.
         if not (labelled and any(map(coded, inputs.values()))) and (
-            new := self.stepped(rows, index)
+            new := self.stepped(rows, index) or self._appended(rows, index)
         ):
             return new
         new = Renumbered.of(old := self.problem, data, inputs)
@@ -115,31 +134,65 @@ class Call:
             require(key >= len(self.base.source.free) and all(x.ndim for x in rows.values()))
             count, length = len(rows[key]), len(self.base.values[key])
             require(0 < count <= _FEW_ROWS + length // _FEW_ROWS)
-            stream = self.position.stream if self.position else self._stream(key)
+            require(self.steps or not self.position)
+            stream = self.steps.stream if self.steps else self._once(Stream, self._fit(), key)
             require(stream.exact or count <= length // 2)
             position, parts = self.position or stream.start, stream.window.completed(rows)
-            parts.append(np.empty(count, object))
-            if index is not None and len(index) == count and not are_positions(index):
-                parts[-1][:] = list(index)
+            parts.append(_row_labels(index, count))
             for i in range(count):
                 row = parts if count == 1 else [x[i : i + 1] for x in parts]
                 position = stream.advance(position, row)
             return Call(self.base, self.method, self.options, position)
         return None
 
-    def _stream(self, key: int) -> Any:
-        if key not in self._streams:
-            method = self.method
-            result: Any = self.result
-            require(type(method) in (Auto, Exact) and isinstance(result, WeightedResult))
-            tolerance = getattr(method, "tolerance", DEFAULT_TOLERANCE)
+    def _appended(self, rows: Rows, index: Any) -> "Call | None":
+        """The call after `rows` that share only parameters with the old ones, or a group's rows."""
+        base, key = self.base, max(rows, default=-1)
+        if key < len(base.source.free) or self.steps or not all(x.size * x.ndim for x in rows.values()):
+            return None
+        tried: list[Any] = [None]
+        for i, own in rows.items() if not self.position else ():
+            if own.dtype.kind in "iu" and own.ndim == 1 and base.values[i].size:
+                is_first = own.max() > (last := base.values[i].max()) or last >= _FEW_GROUPS
+                tried.insert(0 if is_first else len(tried), i)
+        for groups in tried:
+            with suppress(SigmaError), np.errstate(all="ignore"):
+                self.position or self._fit()
+                data = self.position.data if self.position else self._once(Appended, base, key, groups)
+                require(isinstance(data, Appended))
+                return self._carried(*data.add(rows, _row_labels(index, len(rows[key]))))
+        return None
+
+    def _observed(self, realized: Any, inputs: Any) -> "Call | None":
+        """The call after data on new variables that share only parameters with the old ones."""
+        with suppress(SigmaError), np.errstate(all="ignore"):
+            require(not self.steps and (self.position or self._fit()))
+            data = self.position.data if self.position else Observed(self.base)
+            require(isinstance(data, Observed))
+            return self._carried(*data.add(realized, inputs))
+        return None
+
+    def _carried(self, data: Any, problems: Iterable[ModelProblem]) -> "Call":
+        given = frozenset(data.needed), frozenset(data.changing)
+        start = self.position or Carried(self._once(parameters_of, self._fit(), *given), None)
+        position = start.after(data, problems, self.method.planning)
+        return Call(self.base, self.method, self.options, position)
+
+    def _fit(self) -> Fit:
+        result, method = self.result, self.method
+        require(type(method) in (Auto, Exact) and isinstance(result, WeightedResult))
+        return Fit(result, method.planning, getattr(method, "tolerance", DEFAULT_TOLERANCE))
+
+    def _once(self, build: Any, *arguments: Any) -> Any:
+        """What the `base` needs for one kind of new data. A failure is remembered too."""
+        if (key := (build, *arguments[1:])) not in self._built:
             try:
                 with building():
-                    self._streams[key] = Stream(result, key, method.planning, tolerance)
+                    self._built[key] = build(*arguments)
             except SigmaError:
-                self._streams[key] = None
-        require(self._streams[key])
-        return self._streams[key]
+                self._built[key] = None
+        require(self._built[key])
+        return self._built[key]
 
     @property
     def answer(self) -> Any:
@@ -158,3 +211,10 @@ class Call:
             with suppress(SigmaError), np.errstate(all="ignore"):
                 return self.position.marginal(key, partial(self.marginal, key))
         return None
+
+
+def _row_labels(index: Any, count: int) -> np.ndarray:
+    labels = np.empty(count, object)
+    if index is not None and len(index) == count and not are_positions(index):
+        labels[:] = list(index)
+    return labels

@@ -28,6 +28,7 @@ from aesara.tensor.sharedvar import TensorSharedVariable
 Rows = dict[int, np.ndarray]
 """New entries for some of a source's `inputs`, by position."""
 
+_SPARE = 200
 _TWICE = "A variable is given twice, such as once by its name. Keep one."
 
 
@@ -77,8 +78,18 @@ def _filled(name: str, old: Any, new: Any, old_gaps: Any, new_gaps: Any) -> np.n
     return np.where(old_gaps, new, old)
 
 
-def updated(problem: ModelProblem, realized: Any, inputs: Any) -> ModelProblem:
-    """`problem` with data on further variables, or in the gaps of its keys."""
+def updated(
+    problem: ModelProblem,
+    realized: Any,
+    inputs: Any,
+    after: Source | None = None,
+    known: Any = None,
+    alone: bool = False,
+) -> tuple[Source, list[Any]]:
+    """The source and the values with data on more variables or in gaps; or with those `alone`.
+
+    A later source, which this comes `after`, has read some of them, at the `known` inputs.
+    """
     old, count = problem.source, len(problem.source.free)
     data, inputs = dict(zip(old.observed, problem.values[count:])), as_mapping(inputs, "inputs")
     given = {variable_of(old, key): x for key, x in as_mapping(realized, "realized").items()}
@@ -96,15 +107,17 @@ def updated(problem: ModelProblem, realized: Any, inputs: Any) -> ModelProblem:
                 f"{new.shape}. `update` fills gaps, and `extend` appends."
             )
         data[key] = _filled(old.name_of(key), before, new, np.isnan(before), np.isnan(new))
-    narrow = {**narrow_keys({**inputs, **given}), **old.narrow}
+    after, known = after or old, known or dict(zip(old.free, problem.values))
+    narrow = {**narrow_keys({**inputs, **given}), **after.narrow}
+    data = {key: x for key, x in data.items() if key in given} if alone else data
+    reported, potentials = ((), ()) if alone else (old.reported, old.potentials)
     with building():
-        source = Source(old.reported, list(data), old.potentials, old.given, narrow, after=old)
-    known = dict(zip(old.free, problem.values))
+        source = Source(reported, list(data), potentials, old.given, narrow, after)
     values = input_values(source, data.values(), {**known, **inputs})
     for x, value in zip(source.free, values):
         if x in known and not np.array_equal(value, known[x], equal_nan=True):
             raise ModelError(f"The old data were given at another value of the input {x}.")
-    return pose(source, values)
+    return source, values
 
 
 def variable_of(source: Source, key: Any) -> Any:
@@ -181,6 +194,25 @@ def new_rows(problem: ModelProblem, data: Mapping[Any, Any], inputs: Mapping[Any
                 f"cannot be appended to the old ones, of shape {old.shape}."
             )
     return rows
+
+
+class _Store(np.ndarray):
+    """An array with room at its end. Views of its first `used` rows never change."""
+
+    used = 0
+
+
+def appended(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
+    """Their concatenation, which copies the first only if others were appended to it before."""
+    if axis or len(parts) == 1:
+        return np.concatenate(parts, axis)
+    old, new = parts[0], np.concatenate(parts[1:])
+    store, end = getattr(old.base, "base", None), len(old) + len(new)
+    if not (isinstance(store, _Store) and store.used == len(old) and end <= len(store)):
+        store = _Store((end + end // 4 + _SPARE, *new.shape[1:]), new.dtype)
+        store[: len(old)] = old
+    store.used, store[len(old) : end] = end, new
+    return np.ndarray(store.shape, store.dtype, store)[:end]
 
 
 def leading_axes(source: Source, rows: Rows) -> dict[Axis, int]:
@@ -263,18 +295,18 @@ def _require_clear(axes: Axes, axis: Axis) -> None:
         )
 
 
-def shortened(axes: Axes, growth: Mapping[Any, int], cut: int) -> tuple[Source, list[Any]]:
-    """The source and the values of its inputs, with `cut` fewer entries in all that grows."""
+def shortened(axes: Axes, cuts: Mapping[Any, int]) -> tuple[Source, list[Any]]:
+    """The source and the values of its inputs, with so many fewer entries in each axis and size."""
     source, values = axes.source, list(axes.problem.values)
     for position, x in enumerate(source.flatten([*source.free, *source.observed])):
         own = values[position]
-        if Size(x, 0, None) in growth:
+        if cut := cuts.get(Size(x, 0, None)):
             values[position] = np.asarray(
                 own - cut * (np.arange(own.size) == 0).reshape(own.shape), own.dtype
             )
-        elif Axis(x, 0) in growth:
+        elif cut := cuts.get(Axis(x, 0)):
             values[position] = own[: len(own) - cut]
-    return resized(axes, dict.fromkeys(growth, -cut)), values
+    return resized(axes, {item: -cut for item, cut in cuts.items()}), values
 
 
 def resized(axes: Axes, growth: Mapping[Any, int]) -> Source:

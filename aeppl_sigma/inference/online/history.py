@@ -16,7 +16,7 @@ from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
 from aeppl_sigma.inference.online.axes import Axes, Axis
 from aeppl_sigma.inference.online.call import Call
 from aeppl_sigma.inference.online.filters import NeedsRefit
-from aeppl_sigma.inference.online.growth import Rows, extended, pose, shortened, variable_of
+from aeppl_sigma.inference.online.growth import Rows, appended, extended, pose, shortened, variable_of
 from aeppl_sigma.inference.online.window import rows_needed
 from aeppl_sigma.inference.results.marginal import FiniteMarginal, Marginal, read_only
 from aeppl_sigma.inference.results.quantiles import particle_quantiles
@@ -49,7 +49,7 @@ class History:
     def __init__(self, call: Call, parent: "History | None" = None) -> None:
         self._call, self._parent = call, parent and parent._alone()
         self._tracks: dict[Any, Track] = dict(parent._tracks) if parent else {}
-        self._first: Call = parent._first if parent and call.position else call
+        self._first: Call = parent._first if parent and call.steps else call
 
     def _alone(self) -> "History":
         """Itself without its parent, so that no chain of ancestors stays in memory.
@@ -70,9 +70,9 @@ class History:
         call, known = self._call, self._tracks.get(key)
         if known and known.call is call:
             return known
-        if self._parent and (known or call.position):
+        if self._parent and (known or call.steps):
             known = self._parent._track(key)
-        elif call.position and not known:
+        elif call.steps and not known:
             known = History(self._first)._track(key)
         if not (track := known and _continued(known, call, key)):
             try:
@@ -87,7 +87,7 @@ class History:
 
 def forecast(call: Call, key: Any) -> Marginal | None:
     """The marginal of ``x[-h:]`` from the steps of a stream, if no later one of them has data."""
-    op, position = getattr(getattr(key, "owner", None), "op", None), call.position
+    op, position = getattr(getattr(key, "owner", None), "op", None), call.steps
     if not (position and position.before and isinstance(op, Subtensor)):
         return None
     index, *others = indices_from_subtensor(key.owner.inputs[1:], op.idx_list)
@@ -108,17 +108,17 @@ def _entry(call: Call, x: Any, t: int) -> Marginal:
 
 def _rows_since(old: Call, new: Call) -> Rows:
     """What was appended between two calls."""
-    done = old.position.count if old.position else 0
-    if new.position and new.base is old.base:
-        return new.position.rows(done)
+    done = old.steps.count if old.steps else 0
+    if new.steps and new.base is old.base:
+        return new.steps.rows(done)
     pairs = enumerate(zip(old.problem.values, new.problem.values))
     return {i: b[len(a) :] for i, (a, b) in pairs if a.shape[:1] != b.shape[:1]}
 
 
 def _continued(known: Track, call: Call, key: Any) -> Track | None:
     """None unless each new row is one more step, and so few that this is the quicker way."""
-    is_exact, last = (call.position or call.result).exact, known.last
-    if is_exact and not call.position:
+    is_exact, last = (call.steps or call.result).exact, known.last
+    if is_exact and not call.steps:
         return None
     if last is None:
         if not _Timeline(call.base, x := variable_of(call.base.source, key)).is_aligned:
@@ -215,7 +215,7 @@ def _replayed(call: Call, key: Any, need: NeedsReplay) -> Marginal:
         if line.is_aligned:
             length = min(len(values[position]) for position in line.keys)
             cut = max(length - rows_needed(line.axes, line.growth)[1] - 1, 0)
-            source, values = shortened(line.axes, line.growth, cut)
+            source, values = shortened(line.axes, dict.fromkeys(line.growth, cut))
     except NeedsRefit:
         pass
     steps, early, first = [], call, min(line.length - cut, stop)
@@ -289,25 +289,6 @@ class _Stretches(ContinuousMarginal):
         return np.concatenate([part(levels) for part in self.parts], (self.time_axis or 0) + 1)
 
 
-class _Store(np.ndarray):
-    """An array with room at its end. Views of its first `used` rows never change."""
-
-    used = 0
-
-
-def _appended(parts: Sequence[np.ndarray], axis: int) -> np.ndarray:
-    """Their concatenation, which copies the first only if others were appended to it before."""
-    if axis or len(parts) == 1:
-        return np.concatenate(parts, axis)
-    old, new = parts[0], np.concatenate(parts[1:])
-    store, end = getattr(old.base, "base", None), len(old) + len(new)
-    if not (isinstance(store, _Store) and store.used == len(old) and end <= len(store)):
-        store = _Store((end + end // 4 + _FEW_STEPS, *new.shape[1:]), new.dtype)
-        store[: len(old)] = old
-    store.used, store[len(old) : end] = end, new
-    return np.ndarray(store.shape, store.dtype, store)[:end]
-
-
 def _joined(parts: Sequence[Any], name: str, axis: int = 0) -> Marginal:
     """The marginals of successive stretches of time, as one."""
     found: Marginal
@@ -317,11 +298,11 @@ def _joined(parts: Sequence[Any], name: str, axis: int = 0) -> Marginal:
             x.probs if len(x.states) == len(states) else x.probs @ np.equal.outer(x.states, states)
             for x in parts
         ]
-        errors = _appended([x.mcse for x in parts], axis)
-        found = FiniteMarginal(name, read_only(states), read_only(_appended(probs, axis)), errors)
+        errors = appended([x.mcse for x in parts], axis)
+        found = FiniteMarginal(name, read_only(states), read_only(appended(probs, axis)), errors)
     else:
         moments = zip(*((x._mean, x._sd, x.mcse) for x in parts))
-        estimate = Estimate(*(_appended(x, axis) for x in moments))
+        estimate = Estimate(*(appended(x, axis) for x in moments))
         if all(isinstance(x, NormalMarginal) for x in parts):
             found = NormalMarginal(name, estimate)
         else:

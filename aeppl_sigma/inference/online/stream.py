@@ -40,7 +40,7 @@ _REPLICATES = 16
 _ROWS, _ROWS_WITH_GRIDS, _MOST_ROWS = 4096, 1024, 1 << 16
 """The joint particles at the default tolerance; and the most at any."""
 
-_LEAST_SHARE = 1 / 8
+LEAST_SHARE = 1 / 8
 """Particles have degenerated once they are worth a smaller share of their number."""
 
 _MOST_DIMENSIONS, _MOST_NODES = 32, 256
@@ -52,6 +52,14 @@ _COUNTS = 32, 64, 128, 512, 2048
 
 _BLOCK = 256
 """New rows are kept in arrays of this many."""
+
+
+class Fit(NamedTuple):
+    """The result that new data go on from, and what its method asks for."""
+
+    result: Any
+    planning: Planning
+    tolerance: float
 
 
 class Group(NamedTuple):
@@ -69,9 +77,8 @@ class Group(NamedTuple):
 class Stream:
     """What stays the same from one fit to the next: the window, and the joint particles."""
 
-    def __init__(
-        self, result: WeightedResult, key: int, planning: Planning, tolerance: float
-    ) -> None:
+    def __init__(self, fit: Fit, key: int) -> None:
+        result, planning, tolerance = fit
         problem, self.seed = result.problem, result.expectations.seed
         design = plan(problem, planning)
         self.exact, self.tolerance = not design.core.continuous, tolerance
@@ -204,6 +211,13 @@ class Stream:
         frame.is_tested = True
 
 
+def within(estimate: Estimate, tolerance: float) -> Estimate:
+    """`estimate`, unless its errors call for new particles."""
+    require(largest_share(estimate.error, estimate) <= tolerance)
+    require(estimate.sd_error is None or largest_share(estimate.sd_error, estimate) <= 0.04)
+    return estimate
+
+
 def _defined(log_weights: np.ndarray) -> np.ndarray:
     return np.where(log_weights < np.inf, log_weights, -np.inf)
 
@@ -279,7 +293,7 @@ class Position:
         if self.groups[0].points.size:
             # A mode that no particle is near cannot show in their weights, so a fit looks anew.
             require(self.count <= stream.length)
-            require(effective_size(np, self.log_weights) > _LEAST_SHARE * len(self.log_weights))
+            require(effective_size(np, self.log_weights) > LEAST_SHARE * len(self.log_weights))
             self._estimate(Reading(np.concatenate([group.points for group in self.groups])))
         return self
 
@@ -288,9 +302,7 @@ class Position:
             return exactly(reading)
         found = averaged(reading, self.log_weights, _REPLICATES)
         found = replace(found, error=np.asarray(np.hypot(found.error, _ERROR_FLOOR * found.sd)))
-        require(largest_share(found.error, found) <= self.stream.tolerance)
-        require(found.sd_error is None or largest_share(found.sd_error, found) <= 0.04)
-        return found
+        return within(found, self.stream.tolerance)
 
     def _read(self, program: Any) -> list[Arrays]:
         own, groups = self.frame.after, self.groups

@@ -83,11 +83,40 @@ def _is_all_random(node: Apply, source: Source) -> bool:
     return all(own & random for own in reads)
 
 
+class Feeds:
+    """Counts and constant arrays that differ from row to row. A cut model takes them as inputs."""
+
+    def __init__(self, axes: Axes, growth: Mapping[Any, int], flat: list[Variable]) -> None:
+        own = [x for x in growth if isinstance(x, Axis)]
+        require(not any(x.axis for x in own if x.variable in flat or not x.variable.owner))
+        fed = [x.variable for x in own if _is_feed(x.variable) and x.variable not in axes.positions]
+        self.inputs = {x: placeholder([None] * x.ndim, x.dtype) for x in fed}
+        self._firsts = {x: axes.value(x.owner, 0) for x in fed if x.owner}
+
+    def at(self, x: Variable, rows: np.ndarray) -> np.ndarray:
+        """These ascending rows of one of them."""
+        if x.owner:
+            return (self._firsts[x] + rows).astype(x.dtype)
+        require(rows[-1] < len(x.data))
+        return x.data[rows]
+
+    def read_by(self, whole: Source, values: Arrays, *roots: Any) -> tuple[Source, dict[Any, Any]]:
+        """The source of some `roots` of `whole`, and for each input its value, or None if fed."""
+        source = Source(*roots, whole.given, whole.narrow, whole)
+        for node in (x.owner for x in source.order if x.owner):
+            changes = {i: self.inputs[x] for i, x in enumerate(node.inputs) if x in self.inputs}
+            source.resized[node] = source.resized.get(node, {}) | changes
+        own = [*source.free, *self.inputs, *source.flatten(source.observed)]
+        source.inputs[len(source.free) : len(source.free)] = self.inputs.values()
+        source.free = [*source.free, *self.inputs.values()]
+        known = dict(zip(whole.flatten([*whole.free, *whole.observed]), values))
+        return source, {x: known.get(x) for x in own}
+
+
 class Window:
     """The model of `axes` at a short length, and the values that slide through it.
 
     Rows that a new one cannot read stay as they are, so that few patterns of gaps need a reading.
-    Counts of steps and constant arrays become inputs, as they differ from row to row.
 
     Attributes
     ----------
@@ -104,21 +133,14 @@ class Window:
         flat, self.planning = old.flatten([*old.free, *old.observed]), planning
         self._growth = growth = axes.spread({Axis(flat[key], 0): 1})
         self._reach, length = rows_needed(axes, growth)
-        ends = [
-            x
-            for x in growth
-            if isinstance(x, Axis) and (x.variable in flat or not x.variable.owner)
-        ]
         cut = len(problem.values[key]) - length
-        require(cut > 0 and not any(x.axis for x in ends))
+        require(cut > 0)
         self.moving = [i for i, x in enumerate(flat) if Axis(x, 0) in growth]
         self._blanks = {
             i: problem.values[i][:1] * np.nan for i in self.moving if i >= len(old.free)
         }
-        self._feeds = {x.variable: axes.shape(x.variable)[0] for x in growth if _is_feed(x)}
-        self._feeds = {x: n for x, n in self._feeds.items() if x not in axes.positions}
-        self._firsts = {x: axes.value(x.owner, 0) for x in self._feeds if x.owner}
-        self._inputs = {x: placeholder([None] * x.ndim, x.dtype) for x in self._feeds}
+        self._fed = Feeds(axes, growth, flat)
+        self._feeds = {x: axes.shape(x)[0] for x in self._fed.inputs}
         (self._short, short), (self._long, self._sizes) = (
             self._cut(axes, n) for n in (cut, cut - 1)
         )
@@ -132,7 +154,7 @@ class Window:
         seen = ~np.isnan(problem.values[key]).reshape(cut + length, -1).all(1)
         skip = min(max(int(seen[::-1].argmax()) - self._reach, 0), cut)
         wholes = [problem.values[i] for i in self.moving]
-        wholes += [self._fed(x, 0, n) for x, n in self._feeds.items()]
+        wholes += [self._fed.at(x, np.arange(n)) for x, n in self._feeds.items()]
         slots = [self._slots.get(x) for x in (*(flat[i] for i in self.moving), *self._feeds)]
         self._moving_slots = slots
         for slot, whole in zip(slots, wholes):
@@ -148,26 +170,10 @@ class Window:
         self._keys: Recent[tuple[Any, Any, str]] = Recent(_KEPT_PATTERNS)
 
     def _cut(self, axes: Axes, cut: int) -> tuple[Source, list[Any]]:
-        whole, values = shortened(axes, self._growth, cut)
-        source = Source([], whole.observed, whole.potentials, whole.given, whole.narrow, whole)
-        for node in (x.owner for x in source.order if x.owner):
-            changes = {i: self._inputs[x] for i, x in enumerate(node.inputs) if x in self._inputs}
-            source.resized[node] = source.resized.get(node, {}) | changes
-        count, own = (
-            len(source.free),
-            [*source.free, *self._feeds, *source.flatten(source.observed)],
-        )
-        source.inputs[count:count] = self._inputs.values()
-        source.free = [*source.free, *self._inputs.values()]
-        known = dict(zip(whole.flatten([*whole.free, *whole.observed]), values))
-        self._slots = {x: slot for slot, x in enumerate(own)}
-        return source, [known.get(x) for x in own]
-
-    def _fed(self, x: Variable, start: int, stop: int) -> np.ndarray:
-        if x.owner:
-            return (self._firsts[x] + np.arange(start, stop)).astype(x.dtype)
-        require(stop <= len(x.data))
-        return x.data[start:stop]
+        whole, values = shortened(axes, dict.fromkeys(self._growth, cut))
+        source, known = self._fed.read_by(whole, values, [], whole.observed, whole.potentials)
+        self._slots = {x: slot for slot, x in enumerate(known)}
+        return source, list(known.values())
 
     def completed(self, rows: Rows) -> list[np.ndarray]:
         """The new rows of all that is `moving`, with NaN for the keys that `rows` lacks."""
@@ -178,7 +184,7 @@ class Window:
 
     def slide(self, short: Any, row: Arrays, step: int) -> tuple[Any, Any]:
         """The values with the `row` of this `step` appended, and those before the next row."""
-        row = [*row, *(self._fed(x, n + step, n + step + 1) for x, n in self._feeds.items())]
+        row = [*row, *(self._fed.at(x, np.array([n + step])) for x, n in self._feeds.items())]
         long, after = list(self._sizes), list(short) if self._sliding else short
         for slot, new in zip(self._moving_slots, row):
             if slot is not None:
@@ -252,10 +258,9 @@ class Window:
         return None if flat in timed else flat
 
 
-def _is_feed(item: Any) -> bool:
-    x = item.variable
+def _is_feed(x: Variable) -> bool:
     varies = isinstance(x, Constant) and x.ndim and (x.data != x.data[:1]).any()
-    return isinstance(item, Axis) and bool(varies or isinstance(maker(x), ARange))
+    return bool(varies or isinstance(maker(x), ARange))
 
 
 class Frame:
