@@ -93,6 +93,12 @@ class Call:
         options.earlier = vars(self).get("result")
         return Call(problem, self.method, options)
 
+    def restarted(self) -> "Call":
+        """The same call, but with the fit on all the data as its base."""
+        call = Call(self.problem, self.method, self.options)
+        call.result = self.result
+        return call
+
     def update(self, realized: Any, inputs: Any) -> "Call":
         """See `Posterior.update`."""
         if not isinstance(self.base, TableProblem):
@@ -127,7 +133,7 @@ class Call:
         new = Renumbered.of(old := self.problem, data, inputs)
         return self.on(new.onto(extended(old, rows), old))
 
-    def stepped(self, rows: Rows, index: Any = None) -> "Call | None":
+    def stepped(self, rows: Rows, index: Any = None, is_replay: bool = False) -> "Call | None":
         """The call after a step of a stream for each of the `rows`; None if they need a refit."""
         with suppress(SigmaError), np.errstate(all="ignore"):  # the refit names what is wrong
             key = max(rows, default=-1)
@@ -135,7 +141,7 @@ class Call:
             count, length = len(rows[key]), len(self.base.values[key])
             require(0 < count <= _FEW_ROWS + length // _FEW_ROWS)
             require(self.steps or not self.position)
-            stream = self.steps.stream if self.steps else self._once(Stream, self._fit(), key)
+            stream = self.steps.stream if self.steps else self._once(Stream, self._fit(is_replay), key)
             require(stream.exact or count <= length // 2)
             position, parts = self.position or stream.start, stream.window.completed(rows)
             parts.append(_row_labels(index, count))
@@ -178,14 +184,14 @@ class Call:
         position = start.after(data, problems, self.method.planning)
         return Call(self.base, self.method, self.options, position)
 
-    def _fit(self) -> Fit:
+    def _fit(self, is_replay: bool = False) -> Fit:
         result, method = self.result, self.method
         require(type(method) in (Auto, Exact) and isinstance(result, WeightedResult))
-        return Fit(result, method.planning, getattr(method, "tolerance", DEFAULT_TOLERANCE))
+        return Fit(result, method.planning, getattr(method, "tolerance", DEFAULT_TOLERANCE), is_replay)
 
     def _once(self, build: Any, *arguments: Any) -> Any:
         """What the `base` needs for one kind of new data. A failure is remembered too."""
-        if (key := (build, *arguments[1:])) not in self._built:
+        if (key := (build, *arguments)) not in self._built:
             try:
                 with building():
                     self._built[key] = build(*arguments)

@@ -141,8 +141,11 @@ def _followed(call: Call, rows: Rows, last: Any, final: Call | None = None) -> l
             if final and t == count - 1:
                 call = final
             else:
-                call = call.stepped(row) or call.on(extended(call.problem, row))
-            steps.append(_as_step(call.latest(last) or call.marginal(last), 0))
+                call = call.stepped(row, is_replay=True) or call.on(extended(call.problem, row))
+            if not (found := call.latest(last)):
+                found = call.marginal(last)
+                call = call.restarted()
+            steps.append(_as_step(found, 0))
             progress.advance()
     return steps
 
@@ -214,7 +217,7 @@ def _replayed(call: Call, key: Any, need: NeedsReplay) -> Marginal:
     try:
         if line.is_aligned:
             length = min(len(values[position]) for position in line.keys)
-            cut = max(length - rows_needed(line.axes, line.growth)[1] - 1, 0)
+            cut = max(length - max(rows_needed(line.axes, line.growth)[1] + 1, 8), 0)
             source, values = shortened(line.axes, dict.fromkeys(line.growth, cut))
     except NeedsRefit:
         pass

@@ -34,6 +34,9 @@ from aeppl_sigma.inference.particles.modes import Mode, square_root
 from aeppl_sigma.inference.particles.proposal import Mixture
 from aeppl_sigma.inference.results.marginal import Marginal
 
+from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.inference.density.layout import Layout
+
 import numpy as np
 
 _REPLICATES = 16
@@ -43,7 +46,14 @@ _ROWS, _ROWS_WITH_GRIDS, _MOST_ROWS = 4096, 1024, 1 << 16
 LEAST_SHARE = 1 / 8
 """Particles have degenerated once they are worth a smaller share of their number."""
 
+_FIRST_SHARE = 0.7
+"""New particles are doubled while their errors are above this share of the tolerance."""
+
+_MISFIT = 1.5
+"""A grid serves while its shift in spreads, plus the log of its scale, is off by less."""
+
 _MOST_DIMENSIONS, _MOST_NODES = 32, 256
+_SD_TOLERANCE = 0.04
 _ERROR_FLOOR = 3e-3
 """No smaller error is stated, as replicates cannot see the tails that none of them reaches."""
 
@@ -55,11 +65,15 @@ _BLOCK = 256
 
 
 class Fit(NamedTuple):
-    """The result that new data go on from, and what its method asks for."""
+    """The result that new data go on from, and what its method asks for.
+
+    A replay reads only the last state, so the errors of the parameters do not count in it.
+    """
 
     result: Any
     planning: Planning
     tolerance: float
+    is_replay: bool
 
 
 class Group(NamedTuple):
@@ -74,11 +88,40 @@ class Group(NamedTuple):
     rest: Any = None
 
 
+class _Regressed(Density):
+    """A density whose grids follow the global latents linearly, if those of a pilot nearly do.
+
+    To fit the grids of each row would take many times as long as to filter on them.
+    """
+
+    _slopes: Any = None
+
+    def fit_to(self, pilot: np.ndarray) -> None:
+        parts = (self.with_proposals(pilot[chunk])[1:] for chunk in self.chunks(len(pilot)))
+        fitted = [np.concatenate(x) for x in zip(*parts)]
+        self._units, spreads = (pilot.mean(0), pilot.std(0)), np.hstack(fitted[1::2])
+        wanted = np.stack([np.hstack(fitted[::2]), np.log(spreads)])
+        slopes = np.linalg.pinv(features := self._features(pilot)) @ wanted
+        shift, scale = abs(features @ slopes - wanted)
+        if np.median((shift / spreads + scale).max(1)) < _MISFIT:
+            self._slopes = np.split(slopes, np.cumsum([x.shape[1] for x in fitted[:-2:2]], dtype=int), 2)
+
+    def _features(self, points: np.ndarray) -> np.ndarray:
+        return np.c_[np.ones(len(points)), ((points - self._units[0]) / self._units[1]).clip(-3, 3)]
+
+    def with_proposals(self, points: Any, nearby: Sequence[Any] = ()) -> Any:
+        if self._slopes is None:
+            return super().with_proposals(points, nearby)
+        found = (self._features(points) @ slopes for slopes in self._slopes)
+        rows = [points, *(x for centre, scale in found for x in (centre, np.exp(scale)))]
+        return [x.astype(self.layout.points.dtype) for x in rows]
+
+
 class Stream:
     """What stays the same from one fit to the next: the window, and the joint particles."""
 
     def __init__(self, fit: Fit, key: int) -> None:
-        result, planning, tolerance = fit
+        result, planning, tolerance, self.is_replay = fit
         problem, self.seed = result.problem, result.expectations.seed
         design = plan(problem, planning)
         self.exact, self.tolerance = not design.core.continuous, tolerance
@@ -90,22 +133,27 @@ class Stream:
         self.length, self._result = len(problem.values[key]), result
         self._data = slice(sum(i < len(problem.source.free) for i in self.window.moving), -1)
         self.key, self.improper = key, result.improper
+        self.parameters: Arrays = ()
         self.particles, self._design = planning.particles, design
+        rows = _ROWS if own.path is None else _ROWS_WITH_GRIDS // (1 + self.is_replay)
+        self._rows = min(rows * max(DEFAULT_TOLERANCE / tolerance, 1) ** 2, _MOST_ROWS)
 
     @cached_property
     def start(self) -> "Position":
         """The position at the end of the old data, on grids as fine as the tolerance needs."""
-        fit, weighted = self._result, self._result.expectations.weighted
+        fit, weighted, most = self._result, self._result.expectations.weighted, 4 * self._rows
+        aim = self.tolerance * (1 + self.is_replay)
         while True:
             own = filter_of(self._design, fit.problem.values, self.particles)
-            position, self.signature = (
-                self._boundary(own, fit.problem.values, weighted),
-                own.signature,
-            )
-            if own.path is None or position.log_evidence_se < self.tolerance:
+            position = self._boundary(own, fit.problem.values, weighted)
+            self.signature = own.signature
+            if own.path is not None and not position.log_evidence_se < aim:
+                self.particles *= 2
+                require(own.layout.locals[own.path].block.size < _MOST_NODES)
+            elif self._rows < most and position.error_share() > _FIRST_SHARE:
+                self._rows *= 2
+            else:
                 break
-            self.particles *= 2
-            require(own.layout.locals[own.path].block.size < _MOST_NODES)
         self._test_shift(position)
         if self.exact:  # the same sum, but for its rounding
             return replace(position, log_weights=weighted.log_weights)
@@ -115,16 +163,19 @@ class Stream:
         return position.checked()
 
     def _boundary(self, own: Filter, values: Arrays, weighted: WeightedRows) -> "Position":
-        density, rng = Density(own.layout, values, Host()), np.random.default_rng([self.seed, 6])
+        density, rng = _Regressed(own.layout, values, Host()), np.random.default_rng([self.seed, 6])
         count, path = 1 if self.exact else _REPLICATES, own.path
         points, log_proposal = np.empty((count, 0)), np.zeros(count)
         if density.dimension:
-            usual = _ROWS if path is None else _ROWS_WITH_GRIDS
-            size = min(usual * max((DEFAULT_TOLERANCE / self.tolerance) ** 2, 1), _MOST_ROWS)
-            points, log_proposal = _proposal(density, weighted).draw(int(size / count), count, rng)
+            proposal = _proposal(density, weighted)
+            points, log_proposal = proposal.draw(int(self._rows / count), count, rng)
+            if not self.is_replay:
+                self.parameters = [_latents(own.layout, values, points), points]
         if path is not None:
             density.grids = density.new_grids(rng)
             density.start_chains_from(np.median(points, 0))
+            if density.dimension:
+                density.fit_to(proposal.draw(12 + 12 * density.dimension, 1, rng)[0])
         parts: dict[int, list[Arrays]] = defaultdict(list)
         particles, log_weights = JointParticles.of(points, log_proposal, count, rng), -log_proposal
         for span, rows, grids in particles.batches(density, True):
@@ -176,7 +227,7 @@ class Stream:
         for _ in range(REFIT_ROUNDS):
             *_, move, scale = own.step(*own.arguments(values, points, old, new), *message)
             new = new._replace(centre=new.centre + new.spread * move, spread=new.spread * scale)
-            if not np.mean(abs(move) + abs(np.log(scale)) > 1.5) > 0.1:
+            if not np.mean(abs(move) + abs(np.log(scale)) > _MISFIT) > 0.1:
                 break
         return Grid(new.centre, new.spread, *draw_grid(1, old.nodes.size, rng))
 
@@ -213,13 +264,25 @@ class Stream:
 
 def within(estimate: Estimate, tolerance: float) -> Estimate:
     """`estimate`, unless its errors call for new particles."""
-    require(largest_share(estimate.error, estimate) <= tolerance)
-    require(estimate.sd_error is None or largest_share(estimate.sd_error, estimate) <= 0.04)
+    require(error_share(estimate, tolerance) <= 1)
     return estimate
+
+
+def error_share(estimate: Estimate, tolerance: float) -> float:
+    """The largest error of a mean or an sd, as a share of what is allowed."""
+    of_sd = 0 if estimate.sd_error is None else estimate.sd_error / _SD_TOLERANCE
+    return largest_share(np.fmax(estimate.error / tolerance, of_sd), estimate)
 
 
 def _defined(log_weights: np.ndarray) -> np.ndarray:
     return np.where(log_weights < np.inf, log_weights, -np.inf)
+
+
+def _latents(layout: Layout, values: Arrays, points: np.ndarray) -> np.ndarray:
+    """The global latents at these coordinates, side by side."""
+    lifted = [layout.lifter(site.latent).value for site in layout.global_sites]
+    found = compile_graph([*layout.core.model.inputs, layout.points], lifted)(*values, points)
+    return np.concatenate([x.reshape(len(points), -1) for x in found], 1)
 
 
 def _proposal(density: Density, weighted: WeightedRows) -> Any:
@@ -233,9 +296,10 @@ def _proposal(density: Density, weighted: WeightedRows) -> Any:
     points = weighted.as_starts(
         density.layout, np.zeros((len(weighted.log_weights), density.dimension))
     )
-    weights = np.sort(normalised(np, weighted.log_weights))[::-1]
+    weights = normalised(np, log_weights := np.sort(weighted.log_weights)[::-1])
     factor = square_root(np.atleast_2d(np.cov(points.T, aweights=weights)))
-    return Mixture.around([Mode(weights @ points, factor, 0.0)], *density.prior())
+    first = Mixture.around([Mode(weights @ points, factor, 0.0)], *density.prior())
+    return first.refitted(points, log_weights, grow=2)
 
 
 @dataclass(eq=False)
@@ -294,8 +358,21 @@ class Position:
             # A mode that no particle is near cannot show in their weights, so a fit looks anew.
             require(self.count <= stream.length)
             require(effective_size(np, self.log_weights) > LEAST_SHARE * len(self.log_weights))
-            self._estimate(Reading(np.concatenate([group.points for group in self.groups])))
+            require(self.error_share() <= 1)
         return self
+
+    def error_share(self) -> float:
+        """The largest error of the parameters, as a share of what a lookup of them allows.
+
+        One with a heavy tail is judged by its coordinates.
+        """
+        stream, shares = self.stream, []
+        for x in stream.parameters:
+            found = averaged(Reading(x), self.log_weights, _REPLICATES)
+            shares.append(error_share(found, stream.tolerance))
+            if np.all(found.kurtosis < HEAVY):
+                break
+        return min(shares, default=0)
 
     def _estimate(self, reading: Reading) -> Estimate:
         if self.stream.exact:
