@@ -32,6 +32,8 @@ from aesara.graph.basic import Variable
 _FEW_ROWS = 200
 """So many rows, and one for each so many old ones, are quicker one by one than a refit is."""
 
+_NUMBERS = {float, int, np.float64, np.int64}
+
 _FEW_GROUPS = 16
 """So few groups count as parameters, until new ones come."""
 
@@ -132,6 +134,18 @@ class Call:
             return new
         new = Renumbered.of(old := self.problem, data, inputs)
         return self.on(new.onto(extended(old, rows), old))
+
+    def repeated(self, realized: Any) -> "Call | None":
+        """A short way through `extend`, for one more row of plain numbers in a steady stream."""
+        if not (self.steps and self.steps.is_steady and type(realized) is dict and len(realized) == 1):
+            return None
+        stream, ((key, value),) = self.steps.stream, realized.items()
+        is_plain = type(value) in _NUMBERS or (type(value) is np.ndarray and value.dtype.kind in "biuf")
+        try:
+            position = key is stream.variable and is_plain and stream.repeat(self.steps, value)
+        except SigmaError:
+            return None
+        return Call(self.base, self.method, self.options, position) if position else None
 
     def stepped(self, rows: Rows, index: Any = None, is_replay: bool = False) -> "Call | None":
         """The call after a step of a stream for each of the `rows`; None if they need a refit."""

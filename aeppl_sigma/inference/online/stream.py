@@ -63,6 +63,8 @@ _COUNTS = 32, 64, 128, 512, 2048
 _BLOCK = 256
 """New rows are kept in arrays of this many."""
 
+_NO_LABEL = np.empty(1, object)
+
 
 class Fit(NamedTuple):
     """The result that new data go on from, and what its method asks for.
@@ -133,6 +135,8 @@ class Stream:
         self.length, self._result = len(problem.values[key]), result
         self._data = slice(sum(i < len(problem.source.free) for i in self.window.moving), -1)
         self.key, self.improper = key, result.improper
+        self.variable = problem.source.observed[key - len(problem.source.free)]
+        self.shape = (1, *problem.values[key].shape[1:])
         self.parameters: Arrays = ()
         self.particles, self._design = planning.particles, design
         rows = _ROWS if own.path is None else _ROWS_WITH_GRIDS // (1 + self.is_replay)
@@ -211,14 +215,28 @@ class Stream:
             stays = following is short and old is None
             groups.append(Group(points, found[: len(message)], new, rest if stays else None))
         log_weights = _defined(position.log_weights + np.concatenate(gains))
-        blocks, tail = position.blocks, (*position.tail, row)
-        if len(tail) == _BLOCK:
-            blocks, tail = (*blocks, list(map(np.concatenate, zip(*tail)))), ()
-        before: tuple[Position, ...] = ()
-        if count and all(math.isnan(x.flat[0]) and np.isnan(x).all() for x in row[self._data]):
-            before = (*position.before[-_BLOCK:], replace(position, before=()))
-        rows = count + 1, blocks, tail
-        return Position(self, groups, log_weights, following, *rows, frame, long, before).checked()
+        after = Position(self, groups, log_weights, following, *position.rows_with(row), frame, long)
+        gaps = [np.isnan(x) for x in row[self._data]]
+        if count and all(x.all() for x in gaps):
+            after.before = (*position.before[-_BLOCK:], replace(position, before=()))
+        after.is_steady = self.exact and self.window.is_plain and not gaps[0].any()
+        return after.checked()
+
+    def repeat(self, position: "Position", value: Any) -> "Position | None":
+        """As `advance` from a steady position, where only the numbers in the last row change."""
+        frame, long, slot = position.frame, list(position.long), self.window.slots[0]
+        row = np.array(value, long[slot].dtype, ndmin=long[slot].ndim)
+        if row.shape != self.shape or np.ndim(value) < row.ndim - 1 or math.isnan(row.sum()):
+            return None
+        long[slot] = np.concatenate([position.short[slot], row])
+        require(frame.holds_for(position.short, long, self.particles))
+        frame.check(long)
+        ((points, message, _, rest),) = position.groups
+        total, *message = frame.after.step(*long, points, *message)
+        groups, rows = [Group(points, message, None, rest)], position.rows_with([row, _NO_LABEL])
+        log_weights = position.log_weights + (total - rest)
+        after = Position(self, groups, log_weights, position.short, *rows, frame, long, (), True)
+        return after if math.isfinite(after.log_evidence) else None
 
     def _next_grid(self, own: Filter, values: Arrays, group: Group, seed: list[int]) -> Grid:
         """A grid that fits the next state, with a shift that played no part in fitting it."""
@@ -314,6 +332,8 @@ class Position:
         The new rows: in full blocks, and then one by one.
     before
         The positions since the last data, which the rows after them tell nothing about.
+    is_steady
+        Whether the stream is exact, the data are all that moves, and the last row has no gap.
     """
 
     stream: Stream
@@ -326,6 +346,13 @@ class Position:
     frame: Any = None
     long: Arrays = ()
     before: tuple["Position", ...] = ()
+    is_steady: bool = False
+
+    def rows_with(self, row: Arrays) -> tuple[int, Any, Any]:
+        """The `count`, the `blocks` and the `tail` with one more row."""
+        if len(tail := (*self.tail, row)) < _BLOCK:
+            return self.count + 1, self.blocks, tail
+        return self.count + 1, (*self.blocks, list(map(np.concatenate, zip(*tail)))), ()
 
     def columns(self, first: int = 0) -> Arrays:
         """The new rows from the `first` on, and then their labels."""

@@ -122,6 +122,10 @@ class Window:
     ----------
     moving
         The positions of the inputs of the whole model that grow.
+    slots
+        The same among the window's inputs, followed by those of the `Feeds`.
+    is_plain
+        Whether only one key moves, and no row reads another.
     start
         The values of the window's inputs at the end of the old data.
     """
@@ -156,7 +160,7 @@ class Window:
         wholes = [problem.values[i] for i in self.moving]
         wholes += [self._fed.at(x, np.arange(n)) for x, n in self._feeds.items()]
         slots = [self._slots.get(x) for x in (*(flat[i] for i in self.moving), *self._feeds)]
-        self._moving_slots = slots
+        self.slots = slots
         for slot, whole in zip(slots, wholes):
             if slot is not None:
                 short[slot] = whole[cut - skip : len(whole) - skip].copy()
@@ -166,6 +170,7 @@ class Window:
         self._sliding = [
             s for s in slots if s is not None and (self._reads_data or s < len(self._short.free))
         ]
+        self.is_plain = len(slots) == 1 and not self._sliding
         self._frames: dict[bytes, Recent[Frame]] = {}
         self._keys: Recent[tuple[Any, Any, str]] = Recent(_KEPT_PATTERNS)
 
@@ -186,7 +191,7 @@ class Window:
         """The values with the `row` of this `step` appended, and those before the next row."""
         row = [*row, *(self._fed.at(x, np.array([n + step])) for x, n in self._feeds.items())]
         long, after = list(self._sizes), list(short) if self._sliding else short
-        for slot, new in zip(self._moving_slots, row):
+        for slot, new in zip(self.slots, row):
             if slot is not None:
                 long[slot] = np.concatenate([short[slot], new])
         for slot in self._sliding:
@@ -196,7 +201,7 @@ class Window:
     def shifted(self) -> tuple[Any, Any]:
         """The values at the `start`, without gaps; and the same rows, after one more."""
         short, long = list(self.start), list(self._sizes)
-        for slot in (x for x in self._moving_slots if x is not None):
+        for slot in (x for x in self.slots if x is not None):
             own = short[slot]
             if slot >= len(self._short.free):
                 own = np.where(np.isnan(own), np.fmax.reduce(own, None, initial=0), own)
