@@ -309,6 +309,8 @@ class Posterior:
         >>> sg.infer(realized={y: [1, 2]}).extend({y: [4, np.nan]})[level].mean.round(2)
         array([1., 2., 3., 3.])
         """
+        if inputs is None and (call := self._remembered.repeated(realized)):
+            return self.of(call, self._progress, self._history)
         realized, inputs = self._own(realized), self._own(inputs)
         with Progress("extend", enabled=self._progress):
             return self.of(self._remembered.extend(realized, inputs), self._progress, self._history)
