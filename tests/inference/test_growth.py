@@ -120,6 +120,13 @@ def test_new_groups_and_a_symbolic_size(srng):
         post.extend({y: [4]}, {"g": [0, 0]})
 
 
+def test_a_mean_grows_with_its_variable(srng):
+    y = srng.normal(srng.normal(), 1, size=(2, 3))
+    post = sg.infer(realized={y: np.ones((2, 3))}).extend({y: [4, 4, 4]})
+    for key in y.mean(), y.mean(0, keepdims=True), y.var(), y[:, 0].sum() / 3, y.sum() / y.size:
+        assert_allclose(post[key].mean, 2)
+
+
 def test_update_fills_gaps_and_takes_new_variables(srng):
     weights = np.array([1.0, 2, 3])
     mu = srng.normal(0, 1, name="mu")

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.walks import age, arguments, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
@@ -17,6 +18,7 @@ from aeppl_sigma.model.laws.stable import stable_form
 from aeppl_sigma.model.reader.running import with_running_any
 from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
 
+import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.compile.builders import OpFromGraph
@@ -24,7 +26,10 @@ from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.op import Op
 from aesara.scan.op import Scan
 from aesara.tensor.basic import AllocEmpty, Join
+from aesara.tensor.elemwise import DimShuffle
+from aesara.tensor.math import Sum
 from aesara.tensor.random.op import RandomVariable
+from aesara.tensor.shape import Shape
 from aesara.tensor.subtensor import IncSubtensor, Subtensor, indices_from_subtensor
 from aesara.tensor.type import TensorType
 
@@ -157,6 +162,7 @@ class Flattener:
             node = twin(node, inputs)
         better = _without_initial_states(node) or stable_form(node.outputs[0])
         better = with_running_any(node) if better is None else better
+        better = _with_own_length(node) if better is None else better
         return self._own(node.outputs if better is None else [better])
 
     def _own(self, variables: Sequence[Variable]) -> Sequence[Variable]:
@@ -239,6 +245,24 @@ def _initial_states(buffer: Variable, depth: int) -> Variable:
         if isinstance(maker(empty), AllocEmpty):
             return states
     return buffer[:depth]
+
+
+def _with_own_length(node: Apply) -> Variable | None:
+    """A mean that reads its length off what it sums, which may grow. Aesara folds a static one."""
+    if not isinstance(maker(node.outputs[0]), aes.TrueDivide):
+        return None
+    total, *others = node.inputs
+    while isinstance(maker(total), (aes.TrueDivide, DimShuffle)):
+        total = total.owner.inputs[0]
+    if not (others[0].owner and isinstance(maker(total), Sum)):
+        return None
+    (x,), read = total.owner.inputs, graphs.leaves(others)
+    if not all(isinstance(v, Constant) for v in read):
+        return None
+    own = Shape()(x)
+    changes = {v: own for v in read if v.type == own.type and (*v.data,) == x.type.shape}
+    inputs = [node.inputs[0], *graphs.replace(others, changes)]
+    return twin(node, inputs).outputs[0] if changes else None
 
 
 def _without_initial_states(node: Apply) -> Variable | None:
