@@ -13,7 +13,6 @@ from aeppl_sigma.inference.estimates.weights import effective_size
 from aeppl_sigma.inference.online.axes import Axes, Axis
 from aeppl_sigma.inference.online.filters import Arrays, require
 from aeppl_sigma.inference.online.growth import Rows, appended, extended, pose, shortened, updated
-from aeppl_sigma.inference.online.parameters import Parameters
 from aeppl_sigma.inference.online.window import Feeds, rows_needed
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.marginal import Marginal
@@ -41,6 +40,10 @@ class Appended:
     ----------
     changing
         The flat variables that grow. The draws among them are no parameters.
+    needed
+        The other draws that the rows read.
+    length, size
+        The number of the old rows, and of all.
     """
 
     def __init__(self, problem: ModelProblem, key: int, index: int | None) -> None:
@@ -65,7 +68,7 @@ class Appended:
         require(all(i < len(source.free) for i in self._moving[1]))
         self._feeds = Feeds(axes, both, flat)
         roots = source.reported, source.observed, source.potentials
-        self._roots = [[x for x in r if Axis(*source.flatten([x]), 0) in rows] for r in roots]
+        self._roots = [[x for x in r if Axis(source.flatten([x])[0], 0) in rows] for r in roots]
         require(self.changing.isdisjoint(source.flatten({*roots[2]} - {*self._roots[2]})))
         self.needed = _draws(source, sum(self._roots, [])) - self.changing
         self._flat, self._readings = flat, Recent[tuple[Any, ...]](_KEPT)
@@ -95,12 +98,15 @@ class Appended:
                     blank = np.full((more, *blank.shape[1:]), np.nan)
                 require(len(own := rows.get(i, blank)) == more)
                 new.rows[i] = appended([self.rows[i], own], 0)
-        new.size, wanted = done + count, [np.r_[old, done : done + count], old][: 1 + bool(len(old))]
+        new.size, wanted = (
+            done + count,
+            [np.r_[old, done : done + count], old][: 1 + bool(len(old))],
+        )
         return new, (new._of(each, groups) for each in wanted)
 
     def _of(self, rows: np.ndarray, groups: np.ndarray) -> ModelProblem:
         """The problem on these rows alone, with their `groups` numbered anew."""
-        base, given, shape = self._base, {}, (len(rows), len(groups))
+        base, given, shape = self._base, dict[Variable, Any](), (len(rows), len(groups))
         for growth, moving, at in zip(self._growth, self._moving, (rows, groups)):
             given |= {x: self._feeds.at(x, at) for x in self._feeds.inputs if Axis(x, 0) in growth}
             for i in moving:
@@ -131,6 +137,8 @@ class Appended:
 class Observed:
     """Data on further variables than those of the `problem`, which share no draw but parameters."""
 
+    needed: set[Variable]
+
     def __init__(self, problem: ModelProblem) -> None:
         self._base, self._source = problem, problem.source
         self._data: dict[Variable, Any] = {}
@@ -143,7 +151,9 @@ class Observed:
         new, base = copy(self), self._base
         source, values = updated(base, realized, inputs, self._source, self._inputs, alone=True)
         draws = _draws(source)
-        require(not (source.labelled or source.improper and source.improper != base.source.improper))
+        require(
+            not (source.labelled or source.improper and source.improper != base.source.improper)
+        )
         new.needed, own = draws & self._used, _with_generators(draws - self._used)
         require(own.isdisjoint(self._used) and own & draws)
         data = dict(zip(source.observed, values[len(source.free) :]))
@@ -170,7 +180,7 @@ def _with_generators(draws: set[Variable]) -> set[Variable]:
 class Carried:
     """The posterior of the `parameters` of a fit, given the later `data`. It never changes."""
 
-    parameters: Parameters
+    parameters: Any
     data: Any
     totals: Arrays = ()
     count: int = 0
@@ -181,6 +191,7 @@ class Carried:
     def __post_init__(self) -> None:
         fit = self._fit = self.parameters.result
         self.exact, self.improper = fit.exact, fit.improper
+        self.is_tight = fit.expectations.weighted.efficiency < 1
         if self.totals:
             self._gain, self._error, self._state = self.parameters.after(self.totals)
 

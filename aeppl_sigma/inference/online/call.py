@@ -15,9 +15,16 @@ from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Method, Options
 from aeppl_sigma.inference.online.batches import Appended, Carried, Observed
-from aeppl_sigma.inference.online.parameters import parameters_of
 from aeppl_sigma.inference.online.filters import require
-from aeppl_sigma.inference.online.growth import Rows, extended, new_rows, pose, updated, updated_tables
+from aeppl_sigma.inference.online.growth import (
+    Rows,
+    extended,
+    new_rows,
+    pose,
+    updated,
+    updated_tables,
+)
+from aeppl_sigma.inference.online.parameters import parameters_of
 from aeppl_sigma.inference.online.stream import Fit, Position, Stream
 from aeppl_sigma.inference.problem import ModelProblem, TableProblem
 from aeppl_sigma.inference.problem.inputs import Renumbered, as_mapping, has_labels
@@ -34,6 +41,9 @@ _FEW_ROWS = 200
 
 _NUMBERS = {float, int, np.float64, np.int64}
 
+_ROOM = 0.6
+"""Chains stop at their tolerance. In a stream they aim at this share, to leave room for data."""
+
 _FEW_GROUPS = 16
 """So few groups count as parameters, until new ones come."""
 
@@ -48,6 +58,8 @@ class Call:
     steps
         The `position`, if it is that of a `Stream`.
     """
+
+    _finer: Method | None = None
 
     def __init__(self, base: Any, method: Method, options: Options, position: Any = None) -> None:
         self.base, self.method, self.options = base, method, options
@@ -84,6 +96,11 @@ class Call:
         """The answer to it."""
         options = self.options.renewed() if self.position else self.options
         try:
+            if (
+                self._finer
+                and not (found := solve(self.base, self._finer, options.renewed())).failure
+            ):
+                return found
             return solve(self.problem if self.position else self.base, self.method, options)
         finally:
             vars(options).pop("watch", None)  # it holds an engine's work, and cannot be pickled
@@ -93,7 +110,14 @@ class Call:
         """The same call on another problem."""
         options = self.options.renewed()
         options.earlier = vars(self).get("result")
-        return Call(problem, self.method, options)
+        call, method = Call(problem, self.method, options), self.method
+        if (
+            isinstance(self.position, Carried)
+            and isinstance(method, Auto)
+            and self.position.is_tight
+        ):
+            call._finer = replace(method, tolerance=_ROOM * method.tolerance)
+        return call
 
     def restarted(self) -> "Call":
         """The same call, but with the fit on all the data as its base."""
@@ -104,7 +128,8 @@ class Call:
     def update(self, realized: Any, inputs: Any) -> "Call":
         """See `Posterior.update`."""
         if not isinstance(self.base, TableProblem):
-            given = *as_mapping(realized, "realized").values(), *as_mapping(inputs, "inputs").values()
+            realized, inputs = as_mapping(realized, "realized"), as_mapping(inputs, "inputs")
+            given = *realized.values(), *inputs.values()
             if not any(map(has_labels, given)) and (found := self._observed(realized, inputs)):
                 return found
             new = Renumbered.of(old := self.problem, realized, inputs, new_rows=False)
@@ -122,27 +147,29 @@ class Call:
             )
         data, inputs = as_mapping(realized, "realized"), as_mapping(inputs, "inputs")
         plain: Any = data, inputs
-        index = None
+        index, is_known = None, True
         if labelled := [x for x in (*data.values(), *inputs.values()) if has_labels(x)]:
-            plain = Renumbered.of(self.base, data, inputs)[1:3]
+            labels, *plain, keys = Renumbered.of(self.base, data, inputs)
             index = next((x.index for x in labelled if hasattr(x, "iloc")), None)
+            if any(map(coded, inputs.values())):  # only a refit keeps the label of a new group
+                is_known = self.base.labels and all(
+                    labels.at(x, [])[1] == self.base.labels.at(x, [])[1] for x in keys if x.ndim
+                )
         rows = new_rows(self.base, *plain)
-        # Text in an input may name a new group, whose label only a refit keeps.
-        if not (labelled and any(map(coded, inputs.values()))) and (
-            new := self.stepped(rows, index) or self._appended(rows, index)
-        ):
+        if is_known and (new := self.stepped(rows, index) or self._appended(rows, index)):
             return new
         new = Renumbered.of(old := self.problem, data, inputs)
         return self.on(new.onto(extended(old, rows), old))
 
     def repeated(self, realized: Any) -> "Call | None":
         """A short way through `extend`, for one more row of plain numbers in a steady stream."""
-        if not (self.steps and self.steps.is_steady and type(realized) is dict and len(realized) == 1):
+        steps = self.steps
+        if not (steps and steps.is_steady and type(realized) is dict and len(realized) == 1):
             return None
-        stream, ((key, value),) = self.steps.stream, realized.items()
-        is_plain = type(value) in _NUMBERS or (type(value) is np.ndarray and value.dtype.kind in "biuf")
+        stream, ((key, x),) = steps.stream, realized.items()
+        is_plain = type(x) in _NUMBERS or (type(x) is np.ndarray and x.dtype.kind in "biuf")
         try:
-            position = key is stream.variable and is_plain and stream.repeat(self.steps, value)
+            position = key is stream.variable and is_plain and stream.repeat(steps, x)
         except SigmaError:
             return None
         return Call(self.base, self.method, self.options, position) if position else None
@@ -155,7 +182,9 @@ class Call:
             count, length = len(rows[key]), len(self.base.values[key])
             require(0 < count <= _FEW_ROWS + length // _FEW_ROWS)
             require(self.steps or not self.position)
-            stream = self.steps.stream if self.steps else self._once(Stream, self._fit(is_replay), key)
+            stream = (
+                self.steps.stream if self.steps else self._once(Stream, self._fit(is_replay), key)
+            )
             require(stream.exact or count <= length // 2)
             position, parts = self.position or stream.start, stream.window.completed(rows)
             parts.append(_row_labels(index, count))
@@ -168,7 +197,7 @@ class Call:
     def _appended(self, rows: Rows, index: Any) -> "Call | None":
         """The call after `rows` that share only parameters with the old ones, or a group's rows."""
         base, key = self.base, max(rows, default=-1)
-        if key < len(base.source.free) or self.steps or not all(x.size * x.ndim for x in rows.values()):
+        if key < len(base.source.free) or not all(x.size * x.ndim for x in rows.values()):
             return None
         tried: list[Any] = [None]
         for i, own in rows.items() if not self.position else ():
@@ -177,20 +206,22 @@ class Call:
                 tried.insert(0 if is_first else len(tried), i)
         for groups in tried:
             with suppress(SigmaError), np.errstate(all="ignore"):
-                self.position or self._fit()
-                data = self.position.data if self.position else self._once(Appended, base, key, groups)
-                require(isinstance(data, Appended))
+                data = self._data(Appended, key, groups)
                 return self._carried(*data.add(rows, _row_labels(index, len(rows[key]))))
         return None
 
     def _observed(self, realized: Any, inputs: Any) -> "Call | None":
         """The call after data on new variables that share only parameters with the old ones."""
         with suppress(SigmaError), np.errstate(all="ignore"):
-            require(not self.steps and (self.position or self._fit()))
-            data = self.position.data if self.position else Observed(self.base)
-            require(isinstance(data, Observed))
-            return self._carried(*data.add(realized, inputs))
+            return self._carried(*self._data(Observed).add(realized, inputs))
         return None
+
+    def _data(self, kind: type, *arguments: Any) -> Any:
+        """The data since the `base`, which must be of this `kind`."""
+        require(not self.steps and (self.position or self._fit()))
+        data = self.position.data if self.position else self._once(kind, self.base, *arguments)
+        require(isinstance(data, kind))
+        return data
 
     def _carried(self, data: Any, problems: Iterable[ModelProblem]) -> "Call":
         given = frozenset(data.needed), frozenset(data.changing)
@@ -201,7 +232,9 @@ class Call:
     def _fit(self, is_replay: bool = False) -> Fit:
         result, method = self.result, self.method
         require(type(method) in (Auto, Exact) and isinstance(result, WeightedResult))
-        return Fit(result, method.planning, getattr(method, "tolerance", DEFAULT_TOLERANCE), is_replay)
+        require(not result.failure)
+        tolerance = getattr(method, "tolerance", DEFAULT_TOLERANCE)
+        return Fit(result, method.planning, tolerance, is_replay)
 
     def _once(self, build: Any, *arguments: Any) -> Any:
         """What the `base` needs for one kind of new data. A failure is remembered too."""

@@ -16,7 +16,14 @@ from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
 from aeppl_sigma.inference.online.axes import Axes, Axis
 from aeppl_sigma.inference.online.call import Call
 from aeppl_sigma.inference.online.filters import NeedsRefit
-from aeppl_sigma.inference.online.growth import Rows, appended, extended, pose, shortened, variable_of
+from aeppl_sigma.inference.online.growth import (
+    Rows,
+    appended,
+    extended,
+    pose,
+    shortened,
+    variable_of,
+)
 from aeppl_sigma.inference.online.window import rows_needed
 from aeppl_sigma.inference.results.marginal import FiniteMarginal, Marginal, read_only
 from aeppl_sigma.inference.results.quantiles import particle_quantiles
@@ -31,6 +38,9 @@ _LEVELS = (np.arange(256) + 0.5) / 256
 """The quantiles that keep the shape of one step's marginal."""
 
 _SHARES = read_only(np.full(256, 1 / 256))
+
+_FIRST_STEPS = 8
+"""A replay fits no shorter chain, as `Auto` takes one for a few scalars, which can be slow."""
 
 _FEW_STEPS, _KEPT_TRACKS = 200, 8
 
@@ -217,7 +227,7 @@ def _replayed(call: Call, key: Any, need: NeedsReplay) -> Marginal:
     try:
         if line.is_aligned:
             length = min(len(values[position]) for position in line.keys)
-            cut = max(length - max(rows_needed(line.axes, line.growth)[1] + 1, 8), 0)
+            cut = max(length - max(rows_needed(line.axes, line.growth)[1] + 1, _FIRST_STEPS), 0)
             source, values = shortened(line.axes, dict.fromkeys(line.growth, cut))
     except NeedsRefit:
         pass

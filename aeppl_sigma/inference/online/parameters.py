@@ -12,6 +12,7 @@ from typing import Any
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.coordinates import latent_shape
 from aeppl_sigma.inference.density.core import Core
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import Design, Planning
@@ -27,8 +28,6 @@ from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.online.filters import Arrays, require
 from aeppl_sigma.inference.online.stream import LEAST_SHARE, Fit, within
-from aeppl_sigma.inference.density.coordinates import latent_shape
-from aeppl_sigma.model.reader.flat import is_draw
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.model.closed_forms.conjugate import Conjugate
@@ -37,6 +36,7 @@ from aeppl_sigma.model.closed_forms.structure import Structure
 from aeppl_sigma.model.ir import Examples, Model, Site
 from aeppl_sigma.model.laws import MvNormal, Normal
 from aeppl_sigma.model.laws.regression import Flat
+from aeppl_sigma.model.reader.flat import is_draw
 
 import aesara.tensor as at
 import numpy as np
@@ -74,7 +74,9 @@ def parameters_of(fit: Fit, needed: Set[Variable], changing: Set[Variable]) -> "
     sites, room = {}, _SPARE_ENTRIES
     for x, site in latent_sites(result.problem.model, draws).items():
         size = math.prod(latent_shape(site))
-        is_fit = not rows.exact or (not core.sites and (_conjugate(core, site) or _is_normal(core, site)))
+        is_fit = not rows.exact or (
+            not core.sites and (_conjugate(core, site) or _is_normal(core, site))
+        )
         if site.latent in held and is_fit and (x in needed or size <= room):
             sites[x], room = site, room - size * (x not in needed)
     require(needed <= sites.keys())
@@ -96,7 +98,7 @@ class Parameters:
     points: Mapping[Variable, np.ndarray]
     count = replicates = 1
 
-    def __init__(self, result: Any, sites: Mapping[Variable, Site], tolerance: float) -> None:
+    def __init__(self, result: Any, sites: Mapping[Variable, Any], tolerance: float) -> None:
         self.result, self.sites, self.tolerance = result, sites, tolerance
 
     def score(self, problem: ModelProblem, design: Design, step: int, is_alike: bool) -> Arrays:
@@ -136,7 +138,7 @@ def _side_by_side(arrays: Arrays, count: int) -> np.ndarray:
 class Reweighted(Parameters):
     """The fit's weighted rows, each with several draws of the parameters that it summed out."""
 
-    def __init__(self, result: Any, sites: Mapping[Variable, Site], tolerance: float) -> None:
+    def __init__(self, result: Any, sites: Mapping[Variable, Any], tolerance: float) -> None:
         super().__init__(result, sites, tolerance)
         own, latents = result.expectations, [site.latent for site in sites.values()]
         rows, rng = own.weighted, np.random.default_rng([own.seed, 8])
@@ -200,7 +202,7 @@ class Natural(Parameters):
     from their mean. A last point, which plays no part in that, shows what rounding has done.
     """
 
-    def __init__(self, result: Any, sites: Mapping[Variable, Site], tolerance: float) -> None:
+    def __init__(self, result: Any, sites: Mapping[Variable, Any], tolerance: float) -> None:
         super().__init__(result, sites, tolerance)
         core, values = result.design.core, result.problem.values
         self._laws = {x: law for x, site in sites.items() if (law := _conjugate(core, site))}
@@ -212,7 +214,9 @@ class Natural(Parameters):
         self.points = self._unpacked(stencil := np.vstack(steps))
         self.count, self._natural = len(stencil), []
         for x, law in self._laws.items():
-            mean, *natural = Evaluator(core.model.inputs, [law.moments()[0], *law.natural()])(*values)
+            mean, *natural = Evaluator(core.model.inputs, [law.moments()[0], *law.natural()])(
+                *values
+            )
             self.points[x] = np.broadcast_to(mean, (self.count, *mean.shape))
             self._natural += natural
         require(sum(x.size for x in self.points.values()) < _MOST_CELLS)
@@ -288,7 +292,7 @@ class Natural(Parameters):
         return float(gain), 0.0, (shift @ inverse, inverse, natural)
 
     def marginal(self, name: str, x: Any, state: Any) -> Marginal:
-        """The marginal of a function of conjugate latents, or of an affine one of normal latents."""
+        """The marginal of a function of conjugate latents, or an affine one of normal ones."""
         (shift, inverse, natural), own = state, self.result.expectations
         if own.core.reads(x).isdisjoint(self._normals.values()):
             problem = self._conjugates[0].at([*own.values, *natural])
@@ -307,7 +311,8 @@ def _without_data(problem: ModelProblem) -> Design:
     """The design in which each latent has its own law as its closed form."""
     core = Core(model := problem.model.draft(problem.values), closed_forms=False)
     core.predicted, structure = [], Structure(model)
-    core.conditionals = [Conjugate(structure, site, site.law, []) for site in model.sites]
+    sites: list[Any] = model.sites
+    core.conditionals = [Conjugate(structure, site, site.law, []) for site in sites]
     return Design(core, _EXACT.planning)
 
 

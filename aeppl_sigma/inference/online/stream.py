@@ -11,6 +11,7 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import REFIT_ROUNDS, Density
 from aeppl_sigma.inference.density.grids import draw_grid
+from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.planner import Planning, plan
 from aeppl_sigma.inference.estimates.averages import (
     Estimate,
@@ -22,7 +23,6 @@ from aeppl_sigma.inference.estimates.averages import (
 from aeppl_sigma.inference.estimates.continuous import ContinuousMarginal, NormalMarginal, Particles
 from aeppl_sigma.inference.estimates.marginals import finite_marginal
 from aeppl_sigma.inference.estimates.readouts import Reading
-from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.tails import HEAVY
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows, largest_share
 from aeppl_sigma.inference.estimates.weights import effective_size, normalised
@@ -33,9 +33,7 @@ from aeppl_sigma.inference.online.window import Frame, Window, filter_of
 from aeppl_sigma.inference.particles.modes import Mode, square_root
 from aeppl_sigma.inference.particles.proposal import Mixture
 from aeppl_sigma.inference.results.marginal import Marginal
-
 from aeppl_sigma.ops import compile_graph
-from aeppl_sigma.inference.density.layout import Layout
 
 import numpy as np
 
@@ -106,7 +104,7 @@ class _Regressed(Density):
         slopes = np.linalg.pinv(features := self._features(pilot)) @ wanted
         shift, scale = abs(features @ slopes - wanted)
         if np.median((shift / spreads + scale).max(1)) < _MISFIT:
-            self._slopes = np.split(slopes, np.cumsum([x.shape[1] for x in fitted[:-2:2]], dtype=int), 2)
+            self._slopes = np.split(slopes, np.cumsum([x.shape[1] for x in fitted[::2]]), 2)[:-1]
 
     def _features(self, points: np.ndarray) -> np.ndarray:
         return np.c_[np.ones(len(points)), ((points - self._units[0]) / self._units[1]).clip(-3, 3)]
@@ -215,8 +213,8 @@ class Stream:
             stays = following is short and old is None
             groups.append(Group(points, found[: len(message)], new, rest if stays else None))
         log_weights = _defined(position.log_weights + np.concatenate(gains))
-        after = Position(self, groups, log_weights, following, *position.rows_with(row), frame, long)
-        gaps = [np.isnan(x) for x in row[self._data]]
+        rows, gaps = position.rows_with(row), [np.isnan(x) for x in row[self._data]]
+        after = Position(self, groups, log_weights, following, *rows, frame, long)
         if count and all(x.all() for x in gaps):
             after.before = (*position.before[-_BLOCK:], replace(position, before=()))
         after.is_steady = self.exact and self.window.is_plain and not gaps[0].any()

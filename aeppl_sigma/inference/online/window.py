@@ -102,7 +102,8 @@ class Feeds:
 
     def read_by(self, whole: Source, values: Arrays, *roots: Any) -> tuple[Source, dict[Any, Any]]:
         """The source of some `roots` of `whole`, and for each input its value, or None if fed."""
-        source = Source(*roots, whole.given, whole.narrow, whole)
+        reported, observed, potentials = roots
+        source = Source(reported, observed, potentials, whole.given, whole.narrow, whole)
         for node in (x.owner for x in source.order if x.owner):
             changes = {i: self.inputs[x] for i, x in enumerate(node.inputs) if x in self.inputs}
             source.resized[node] = source.resized.get(node, {}) | changes
@@ -160,7 +161,7 @@ class Window:
         wholes = [problem.values[i] for i in self.moving]
         wholes += [self._fed.at(x, np.arange(n)) for x, n in self._feeds.items()]
         slots = [self._slots.get(x) for x in (*(flat[i] for i in self.moving), *self._feeds)]
-        self.slots = slots
+        self.slots: list[Any] = slots
         for slot, whole in zip(slots, wholes):
             if slot is not None:
                 short[slot] = whole[cut - skip : len(whole) - skip].copy()
