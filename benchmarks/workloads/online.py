@@ -1,4 +1,4 @@
-"""One more observation for a fitted chain, with the new evidence and the last state's mean."""
+"""One more observation for a fitted model, with the new evidence and a latent's mean."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ from benchmarks.harness import Case
 
 LENGTHS = 1_000, 1_000_000
 NEW = 64
+ROWS, GROUP = (1_000, 100_000), 5
 LEVEL_SD, START_SD = 0.3, 3.0
 MOVES = np.array([[0.9, 0.05, 0.05], [0.1, 0.8, 0.1], [0.2, 0.1, 0.7]])
 
@@ -80,6 +81,89 @@ def _check_by_forward_pass(problem, found, _):
     np.testing.assert_allclose(found, [gain, probs @ np.arange(3)], atol=1e-6)
 
 
+def _rows(kind, srng, rows):
+    """A parameter, the data's variable, and the function from row numbers to its inputs."""
+    import aesara.tensor as at
+
+    x, group = at.dmatrix("x"), at.lvector("group")
+    if kind == "conjugate rate":
+        rate = srng.gamma(2, 1)
+        return rate, srng.poisson(rate, size=rows), lambda rows: None
+    if kind == "new groups":
+        mean = srng.normal(0, 3)
+        y = srng.normal(srng.normal(mean, 1, size=-(-rows // GROUP))[group], 1)
+        return mean, y, lambda rows: {group: rows // GROUP}
+    weights = srng.normal(0, 3, size=5)
+    y = srng.normal(x @ weights, 1 if kind == "regression" else srng.halfnormal(0, 2))
+    return weights, y, lambda rows: {x: np.cos(np.outer(rows, np.arange(5)))}
+
+
+def more_rows(problem, refit=False):
+    """One more row; for groups, one more group. A `refit` is on a model that is planned already."""
+    import aeppl_sigma as sg
+
+    import aesara.tensor as at
+
+    kind, old, new = problem
+    count = GROUP if kind == "new groups" else 1
+    rows = len(old) + count * refit
+    latent, y, inputs = _rows(kind, at.random.RandomStream(0), rows)
+    data, given = np.r_[old, new][:rows], inputs(np.arange(rows))
+    post = sg.infer(realized={y: data}, inputs=given, seed=0)
+
+    def run(i):
+        nonlocal post
+        if refit:
+            post = sg.infer(realized={y: data}, inputs=given, seed=0)
+        else:
+            added = count * i + np.arange(count)
+            post = post.extend({y: new[added % NEW]}, inputs(len(old) + added))
+        return [post.log_evidence, post[latent].mean]
+
+    return run
+
+
+def more_variables(problem):
+    import aeppl_sigma as sg
+
+    import aesara.tensor as at
+
+    srng, (old, new) = at.random.RandomStream(0), problem
+    rate = srng.gamma(2, 1)
+    post = sg.infer(realized={srng.poisson(rate): old[0]})
+    for count in old[1:]:
+        post = post.update({srng.poisson(rate): count})
+
+    def run(i):
+        nonlocal post
+        post = post.update({srng.poisson(rate): new[i % NEW]})
+        return [post.log_evidence, post[rate].mean]
+
+    return run
+
+
+def volatility(problem):
+    """Steps of a series with three unknown parameters, or its whole `filtered` marginal."""
+    import aeppl_sigma as sg
+
+    import aesara.tensor as at
+
+    srng, (old, new) = at.random.RandomStream(0), problem
+    memory, scale = srng.beta(20, 1.5), srng.halfnormal(0, 0.5)
+    z = sg.markov_chain(lambda z: srng.normal(memory * z, scale), srng.normal(0, 1), len(old))
+    y, last = srng.normal(0, at.exp((srng.normal(0, 2) + z) / 2)), z[-1]
+    if new is None:
+        return lambda i: [sg.infer(realized={y: old}, seed=i, progress=False).filtered(z).mean]
+    post = sg.infer(realized={y: old}, seed=0, progress=False)
+
+    def run(i):
+        nonlocal post
+        post = post.extend({y: new[i % len(new)]})
+        return [post.log_evidence, post[last].mean]
+
+    return run
+
+
 def cases():
     rng = np.random.default_rng(0)
     for kind in "local level", "hidden Markov, 3 states":
@@ -94,3 +178,19 @@ def cases():
                 tolerance=1e-6,
                 agree=None if kind == "local level" else partial(_check_by_forward_pass, problem),
             )
+    for kind in "conjugate rate", "regression", "regression with unknown noise", "new groups":
+        for rows in ROWS:
+            yield Case(
+                f"{kind}, after {rows:,} rows",
+                (kind, rng.poisson(2, rows), rng.poisson(2, NEW)),
+                more_rows,
+                also={"refit": partial(more_rows, refit=True)},
+                tolerance=0.01 if "unknown" in kind else 1e-8,
+            )
+    for count in 10, 300:
+        problem = rng.poisson(2, count), rng.poisson(2, NEW)
+        yield Case(f"update, after {count} variables", problem, more_variables)
+    level = np.convolve(rng.normal(0, 0.25, 1_000), 0.95 ** np.arange(200))[:1_000]
+    returns = rng.normal(0, np.exp(level / 2))
+    yield Case("volatility, after 500 steps", (returns[:500], returns[500:]), volatility)
+    yield Case("volatility, filtered over 200 steps", (returns[:200], None), volatility)

@@ -160,7 +160,10 @@ def test_a_long_stream_with_branches_and_bad_data():
             kept[t] = post.extend({y: [9]}).filtered(z), post.filtered(z)
             for bad in -1, 0.5, np.inf:
                 with pytest.raises((sg.ModelError, sg.ImpossibleEvidence)):
-                    post.extend({y: [bad]})
+                    post.extend({y: bad})
+            with pytest.raises(sg.ModelError, match="cannot be appended"):
+                post.extend({y: np.ones((1, 1))})
+            assert post.extend({y: np.nan}).log_evidence == pytest.approx(post.log_evidence)
         post = post.extend({y: data[t]})
     refit, copy = sg.infer(realized={v: data}), pickle.loads(pickle.dumps(post))
     assert_allclose(copy["z"].probs, refit[w].probs, atol=1e-12)
