@@ -11,6 +11,11 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 
+try:
+    from jax import enable_x64 as enable_x64
+except ImportError:  # before JAX 0.8
+    from jax.experimental import enable_x64 as enable_x64
+
 
 def erfcx(x: Any) -> Any:
     """exp(x²) erfc(x), which JAX lacks: by its asymptotic series where erfc is about to vanish."""
@@ -40,6 +45,10 @@ class JaxArrays(Arrays):
     def insert(self, target: Any, part: Any, axis: int, start: Any) -> Any:
         return jax.lax.dynamic_update_slice_in_dim(target, part.astype(target.dtype), start, axis)
 
+    def indices(self, index: Any) -> Any:
+        # XLA would take seconds to fold what it computes from them.
+        return jax.lax.optimization_barrier(jnp.asarray(index.astype("int32")))
+
     def put(self, target: Any, index: Any, values: Any) -> Any:
         return target.at[index].set(values)
 
@@ -55,6 +64,17 @@ class JaxArrays(Arrays):
     def loop(self, count: int, step: Callable[[Any, Any], Any], state: Any) -> Any:
         # Should JAX differentiate the loop, it must recompute each step and not keep them all.
         return jax.lax.fori_loop(0, count, jax.checkpoint(step), state) if count else state
+
+    def scan(self, step: Callable[[Any, Any], Any], start: Any, count: int) -> Any:
+        if not count:
+            return start[None]
+        states = jax.lax.scan(lambda x, i: (step(i, x),) * 2, start, jnp.arange(count))[1]
+        return jnp.concatenate([start[None], states])
+
+    def accumulate(self, combine: Callable, elements: tuple[Any, ...]) -> tuple[Any, ...]:
+        first, rest = tuple(x[0] for x in elements), tuple(x[1:] for x in elements)
+        later = jax.lax.scan(lambda total, x: (combine(total, x),) * 2, first, rest)[1]
+        return tuple(jnp.concatenate([x[None], y]) for x, y in zip(first, later))
 
     def map_columns(self, function: Callable, a: Any, b: Any, chunk: int, summed: bool) -> Any:
         if a.shape[1] == 1:
