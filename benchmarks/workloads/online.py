@@ -184,7 +184,7 @@ def cases():
                 f"{kind}, after {rows:,} rows",
                 (kind, rng.poisson(2, rows), rng.poisson(2, NEW)),
                 more_rows,
-                also={"refit": partial(more_rows, refit=True)},
+                also={"a fit whose plan is cached": partial(more_rows, refit=True)},
                 tolerance=0.01 if "unknown" in kind else 1e-8,
             )
     for count in 10, 300:
