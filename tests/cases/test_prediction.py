@@ -220,8 +220,11 @@ def test_a_mean_never_divides_by_the_old_number_of_rows():
     y = srng.normal(srng.normal() * x, size=6, name="y")
     post = sg.infer(realized={y: DATA}, inputs={x: X})
     assert_allclose(post.predict(y.mean(), {x: X + 1}).mean, slope(1)[0])
+    (mean, variance), new = slope(1), np.asarray(NEW)
+    spread = np.sqrt(variance * new.mean() ** 2 + 1 / len(new))
+    agree(post.predict(y.mean(), {x: NEW}), mean * new.mean(), spread)
     with pytest.raises(sg.ModelError, match="literal size 6 of 'y'"):
-        post.predict(y.mean(), {x: NEW})
+        post.predict(y[0] / y.shape[0], {x: NEW})
 
 
 def test_an_observed_chain_starts_again():

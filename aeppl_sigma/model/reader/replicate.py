@@ -205,7 +205,7 @@ class _Replica:
                 moved.add(x)
 
     def _require_no_old_length(self) -> None:
-        """Aesara builds a literal size into ``y.shape``, so ``y.mean()`` divides by the old one."""
+        """Aesara builds a literal size into ``y.shape``, which so keeps the old one."""
         shapes = {getattr(v.type, "shape", None) for v in postorder([self.key], arguments)}
         read = (v for v in postorder([self.flat], _all_parents) if isinstance(v, Constant))
         literal = {tuple(v.data) for v in read if np.ndim(v.data) == 1 and v.dtype == "int64"}
@@ -215,8 +215,8 @@ class _Replica:
                 if gain and (length := self._shape(x)[axis]) in lengths:
                     raise ModelError(
                         f"The prediction reads the literal size {length} of "
-                        f"{self.old.source.name_of(x)!r}, as a mean over its rows does. Take that "
-                        "size from an input, as in `size=x.shape`, or average the `draws`."
+                        f"{self.old.source.name_of(x)!r}, as its `shape` does. Take that "
+                        "size from an input, as in `size=x.shape`, or compute from the `draws`."
                     )
 
     def _try_more_rows(self, kept: list[Variable], rows: int) -> None:
