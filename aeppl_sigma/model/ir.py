@@ -170,6 +170,8 @@ class Model:
     unrounded
         What the user cast to float32 and was left as it is, each with the entries that the prior
         spreads over many floats. The posterior must do so too.
+    cells
+        The work of a row beyond what the graphs show, such as that of an Op on a cluster.
     """
 
     inputs: list[TensorVariable]
@@ -181,6 +183,7 @@ class Model:
     chains: list[Chain] = field(default_factory=list)
     translator: Callable[[Any], TensorVariable] | None = None
     unrounded: list[tuple[TensorVariable, np.ndarray]] = field(default_factory=list)
+    cells: float = 0
 
     def __getstate__(self) -> Any:
         # With the nodes first and in order, pickling does not recurse over the graph's depth.

@@ -285,6 +285,7 @@ class Layout:
     def cells(self) -> float:
         """The work of one row."""
         data = sum(math.prod(variable.type.shape) for variable in self.core.model.inputs)
+        data += self.core.model.cells
         return self.elimination.cells + self._term_cells + self.lifter.limits.largest + data + 1
 
     @cached_property
