@@ -6,6 +6,8 @@ from typing import Any
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.auto import as_method
+from aeppl_sigma.inference.cluster import has_chunks, share_out
+from aeppl_sigma.inference.cluster.fit import fit_chunks
 from aeppl_sigma.inference.conditions import without_conditions
 from aeppl_sigma.inference.method import Method, Options
 from aeppl_sigma.inference.online.call import Call
@@ -24,6 +26,7 @@ def infer(
     method: Method | None = None,
     seed: Any = None,
     device: str = "cpu",
+    client: Any = None,
     progress: bool = True,
 ) -> Posterior:
     """The posterior of a model, given data.
@@ -54,6 +57,9 @@ def infer(
         The same seed gives the same result.
     device : str
         ``"cpu"`` for the C kernels, ``"cuda"`` or ``"cuda:N"``, or ``"jax"`` for JAX's default.
+    client : dask.distributed.Client, optional
+        Its workers share the work. Data in `realized` and `inputs` may then be Dask arrays,
+        chunked along the leading axis, which stay on the workers.
     progress : bool
         Whether work of over two seconds shows a bar, here and in the posterior's lookups.
 
@@ -72,11 +78,18 @@ def infer(
     """
     method = as_method(method)
     check_device(device)
+    options, is_chunked = Options(seed, device), has_chunks(client, realized, inputs)
     with Progress("infer", enabled=progress):
+        if is_chunked:
+            arguments = model, realized, inputs, potentials, coords, do
+            return Posterior.of(fit_chunks(*arguments, method, options, client), progress)
         if not model or type(model[0]) is not FactorGraph:
             converted = in_aesara(model, realized, potentials, coords, inputs=inputs, do=do)
             model, realized, potentials, coords, inputs, do = converted
             posed = without_conditions(model, realized, inputs, potentials, do)
             model, realized, inputs, potentials, do = posed
         problem = read_problem(model, realized, inputs, potentials, coords, do)
-        return Posterior.of(Call(problem, method, Options(seed, device)), progress)
+        call = Call(problem, method, options)
+        if client is not None:
+            share_out(call, client)
+        return Posterior.of(call, progress)

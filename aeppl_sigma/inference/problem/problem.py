@@ -60,8 +60,12 @@ class TableProblem(NamedTuple):
 
     def row(self, row: int) -> "TableProblem":
         """The problem with only this row of the evidence."""
-        part = slice(row, row + 1)
-        observed = self.observed._replace(rows=1, states=self.observed.states[part])
+        return self.rows(slice(row, row + 1))
+
+    def rows(self, part: slice) -> "TableProblem":
+        """The problem with only this `part` of the rows."""
+        states = self.observed.states[part]
+        observed = self.observed._replace(rows=len(states), states=states)
         return self._replace(values=at_rows(self.values, part), observed=observed)
 
 

@@ -1,0 +1,173 @@
+"""A model in two parts: its global latents, and what one chunk of the rows says given those."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from aeppl_sigma.backend.evaluator import value_of
+from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.walks import arguments, forgetting, postorder
+from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.cluster.outline import Outline
+from aeppl_sigma.inference.cluster.separation import Plate
+from aeppl_sigma.inference.online.axes import Axis
+from aeppl_sigma.inference.problem.inputs import as_input, with_nan
+from aeppl_sigma.model.reader import Source, as_data
+from aeppl_sigma.model.reader.translate import is_random
+
+import numpy as np
+from aesara.graph.basic import Constant, Variable
+
+_FEW_GROUPS, _MOST_GLOBAL = 16, 1000
+"""So few groups are always global. And the most entries that global latents may have in all."""
+
+_ADVICE = (
+    "Given the global latents, each row, or each group within one chunk, must stand alone. "
+    "Compute any such term of the data in Dask and give it as an input, or fit in memory."
+)
+
+
+class Split:
+    """Cuts the model of an `outline` along the leading axis of the `chunked` variables.
+
+    Attributes
+    ----------
+    columns
+        The flat inputs, constants and observed variables that have an entry for each row.
+    groups
+        The plates of latents that the rows index. After `settle`, those that are local to chunks.
+    local, given
+        After `settle`: the variables that are cut, and the global latents which those read.
+    """
+
+    def __init__(self, outline: Outline, values: Mapping[Any, Any], chunked: Sequence[Any]) -> None:
+        self.source = source = outline.source
+        self.rows = rows = Plate(outline, [Axis(x, 0) for x in chunked])
+        self.keys, self.terms = source.flatten(source.observed), source.flatten(source.potentials)
+        self.scored = set(postorder([*self.keys, *self.terms], arguments))
+        self.groups: list[Plate] = []
+        for axis, index in outline.indexed:
+            is_new = not any(axis in plate.items for plate in (rows, *self.groups))
+            if is_new and axis.variable in source.uncertain and self._is_label(index):
+                self.groups.append(Plate(outline, [axis]))
+        self.groups = [plate for plate in self.groups if self._may_be_local(plate)]
+        constants = {x: x.data for x in source.order if isinstance(x, Constant)}
+        known = {**constants, **values}
+        self.columns = [x for x in known if x in rows.axes]
+        self.fixed = {x: value for x, value in known.items() if x not in chunked}
+        self._new: dict[Any, Variable] = {}
+
+    def _is_label(self, x: Variable) -> bool:
+        return x in self.rows.axes and x in self.scored and x not in self.source.uncertain
+
+    def _may_be_local(self, plate: Plate) -> bool:
+        """Data or a potential on a group itself would not know their chunk."""
+        is_apart = plate.axes.keys().isdisjoint([*self.keys, *self.terms, *self.rows.axes])
+        reads = [(node, i) for node, i in plate.reads if node.outputs[0] in self.scored]
+        plate.reads = reads
+        is_labelled = all(self._is_label(node.inputs[i]) for node, i in reads)
+        return is_apart and is_labelled and plate.length > _FEW_GROUPS
+
+    def prove(self, outline: Outline, lengths: Sequence[int]) -> None:
+        """Raise `ModelError` unless chunks of these `lengths` can be taken one at a time."""
+        for tie in self.rows.ties(outline, lengths, indexed=False):
+            raise ModelError(f"The model ties the chunks together: {tie}. {_ADVICE}")
+
+    def settle(self, outline: Outline, used: Sequence[Sequence[np.ndarray]]) -> list[Any]:
+        """Keep the `groups` that lie within one chunk, given those `used` by each chunk.
+
+        It gives the entries of each that no row reads.
+        """
+        source, kept, spare = self.source, [], []
+        for plate, own in zip(self.groups, zip(*used)):
+            counts = np.bincount(np.concatenate(own), minlength=plate.length)
+            if 0 < (shared := (counts > 1).sum()) < (counts == 1).sum():
+                name = next(source.name_of(x) for x in plate.axes if is_random(x))
+                raise ModelError(
+                    f"The model ties the chunks together: group {(counts > 1).argmax()} of "
+                    f"{name!r} has rows in several of them. Sort the rows by group, and `rechunk` "
+                    "at the ends of groups."
+                )
+            if not (shared or any(plate.ties(outline, map(len, own), indexed=True))):
+                kept.append(plate)
+                spare.append(np.flatnonzero(counts == 0))
+        self.groups = kept
+        cut = [x for plate in (self.rows, *kept) for x in plate.axes]
+        self.local = {y for x in cut for y in (x.owner.outputs if x.owner else [x])}
+
+        def is_given(x: Variable) -> bool:
+            return is_random(x) and x not in self.local
+
+        roots = [x for x in (*self.keys, *self.terms) if x in self.local]
+        self.given = [*filter(is_given, postorder(roots, lambda x: arguments(x) * (not is_given(x))))]
+        self.shapes = {x: outline.shape(x) for x in (*self.given, *cut)}
+        sizes = {x: outline.values[x].size for x in self.given}
+        if sum(sizes.values()) > _MOST_GLOBAL:
+            raise ModelError(
+                f"The model ties the chunks together: they share {sum(sizes.values())} latents, "
+                f"most in {source.name_of(max(self.given, key=sizes.__getitem__))!r}, and the "
+                f"limit is {_MOST_GLOBAL}. {_ADVICE}"
+            )
+        # Literal sizes and the indices of groups become inputs, as each chunk has its own.
+        for plate in self.rows, *kept:
+            for node, i in plate.reads if plate in kept else ():
+                self._new[node, i] = placeholder([None] * node.inputs[i].ndim, "int64")
+            for use in {x.use for x in plate.sizes if x.use} - self._new.keys():
+                self._new[use] = placeholder((value := outline.value(*use)).shape, "int64")
+                self.fixed[self._new[use]] = value.astype("int64")
+        return spare
+
+    def behind(self, key: Any, parents: Any = arguments) -> list[Variable]:
+        """The `local` variables that a variable, or its name, follows from."""
+        source = self.source
+        key = source.find(key) if isinstance(key, str) else key
+        with forgetting(*source.tables):
+            roots = source.flatten([key]) if isinstance(key, Variable) else []
+        return [x for x in postorder(roots, parents) if x in self.local]
+
+    def part(self, keys: Any, terms: Any, given: Any = (), reported: Any = ()) -> Source:
+        """The source of these flat variables, with an input for all that differs between chunks."""
+        whole = self.source
+        narrow = {whole.flatten.flat.get(x, x): bits for x, bits in whole.narrow.items()}
+        source = Source(reported, keys, terms, given, whole.narrow | narrow, after=whole)
+        source.resized, nodes = {}, {x.owner for x in source.order}
+        more = [x for x in source.order if isinstance(x, Constant) and x in self.local]
+        for (node, position), x in self._new.items():
+            if node in nodes or node.outputs[0] not in self.scored:
+                source.resized.setdefault(node, {})[position] = x
+                more.append(x)
+        source.free, data = [*source.free, *more], source.inputs[len(source.free) :]
+        source.inputs = [*(_loose(x) if x in self.local else x for x in source.free), *data]
+        return source
+
+    def values(self, columns: Sequence[Any], spare: Any = ()) -> tuple[dict[Any, Any], list[Any]]:
+        """The inputs and data of one chunk, and its entries of each of the `groups`.
+
+        Its groups are numbered afresh. They include any `spare` ones, which no row reads.
+        """
+        known, used = dict(self.fixed), []
+        for x, value in zip(self.columns, columns):
+            value = np.moveaxis(np.asanyarray(value), 0, self.rows.axes[x])
+            own = x not in self.keys
+            known[x] = as_input(_loose(x), with_nan(x, value, self.source)) if own else as_data(x, value)
+        whole = dict(known)
+        for number, plate in enumerate(self.groups):
+            labels = {read: value_of(read[0].inputs[read[1]], whole) for read in plate.reads}
+            if any(x.min() < -plate.length or x.max() >= plate.length for x in labels.values()):
+                raise ModelError(f"An index in the data is out of range for {plate.length} groups.")
+            labels = {read: x.astype("int64") % plate.length for read, x in labels.items()}
+            used.append(np.unique(np.hstack([*map(np.ravel, labels.values()), *spare[number : number + 1]])))
+            known |= {self._new.get(read): used[-1].searchsorted(x) for read, x in labels.items()}
+            known |= {x: whole[x].take(used[-1], a) for x, a in plate.axes.items() if x in whole}
+        for plate, length in zip([self.rows, *self.groups], map(len, [columns[0], *used])):
+            for variable, entry, use in plate.sizes:
+                if (x := self._new.get(use) if use else variable) is not None and x in known:
+                    known[x] = np.array(known[x])
+                    known[x].flat[entry] = length
+        return known, used
+
+
+def _loose(x: Variable) -> Variable:
+    """An input like `x`, of any shape."""
+    like = placeholder([None] * x.ndim, x.dtype)
+    like.name = x.name
+    return like
