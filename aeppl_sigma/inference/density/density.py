@@ -5,7 +5,7 @@ from typing import Any
 
 from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import float_dtype
-from aeppl_sigma.inference import watch
+from aeppl_sigma.inference import sharing, watch
 from aeppl_sigma.inference.density.backends import Arrays, Backend
 from aeppl_sigma.inference.density.guesses import prior_guess
 from aeppl_sigma.inference.density.layout import Grids, Layout
@@ -110,10 +110,13 @@ class Density:
         self.count(count)
         nodes = [x for grid in grids for x in grid]
         size = self.backend.row_count(count, self.layout.cells) if self.dimension else count
-        if size == count or extra:
+        if extra:
             return program(*self.values, *rows, *nodes, *extra)
+        if size == count:
+            return sharing.on_rows(program, self.values, rows, nodes, self.layout.cells)
         repeats = np.minimum(np.arange(size), count - 1)
-        results = program(*self.values, *(x[repeats] for x in rows), *nodes)
+        rows = [x[repeats] for x in rows]
+        results = sharing.on_rows(program, self.values, rows, nodes, self.layout.cells)
         return [result[:count] for result in results]
 
     def with_priors(self, points: Any) -> Arrays:
@@ -193,6 +196,7 @@ class Density:
             _CHUNK_CELLS / layout.cells,
             _MAX_ROWS,
         )
+        room = min(max(room, 1) * sharing.fan_out(), _MAX_ROWS)
         size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
         return (slice(start, start + size) for start in range(0, count, size))
 

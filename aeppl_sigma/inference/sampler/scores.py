@@ -10,6 +10,7 @@ from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
 from aeppl_sigma.inference.sampler.metric import Metric
+from aeppl_sigma.inference import sharing
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -73,9 +74,13 @@ class Scores:
     def _arguments(self, x: np.ndarray) -> list[Any]:
         return [*self.density.values, x.astype(self._messages.dtype, copy=False), *self._messages]
 
+    def _call(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
+        values, rows = self.density.values, [x.astype(self._messages.dtype, copy=False)]
+        return sharing.on_rows(program, values, rows, self._messages, self.density.layout.cells)
+
     def _run(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
         self.density.count(len(x))
-        parts = [program(*self._arguments(x[chunk])) for chunk in self.density.chunks(len(x))]
+        parts = [self._call(program, x[chunk]) for chunk in self.density.chunks(len(x))]
         return parts[0] if len(parts) == 1 else [np.concatenate(own) for own in zip(*parts)]
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -117,6 +122,8 @@ class Scores:
         self._forces, program = {}, self._programs.gradient
         if samples is None or not isinstance(program, Evaluator):
             return
+        if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
+            return  # a simplified force takes all the chains at once
         if next(self.density.chunks(rows := samples.shape[1])).stop >= rows:
             self._forces[rows] = typical(program, list(map(self._arguments, samples)))
 
