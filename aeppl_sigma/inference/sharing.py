@@ -44,18 +44,24 @@ def _run(function: Callable, arguments: Callable, parcels: Any, *values: Any) ->
 
 
 class Workers:
-    """The workers of `client`. What is sent to them stays there until `release`."""
+    """The workers of `client`. What is sent to them stays there until `release`.
+
+    Attributes
+    ----------
+    widths
+        For each program of `on_rows`, the numbers that it takes and gives for one row.
+    """
 
     def __init__(self, client: Any) -> None:
-        self.client, self._sent, self._widths = client, dict[Any, Any](), dict[Any, float]()
+        self.client, self._sent, self.widths = client, dict[Any, Any](), dict[Any, float]()
 
     def _send(self, x: Any) -> Any:
         # Unlike scattered data, the result of a task is made again if its worker dies.
-        if id(x) not in self._sent:
+        if (key := tuple(map(id, x if isinstance(x, list) else [x]))) not in self._sent:
             import cloudpickle
 
-            self._sent[id(x)] = x, self.client.submit(_Parcel, cloudpickle.dumps(x), pure=False)
-        return self._sent[id(x)][1]
+            self._sent[key] = x, self.client.submit(_Parcel, cloudpickle.dumps(x), pure=False)
+        return self._sent[key][1]
 
     def map(self, function: Callable, common: Sequence[Any], tasks: Iterable[Any]) -> list[Any]:
         """``function(*common, *make(*futures))`` for each ``(make, *futures)`` of `tasks`."""
@@ -78,9 +84,9 @@ class Workers:
             self._sent.popitem()[1][1].release()
 
     @contextmanager
-    def sharing(self) -> Iterator[None]:
-        """Within this block, `on_rows` uses these workers."""
-        token = _current.set(self)
+    def sharing(self, device: str) -> Iterator[None]:
+        """Within this block `on_rows` uses these workers, unless its loops stay on a `device`."""
+        token = _current.set(self if device == "cpu" else None)
         try:
             yield
         finally:
@@ -93,27 +99,30 @@ def fan_out() -> int:
     return PIECES if _current.get() else 1
 
 
+def pieces(count: int, cells: float) -> int:
+    """Into how many `on_rows` cuts so many rows: a power of two, and 1 if they are little work."""
+    least = _LEAST_WORK if count < _MANY_ROWS else _LEAST_OF_MANY
+    return min(1 << int(count * cells / least).bit_length(), fan_out())
+
+
 def on_rows(program: Any, values: Any, rows: Any, rest: Any, cells: float) -> list[Any]:
     """``program(*values, *rows, *rest)``, on the workers if there are some and that pays.
 
     A row takes so many `cells`. Each result has all the rows, or one.
     """
-    if not (workers := _current.get()) or (count := len(rows[0])) == 1:
+    count, workers = len(rows[0]), _current.get()
+    if not workers or (size := -(-count // pieces(count, cells))) == count:
         return program(*values, *rows, *rest)
-    least = _LEAST_WORK if count < _MANY_ROWS else _LEAST_OF_MANY
-    if is_large := count * cells >= least:
-        if program not in workers._widths:
-            first = [x[:1] for x in rows]
-            workers._widths[program] = sum(map(np.size, first + program(*values, *first, *rest)))
-        is_large = cells > _CELLS_PER_NUMBER * workers._widths[program]
-    size = -(-count // int(np.clip(2 * count * cells // least, 1, PIECES)))
-    pieces = [[*(x[i : i + size] for x in rows), *rest] for i in range(0, count, size)]
-    if is_large:
-        found = workers.map(_rows, [program, values], ((partial(tuple, x),) for x in pieces))
+    if program not in workers.widths:
+        first = [x[:1] for x in rows]
+        workers.widths[program] = sum(map(np.size, [*first, *program(*values, *first, *rest)]))
+    parts = [[*(x[i : i + size] for x in rows), *rest] for i in range(0, count, size)]
+    if cells > _CELLS_PER_NUMBER * workers.widths[program]:
+        found = workers.map(_rows, [program, values], ((partial(tuple, x),) for x in parts))
     else:
-        found = [_rows(program, values, *x) for x in pieces]
+        found = [_rows(program, values, *x) for x in parts]
     return [
-        np.concatenate([np.broadcast_to(x, (len(p[0]), *x.shape[1:])) for x, p in zip(own, pieces)])
+        np.concatenate([np.broadcast_to(x, (len(p[0]), *x.shape[1:])) for x, p in zip(own, parts)])
         for own in zip(*found)
     ]
 

@@ -37,7 +37,7 @@ def has_chunks(client: Any, *arguments: Any) -> bool:
 def share_out(call: Call, client: Any) -> None:
     """Solve a `call` on data in memory, with the workers' help."""
     problem, method = call.base, call.method
-    with (workers := Workers(client)).sharing():
+    with (workers := Workers(client)).sharing(call.options.device):
         has_rows = isinstance(problem, TableProblem) and len(problem.observed.states) > 1
         if has_rows and type(method) in (Auto, Exact) and not problem.tables.has_families:
             call.result = solve_rows(problem, method.memory, call.options, workers)
