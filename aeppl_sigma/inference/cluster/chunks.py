@@ -8,6 +8,7 @@ from typing import Any
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.errors import ModelError
+from aeppl_sigma.inference.problem.inputs import as_mapping
 from aeppl_sigma.inference.sharing import Workers
 
 import numpy as np
@@ -21,13 +22,18 @@ def is_chunked(value: Any) -> bool:
     return hasattr(value, "__dask_graph__") and hasattr(value, "npartitions")
 
 
-def with_lengths(values: Sequence[Any], client: Any) -> list[Any]:
-    """Dask arrays of known shape, with all the chunks of rows that the largest of `values` has."""
-    arrays = [x.to_dask_array() if hasattr(x, "to_dask_array") else x.copy() for x in values]
+def as_arrays(given: Any, argument: str) -> dict[Any, Any]:
+    """A mapping, with Dask's Series and DataFrames as its arrays."""
+    pairs = as_mapping(given, argument).items()
+    return {key: x.to_dask_array() if hasattr(x, "to_dask_array") else x for key, x in pairs}
+
+
+def with_lengths(arrays: Sequence[Any], client: Any) -> list[Any]:
+    """Dask arrays of known shape, with all the chunks of rows that the largest of `arrays` has."""
     if not all(x.ndim and x.dtype.kind in "biufO" for x in arrays):
         raise ModelError("A Dask array must hold numbers, with a leading axis of rows.")
     with client.as_current():
-        arrays = [x.compute_chunk_sizes() if np.isnan(x.size) else x for x in arrays]
+        arrays = [x.copy().compute_chunk_sizes() if np.isnan(x.size) else x for x in arrays]
     if len(lengths := {len(x) for x in arrays}) > 1 or min(lengths) < 2:
         raise ModelError(
             f"The Dask arrays must all have the same rows, at least 2, but have {sorted(lengths)}. "

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -10,17 +10,18 @@ from typing import Any, NoReturn
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float
+from aeppl_sigma.backend.walks import arguments, maker
 from aeppl_sigma.errors import ModelError, NotConverged, TooLarge
 from aeppl_sigma.graph import FactorGraph
 from aeppl_sigma.inference.problem.front_ends import in_aesara
 from aeppl_sigma.inference.problem.likelihood import Likelihood
 from aeppl_sigma.inference.auto import Auto
-from aeppl_sigma.inference.cluster.chunks import Chunks, is_chunked, with_lengths
+from aeppl_sigma.inference.cluster.chunks import Chunks, as_arrays, is_chunked, with_lengths
 from aeppl_sigma.inference.cluster.newton import fit_single_mode
 from aeppl_sigma.inference.cluster.outline import Outline, blank
 from aeppl_sigma.inference.cluster.product import LogProduct, Product
 from aeppl_sigma.inference.cluster.result import ChunkedResult, refuse
-from aeppl_sigma.inference.cluster.sender import Sender, values_for
+from aeppl_sigma.inference.cluster.sender import Sender, with_few_states
 from aeppl_sigma.inference.cluster.split import Split
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.core import Dependence, summands
@@ -36,13 +37,14 @@ from aeppl_sigma.inference.online.call import Call
 from aeppl_sigma.inference.online.growth import pose
 from aeppl_sigma.inference.particles import Lattice
 from aeppl_sigma.inference.problem import ModelProblem
-from aeppl_sigma.inference.problem.inputs import as_mapping, numbered, plain_values
+from aeppl_sigma.inference.problem.inputs import numbered, plain_values
 from aeppl_sigma.inference.problem.query import Query
 from aeppl_sigma.inference.sampler import Sampler
 from aeppl_sigma.inference.validity import Validity, check_after
 from aeppl_sigma.inference.watch import OutOfTime
 from aeppl_sigma.model.reader import Source
 
+import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 
@@ -81,15 +83,15 @@ def fit_chunks(
     if model and isinstance(model[0], FactorGraph):
         refuse("A FactorGraph")
     model, realized, potentials, coords, inputs = in_aesara(model, realized, potentials, coords, inputs=inputs)
-    realized, inputs = as_mapping(realized, "realized"), as_mapping(inputs, "inputs")
+    realized, inputs = as_arrays(realized, "realized"), as_arrays(inputs, "inputs")
     if do is not None or any(isinstance(x, Likelihood) for x in realized.values()):
         refuse("`do` or a `likelihood`")
     whole = Query.of(model, realized, potentials, inputs=inputs).source
     with building():
-        terms = [x for term in whole.flatten(whole.potentials) for x in summands(term)]
-        source = Source(whole.reported, whole.observed, terms, (), whole.narrow, after=whole)
-        labels, values = _values(source, realized, inputs, coords)
+        labels, values = _values(whole, realized, inputs, coords)
         chunked = [x for x, value in values.items() if is_chunked(value)]
+        terms = [x for own in whole.flatten(whole.potentials) for x in _terms(own, Dependence(chunked))]
+        source = Source(whole.reported, whole.observed, terms, (), whole.narrow, after=whole)
         arrays = dict(zip(chunked, with_lengths([values[x] for x in chunked], client)))
         values |= {x: blank(array.shape, x.dtype) for x, array in arrays.items()}
         outline = Outline(source, values, chunked)
@@ -133,6 +135,19 @@ def _values(source: Source, realized: Any, inputs: Any, coords: Any) -> tuple[An
     return labels, dict(zip(source.flatten(values), values.values()))
 
 
+def _terms(total: Any, reads: Dependence) -> Iterator[Any]:
+    """The `summands` of a potential, with any factor of a sum over the rows moved into it."""
+    for x in summands(total):
+        op, inputs = maker(x), [] if x.ndim else arguments(x)
+        own = list(filter(reads, inputs))
+        is_linear = isinstance(op, aes.Mul) or (isinstance(op, aes.TrueDivide) and own == inputs[:1])
+        if is_linear and len(own) == 1:
+            parts = _terms(own[0], reads)
+            yield from (x.owner.op(*(y if v is own[0] else v for v in inputs)) for y in parts)
+        else:
+            yield x
+
+
 def _survey(split: Split, columns: Any, number: int, share: float) -> tuple[Any, Any]:
     """Some rows of a chunk, and its groups. They come in runs, so that groups stay together."""
     length = len(columns[0])
@@ -148,7 +163,7 @@ def _solved(
     """Fit the global latents, with more local particles until those are enough."""
     reported = [x for x in split.source.reported if not split.behind(x)]
     source = split.part(split.source.observed, split.terms)
-    small = pose(source, values_for(source, split.values(sample)[0]))
+    small = split.posed(source, split.values(sample)[0])
     with suppress(TooLarge):  # what is wrong with the model shows on any of its rows
         Validity.of(plan(small, Auto().planning)).check(small.values)
     with building():
@@ -168,7 +183,7 @@ def _solved(
     options.watch.deadline = time.monotonic() + (getattr(method, "seconds", None) or math.inf)
     while True:
         with product.using(sample=is_unknown):  # a reading takes an example, and folds constants
-            problem = pose(source, values_for(source, known))
+            problem = split.posed(source, known)
         problem = replace(problem, model=replace(problem.model, cells=_CELLS))
         fitted = _fitted(problem, product, method, options)
         points = ChunkedResult(fitted, product, None, spare, point).points(_CHECKED_ROWS)
@@ -186,7 +201,7 @@ def _solved(
 
 def _fitted(problem: ModelProblem, product: Product, method: Method, options: Options) -> Any:
     """By Newton steps where those serve, and else by the method's own engines."""
-    design = plan(problem, method.planning)
+    design = with_few_states(plan(problem, method.planning))
     result: Any = None
     rng = np.random.default_rng(options.seed)
     if isinstance(method, Auto) and design.global_sites and not (design.discrete or design.local):

@@ -1,5 +1,6 @@
 """A fit in a few passes: the mode of a sample, Newton steps on all the data, and then weights."""
 
+import math
 from dataclasses import replace
 
 from aeppl_sigma.inference.cluster.product import Product
@@ -7,12 +8,13 @@ from aeppl_sigma.inference.density.automorphisms import find_symmetry
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import WeightedRows, judged, weigh
-from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler, shortfall
+from aeppl_sigma.inference.estimates.weights import normalised
 from aeppl_sigma.inference.particles.budget import Budget
 from aeppl_sigma.inference.particles.modes import Mode
 from aeppl_sigma.inference.particles.search import ModeSearch
 
 import numpy as np
+from scipy import stats
 
 _STEPS, _DIFFERENCE = 24, 0.5
 """The most Newton steps; and how many sds apart the gradients are that give the curvature."""
@@ -23,7 +25,13 @@ _MOST_MOVED, _NEGLIGIBLE = 5, 20
 _TRIALS, _WIDER, _PROBES = 112, 1.15, 8
 """The normal law is tested at so many of its points, a little wider, and twice so many far ones."""
 
-_NORMAL_ROWS, _MOST_ROWS, _REPLICATES = 1 << 14, 4e4, 16
+_NORMAL_ROWS, _REPLICATES = (1 << 14, 1 << 18), 32
+
+_MOST_SPREAD, _ROUNDS, _LEAST_EFFICIENCY, _MOST_WEIGHT = 4, 3, 0.03, 20
+"""Weights are tried below this sd of their logs, so often, while a row is worth so much.
+
+They are accepted if none is so many times that of an effective draw.
+"""
 
 
 def fit_single_mode(
@@ -53,32 +61,53 @@ def fit_single_mode(
         return None
 
     # No mean under the normal law is off by more sds than the sd of the weights that it lacks.
-    logs = levels[:_TRIALS] - _log_normal(mode, scores)
-    if (bias := float(np.exp(logs - logs.mean()).std())) < 0.7 * tolerance:
-        count = int(np.clip(10 / tolerance**2, _NORMAL_ROWS, 1 << 18)) // (2 * _REPLICATES)
-        half = rng.standard_normal((_REPLICATES, count, dimension))
-        scores = np.hstack([half, -half]).reshape(-1, dimension)
-        points = mode.point + scores @ mode.factor.T
-        particles = JointParticles.of(points, _log_normal(mode, scores), _REPLICATES, rng)
-        rows = weigh(density, particles, log_weights=np.full(len(points), logs.mean()))
-        rows = replace(rows, bias=(bias, bias))
-    else:
-        budget = Budget(tolerance, density.work + _MOST_ROWS * density.row_work)
-        budget.charge(density)
-        proposal = search.first_proposal([mode])
-        rows = AdaptiveSampler(density, budget, rng).sample(proposal, tolerance, None, None)
-    if not rows.estimates or (rows := judged(rows, tolerance)).failure:
-        return None
-    return rows if rows.worst()[0] <= tolerance and shortfall(rows, tolerance) <= 1.5 else None
+    logs = levels[:_TRIALS] - stats.norm.logpdf(scores).sum(1) + np.linalg.slogdet(mode.factor)[1]
+    if not (bias := float(np.exp(logs - logs.mean()).std())) < 0.7 * tolerance:
+        return _corrected(density, mode, tolerance, rng) if logs.std() < _MOST_SPREAD else None
+    count = int(np.clip(10 / tolerance**2, *_NORMAL_ROWS))
+    particles = _drawn(mode, np.inf, count, rng)
+    rows = weigh(density, particles, log_weights=np.full(len(particles.points), logs.mean()))
+    return _accepted(replace(rows, bias=(bias, bias)), tolerance)
+
+
+def _corrected(
+    density: Density, mode: Mode, tolerance: float, rng: np.random.Generator
+) -> WeightedRows | None:
+    """Importance sampling from a Student-t law, which moves from the mode to the mean."""
+    count = least = 2.7 / tolerance**2
+    for _ in range(_ROUNDS):
+        rows = weigh(density, _drawn(mode, 2 * density.dimension + 4, int(count), rng))
+        if not rows.estimates:
+            break
+        weights, efficiency = normalised(np, rows.log_weights), rows.effective_size / count
+        if found := _accepted(replace(rows, bias=(weights.max(),) * 2), tolerance):
+            return found
+        if efficiency < _LEAST_EFFICIENCY:
+            break
+        mode = replace(mode, point=weights @ rows.particles.points)
+        count = max(2 * count, least / efficiency)
+    return None
+
+
+def _drawn(mode: Mode, freedom: float, count: int, rng: np.random.Generator) -> JointParticles:
+    """About `count` points around `mode` in opposite pairs, with so many degrees of `freedom`."""
+    dimension, pairs = len(mode.point), 16 * math.ceil(count / 32 / _REPLICATES)
+    law = stats.multivariate_t(np.zeros(dimension), df=freedom)
+    half = law.rvs(_REPLICATES * pairs, rng).reshape(_REPLICATES, pairs, dimension)
+    scores = np.hstack([half, -half]).reshape(-1, dimension)
+    logs = law.logpdf(scores) - np.linalg.slogdet(mode.factor)[1]
+    return JointParticles.of(mode.point + scores @ mode.factor.T, logs, _REPLICATES, rng)
+
+
+def _accepted(rows: WeightedRows, tolerance: float) -> WeightedRows | None:
+    rows = judged(rows, tolerance)
+    is_even = rows.effective_size * normalised(np, rows.log_weights).max() < _MOST_WEIGHT
+    is_enough = rows.effective_size * tolerance**2 > 1 or not np.ptp(rows.log_weights)
+    return rows if is_even and is_enough and not rows.failure and rows.worst()[0] <= tolerance else None
 
 
 def _distances(mode: Mode, points: np.ndarray) -> np.ndarray:
     return (((points - mode.point) @ mode.whitening.T) ** 2).sum(-1)
-
-
-def _log_normal(mode: Mode, scores: np.ndarray) -> np.ndarray:
-    volume = np.linalg.slogdet(np.sqrt(2 * np.pi) * mode.factor)[1]
-    return -(scores**2).sum(1) / 2 - volume
 
 
 def _newton(density: Density, point: np.ndarray, factor: np.ndarray) -> Mode | None:

@@ -21,7 +21,8 @@ from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.shape import Shape, Shape_i
 from aesara.tensor.type import TensorType
 
-_SMALL = 1000
+_SMALL, _LARGE = 1000, 1e6
+"""Values with fewer entries are computed. Up to so many, an Op is run if that tells its shape."""
 
 
 def blank(shape: Iterable[Any], dtype: Any) -> np.ndarray:
@@ -58,7 +59,7 @@ class Outline(Axes):
             try:
                 self._visit(node)
             except (ArithmeticError, AssertionError, IndexError, ValueError) as error:
-                raise ModelError(f"The shapes of the data do not fit {node.op}: {error}") from error
+                raise ModelError(f"`{node.op}` cannot take these chunked data: {error}") from error
             self.nodes.append(node)
 
     def _visit(self, node: Apply) -> None:
@@ -86,9 +87,14 @@ class Outline(Axes):
             return [(self.values[node.inputs[0]], *np.shape(self.values[x])) for x in op.results]
         if isinstance(op, Elemwise):
             return [np.broadcast_shapes(*given)] * node.nout
-        if not (hasattr(op, "infer_shape") and isinstance(node.outputs[-1].type, TensorType)):
+        if not isinstance(node.outputs[-1].type, TensorType):
             return None
-        shapes = op.infer_shape(None, node, [[constant(n, "int64") for n in x] for x in given])
+        try:
+            shapes = op.infer_shape(None, node, [[constant(n, "int64") for n in x] for x in given])
+        except Exception:  # Ops have no one way to say that they cannot tell
+            if max(map(math.prod, given)) > _LARGE:
+                raise ValueError("it is not known to take the rows one by one") from None
+            return None
         found = ([at.as_tensor(n) for n in shape or ()] for shape in shapes)
         return [[int(n) for n in evaluate(shape, self.values)] for shape in found]
 

@@ -11,7 +11,7 @@ from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
 
-_REMEMBERED, _SEARCH_ROWS = 1 << 17, 32
+_REMEMBERED, _SEARCH_ROWS, _PASS_ROWS = 1 << 17, 32, 4096
 
 
 class Product:
@@ -40,15 +40,16 @@ class Product:
         if len(self._known) > _REMEMBERED:
             self._known = {}
         new = {k: x for k, x in zip(keys, points) if len(self._known.get(k, ())) <= gradient}
-        if new:
-            rows = np.array(list(new.values()))
+        waiting = list(new)
+        for start in range(0, len(new), _PASS_ROWS):
+            rows = np.array([new[key] for key in waiting[start : start + _PASS_ROWS]])
             options = {"points": rows, "particles": self.particles, "gradient": gradient}
             if self._is_sampled:
                 found = self.sender.message(self.sample, 0, **options)  # type: ignore[arg-type]
             else:
                 # In the order of the chunks, whichever came first.
                 found = sum(self.chunks.map(Sender.message, self.sender, **options))
-            self._known.update(zip(new, found))
+            self._known.update(zip(waiting[start:], found))
         width = 1 + gradient * points.shape[1]
         return np.reshape([self._known[key][:width] for key in keys], (len(keys), width))
 

@@ -8,12 +8,13 @@ from typing import Any
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.graphs import float_dtype
-from aeppl_sigma.errors import ModelError
+from aeppl_sigma.errors import ImpossibleEvidence, ModelError
 from aeppl_sigma.inference.caches import Memo, Recent
-from aeppl_sigma.inference.cluster.split import Split
+from aeppl_sigma.inference.cluster.split import Split, values_for
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.core import Core, Dependence
 from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.planner import Design, Planning
 from aeppl_sigma.inference.estimates.averages import JointParticles, average
 from aeppl_sigma.inference.estimates.moments import moments_of
@@ -35,9 +36,15 @@ _KEPT_BYTES, _KEPT_PLANS = 2e7, 64
 _reading = threading.RLock()
 
 
-def values_for(source: Source, known: Any) -> list[Any]:
-    """The values of the source's inputs, from those of flat variables."""
-    return [known[x] for x in source.flatten([*source.free, *source.observed])]
+def with_few_states(design: Design) -> Design:
+    """`design`, unless it would have to search for the states of a count, in pass after pass."""
+    for site, span in design.spans(design.discrete).items():
+        if not span.whole:
+            raise ModelError(
+                f"{site.name!r} has too many states to be summed out on data in Dask arrays. Give "
+                "it a prior on a few states, or fit in memory."
+            )
+    return design
 
 
 class Sender:
@@ -53,23 +60,19 @@ class Sender:
         self.source, self.memory = split.part(*own, split.given), memory or _MEMORY
         self.dtype, self._plans = float_dtype(), Memo()
 
-    def _at(self, point: np.ndarray, known: Any) -> list[Any]:
+    def _at(self, point: np.ndarray, known: Any) -> dict[Any, Any]:
         given = self.split.given
         shapes = [self.split.shapes[x] for x in given]
         parts = np.split(point, np.cumsum(list(map(math.prod, shapes)), dtype=int))
         own = {x: p.reshape(shape).astype(x.dtype) for x, p, shape in zip(given, parts, shapes)}
-        return values_for(self.source, known | own)
+        return known | own
 
     def _design(self, problem: ModelProblem) -> Design:
         def build() -> Design:
             model = problem.model.draft(problem.values)
             varying = tuple(model.inputs[: len(self.split.given)])
             planning = Planning(self.memory, "split", chain_factor=2, varying=varying)
-            design = Design(Core(model, closed_forms=True), planning)
-            for site, span in design.spans(design.discrete).items():
-                if not span.whole:
-                    raise ModelError(f"{site.name!r} is local to chunks, so its states must be few.")
-            return design
+            return with_few_states(Design(Core(model, closed_forms=True), planning))
 
         with _reading, building():
             return problem.plan("chunk", build)
@@ -85,11 +88,15 @@ class Sender:
             grids = layout.new_grids(np.random.default_rng([self.seed, number]))
             return work(problem, design, Density(layout, values, self.backend, grids))
 
-        values = self._at(point, known)
+        known = self._at(point, known)
+        values, sizes = values_for(self.source, known), [known[x].tolist() for x in self.split.uses]
         room = int(np.clip(_KEPT_BYTES / (1 + sum(x.nbytes for x in values)), 1, _KEPT_PLANS))
         with _reading:
             recent = self._plans((threading.get_ident(), room > 4), lambda: Recent(room))
-            reading = recent(lambda x: x.model.holds_for(values), lambda: pose(self.source, values))
+            _, reading = recent(
+                lambda old: old[0] == sizes and old[1].model.holds_for(values),
+                lambda: (sizes, self.split.posed(self.source, known)),
+            )
         with np.errstate(all="ignore"):
             return reading.at(values).attempt(attempt)
 
@@ -105,7 +112,7 @@ class Sender:
             rows, models = np.flatnonzero(left), (problem.model, design.model)
             # A latent that decides an index or a size takes a plan for each of its values.
             if Dependence(design.planning.varying)(*(x for own in models for x, _ in own.guards)):
-                each = (self._at(point, known) for point in points[rows])
+                each = (values_for(self.source, self._at(x, known)) for x in points[rows])
                 rows = rows[[all(own.holds_for(values) for own in models) for values in each]]
             if len(rows):
                 found[rows] = _evaluated(density, points[rows], gradient)
@@ -121,8 +128,13 @@ class Sender:
         """Raise for invalid values at these points. Gives what twice the `particles` change."""
 
         def work(_: ModelProblem, design: Design, density: Density) -> bool:
-            design.check_rounding(density.values)
-            Validity.of(design).check(density.values)
+            try:
+                design.check_rounding(density.values)
+                Validity.of(design).check(density.values)
+            except ModelError as error:
+                raise ModelError(f"{error} This is in chunk {number}.") from None
+            if density.log_density(points[:1])[0] == -np.inf:
+                self._explain(known, number)
             rng = np.random.default_rng(self.seed)
             if design.local and survey(design, density, points[:3], rng):
                 raise ModelError(
@@ -131,10 +143,21 @@ class Sender:
                 )
             return bool(design.local)
 
-        if not self._run(work, self.split.values(columns)[0], points[0], number, particles):
+        known = self.split.values(columns)[0]
+        if not self._run(work, known, points[0], number, particles):
             return None
         coarse, fine = (self.message(columns, number, points, particles * n, False) for n in (1, 2))
         return (fine - coarse)[:, 0]
+
+    def _explain(self, known: Any, number: int) -> None:
+        """Raise `ImpossibleEvidence` if the chunk is impossible whatever the global latents."""
+        split = self.split
+        with _reading:
+            whole = split.posed(split.part(split.keys, split.terms), known)
+        core = Core(whole.model, closed_forms=False)
+        error = impossible(core, whole.values, f" in chunk {number}")
+        if core.continuous and isinstance(error, ImpossibleEvidence):
+            raise error
 
     def read(
         self, columns: Any, number: int, points: Any, particles: int, place: int, spare: Any

@@ -113,4 +113,5 @@ def _with_steps(outputs: Iterable[Variable], known: Any = ()) -> Iterator[Apply]
 def _described(outline: Outline, node: Apply) -> str:
     names = (outline.source.names.get(x) or x.name for x in (*node.outputs, *node.inputs))
     op, name = maker(node.outputs[0]), next(filter(None, names), None)
-    return f"`{getattr(op, 'name', None) or op}`" + (f" (at {name!r})" if name else "")
+    kind = getattr(op, "name", None) or str(op).partition("{")[0]
+    return f"`{kind}`" + (f" (at {name!r})" if name else "")

@@ -1,15 +1,18 @@
 """A model in two parts: its global latents, and what one chunk of the rows says given those."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.graphs import constant, placeholder
 from aeppl_sigma.backend.walks import arguments, forgetting, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.cluster.outline import Outline
 from aeppl_sigma.inference.cluster.separation import Plate
 from aeppl_sigma.inference.online.axes import Axis
+from aeppl_sigma.inference.online.growth import pose
+from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.problem.inputs import as_input, with_nan
 from aeppl_sigma.model.reader import Source, as_data
 from aeppl_sigma.model.reader.translate import is_random
@@ -107,13 +110,11 @@ class Split:
                 f"most in {source.name_of(max(self.given, key=sizes.__getitem__))!r}, and the "
                 f"limit is {_MOST_GLOBAL}. {_ADVICE}"
             )
-        # Literal sizes and the indices of groups become inputs, as each chunk has its own.
-        for plate in self.rows, *kept:
-            for node, i in plate.reads if plate in kept else ():
-                self._new[node, i] = placeholder([None] * node.inputs[i].ndim, "int64")
-            for use in {x.use for x in plate.sizes if x.use} - self._new.keys():
-                self._new[use] = placeholder((value := outline.value(*use)).shape, "int64")
-                self.fixed[self._new[use]] = value.astype("int64")
+        # The indices of groups become inputs, as each chunk numbers its own.
+        for node, i in (read for plate in kept for read in plate.reads):
+            self._new[node, i] = placeholder([None] * node.inputs[i].ndim, "int64")
+        self.uses = [x.use for plate in (self.rows, *kept) for x in plate.sizes if x.use]
+        self.fixed |= {use: outline.value(*use).astype("int64") for use in self.uses}
         return spare
 
     def behind(self, key: Any, parents: Any = arguments) -> list[Variable]:
@@ -129,15 +130,19 @@ class Split:
         whole = self.source
         narrow = {whole.flatten.flat.get(x, x): bits for x, bits in whole.narrow.items()}
         source = Source(reported, keys, terms, given, whole.narrow | narrow, after=whole)
-        source.resized, nodes = {}, {x.owner for x in source.order}
         more = [x for x in source.order if isinstance(x, Constant) and x in self.local]
-        for (node, position), x in self._new.items():
-            if node in nodes or node.outputs[0] not in self.scored:
-                source.resized.setdefault(node, {})[position] = x
-                more.append(x)
-        source.free, data = [*source.free, *more], source.inputs[len(source.free) :]
+        data = source.inputs[len(source.free) :]
+        source.free = [*source.free, *more, *self._new.values()]
         source.inputs = [*(_loose(x) if x in self.local else x for x in source.free), *data]
         return source
+
+    def posed(self, source: Source, known: Mapping[Any, Any]) -> ModelProblem:
+        """The problem of a `part`, for what `values` gave."""
+        source, sizes = copy(source), {use: constant(known[use]) for use in self.uses}
+        source.resized = {}
+        for (node, position), x in (sizes | self._new).items():
+            source.resized.setdefault(node, {})[position] = x
+        return pose(source, values_for(source, known))
 
     def values(self, columns: Sequence[Any], spare: Any = ()) -> tuple[dict[Any, Any], list[Any]]:
         """The inputs and data of one chunk, and its entries of each of the `groups`.
@@ -160,10 +165,15 @@ class Split:
             known |= {x: whole[x].take(used[-1], a) for x, a in plate.axes.items() if x in whole}
         for plate, length in zip([self.rows, *self.groups], map(len, [columns[0], *used])):
             for variable, entry, use in plate.sizes:
-                if (x := self._new.get(use) if use else variable) is not None and x in known:
+                if (x := use or variable) in known:
                     known[x] = np.array(known[x])
                     known[x].flat[entry] = length
         return known, used
+
+
+def values_for(source: Source, known: Mapping[Any, Any]) -> list[Any]:
+    """The values of the source's inputs, from those of flat variables."""
+    return [known[x] for x in source.flatten([*source.free, *source.observed])]
 
 
 def _loose(x: Variable) -> Variable:
