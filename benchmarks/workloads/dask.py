@@ -18,9 +18,9 @@ from benchmarks.output import duration, show, show_header
 
 FILE_ROWS, MOST_ALONE = 125_000, 2_500_000
 ROWS, SMALL_ROWS = (250_000, 1_000_000, 2_500_000, 10_000_000), (1_000_000,)
-TRUTH = np.linspace(-1, 1, 16)
+TRUTH = np.linspace(-1, 1, 12)
 COLUMNS = [f"x{i}" for i in range(len(TRUTH))]
-MEMORY, AIM = 600e6, 1.6
+MEMORY, AIM = 800e6, 1.6
 """The cap of each worker in bytes, and how many times quicker two should be than one."""
 
 

@@ -1,6 +1,7 @@
-"""A fit in a few passes: the mode of a sample, Newton steps on all the data, and then weights."""
+"""A fit in a few passes: the mode of a sample, Newton steps on all the data, and a correction."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from aeppl_sigma.inference.cluster.product import Product
@@ -25,7 +26,11 @@ _MOST_MOVED, _NEGLIGIBLE = 5, 20
 _TRIALS, _WIDER, _PROBES = 112, 1.15, 8
 """The normal law is tested at so many of its points, a little wider, and twice so many far ones."""
 
-_NORMAL_ROWS, _REPLICATES = (1 << 14, 1 << 18), 32
+_FREE_ROWS, _REPLICATES = (1 << 14, 1 << 18), 32
+"""The range of the number of rows that take no pass."""
+
+_CUBIC_SPREAD, _CUBIC_TERMS = 0.6, 1000
+"""A cubic is tried below this sd of the log weights, if it takes at most so many gradients."""
 
 _MOST_SPREAD, _ROUNDS, _LEAST_EFFICIENCY, _MOST_WEIGHT = 4, 3, 0.03, 20
 """Weights are tried below this sd of their logs, so often, while a row is worth so much.
@@ -60,14 +65,42 @@ def fit_single_mode(
     if (levels[_TRIALS:][is_far] > mode.log_height - _NEGLIGIBLE).any():
         return None
 
-    # No mean under the normal law is off by more sds than the sd of the weights that it lacks.
     logs = levels[:_TRIALS] - stats.norm.logpdf(scores).sum(1) + np.linalg.slogdet(mode.factor)[1]
-    if not (bias := float(np.exp(logs - logs.mean()).std())) < 0.7 * tolerance:
-        return _corrected(density, mode, tolerance, rng) if logs.std() < _MOST_SPREAD else None
-    count = int(np.clip(10 / tolerance**2, *_NORMAL_ROWS))
-    particles = _drawn(mode, np.inf, count, rng)
-    rows = weigh(density, particles, log_weights=np.full(len(particles.points), logs.mean()))
-    return _accepted(replace(rows, bias=(bias, bias)), tolerance)
+    for skew in _skews(density, product, mode, logs.std(), tolerance):
+        # No mean under this law is off by more sds than the sd of the weights that it lacks.
+        gaps = logs - skew(scores)
+        if (bias := float(np.exp(gaps - gaps.mean()).std())) < 0.7 * tolerance:
+            particles = _drawn(mode, np.inf, int(np.clip(16 / tolerance**2, *_FREE_ROWS)), rng)
+            parts = np.split((particles.points - mode.point) @ mode.whitening.T, _REPLICATES)
+            rows = weigh(density, particles, None, gaps.mean() + np.hstack(list(map(skew, parts))))
+            if found := _accepted(replace(rows, bias=(bias, bias)), tolerance):
+                return found
+    return _corrected(density, mode, tolerance, rng) if logs.std() < _MOST_SPREAD else None
+
+
+def _skews(
+    density: Density, product: Product, mode: Mode, spread: float, tolerance: float
+) -> Iterator[Callable]:
+    """Guesses at what the log density adds to its normal law: nothing, and then a cubic.
+
+    Each takes whitened points. The cubic is that whose gradient is right at a few.
+    """
+    yield lambda scores: np.zeros(len(scores))
+    units = np.eye(density.dimension + 1)[:, 1:]
+    first, second = np.triu_indices(len(units))
+    if not spread < _CUBIC_SPREAD or len(first) > min(tolerance**-2, _CUBIC_TERMS):
+        return
+
+    def terms(scores: np.ndarray) -> np.ndarray:
+        padded = np.column_stack([np.ones(len(scores)), scores])
+        return padded[:, first] * padded[:, second]
+
+    knots = units[first] + units[second]
+    with product.using(gradients=True):
+        gradients = density.value_and_gradient(mode.point + knots @ mode.factor.T)[1]
+    slopes = np.linalg.solve(terms(knots), gradients @ mode.factor + knots)
+    slopes /= (1 + np.sign(first) + np.sign(second))[:, None]  # integrated from the mode
+    yield lambda scores: (terms(scores) @ slopes * scores).sum(1)
 
 
 def _corrected(
@@ -102,7 +135,7 @@ def _drawn(mode: Mode, freedom: float, count: int, rng: np.random.Generator) -> 
 def _accepted(rows: WeightedRows, tolerance: float) -> WeightedRows | None:
     rows = judged(rows, tolerance)
     is_even = rows.effective_size * normalised(np, rows.log_weights).max() < _MOST_WEIGHT
-    is_enough = rows.effective_size * tolerance**2 > 1 or not np.ptp(rows.log_weights)
+    is_enough = rows.effective_size * tolerance**2 > 1
     return rows if is_even and is_enough and not rows.failure and rows.worst()[0] <= tolerance else None
 
 
