@@ -45,7 +45,9 @@ def switching(posterior: Posterior | None) -> dict[str, str]:
     result = None if posterior is None else posterior._result
     if not isinstance(result, WeightedResult):
         return {}
-    return _switching_of_particles(result) or dict.fromkeys(_switching_of_sums(result), "labels")
+    with result.roughly():
+        found = _switching_of_particles(result)
+    return found or dict.fromkeys(_switching_of_sums(result), "labels")
 
 
 def _switching_of_sums(result: WeightedResult) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -82,6 +83,10 @@ class WeightedResult(ModelResult):
     @property
     def log_evidence_se(self) -> float:  # type: ignore[override]
         return self.evidence[1]
+
+    def roughly(self) -> Any:
+        """A block within which the density need only show its form, as on a sample of the data."""
+        return nullcontext()
 
     def move_to(self, design: Design) -> None:
         old = self.expectations
