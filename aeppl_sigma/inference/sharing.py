@@ -73,7 +73,9 @@ class Workers:
                 futures.append(self.client.submit(task, parcels, *more, key=(name, i)))
             return self.client.gather(futures)
         except CancelledError as error:
-            raise ModelError(f"The cluster lost data that it cannot compute again: {error}") from error
+            raise ModelError(
+                f"The cluster lost data that it cannot compute again: {error}"
+            ) from error
         finally:
             for future in futures:
                 future.release()

@@ -151,7 +151,9 @@ def test_priors_potentials_and_other_data_count_once(client, rng, srng):
 
     grid = np.linspace(-1, 1, 4001)[:, None]
     logs = (stats.norm.logpdf(data, grid) - (more - grid) ** 2 / 2).sum(1)
-    logs += (stats.norm.logpdf(grid, 1, 0.1) + stats.norm.logpdf(0.5, grid, 0.1) - 50 * grid**2)[:, 0]
+    logs += (stats.norm.logpdf(grid, 1, 0.1) + stats.norm.logpdf(0.5, grid, 0.1) - 50 * grid**2)[
+        :, 0
+    ]
     evidence = np.logaddexp.reduce(logs) + np.log(0.0005)
     assert abs(post.log_evidence - evidence) < 3 * post.log_evidence_se
     assert abs(post[mean].mean - np.exp(logs - evidence) @ grid * 0.0005) < 3 * post[mean].mcse
@@ -252,7 +254,9 @@ def test_parquet_files_of_unknown_lengths(client, rng, srng, tmp_path):
 
 def test_the_client_never_holds_the_rows_and_none_travel(client, srng):
     def moved():
-        return sum(client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values())
+        return sum(
+            client.run(lambda dask_worker: dask_worker.transfer_outgoing_bytes_total).values()
+        )
 
     rows, random = 2_000_000, da.random.default_rng(0)
     covariate = random.normal(size=rows, chunks=250_000)
@@ -340,7 +344,9 @@ def shared(monkeypatch):
 
 def test_workers_share_out_particles(client, shared, rng, srng):
     realized, inputs, keys = logistic(rng, srng, 2000)
-    post, alone = (sg.infer(realized=realized, inputs=inputs, seed=0, client=x) for x in (client, None))
+    post, alone = (
+        sg.infer(realized=realized, inputs=inputs, seed=0, client=x) for x in (client, None)
+    )
     assert shared
     np.testing.assert_allclose(post[keys[0]].mean, alone[keys[0]].mean, rtol=1e-9)
 
@@ -379,7 +385,9 @@ def test_a_killed_worker_costs_only_time(client, rng, srng, tmp_path):
         return block
 
     realized, inputs, (beta, _) = logistic(rng, srng)
-    fragile = {y: x.map_blocks(dies_once, dtype=bool, meta=x._meta) for y, x in cut(realized).items()}
+    fragile = {
+        y: x.map_blocks(dies_once, dtype=bool, meta=x._meta) for y, x in cut(realized).items()
+    }
     post = sg.infer(realized=fragile, inputs=cut(inputs), client=client, seed=0)
     assert (tmp_path / "passes").stat().st_size > 3
     assert post[beta].mean.tolist() == on_chunks(client, realized, inputs)[beta].mean.tolist()

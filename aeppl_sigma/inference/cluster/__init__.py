@@ -5,6 +5,7 @@ chunk's `sender` gives a message, whose `product` is a potential of the global l
 that model, by `newton` where it can. For data in memory, see `networks` and `inference.sharing`.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,8 @@ def has_chunks(client: Any, *arguments: Any) -> bool:
         is_running = hasattr(client, "submit") and getattr(client, "status", "") == "running"
         expected = "a running `dask.distributed.Client` that is not asynchronous"
         require(is_running and not client.asynchronous, "client", expected, client)
+    if "dask" not in sys.modules:
+        return False
     values = (x for own in arguments for x in (own.values() if isinstance(own, Mapping) else [own]))
     if (found := any(map(is_chunked, values))) and client is None:
         raise ModelError(

@@ -60,7 +60,10 @@ class Chunks:
         cut = partial(da.from_array, name=False)
         arrays = [x if is_chunked(x) else cut(x, (rows, *x.shape[1:])) for x in arrays]
         self._arrays = arrays = dask.optimize(*arrays)
-        self._keys = [[(x.name, i, *[0] * (x.ndim - 1)) for x in arrays] for i in np.flatnonzero(rows).tolist()]
+        self._keys = [
+            [(x.name, i, *[0] * (x.ndim - 1)) for x in arrays]
+            for i in np.flatnonzero(rows).tolist()
+        ]
         self.lengths, self._workers = [n for n in rows if n], Workers(client)
         self._tasks: list[Any] = []
         self._sums: list[Any] = []
@@ -97,7 +100,9 @@ class Chunks:
             parts.append((own, [x for x in reached if x not in own]) if is_short else ({}, keys))
         kept = list(dict.fromkeys(key for _, keys in parts for key in keys))
         needed = {key: graph[key] for key in postorder(kept, needs) if key in graph}
-        futures = dict(zip(kept, self._workers.client.get(needed, kept, sync=False) if kept else ()))
+        futures = dict(
+            zip(kept, self._workers.client.get(needed, kept, sync=False) if kept else ())
+        )
         for (own, given), keys in zip(parts, self._keys):
             self._tasks.append((partial(_load, own, keys, given), *map(futures.get, given)))
         try:

@@ -13,8 +13,6 @@ from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.backend.walks import arguments, maker
 from aeppl_sigma.errors import ModelError, NotConverged, TooLarge
 from aeppl_sigma.graph import FactorGraph
-from aeppl_sigma.inference.problem.front_ends import in_aesara
-from aeppl_sigma.inference.problem.likelihood import Likelihood
 from aeppl_sigma.inference.auto import Auto
 from aeppl_sigma.inference.cluster.chunks import Chunks, as_arrays, is_chunked, with_lengths
 from aeppl_sigma.inference.cluster.newton import fit_single_mode
@@ -27,17 +25,18 @@ from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.core import Dependence, summands
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import plan
-from aeppl_sigma.inference.estimates.result import WeightedResult
-from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, weigh
 from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.expectations import Expectations
+from aeppl_sigma.inference.estimates.result import WeightedResult
+from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, weigh
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Method, Options
 from aeppl_sigma.inference.online.call import Call
-from aeppl_sigma.inference.online.growth import pose
 from aeppl_sigma.inference.particles import Lattice
 from aeppl_sigma.inference.problem import ModelProblem
+from aeppl_sigma.inference.problem.front_ends import in_aesara
 from aeppl_sigma.inference.problem.inputs import numbered, plain_values
+from aeppl_sigma.inference.problem.likelihood import Likelihood
 from aeppl_sigma.inference.problem.query import Query
 from aeppl_sigma.inference.sampler import Sampler
 from aeppl_sigma.inference.validity import Validity, check_after
@@ -82,7 +81,9 @@ def fit_chunks(
         refuse(f"{type(method).__name__}()")
     if model and isinstance(model[0], FactorGraph):
         refuse("A FactorGraph")
-    model, realized, potentials, coords, inputs = in_aesara(model, realized, potentials, coords, inputs=inputs)
+    model, realized, potentials, coords, inputs = in_aesara(
+        model, realized, potentials, coords, inputs=inputs
+    )
     realized, inputs = as_arrays(realized, "realized"), as_arrays(inputs, "inputs")
     if do is not None or any(isinstance(x, Likelihood) for x in realized.values()):
         refuse("`do` or a `likelihood`")
@@ -90,13 +91,19 @@ def fit_chunks(
     with building():
         labels, values = _values(whole, realized, inputs, coords)
         chunked = [x for x, value in values.items() if is_chunked(value)]
-        terms = [x for own in whole.flatten(whole.potentials) for x in _terms(own, Dependence(chunked))]
+        terms = [
+            x for own in whole.flatten(whole.potentials) for x in _terms(own, Dependence(chunked))
+        ]
         source = Source(whole.reported, whole.observed, terms, (), whole.narrow, after=whole)
         arrays = dict(zip(chunked, with_lengths([values[x] for x in chunked], client)))
         values |= {x: blank(array.shape, x.dtype) for x, array in arrays.items()}
         outline = Outline(source, values, chunked)
         split = Split(outline, values, chunked)
-    in_memory = {x: np.moveaxis(split.fixed.pop(x), split.rows.axes[x], 0) for x in split.columns if x not in arrays}
+    in_memory = {
+        x: np.moveaxis(split.fixed.pop(x), split.rows.axes[x], 0)
+        for x in split.columns
+        if x not in arrays
+    }
     chunks = Chunks([(arrays | in_memory)[x] for x in split.columns], client)
     split.prove(outline, chunks.lengths)
     with chunks.opened():
@@ -104,7 +111,9 @@ def fit_chunks(
         share = min(min(_SAMPLE_ROWS, _SAMPLE_NUMBERS / width) / split.rows.length, 0.25)
         samples, used = zip(*chunks.map(_survey, copy(split), share=share))
         spare = split.settle(outline, used)
-        sample = [np.ma.concatenate(x) if np.ma.isMA(x[0]) else np.concatenate(x) for x in zip(*samples)]
+        sample = [
+            np.ma.concatenate(x) if np.ma.isMA(x[0]) else np.concatenate(x) for x in zip(*samples)
+        ]
         result = _solved(split, chunks, sample, spare, method, options)
     call = ChunkedCall(replace(result.problem, labels=labels), method, options.renewed())
     call.result = result
@@ -112,7 +121,7 @@ def fit_chunks(
 
 
 def _values(source: Source, realized: Any, inputs: Any, coords: Any) -> tuple[Any, dict[Any, Any]]:
-    """The labels, and the value of each flat input and observed variable. Dask's stay as they are."""
+    """The labels, and the value of each flat input and observed variable. Dask's stay lazy."""
     symbols = [x for x in (*source.free, *realized.values()) if isinstance(x, at.TensorVariable)]
     named = {x.name: x for x in symbols}
     lazy = {named.get(key, key): x for key, x in inputs.items() if is_chunked(x)}
@@ -140,7 +149,9 @@ def _terms(total: Any, reads: Dependence) -> Iterator[Any]:
     for x in summands(total):
         op, inputs = maker(x), [] if x.ndim else arguments(x)
         own = list(filter(reads, inputs))
-        is_linear = isinstance(op, aes.Mul) or (isinstance(op, aes.TrueDivide) and own == inputs[:1])
+        is_linear = isinstance(op, aes.Mul) or (
+            isinstance(op, aes.TrueDivide) and own == inputs[:1]
+        )
         if is_linear and len(own) == 1:
             parts = _terms(own[0], reads)
             yield from (x.owner.op(*(y if v is own[0] else v for v in inputs)) for y in parts)
@@ -153,7 +164,9 @@ def _survey(split: Split, columns: Any, number: int, share: float) -> tuple[Any,
     length = len(columns[0])
     count = math.ceil(share * length)
     runs = np.array_split(np.arange(count), min(_RUNS, count))
-    rows = np.hstack([run + (length - count) * (2 * i + 1) // (2 * len(runs)) for i, run in enumerate(runs)])
+    rows = np.hstack(
+        [run + (length - count) * (2 * i + 1) // (2 * len(runs)) for i, run in enumerate(runs)]
+    )
     return [x[rows] for x in columns], split.values(columns)[1]
 
 
@@ -167,7 +180,9 @@ def _solved(
     with suppress(TooLarge):  # what is wrong with the model shows on any of its rows
         Validity.of(plan(small, Auto().planning)).check(small.values)
     with building():
-        point = at.concatenate([as_float(np.empty(0)), *(as_float(x).flatten() for x in split.given)])
+        point = at.concatenate(
+            [as_float(np.empty(0)), *(as_float(x).flatten() for x in split.given)]
+        )
     anchor = small.model.examples.value(small.model.translate(point))
     is_unknown = bool(Dependence(x.latent for x in small.model.sites)(small.model.translate(point)))
     sender = Sender(split, anchor, method.memory, options.seed, options.device)
@@ -190,7 +205,9 @@ def _solved(
         if not (gaps := product.check(points)):
             return ChunkedResult(fitted, product, None, spare, point)
         if isinstance(method, Exact):
-            raise ModelError("A local latent has no closed form, so there is no exact answer. Use Auto().")
+            raise ModelError(
+                "A local latent has no closed form, so no answer is exact. Use Auto()."
+            )
         bias = float(np.sqrt(np.mean(sum(gaps) ** 2))), float(np.std(sum(gaps))) + 1e-3
         if fitted.failure or max(bias) < tolerance / 2:
             return ChunkedResult(fitted, product, bias, spare, point)
@@ -228,6 +245,8 @@ def _add_rows(own: Expectations, rng: np.random.Generator) -> None:
     rows = own.weighted
     needed = min(1.5 * own.enough_draws / rows.effective_size * len(rows.log_weights), _MOST_ROWS)
     if rows.proposal and not rows.failure and needed > 1.5 * len(rows.log_weights):
-        particles = JointParticles.of(*rows.proposal.draw(round(needed / 1024) * 64 or 64, 16, rng), 16, rng)
+        particles = JointParticles.of(
+            *rows.proposal.draw(round(needed / 1024) * 64 or 64, 16, rng), 16, rng
+        )
         more = replace(weigh(own.density(rows.layout), particles), bias=rows.bias)
         own.weighted = more if more.worst()[0] <= max(rows.worst()[0], own.tolerance) else rows

@@ -21,7 +21,7 @@ def solve_rows(problem: TableProblem, memory: Any, options: Options, workers: Wo
     values = {factor: problem.values[factor] for factor in tables.symbolic}
     common = problem._replace(values=values, inputs=None, labels=None), memory, options.device
     size = -(-len(states) // PIECES)
-    tasks = ((partial(list, [slice(i, i + size)]),) for i in range(0, len(states), size))
+    tasks: Any = ((partial(list, [slice(i, i + size)]),) for i in range(0, len(states), size))
     totals, probs = map(np.concatenate, zip(*workers.map(_marginals, [common], tasks)))
     plans = tables.memo(Plans, lambda: Plans(tables))
     pattern = Pattern(names, gaps, rows, memory, options.device)

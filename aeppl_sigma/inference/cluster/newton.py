@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from aeppl_sigma.inference.cluster.product import Product
 from aeppl_sigma.inference.density.automorphisms import find_symmetry
@@ -11,6 +12,7 @@ from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import WeightedRows, judged, weigh
 from aeppl_sigma.inference.estimates.weights import normalised
 from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.folded import Labelling
 from aeppl_sigma.inference.particles.modes import Mode
 from aeppl_sigma.inference.particles.search import ModeSearch
 
@@ -23,8 +25,8 @@ _STEPS, _DIFFERENCE = 24, 0.5
 _MOST_MOVED, _NEGLIGIBLE = 5, 20
 """In each coordinate's sds, how far a sample's mode may be off. And a drop in log density."""
 
-_TRIALS, _WIDER, _PROBES = 112, 1.15, 8
-"""The normal law is tested at so many of its points, a little wider, and twice so many far ones."""
+_TRIALS, _WIDER, _PROBES = 104, 1.15, 12
+"""The normal law is tested at so many of its points, a little wider, and at so many far ones."""
 
 _FREE_ROWS, _REPLICATES = (1 << 14, 1 << 18), 32
 """The range of the number of rows that take no pass."""
@@ -43,10 +45,11 @@ def fit_single_mode(
     density: Density, product: Product, tolerance: float, rng: np.random.Generator
 ) -> WeightedRows | None:
     """Rows that meet the `tolerance`; or None if the posterior seems to need a search."""
-    search = ModeSearch(density, Budget(tolerance), rng)
     with product.using(sample=True):
-        symmetry, (modes, missed) = find_symmetry(density), search.find_modes([], scans=True)
-    if len(modes) != 1 or missed:
+        labelling = Labelling(symmetry) if (symmetry := find_symmetry(density)) else None
+        search = ModeSearch(density, Budget(tolerance), rng, labelling)
+        modes, missed = search.find_modes([], scans=True)
+    if len(modes) != 1 or missed or (labelling and labelling.is_broken):
         return None
     (first,), dimension = modes, density.dimension
     share = len(product.sample[0]) / sum(product.chunks.lengths)
@@ -57,25 +60,35 @@ def fit_single_mode(
 
     # Another mode would lie where the sample's posterior does, or at an image of this one.
     scores = _WIDER * rng.standard_normal((_TRIALS, dimension))
-    far = first.point + rng.standard_normal((2 * _PROBES, dimension)) @ first.factor.T
-    if symmetry:
-        far[:_PROBES] = symmetry.scattered(np.tile(mode.point, (_PROBES, 1)), rng)
-    levels = density.log_density(np.vstack([mode.point + scores @ mode.factor.T, far]))
-    is_far = _distances(mode, far) > 4 * dimension + 10 * _NEGLIGIBLE
-    if (levels[_TRIALS:][is_far] > mode.log_height - _NEGLIGIBLE).any():
+    near = mode.point + scores @ mode.factor.T
+    far = first.point + rng.standard_normal((_PROBES, dimension)) @ first.factor.T
+    far = far[_distances(mode, far) > (reach := 4 * dimension + 10 * _NEGLIGIBLE)]
+    images = symmetry.scattered(near[:_PROBES], rng) if symmetry else near[:0]
+    levels = density.log_density(np.vstack([near, images, far]))
+    if (levels[_TRIALS + len(images) :] > mode.log_height - _NEGLIGIBLE).any():
         return None
+    if symmetry and (_distances(mode, images) < reach).all():
+        symmetry = None  # it leaves the mode where it is
+    elif symmetry:
+        wide, sds = mode.point + 2 * (near - mode.point), np.linalg.norm(mode.factor, axis=1)
+        is_apart = symmetry.in_domain(wide, mode.point, sds).all()
+        if not (is_apart and abs(levels[_TRIALS:][:_PROBES] - levels[:_PROBES]).max() < 1e-3):
+            return None
 
     logs = levels[:_TRIALS] - stats.norm.logpdf(scores).sum(1) + np.linalg.slogdet(mode.factor)[1]
+    logs += symmetry.log_order if symmetry else 0
     for skew in _skews(density, product, mode, logs.std(), tolerance):
         # No mean under this law is off by more sds than the sd of the weights that it lacks.
         gaps = logs - skew(scores)
         if (bias := float(np.exp(gaps - gaps.mean()).std())) < 0.7 * tolerance:
-            particles = _drawn(mode, np.inf, int(np.clip(16 / tolerance**2, *_FREE_ROWS)), rng)
-            parts = np.split((particles.points - mode.point) @ mode.whitening.T, _REPLICATES)
-            rows = weigh(density, particles, None, gaps.mean() + np.hstack(list(map(skew, parts))))
+            count = np.clip(16 / tolerance**2, *_FREE_ROWS)
+            particles, own = _drawn(mode, symmetry, np.inf, count, rng)
+            rows = weigh(density, particles, None, gaps.mean() + np.hstack(list(map(skew, own))))
             if found := _accepted(replace(rows, bias=(bias, bias)), tolerance):
                 return found
-    return _corrected(density, mode, tolerance, rng) if logs.std() < _MOST_SPREAD else None
+    return (
+        _corrected(density, mode, symmetry, tolerance, rng) if logs.std() < _MOST_SPREAD else None
+    )
 
 
 def _skews(
@@ -104,12 +117,13 @@ def _skews(
 
 
 def _corrected(
-    density: Density, mode: Mode, tolerance: float, rng: np.random.Generator
+    density: Density, mode: Mode, symmetry: Any, tolerance: float, rng: np.random.Generator
 ) -> WeightedRows | None:
     """Importance sampling from a Student-t law, which moves from the mode to the mean."""
     count = least = 2.7 / tolerance**2
     for _ in range(_ROUNDS):
-        rows = weigh(density, _drawn(mode, 2 * density.dimension + 4, int(count), rng))
+        particles, scores = _drawn(mode, symmetry, 2 * density.dimension + 4, count, rng)
+        rows = weigh(density, particles)
         if not rows.estimates:
             break
         weights, efficiency = normalised(np, rows.log_weights), rows.effective_size / count
@@ -117,26 +131,40 @@ def _corrected(
             return found
         if efficiency < _LEAST_EFFICIENCY:
             break
-        mode = replace(mode, point=weights @ rows.particles.points)
+        mode = replace(mode, point=mode.point + mode.factor @ (weights @ np.vstack(scores)))
         count = max(2 * count, least / efficiency)
     return None
 
 
-def _drawn(mode: Mode, freedom: float, count: int, rng: np.random.Generator) -> JointParticles:
-    """About `count` points around `mode` in opposite pairs, with so many degrees of `freedom`."""
+def _drawn(
+    mode: Mode, symmetry: Any, freedom: float, count: float, rng: np.random.Generator
+) -> tuple[JointParticles, Any]:
+    """About `count` points around `mode` or its images, and each replicate's whitened ones.
+
+    They come in opposite pairs, with so many degrees of `freedom`.
+    """
     dimension, pairs = len(mode.point), 16 * math.ceil(count / 32 / _REPLICATES)
     law = stats.multivariate_t(np.zeros(dimension), df=freedom)
     half = law.rvs(_REPLICATES * pairs, rng).reshape(_REPLICATES, pairs, dimension)
-    scores = np.hstack([half, -half]).reshape(-1, dimension)
-    logs = law.logpdf(scores) - np.linalg.slogdet(mode.factor)[1]
-    return JointParticles.of(mode.point + scores @ mode.factor.T, logs, _REPLICATES, rng)
+    flat = np.vstack(scores := list(np.hstack([half, -half])))
+    points = mode.point + flat @ mode.factor.T
+    logs = law.logpdf(flat) - np.linalg.slogdet(mode.factor)[1]
+    if symmetry:
+        is_own = symmetry.in_domain(points, mode.point, np.linalg.norm(mode.factor, axis=1))
+        points, logs = symmetry.scattered(points, rng), np.where(is_own, logs, np.inf)
+        logs -= symmetry.log_order
+    return JointParticles.of(points, logs, _REPLICATES, rng), scores
 
 
 def _accepted(rows: WeightedRows, tolerance: float) -> WeightedRows | None:
     rows = judged(rows, tolerance)
     is_even = rows.effective_size * normalised(np, rows.log_weights).max() < _MOST_WEIGHT
     is_enough = rows.effective_size * tolerance**2 > 1
-    return rows if is_even and is_enough and not rows.failure and rows.worst()[0] <= tolerance else None
+    return (
+        rows
+        if is_even and is_enough and not rows.failure and rows.worst()[0] <= tolerance
+        else None
+    )
 
 
 def _distances(mode: Mode, points: np.ndarray) -> np.ndarray:

@@ -50,7 +50,9 @@ class Outline(Axes):
                 name = source.name_of(x)
                 raise ModelError(f"{name!r} has the shape {shape}, but its data {data.shape}.")
         model = Model([], [], [], Examples(self.values), translator=lambda x: x)
-        super().__init__(ModelProblem(source, model, ()), [x for n in self.nodes for x in n.outputs])
+        super().__init__(
+            ModelProblem(source, model, ()), [x for n in self.nodes for x in n.outputs]
+        )
 
     def _run(self, outputs: Iterable[Variable]) -> None:
         for node in toposort(outputs, self.values):

@@ -43,9 +43,9 @@ class Product:
         waiting = list(new)
         for start in range(0, len(new), _PASS_ROWS):
             rows = np.array([new[key] for key in waiting[start : start + _PASS_ROWS]])
-            options = {"points": rows, "particles": self.particles, "gradient": gradient}
+            options: Any = {"points": rows, "particles": self.particles, "gradient": gradient}
             if self._is_sampled:
-                found = self.sender.message(self.sample, 0, **options)  # type: ignore[arg-type]
+                found: Any = self.sender.message(self.sample, 0, **options)
             else:
                 # In the order of the chunks, whichever came first.
                 found = sum(self.chunks.map(Sender.message, self.sender, **options))

@@ -1,12 +1,11 @@
 """The posterior of a model on chunks. Only lookups of local latents go back to the cluster."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
-from aeppl_sigma.backend.walks import arguments, forgetting, postorder
+from aeppl_sigma.backend.walks import arguments, postorder
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.cluster.product import Product
 from aeppl_sigma.inference.cluster.sender import Sender
@@ -18,6 +17,7 @@ from aeppl_sigma.inference.memory import require_room
 from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.inference.results.plan import Plan, Step
 from aeppl_sigma.inference.results.result import Values
+from aeppl_sigma.messages import Message
 from aeppl_sigma.model.reader.replicate import _all_parents
 from aeppl_sigma.model.reader.translate import is_random
 
@@ -27,9 +27,9 @@ from aesara.tensor.var import TensorVariable
 _LOCAL_ROWS = 1024
 
 
-def refuse(what: str, *_: Any) -> NoReturn:
+def refuse(what: str) -> NoReturn:
     """Raise `ModelError` for `what`, which data in memory would allow."""
-    raise ModelError(f"{what} is not available on data in Dask arrays. Fit them in memory for that.")
+    raise ModelError(f"{what} is not available on data in Dask arrays. Fit in memory for that.")
 
 
 class ChunkedResult(WeightedResult):
@@ -60,9 +60,8 @@ class ChunkedResult(WeightedResult):
         return self._fitted.log_evidence, self._fitted.log_evidence_se + self._bias
 
     def translate(self, key: Any) -> TensorVariable:
-        if isinstance(key, (str, TensorVariable)) and key not in self._expressions:
-            if self._split.behind(key):
-                refuse(f"This use of {self.name_of(key)!r}, which runs along the chunks,")
+        if self._split.behind(key) and key not in self._expressions:
+            refuse(f"This use of {self.name_of(key)!r}, which runs along the chunks,")
         return super().translate(key)
 
     @cached_property
@@ -96,16 +95,30 @@ class ChunkedResult(WeightedResult):
             )
         return self._locals[flat]
 
+    def message(self, name: str) -> Message:
+        return self.marginal(name).message if self._local(name) else super().message(name)
+
+    def roughly(self) -> Any:
+        return self._product.using(sample=True)
+
     def points(self, count: int) -> np.ndarray:
         """Fixed draws of the latents that the chunks are given, or their only value."""
         draws: Any = self.sample(count, np.random.default_rng([self.expectations.seed, 7]))
-        return draws[self._point][: count if self.design.core.reads(self.translate(self._point)) else 1]
+        return draws[self._point][
+            : count if self.design.core.reads(self.translate(self._point)) else 1
+        ]
 
     def _gathered(self, flat: Any) -> Estimate:
         """The estimate of a local variable: each chunk averages its part over the same draws."""
         split, product, name = self._split, self._product, self._split.source.name_of(flat)
-        number, plate = next((i, x) for i, x in enumerate([split.rows, *split.groups]) if flat in x.axes)
-        require_room(f"The marginal of {name!r}", 16 * math.prod(split.shapes[flat]), self.design.planning.memory)
+        number, plate = next(
+            (i, x) for i, x in enumerate([split.rows, *split.groups]) if flat in x.axes
+        )
+        require_room(
+            f"The marginal of {name!r}",
+            16 * math.prod(split.shapes[flat]),
+            self.design.planning.memory,
+        )
         points, place = self.points(_LOCAL_ROWS), split.source.order.index(flat)
         options = {"points": points, "particles": product.particles, "spare": self._spare}
         used, parts = zip(*product.chunks.map(Sender.read, product.sender, place=place, **options))
@@ -118,8 +131,12 @@ class ChunkedResult(WeightedResult):
             return whole[(slice(None),) * plate.axes[flat] + (order,)]
 
         sd, states = joined("sd"), parts[0].states
-        error = np.hypot(joined("error"), 0 if self.exact else sd * self.expectations.weighted.worst()[0])
-        return Estimate(joined("mean"), sd, error, states, None if states is None else joined("probs"))
+        error = np.hypot(
+            joined("error"), 0 if self.exact else sd * self.expectations.weighted.worst()[0]
+        )
+        return Estimate(
+            joined("mean"), sd, error, states, None if states is None else joined("probs")
+        )
 
     def predict(self, key: Any, inputs: Any, draws: int | None, rng: np.random.Generator) -> Any:
         split, source = self._split, self._split.source
@@ -156,7 +173,9 @@ class ChunkedResult(WeightedResult):
     @cached_property
     def plan(self) -> Plan:
         whole, names, lengths = self._fitted.plan, set(self.names), self._product.chunks.lengths
-        steps = [replace(x, variables=tuple(v for v in x.variables if v in names)) for x in whole.steps]
+        steps = [
+            replace(x, variables=tuple(v for v in x.variables if v in names)) for x in whole.steps
+        ]
         steps = [x for x in steps if x.variables]
         own = tuple(x for x in self._split.source.random if x not in names and self._local(x))
         how = f"a message from each of {len(lengths)} chunks"

@@ -19,11 +19,9 @@ from aeppl_sigma.inference.density.planner import Design, Planning
 from aeppl_sigma.inference.estimates.averages import JointParticles, average
 from aeppl_sigma.inference.estimates.moments import moments_of
 from aeppl_sigma.inference.estimates.readouts import readout_for
-from aeppl_sigma.inference.online.growth import pose
 from aeppl_sigma.inference.particles.survey import survey
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.validity import Validity
-from aeppl_sigma.model.reader import Source
 
 import numpy as np
 
@@ -56,8 +54,8 @@ class Sender:
 
     def __init__(self, split: Split, anchor: Any, memory: Any, seed: int, device: str) -> None:
         self.split, self.anchor, self.seed, self.backend = split, anchor, seed, Host(device)
-        own = ([x for x in roots if x in split.local] for roots in (split.keys, split.terms))
-        self.source, self.memory = split.part(*own, split.given), memory or _MEMORY
+        keys, terms = ([x for x in own if x in split.local] for own in (split.keys, split.terms))
+        self.source, self.memory = split.part(keys, terms, split.given), memory or _MEMORY
         self.dtype, self._plans = float_dtype(), Memo()
 
     def _at(self, point: np.ndarray, known: Any) -> dict[Any, Any]:
@@ -92,7 +90,7 @@ class Sender:
         values, sizes = values_for(self.source, known), [known[x].tolist() for x in self.split.uses]
         room = int(np.clip(_KEPT_BYTES / (1 + sum(x.nbytes for x in values)), 1, _KEPT_PLANS))
         with _reading:
-            recent = self._plans((threading.get_ident(), room > 4), lambda: Recent(room))
+            recent: Any = self._plans((threading.get_ident(), room > 4), lambda: Recent(room))
             _, reading = recent(
                 lambda old: old[0] == sizes and old[1].model.holds_for(values),
                 lambda: (sizes, self.split.posed(self.source, known)),
@@ -103,7 +101,7 @@ class Sender:
     def message(
         self, columns: Any, number: int, points: np.ndarray, particles: int, gradient: bool
     ) -> np.ndarray:
-        """For each point, the log evidence of the chunk; and then its `gradient`, if that is set."""
+        """For each point, the log evidence of the chunk, and then any `gradient` of that."""
         known = self.split.values(columns)[0]
         found = np.empty((len(points), 1 + gradient * points.shape[1]))
         left = np.ones(len(points), bool)
@@ -173,7 +171,9 @@ class Sender:
             finite = set(core.ancestors(expression)) <= layout.states.keys()
             if not (readout := moments and readout_for(layout, moments, layout.beliefs, finite)):
                 return None
-            rows = JointParticles.of(points, 0.0, min(len(points), 16), np.random.default_rng(self.seed))
+            rows = JointParticles.of(
+                points, 0.0, min(len(points), 16), np.random.default_rng(self.seed)
+            )
             return average(density, rows, [readout], np.zeros(len(points)))[1][0]
 
         return used, self._run(work, known, points[0], number, particles)

@@ -8,6 +8,7 @@ from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.inference.cluster.outline import Outline, blank
 from aeppl_sigma.inference.online.axes import Axis, Size
 from aeppl_sigma.model.reader.flat import Loop, is_draw
+from aeppl_sigma.model.reader.translate import is_random
 
 import numpy as np
 from aesara.graph.basic import Apply, Variable
@@ -52,10 +53,13 @@ class Plate:
             if node in derived or node in allowed:
                 continue
             sizes = [Size(x, entry, None) for x in node.inputs for entry in moving.get(x, ())]
-            if any(x not in self.items or (node, x) not in outline.passed for x in sizes):
+            is_size = all(x in self.items and (node, x) in outline.passed for x in sizes)
+            if not (is_size or isinstance(op, Loop)):  # whose step has nodes of its own
                 yield f"{name} reads the number of rows"
             is_running = isinstance(op, CumOp) and made and op.axis in _along(made[0], self.axes)
-            is_moved = node in dict(self.reads) or any((node, x) not in outline.passed for x in read)
+            is_moved = node in dict(self.reads) or any(
+                (node, x) not in outline.passed for x in read
+            )
             if is_running or is_moved or (read and not made):
                 yield f"{name} combines or moves different rows"
             for x in made:
@@ -71,7 +75,7 @@ class Plate:
                 if isinstance(op, Loop) and not axis:
                     yield f"{name} steps from row to row"
             for x in op.results if made and isinstance(op, Loop) else ():
-                if is_draw(x) and x not in self.axes and x not in node.inputs:
+                if is_random(x) and x not in self.axes and x not in node.inputs:
                     yield f"{name} draws a value in each step that all rows share"
 
     def _moving(self, outline: Outline, lengths: Iterable[int]) -> tuple[Any, set[Apply]]:

@@ -52,7 +52,7 @@ class Split:
             is_new = not any(axis in plate.items for plate in (rows, *self.groups))
             if is_new and axis.variable in source.uncertain and self._is_label(index):
                 self.groups.append(Plate(outline, [axis]))
-        self.groups = [plate for plate in self.groups if self._may_be_local(plate)]
+        self.groups = list(filter(self._may_be_local, self.groups))
         constants = {x: x.data for x in source.order if isinstance(x, Constant)}
         known = {**constants, **values}
         self.columns = [x for x in known if x in rows.axes]
@@ -64,7 +64,8 @@ class Split:
 
     def _may_be_local(self, plate: Plate) -> bool:
         """Data or a potential on a group itself would not know their chunk."""
-        is_apart = plate.axes.keys().isdisjoint([*self.keys, *self.terms, *self.rows.axes])
+        others = (x for own in (self.rows, *self.groups) if own is not plate for x in own.axes)
+        is_apart = plate.axes.keys().isdisjoint([*self.keys, *self.terms, *others])
         reads = [(node, i) for node, i in plate.reads if node.outputs[0] in self.scored]
         plate.reads = reads
         is_labelled = all(self._is_label(node.inputs[i]) for node, i in reads)
@@ -101,7 +102,9 @@ class Split:
             return is_random(x) and x not in self.local
 
         roots = [x for x in (*self.keys, *self.terms) if x in self.local]
-        self.given = [*filter(is_given, postorder(roots, lambda x: arguments(x) * (not is_given(x))))]
+        self.given = [
+            *filter(is_given, postorder(roots, lambda x: arguments(x) * (not is_given(x))))
+        ]
         self.shapes = {x: outline.shape(x) for x in (*self.given, *cut)}
         sizes = {x: outline.values[x].size for x in self.given}
         if sum(sizes.values()) > _MOST_GLOBAL:
@@ -129,7 +132,7 @@ class Split:
         """The source of these flat variables, with an input for all that differs between chunks."""
         whole = self.source
         narrow = {whole.flatten.flat.get(x, x): bits for x, bits in whole.narrow.items()}
-        source = Source(reported, keys, terms, given, whole.narrow | narrow, after=whole)
+        source = Source(reported, keys, terms, given, {**whole.narrow, **narrow}, after=whole)
         more = [x for x in source.order if isinstance(x, Constant) and x in self.local]
         data = source.inputs[len(source.free) :]
         source.free = [*source.free, *more, *self._new.values()]
@@ -153,14 +156,18 @@ class Split:
         for x, value in zip(self.columns, columns):
             value = np.moveaxis(np.asanyarray(value), 0, self.rows.axes[x])
             own = x not in self.keys
-            known[x] = as_input(_loose(x), with_nan(x, value, self.source)) if own else as_data(x, value)
+            known[x] = (
+                as_input(_loose(x), with_nan(x, value, self.source)) if own else as_data(x, value)
+            )
         whole = dict(known)
         for number, plate in enumerate(self.groups):
             labels = {read: value_of(read[0].inputs[read[1]], whole) for read in plate.reads}
             if any(x.min() < -plate.length or x.max() >= plate.length for x in labels.values()):
                 raise ModelError(f"An index in the data is out of range for {plate.length} groups.")
             labels = {read: x.astype("int64") % plate.length for read, x in labels.items()}
-            used.append(np.unique(np.hstack([*map(np.ravel, labels.values()), *spare[number : number + 1]])))
+            used.append(
+                np.unique(np.hstack([*map(np.ravel, labels.values()), *spare[number : number + 1]]))
+            )
             known |= {self._new.get(read): used[-1].searchsorted(x) for read, x in labels.items()}
             known |= {x: whole[x].take(used[-1], a) for x, a in plate.axes.items() if x in whole}
         for plate, length in zip([self.rows, *self.groups], map(len, [columns[0], *used])):

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.inference import sharing
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
 from aeppl_sigma.inference.sampler.metric import Metric
-from aeppl_sigma.inference import sharing
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
