@@ -91,6 +91,12 @@ def mixture(rng, srng):
     return {srng.normal(means[z], 1): data}, {}, [means, at.sort(means), z]
 
 
+def skewed(rng, srng):
+    """A normal law is too far off, and so is a cubic."""
+    group, rates = rng.integers(3, size=N), srng.gamma(2, 1, size=3)
+    return {srng.poisson(rates[group]): rng.poisson(np.array([0.01, 1, 3])[group])}, {}, [rates]
+
+
 def normal_groups(rng, srng):
     """In reverse order, with a covariate of their own, and two without rows."""
     group, index = 59 - np.arange(N) // 10, at.lvector()
@@ -133,7 +139,7 @@ def two_signs(rng, srng):
 
 
 MODELS = [logistic, linear_with_gaps, mixture, normal_groups, poisson_groups]
-MODELS += [groups_in_all_chunks, panel, hidden_markov_panel, two_signs]
+MODELS += [skewed, groups_in_all_chunks, panel, hidden_markov_panel, two_signs]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -252,6 +258,13 @@ def test_parquet_files_of_unknown_lengths(client, rng, srng, tmp_path):
     assert_agree(post, sg.infer(realized=realized, inputs=inputs, seed=1), keys)
 
 
+def test_arrays_that_are_on_the_cluster_already(client, rng, srng):
+    realized, inputs, keys = logistic(rng, srng)
+    kept = {x: client.persist(da.from_array(design, (70, 2))) for x, design in inputs.items()}
+    post = sg.infer(realized=cut(realized), inputs=kept, client=client, seed=0)
+    assert_agree(post, sg.infer(realized=realized, inputs=inputs, seed=1), keys)
+
+
 def test_the_client_never_holds_the_rows_and_none_travel(client, srng):
     def moved():
         return sum(
@@ -314,10 +327,12 @@ def test_local_latents_give_only_their_marginals(client, rng, srng):
 
 
 def test_the_answer_is_the_same_on_one_worker_and_outlives_it(client, rng, srng):
-    realized, inputs, (*_, tau, effect) = poisson_groups(rng, srng)
+    realized, inputs, (*_, tau, effect) = normal_groups(rng, srng)
     with started(1, processes=False) as single:
         post = on_chunks(single, realized, inputs)
-    np.testing.assert_allclose(post[tau].mean, on_chunks(client, realized)[tau].mean, rtol=1e-9)
+    np.testing.assert_allclose(
+        post[tau].mean, on_chunks(client, realized, inputs)[tau].mean, rtol=1e-9
+    )
     assert post.summary() and post.sample(10)[tau].shape == (10,)
     with pytest.raises(sg.ModelError, match="client is gone"):
         post[effect]

@@ -55,10 +55,12 @@ class Chunks:
     def __init__(self, arrays: Sequence[Any], client: Any) -> None:
         import dask
         import dask.array as da
+        from distributed import futures_of
 
         rows = next(filter(is_chunked, arrays)).chunks[0]
         cut = partial(da.from_array, name=False)
         arrays = [x if is_chunked(x) else cut(x, (rows, *x.shape[1:])) for x in arrays]
+        self._futures = futures_of(list(arrays))  # the optimised graphs may only name them
         self._arrays = arrays = dask.optimize(*arrays)
         self._keys = [
             [(x.name, i, *[0] * (x.ndim - 1)) for x in arrays]
@@ -79,38 +81,13 @@ class Chunks:
         if self._tasks:
             yield
             return
-        from dask.core import get_dependencies
-        from dask.task_spec import Task
-
-        graph = {key: x for array in self._arrays for key, x in array.__dask_graph__().items()}
-
-        def needs(key: Any) -> Any:
-            return sorted(get_dependencies(graph, key), key=str) if is_task(key) else ()
-
-        def is_task(key: Any) -> bool:
-            own = graph.get(key)
-            return isinstance(own, (Task, tuple)) or getattr(own, "target", key) != key
-
-        # The columns of a chunk then meet on one worker without travelling. The rest is kept.
-        parts = []
-        for keys in self._keys:
-            reached = postorder(keys, needs)
-            own = {key: graph[key] for key in reached if is_task(key)}
-            is_short = len(reached) <= _OWN_TASKS
-            parts.append((own, [x for x in reached if x not in own]) if is_short else ({}, keys))
-        kept = list(dict.fromkeys(key for _, keys in parts for key in keys))
-        needed = {key: graph[key] for key in postorder(kept, needs) if key in graph}
-        futures = dict(
-            zip(kept, self._workers.client.get(needed, kept, sync=False) if kept else ())
-        )
-        for (own, given), keys in zip(parts, self._keys):
-            self._tasks.append((partial(_load, own, keys, given), *map(futures.get, given)))
+        self._tasks, kept = _loaders(self._arrays, self._futures, self._keys, self._workers.client)
         try:
             yield
         finally:
             self._tasks = []
             self._workers.release()
-            for future in futures.values():
+            for future in kept:
                 future.release()
 
     def map(self, function: Callable, common: Any, each: Any = None, **options: Any) -> list[Any]:
@@ -130,9 +107,39 @@ class Chunks:
         return list(found)
 
 
+def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[Any], list[Any]]:
+    """For the keys of each chunk, a function that gives them and its futures; and any new futures.
+
+    The columns of a chunk are made in one task, and so never travel. What it cannot make is kept.
+    """
+    from dask._task_spec import Alias, Task, convert_legacy_graph
+
+    held = {future.key: future for future in futures}
+    graph = convert_legacy_graph({k: x for own in arrays for k, x in own.__dask_graph__().items()})
+    made = {key: x for key, x in graph.items() if isinstance(x, (Alias, Task)) and key not in held}
+
+    def needs(key: Any) -> Any:
+        return sorted(made[key].dependencies, key=str) if key in made else ()
+
+    parts = []
+    for keys in chunks:
+        reached = postorder(keys, needs)
+        own = {key: made[key] for key in reached if key in made}
+        is_short = len(reached) <= _OWN_TASKS
+        parts.append((own, [x for x in reached if x not in own]) if is_short else ({}, keys))
+    new = list(dict.fromkeys(key for _, keys in parts for key in keys if key not in held))
+    needed = {key: held.get(key) or graph[key] for key in postorder(new, needs)}
+    kept = client.get(needed, new, sync=False) if new else []
+    held |= zip(new, kept)
+    pairs = zip(parts, chunks)
+    return [
+        (partial(_load, own, x, given), *map(held.get, given)) for (own, given), x in pairs
+    ], kept
+
+
 def _load(graph: Any, keys: Any, given: Any, *values: Any) -> Any:
     from dask.core import get
-    from dask.task_spec import DataNode
+    from dask._task_spec import DataNode
 
     return get(graph | {key: DataNode(key, x) for key, x in zip(given, values)}, keys)
 

@@ -46,6 +46,7 @@ from aeppl_sigma.model.reader import Source
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
+from aesara.graph.basic import Variable
 
 _SAMPLE_ROWS, _SAMPLE_NUMBERS, _RUNS = 4096, 1 << 19, 8
 """The most in the sample, which takes so many runs of rows from each chunk, and a quarter of it."""
@@ -122,10 +123,10 @@ def fit_chunks(
 
 def _values(source: Source, realized: Any, inputs: Any, coords: Any) -> tuple[Any, dict[Any, Any]]:
     """The labels, and the value of each flat input and observed variable. Dask's stay lazy."""
-    symbols = [x for x in (*source.free, *realized.values()) if isinstance(x, at.TensorVariable)]
+    symbols = [x for x in (*source.free, *realized.values()) if isinstance(x, Variable)]
     named = {x.name: x for x in symbols}
     lazy = {named.get(key, key): x for key, x in inputs.items() if is_chunked(x)}
-    data = [lazy.get(x, x) if isinstance(x, at.TensorVariable) else x for x in realized.values()]
+    data = [lazy.get(x, x) if isinstance(x, Variable) else x for x in realized.values()]
     for key in lazy.keys() - symbols:
         raise ModelError(f"{key} is no symbolic input of the model, nor the data of a variable.")
     lazy = {x: lazy[x] for x in source.free if x in lazy}

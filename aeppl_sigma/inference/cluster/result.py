@@ -177,6 +177,8 @@ class ChunkedResult(WeightedResult):
             replace(x, variables=tuple(v for v in x.variables if v in names)) for x in whole.steps
         ]
         steps = [x for x in steps if x.variables]
-        own = tuple(x for x in self._split.source.random if x not in names and self._local(x))
+        own = tuple(
+            x for x in self._split.source.random if x not in self.observed_names and self._local(x)
+        )
         how = f"a message from each of {len(lengths)} chunks"
         return replace(whole, steps=(Step(own, how, not self._bias), *steps))
