@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from aeppl_sigma.ops.arrays import arrays_of
+
 import numpy as np
 
 _BALANCED_ROWS = 24
@@ -30,10 +32,11 @@ class Entries(NamedTuple):
 
     def of(self, points: np.ndarray) -> np.ndarray:
         """The entries of each row of `points`. Those of a simplex sum to 0."""
-        entries = np.zeros((len(points), self.size))
-        entries[:, self.own] = points
+        arrays = arrays_of(points)
+        entries = arrays.put(arrays.xp.zeros((len(points), self.size)), np.s_[:, self.own], points)
         for ids in self.simplexes:
-            entries[:, ids] -= entries[:, ids].mean(2, keepdims=True)
+            own = entries[:, ids]
+            entries = arrays.put(entries, np.s_[:, ids], own - own.mean(2, keepdims=True))
         return entries
 
     def points(self, entries: np.ndarray) -> np.ndarray:
@@ -57,7 +60,9 @@ class Level(NamedTuple):
 
     def apply(self, entries: np.ndarray, ways: np.ndarray) -> np.ndarray:
         """Each row of `entries` after its own one of `ways`."""
-        return np.take_along_axis(entries, self.sources[ways], 1) * self.signs[ways]
+        xp = arrays_of(entries).xp
+        sources, signs = (xp.asarray(x)[ways] for x in self)
+        return xp.take_along_axis(entries, sources, 1) * signs
 
 
 @dataclass(frozen=True)
@@ -101,10 +106,10 @@ class Symmetry:
 
         Also gives the log probability of each element. Those of a point's elements sum to 1.
         """
-        entries, spreads = self.entries.of(points), np.zeros(self.entries.size)
-        spreads[self.entries.own] = np.maximum(scales, 1e-100)
+        xp, put, entries = arrays_of(points).xp, arrays_of(points).put, self.entries.of(points)
+        spreads = put(xp.zeros(self.entries.size), self.entries.own, xp.maximum(scales, 1e-100))
         for ids in self.entries.simplexes:
-            spreads[ids[:, -1]] = spreads[ids[:, :-1]].max(1, initial=0)
+            spreads = put(spreads, ids[:, -1], spreads[ids[:, :-1]].max(1, initial=0))
         # A reference that is its own image would leave ties.
         centre = self.entries.of(reference[None])[0] + 1e-3 * spreads * generic(len(spreads))
         moved, elements = np.array([level.moved for level in self.levels]), []
@@ -117,11 +122,11 @@ class Symmetry:
             costs = found**2 @ precisions.T - found @ (2 * wanted * precisions).T
             costs += (wanted**2 * precisions).sum(1)
             fits = (costs[..., 1:].min(2) - costs[..., 0]) / (2 * _LENIENCE**2)
-            fits -= np.logaddexp.reduce(fits, 1, keepdims=True)
+            fits -= xp.logaddexp.reduce(fits, 1)[:, None]
             elements.append(choose(fits))
-            total += fits[rows, elements[-1]]
+            total = total + fits[rows, elements[-1]]
             entries = level.apply(entries, elements[-1])
-        return np.stack(elements, 1), total
+        return xp.stack(elements, 1), total
 
     def aligned(self, points: np.ndarray, reference: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """The image of each point that has the labels and signs of `reference`."""
@@ -131,7 +136,7 @@ class Symmetry:
         self, points: np.ndarray, reference: np.ndarray, scales: np.ndarray
     ) -> np.ndarray:
         """Which points are `aligned` already. They make a fundamental domain of the group."""
-        return np.count_nonzero(self.nearest(points, reference, scales), 1) == 0
+        return ~self.nearest(points, reference, scales).any(1)
 
     def scattered(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A uniformly random image of each point. Successive rows take the images in turn."""
