@@ -10,6 +10,7 @@ from aeppl_sigma.inference.estimates import tails
 from aeppl_sigma.inference.particles import fit_particles
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.hmc import State, transition
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.inference.sampler.sampling import mixing
 from aeppl_sigma.inference.sampler.start import are_strays
@@ -51,9 +52,8 @@ def test_the_metric_whitens_a_normal_density_from_any_draws():
     whitened = metric.whiten(metric.whiten(covariance).T)
     assert np.abs(np.log(np.linalg.eigvalsh(whitened))).max() < np.log(1.5)
     root = metric.colour(np.eye(3))
-    np.testing.assert_allclose(
-        metric.variances * np.eye(3) + metric.correction(np.eye(3)), root.T @ root
-    )
+    for own in metric, metric.at_full_rank():
+        np.testing.assert_allclose(np.diag(own.scales**2) + np.dot(*own.factors()), root.T @ root)
     np.testing.assert_allclose(metric.whiten(root), np.eye(3), atol=1e-13)
     assert metric.log_volume == pytest.approx(np.linalg.slogdet(np.sqrt(2 * np.pi) * root)[1])
 
@@ -84,7 +84,7 @@ def test_retries_keep_the_density_and_move_chains_in_the_neck_of_a_funnel():
     for retries in False, True:
         state = State.at(np.stack([v, z * np.exp(2 * v)], 1), funnel)
         for _ in range(10):
-            arguments = Metric.diagonal(np.ones(2)), np.full(len(v), 0.5), 6, rng
+            arguments = Metric.diagonal(np.ones(2)), np.full(len(v), 0.5), 6, Loops(rng)
             with np.errstate(all="ignore"):
                 state, _ = transition(state, funnel, *arguments, retries=retries)
         assert stats.kstest(state.points[:, 0], "norm").pvalue > 0.01
@@ -97,12 +97,13 @@ def test_a_transition_keeps_its_density_and_takes_no_wall_for_a_divergence():
     rng, metric = np.random.default_rng(0), Metric.diagonal(np.array([0.7, 1.3]))
     first = state = State.at(np.abs(rng.normal(size=(20000, 2))), half_normal)
     for _ in range(10):
-        state, outcome = transition(state, half_normal, metric, np.full(20000, 0.7), 2, rng)
+        state, outcome = transition(state, half_normal, metric, np.full(20000, 0.7), 2, Loops(rng))
         assert not outcome.diverged.any()
     assert np.mean(state.points != first.points) > 0.9
     assert stats.kstest(np.abs(state.points).ravel(), stats.halfnorm.cdf).pvalue > 0.01
     with np.errstate(all="ignore"):
-        assert transition(state, half_normal, metric, np.full(20000, 9.0), 4, rng)[1].diverged.any()
+        _, outcome = transition(state, half_normal, metric, np.full(20000, 9.0), 4, Loops(rng))
+    assert outcome.diverged.any()
 
 
 def test_a_jump_blocks_a_trajectory_and_an_undefined_gradient_does_not():
@@ -114,7 +115,7 @@ def test_a_jump_blocks_a_trajectory_and_an_undefined_gradient_does_not():
     for _ in range(60):
         last, (state, outcome) = (
             state,
-            transition(state, stepped, metric, np.full(5000, 0.2), 6, rng),
+            transition(state, stepped, metric, np.full(5000, 0.2), 6, Loops(rng)),
         )
     assert outcome.blocked[(last.points[:, 0] < 0) & (state.points[:, 0] > 0)].mean() > 0.95
     assert np.mean(state.points > 0) == pytest.approx(expit(-2), abs=0.015)

@@ -3,15 +3,16 @@
 Runs in both directions bound it from both sides, and Bennett's acceptance ratio combines them.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aeppl_sigma.inference.sampler import tuning
-from aeppl_sigma.inference.sampler.chains import Chains
 from aeppl_sigma.inference.sampler.hmc import State, transition
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.inference.sampler.sampling import Sample
-from aeppl_sigma.inference.sampler.scores import as_rows
+from aeppl_sigma.inference.sampler.scores import Scores, as_rows
 from aeppl_sigma.inference.sampler.start import finite
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 from scipy.optimize import brentq
@@ -27,19 +28,31 @@ def log_evidence(
     room = max(tuning.KEPT_NUMBERS[0] * 2 / target.density.dimension, tuning.RUNS)
     count = int(min(scores[..., 0].size, room)) // tuning.GROUPS * tuning.GROUPS
 
+    steps = int(np.clip(min(chains.pace.time, np.pi / 2) / chains.pace.step_size, 1, 32))
+
     def estimate(path: _Path, draws: np.ndarray) -> tuple[float, float]:
         draws = as_rows(draws.swapaxes(0, 1))
         starts = draws[np.linspace(0, len(draws) - 1, count).astype(int)]
-        return bennett(*_log_weights(path, starts, stages, rng))
+        normals = path.centre + path.metric.colour(rng.standard_normal(starts.shape))
+        x = np.concatenate([normals, starts])
+        path, total = path._replace(metric=target.fixed(path.metric)), np.zeros(len(x))
+        rows = len(x) * (steps + 2)
+        most = int(max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), 1))
+        for done in range(0, stages - 1, most):
+            length = min(most, stages - 1 - done)
+            arguments = path, x, total, chains.pace.step_size, steps, stages, done, length
+            x, total = target.launch(_anneal, rng, rows * length, *arguments)
+        total = total + path._replace(target=target).log_ratio(x)
+        return bennett(*np.split(total / stages, 2))
 
     with np.errstate(all="ignore"):
-        paths = [(_Path(chains, chains.centre, chains.metric, True), target.aligned(scores))]
+        paths = [(_Path(chains.centre, chains.metric, True), target.aligned(scores))]
         if target.symmetry:  # labellings that overlap are better taken all together
             images = target.symmetry.scattered(as_rows(target.points(scores)), rng)
             early, late = np.array_split(target.of(images).reshape(scores.shape), 2)
             early = as_rows(early[:: -(-early[..., 0].size // tuning.METRIC_DRAWS)])
             metric = chains.metric.refitted(early, finite(target.force(early)))
-            paths.append((_Path(chains, early.mean(0), metric, False), late))
+            paths.append((_Path(early.mean(0), metric, False), late))
         best, path = min(((estimate(*own), own) for own in paths), key=lambda pair: pair[0][1])
         while best[1] > tolerance and (stages == 1 or 2 * count * stages <= most):
             count = tuning.RUNS
@@ -48,21 +61,24 @@ def log_evidence(
     return best
 
 
-def _log_weights(
-    path: "_Path", draws: np.ndarray, stages: int, rng: np.random.Generator
+def _anneal(
+    target: Scores, loops: Loops, path: "_Path", x: Any, total: Any, *schedule: Any
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The log weights of runs up from the normal law, and of runs down from `draws`."""
-    rising, metric, chains = np.repeat([True, False], len(draws)), path.metric, path.chains
-    x = np.concatenate([path.centre + metric.colour(rng.standard_normal(draws.shape)), draws])
-    total = np.zeros(len(x))
-    steps = int(np.clip(min(chains.time, np.pi / 2) / chains.step_size, 1, 32))
-    for stage in range(1, stages + 1):
-        between = path._replace(shares=np.where(rising, stage, stages - stage) / stages)
-        total += between.log_ratio(x)
-        if stage < stages:
-            sizes = chains.step_size * rng.uniform(0.5, 1, len(x))
-            x = transition(State.at(x, between), between, metric, sizes, steps, rng)[0].points
-    return total[rising] / stages, total[~rising] / stages
+    """Runs at `x`, and the `total` of their log ratios, after some more stages.
+
+    The first half of them go up from the normal law, and the others down from the posterior.
+    """
+    step_size, steps, stages, done, length = schedule
+    rising = np.arange(len(x)) < len(x) // 2
+
+    def stage(i: Any, carry: Any) -> Any:
+        (x, total), share = carry, (done + i + 1) / stages
+        between = path._replace(target=target, shares=loops.xp.where(rising, share, 1 - share))
+        sizes = step_size * (1 + loops.uniform(total.shape)) / 2
+        state, _ = transition(State.at(x, between), between, path.metric, sizes, steps, loops)
+        return state.points, total + between.log_ratio(x)
+
+    return loops.repeat(length, stage, (x, total))
 
 
 class _Path(NamedTuple):
@@ -72,11 +88,11 @@ class _Path(NamedTuple):
     `is_folded`, a symmetric posterior has all its mass in one labelling.
     """
 
-    chains: Chains
     centre: np.ndarray
     metric: Metric
     is_folded: bool
-    shares: np.ndarray = np.ones(1)
+    target: Any = None
+    shares: Any = None
 
     def _log_normal(self, x: np.ndarray) -> np.ndarray:
         white = self.metric.whiten(x - self.centre)
@@ -84,11 +100,12 @@ class _Path(NamedTuple):
 
     def log_ratio(self, x: np.ndarray) -> np.ndarray:
         """The log of the posterior over the normal law."""
-        target = self.chains.target
-        values = np.nan_to_num(target.value(x), nan=-np.inf, neginf=-np.inf)
-        if self.is_folded and (symmetry := target.symmetry):
+        target, xp = self.target, arrays_of(x).xp
+        values = xp.nan_to_num(target.value(x), nan=-np.inf, neginf=-np.inf)
+        if symmetry := target.symmetry:
             is_aligned = symmetry.in_domain(target.points(x), *target.frame)
-            values = np.where(is_aligned, values + symmetry.log_order, -np.inf)
+            folded = xp.where(is_aligned, values + symmetry.log_order, -np.inf)
+            values = xp.where(self.is_folded, folded, values)
         return values - self._log_normal(x)
 
     def value(self, x: np.ndarray) -> np.ndarray:
@@ -96,7 +113,7 @@ class _Path(NamedTuple):
 
     def force(self, x: np.ndarray) -> np.ndarray:
         normal = -self.metric.momentum(self.metric.whiten(x - self.centre))
-        return normal + self.shares[:, None] * (self.chains.target.force(x) - normal)
+        return normal + self.shares[:, None] * (self.target.force(x) - normal)
 
 
 def bennett(up: np.ndarray, down: np.ndarray) -> tuple[float, float]:

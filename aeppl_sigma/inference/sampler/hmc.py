@@ -10,8 +10,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from aeppl_sigma.inference.sampler import tuning
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops.arrays import arrays_of
 
 import aesara.tensor as at
 import numpy as np
@@ -43,7 +44,8 @@ class State(NamedTuple):
 
     def where(self, chosen: np.ndarray, other: "State") -> "State":
         """This state in the `chosen` chains, and `other` in the rest."""
-        return State(*(np.where(chosen, a.T, b.T).T for a, b in zip(self, other)))
+        where = arrays_of(chosen).xp.where
+        return State(*(where(chosen, a.T, b.T).T for a, b in zip(self, other)))
 
 
 class Outcome(NamedTuple):
@@ -59,13 +61,13 @@ class Outcome(NamedTuple):
 
 
 @cache
-def _leapfrog() -> Any:
+def _leapfrog(compile_graph: Any) -> Any:
     """The program that turns the velocity for one time, and then moves the point for another.
 
-    It also gives the energy that this took, and the square of the turn's strength.
+    It also keeps up the energy that the turns took, and the largest square of their strengths.
     """
     x, velocity, force, variances, correction = (at.dmatrix() for _ in range(5))
-    turning, moving, size = at.dvector(), at.dvector(), at.dscalar()
+    (turning, moving, spent, hardest), size = (at.dvector() for _ in range(4)), at.dscalar()
     pull = variances * force + correction
     length = at.sqrt((force * pull).sum(1) * size)
     is_felt = (length > 0) & (length < np.inf)
@@ -76,9 +78,10 @@ def _leapfrog() -> Any:
     turned = kept[:, None] * velocity + added[:, None] * pull
     turned = at.switch(is_felt[:, None], turned, velocity)
     energy = (size - 1) * (strength + at.log(norm / 2))
-    figures = (at.switch(is_felt, y, 0) for y in (energy, size * strength**2))
-    inputs = [x, velocity, force, variances, correction, turning, moving, size]
-    return compile_graph(inputs, [x + moving[:, None] * turned, turned, *figures])
+    energy, kick = (at.switch(is_felt, y, 0) for y in (energy, size * strength**2))
+    inputs = [x, velocity, spent, hardest, force, variances, correction, turning, moving, size]
+    outputs = [x + moving[:, None] * turned, turned, spent + energy, at.maximum(hardest, kick)]
+    return compile_graph(inputs, outputs)
 
 
 def transition(
@@ -86,10 +89,10 @@ def transition(
     target: Target,
     metric: Metric,
     step_sizes: np.ndarray,
-    steps: int,
-    rng: np.random.Generator,
+    steps: Any,
+    loops: Loops,
     is_progress: Callable[[State, State], np.ndarray] | None = None,
-    retries: bool = False,
+    retries: Any = False,
 ) -> tuple[State, Outcome]:
     """So many leapfrog `steps` from fresh velocities, and a Metropolis test of where they end.
 
@@ -99,50 +102,58 @@ def transition(
     does too. This is delayed rejection (Modi, Barnett and Carpenter, arXiv 2110.00610): the second
     end is taken only if the way back from it would also have needed a retry.
     """
-    (count, dimension), follow = state.points.shape, partial(_trajectory, target, metric, steps)
-    noise = rng.standard_normal((count, dimension))
-    squares = np.einsum("ij,ij->i", noise, noise) + rng.chisquare(_IDLE_DIMENSIONS, count)
-    velocity = metric.colour(noise * np.sqrt((dimension + _IDLE_DIMENSIONS) / squares)[:, None])
-    end, _, outcome = follow(state, velocity, step_sizes)
+    xp, put, (count, dimension) = loops.xp, arrays_of(state.points).put, state.points.shape
+    follow = partial(_trajectory, target, metric, steps, loops)
+    noise = loops.normal((count, dimension + _IDLE_DIMENSIONS))
+    speeds = xp.sqrt(xp.einsum("ij,ij->i", noise, noise) / noise.shape[1])
+    velocity = metric.colour(noise[:, :dimension] / speeds[:, None])
+    end, _, (acceptance, diverged, blocked) = follow(state, velocity, step_sizes)
     if is_progress:
-        outcome.acceptance[np.isfinite(end.values) & is_progress(state, end)] = 1
-    found = end.where(rng.random(count) < outcome.acceptance, state)
-    if retries and len(rows := np.flatnonzero(outcome.diverged)):
-        sizes, state = step_sizes[rows], State(*(x[rows] for x in state))
-        shorter = sizes / tuning.RETRY ** rng.geometric(0.6, len(rows))
-        end, velocity, second = follow(state, velocity[rows], shorter)
-        outcome.diverged[rows] = second.diverged
-        if (taken := rng.random(len(rows)) < second.acceptance).any():
-            taken &= follow(end, -velocity, sizes)[2].diverged
-            for own, new in zip(found, end):
-                own[rows[taken]] = new[taken]
-    return found, outcome
+        acceptance = xp.where(xp.isfinite(end.values) & is_progress(state, end), 1, acceptance)
+    found = end.where(loops.uniform((count,)) < acceptance, state)
+
+    def retry(_: Any) -> tuple[State, np.ndarray]:
+        rows = loops.rows(diverged)
+        sizes, start, needed = step_sizes[rows], State(*(x[rows] for x in state)), diverged[rows]
+        shorter = sizes / tuning.RETRY ** xp.floor(1 + 1.1 * loops.exponential(sizes.shape))
+        end, last, second = follow(start, velocity[rows], shorter)
+        taken = needed & (loops.uniform(sizes.shape) < second.acceptance)
+        taken = loops.only_if(taken.any(), lambda x: x & follow(end, -last, sizes)[2][1], taken)
+        end = end.where(taken, State(*(x[rows] for x in found)))
+        end = State(*(put(x, rows, new) for x, new in zip(found, end)))
+        return end, put(diverged, rows, needed & second.diverged)
+
+    if retries is not False:
+        found, diverged = loops.only_if(retries & diverged.any(), retry, (found, diverged))
+    return found, Outcome(acceptance, diverged, blocked)
 
 
 def _trajectory(
     target: Target,
     metric: Metric,
-    steps: int,
+    steps: Any,
+    loops: Loops,
     state: State,
     velocity: np.ndarray,
     step_sizes: np.ndarray,
 ) -> tuple[State, np.ndarray, Outcome]:
     """Where it ends, and with what velocity."""
-    x, force, leapfrog = state.points, state.gradients, _leapfrog()
-    figures, halves, size = [], step_sizes / 2, np.float64(x.shape[1] + _IDLE_DIMENSIONS)
-    for step in range(steps + 1):
-        turning = step_sizes if 0 < step < steps else halves
-        pull = metric.variances, metric.correction(force)
-        moved, velocity, *own = leapfrog(x, velocity, force, *pull, turning, step_sizes, size)
-        figures.append(own)
-        if step < steps:
-            x, force = moved, target.force(moved)
-    end, (energies, kicks) = State(x, target.value(x), force), np.swapaxes(figures, 0, 1)
-    error = energies.sum(0) + state.values - end.values
-    inside, hardest = np.isfinite(end.values), kicks.max(0)
+    xp, leapfrog, zeros = loops.xp, _leapfrog(loops.compile), loops.xp.zeros(len(velocity))
+    size, variances = np.float64(velocity.shape[1] + _IDLE_DIMENSIONS), metric.scales**2
+    variances, factors = xp.atleast_2d(variances), metric.stretch.size and metric.factors()
+
+    def advance(motion: Any, force: np.ndarray, turning: np.ndarray) -> Any:
+        correction = force @ factors[0] @ factors[1] if factors else zeros[:1, None]
+        return leapfrog(*motion, force, variances, correction, turning, step_sizes, size)
+
+    first = advance([state.points, velocity, zeros, zeros], state.gradients, step_sizes / 2)
+    motion = loops.repeat(steps - 1, lambda _, m: advance(m, target.force(m[0]), step_sizes), first)
+    end = State.at(motion[0], target)
+    _, velocity, energy, hardest = advance(motion, end.gradients, step_sizes / 2)
+    error, inside = energy + state.values - end.values, xp.isfinite(end.values)
     # The hardest kick bounds the error that leapfrog makes on a smooth density.
-    is_calm = hardest < 16 * kicks[0] + tuning.DIVERGENCE
-    blocked = np.where(inside, error > 4 * hardest, is_calm)
+    is_calm = hardest < 16 * first[3] + tuning.DIVERGENCE
+    blocked = xp.where(inside, error > 4 * hardest, is_calm)
     diverged = ~blocked & ~(inside & (error < tuning.DIVERGENCE))
-    acceptance = np.where(inside & ~diverged, np.exp(np.minimum(-error, 0)), 0)
+    acceptance = xp.where(inside & ~diverged, xp.exp(xp.minimum(-error, 0)), 0)
     return end, velocity, Outcome(acceptance, diverged, blocked)

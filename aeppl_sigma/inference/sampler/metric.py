@@ -4,16 +4,15 @@ It minimises the Fisher divergence to draws and their gradients (Seyboldt, Carls
 arXiv 2603.18845). So it is exact for a normal density long before the draws have spread out.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 from aeppl_sigma.inference.sampler import tuning
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Metric:
+class Metric(NamedTuple):
     """The covariance ``S (I + U (stretch - 1) U') S``, for `scales` S and `directions` U.
 
     Its methods take and give arrays ``(rows, dimension)``.
@@ -49,24 +48,23 @@ class Metric:
         """Momenta with the inverse covariance, from standard normal `noise`."""
         return self._stretched(noise, -0.5) / self.scales
 
-    @cached_property
-    def variances(self) -> np.ndarray:
-        """The diagonal ``S S``, with an axis of rows."""
-        return np.atleast_2d(self.scales**2)
-
-    def correction(self, x: np.ndarray) -> np.ndarray:
-        """The covariance times `x`, less `variances` times `x`."""
-        return x @ self._factors[0] @ self._factors[1] if self.stretch.size else np.zeros((1, 1))
-
-    @cached_property
-    def _factors(self) -> tuple[np.ndarray, np.ndarray]:
+    def factors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two matrices whose product is the covariance less the diagonal ``S S``."""
         scaled = self.scales[:, None] * self.directions
-        return scaled, np.ascontiguousarray((scaled * (self.stretch - 1)).T)
+        return scaled, (scaled * (self.stretch - 1)).T.copy()
+
+    def at_full_rank(self) -> "Metric":
+        """The same covariance, in arrays whose shapes are those of every other fit."""
+        size, rank = len(self.scales), len(self.stretch)
+        missing = (0, min(size, tuning.MAX_RANK) - rank)
+        directions = np.pad(self.directions.reshape(size, rank), [(0, 0), missing])
+        return Metric(self.scales, directions, np.pad(self.stretch, missing, constant_values=1))
 
     @property
     def log_volume(self) -> float:
         """The log of the normal law's normalising constant."""
-        return np.log(self.scales * np.sqrt(2 * np.pi)).sum() + np.log(self.stretch).sum() / 2
+        log = arrays_of(self.scales).xp.log
+        return log(self.scales * np.sqrt(2 * np.pi)).sum() + log(self.stretch).sum() / 2
 
     def refitted(self, points: np.ndarray, gradients: np.ndarray) -> "Metric":
         """The fit to draws and their gradients, each ``(draws, dimension)``."""

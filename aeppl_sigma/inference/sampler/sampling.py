@@ -96,7 +96,7 @@ def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Samp
     while True:
         quality, length = _Quality.of(draws, chains), draws.transitions // chains.count
         runs_left = (budget - chains.work) / (length * (chains.steps + 1.5))
-        is_strict = chains.acceptance >= tuning.MAX_ACCEPTANCE
+        is_strict = chains.pace.acceptance >= tuning.MAX_ACCEPTANCE
         is_hopeless = (
             quality.r_hat > tuning.HOPELESS_R_HAT
             or (quality.noise / tolerance) ** 2 > 2 * runs_left + 1
@@ -115,7 +115,8 @@ def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Samp
             if is_last or not found.weighted.failure or found.weighted.is_too_narrow():
                 return found
         needed = 1.1 * (error / tolerance) ** 2
-        is_slow = quality.noise > tuning.SLOW * min(tolerance, DEFAULT_TOLERANCE) and runs_left > 4
+        noise = quality.noise * max(chains.count / 32, 1) ** 0.5  # more chains mix no better
+        is_slow = noise > tuning.SLOW * min(tolerance, DEFAULT_TOLERANCE) and runs_left > 4
         if is_slow or (quality.bias > tuning.SLOW * tolerance and not is_strict):
             chains.adapt(draws)
             spent, before = spent + length, None
@@ -124,7 +125,7 @@ def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Samp
             if chains.diverge_in(draws.since(before)):
                 chains.shorten_steps()
             if not before and quality.size < tuning.DIFFUSIVE * draws.transitions:
-                chains.time *= tuning.LONGER
+                chains.change(time=chains.pace.time * tuning.LONGER)
             before = draws
             draws = chains.run(int(length * min(max(needed - 1, 0.15), 2, runs_left)), draws)
 

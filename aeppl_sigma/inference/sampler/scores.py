@@ -1,5 +1,6 @@
 """A density in the coordinates that the chains move, and how those are fitted to draws."""
 
+from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple
 
@@ -9,7 +10,9 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
+from aeppl_sigma.ops.arrays import arrays_of
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -32,12 +35,12 @@ class Valley(NamedTuple):
 class _Programs:
     """The compiled functions of the model's inputs, some rows, and the messages."""
 
-    def __init__(self, density: Density) -> None:
-        self.graphs = own = ScoreGraphs(density.layout)
+    def __init__(self, density: Density, compile_graph: Any) -> None:
+        self.graphs = own = density.layout.memo("scores", lambda: ScoreGraphs(density.layout))
         inputs = [*density.layout.core.model.inputs, own.scores, *own.messages]
         slopes = at.concatenate(gradient(own.value.sum(), own.parts), 1)
         self.value, self.gradient, self.points, self.funnels = (
-            density.backend.compile(inputs, outputs)
+            compile_graph(inputs, outputs)
             for outputs in ([own.value], [slopes], [own.points], own.funnels)
         )
 
@@ -61,22 +64,57 @@ class Scores:
         self.valleys: list[Valley] = []
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, Any] = {}
+        self._loops: Loops | None = None
+        self.on_device = density.backend.device != "cpu"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forces": {}}
 
     @property
     def _programs(self) -> _Programs:
-        density = self.density
-        return density.layout.memo(("scores", density.backend), lambda: _Programs(density))
+        density, owner = self.density, self._loops or self.density.backend
+        key = ("scores", "traced" if self._loops else owner)
+        return density.layout.memo(key, lambda: _Programs(density, owner.compile))
+
+    def launch(self, stage: Callable, rng: np.random.Generator, rows: int, *arguments: Any) -> Any:
+        """``stage(self, loops, *arguments)``, which takes about so many `rows` of the force.
+
+        On a device it is one program, so `stage` may read no array but these.
+        """
+        if not self.on_device:
+            return stage(self, Loops(rng), *arguments)
+        from aeppl_sigma.inference.sampler.device import launch
+
+        self.density.count(rows)
+        return launch(stage, self, rng.integers(1 << 62), *arguments)
+
+    @property
+    def parameters(self) -> tuple[Any, ...]:
+        """The arrays that adaptation changes."""
+        return self._messages, self.frame, self.valleys
+
+    def traced(self, loops: Loops, values: list[Any], parameters: Any) -> "Scores":
+        """A copy that reads these input `values` and `parameters` of a trace."""
+        other = copy(self)
+        other._loops, other.density = loops, copy(self.density)
+        other.density.values, (other._messages, other.frame, other.valleys) = values, parameters
+        return other
 
     def _arguments(self, x: np.ndarray) -> list[Any]:
         return [*self.density.values, x.astype(self._messages.dtype, copy=False), *self._messages]
 
     def _run(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
-        self.density.count(len(x))
-        parts = [program(*self._arguments(x[chunk])) for chunk in self.density.chunks(len(x))]
-        return parts[0] if len(parts) == 1 else [np.concatenate(own) for own in zip(*parts)]
+        count, size = len(x), next(self.density.chunks(len(x))).stop
+        if self._loops:
+            size = max(int(self.density.layout.memory / self.density.layout.bytes_per_row), 1)
+        else:
+            self.density.count(count)
+        if self.on_device and not self._loops:  # any other number of rows would be compiled anew
+            size = min(size, tuning.DEVICE_ROWS)
+            x = np.resize(x, (count + -count % size, x.shape[1]))
+        parts = [program(*self._arguments(x[i : i + size])) for i in range(0, count, size)]
+        join = arrays_of(x).xp.concatenate
+        return [(join(own) if own[1:] else own[0])[:count] for own in zip(*parts)]
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Before any `refit`: the prior's centre and spread, and the scores of a unit of points."""
@@ -88,15 +126,16 @@ class Scores:
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         """The log density."""
-        values = np.broadcast_to(self._run(self._programs.value, scores)[0], len(scores))
-        return np.where(self.is_within(scores), values, -np.inf) if self.valleys else values
+        xp = arrays_of(scores).xp
+        values = xp.broadcast_to(self._run(self._programs.value, scores)[0], (len(scores),))
+        return xp.where(self.is_within(scores), values, -np.inf) if self.valleys else values
 
     def is_within(self, scores: np.ndarray) -> np.ndarray:
         """Which rows lie on the near side of all the `valleys`."""
         points, found = self.points(scores), np.ones(len(scores), bool)
         for normal, level, frame in self.valleys:
             own = self.symmetry.aligned(points, *frame) if self.symmetry else points
-            found &= own @ normal > level
+            found = found & (own @ normal > level)
         return found
 
     def within(self, *valleys: Valley) -> "Scores":
@@ -128,6 +167,10 @@ class Scores:
             if np.abs(metric.whiten_gradients(error)).max() < tuning.FORCE_ERROR:
                 self._forces[len(scores)] = single
 
+    def fixed(self, metric: Metric) -> Metric:
+        """`metric`, in the shapes that a device's programs have."""
+        return metric.at_full_rank() if self.on_device else metric
+
     def points(self, scores: np.ndarray) -> np.ndarray:
         """The density's own coordinates."""
         if not self.has_funnels:
@@ -136,10 +179,10 @@ class Scores:
 
     def of(self, points: np.ndarray) -> np.ndarray:
         """The scores of `points`."""
-        scores = as_rows(points).copy()
+        scores, put = as_rows(points).copy(), arrays_of(points).put
         for columns, funnel in self._funnels(as_rows(points)):
             centre, scale = funnel.given(*self._messages[:, columns])
-            scores[:, columns] = (scores[:, columns] - centre) / scale
+            scores = put(scores, np.s_[:, columns], (scores[:, columns] - centre) / scale)
         return scores.reshape(points.shape)
 
     def aligned(self, scores: np.ndarray) -> np.ndarray:
@@ -162,14 +205,17 @@ class Scores:
         ways = np.zeros(len(scores), int)
         return self.symmetry.chosen(lambda _: ways, self.points(scores), *self.frame)[1]
 
-    def relabelled(self, scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def relabelled(self, scores: np.ndarray, loops: Loops) -> np.ndarray:
         """Random images of `scores`, the likelier the nearer they are to the `frame`."""
         assert self.symmetry is not None
         points = self.points(scores)
         elements, _ = self.symmetry.chosen(
-            lambda fits: (fits + rng.gumbel(size=fits.shape)).argmax(1), points, *self.frame
+            lambda fits: (fits - loops.xp.log(loops.exponential(fits.shape))).argmax(1),
+            points,
+            *self.frame,
         )
-        return self.of(self.symmetry.images(points, elements)) if elements.any() else scores
+        images = self.symmetry.images
+        return loops.only_if(elements.any(), lambda _: self.of(images(points, elements)), scores)
 
     def choose_frame(self, scores: np.ndarray, values: np.ndarray) -> None:
         """Take the labelling of the chain whose draws have the highest density."""

@@ -1,16 +1,19 @@
 """From points scattered over the prior to the typical set of the posterior."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.gradients import NoDerivative
+from aeppl_sigma.inference.density.density import power_of_two
 from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.particles.modes import scatter
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.hmc import State, Target, transition
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.inference.sampler.scores import Scores
 from aeppl_sigma.inference.sampler.traps import escapes
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -38,6 +41,12 @@ def find_start(
     density, (_, spread, unit) = target.density, target.prior()
     cells = density.layout.cells + tuning.CELLS_PER_COORDINATE * density.dimension
     scouts, count = next(own for most, own in tuning.SCOUTS_AND_CHAINS.items() if cells < most)
+    if target.on_device:
+        from aeppl_sigma.ops.jax.devices import find_device
+
+        idle = tuning.IDLE_CELLS.get(find_device(density.backend.device).platform, 0)
+        count = max(count, power_of_two(min(idle / cells, tuning.DEVICE_CHAINS)))
+        scouts = max(scouts, 2 * count)
     if (points := _scattered(target, scouts, hints, rng)) is None:
         return None
     if np.isnan((state := State.at(points, target)).gradients).mean() > 0.5:
@@ -69,21 +78,10 @@ def _scout(
     """The last round of the scouts' draws, and the scales and the step size of each."""
     scales = np.maximum((np.abs(finite(state.gradients)) + widest**-2) ** -0.5, widest / 100)
     sizes, noise = np.full(len(scales), 0.2), np.sqrt(len(widest)) + 2
-
-    def is_progress(old: State, new: State) -> np.ndarray:
-        # A longer leap could land on a plateau far beyond the posterior, such as a scale of zero.
-        is_near = (abs(new.points - old.points) < widest + abs(old.points) / 2).all(1)
-        return is_near & (new.values > old.values + 2 * noise)
-
     for done in range(tuning.SCOUT_ROUNDS):
-        states, metric = [state], Metric.diagonal(scales)
-        for _ in range(tuning.SCOUT_LENGTH):
-            steps = int(np.clip(1.5 / np.median(sizes), *tuning.SCOUT_STEPS))
-            state, outcome = transition(state, target, metric, sizes, steps, rng, is_progress)
-            growth = np.exp(1.5 * (outcome.acceptance - 0.6))
-            sizes = sizes * np.where(outcome.acceptance > 0.01, growth, 0.25)
-            states.append(state)
-        points, values, gradients = draws = State(*map(np.array, zip(*states)))
+        rows = len(sizes) * tuning.SCOUT_LENGTH * tuning.SCOUT_STEPS[1]
+        draws, sizes = target.launch(_round, rng, rows, state, scales, sizes, widest, noise)
+        (points, values, gradients), state = draws, State(*(x[-1] for x in draws))
         change = finite(np.log(np.sqrt(points.std(0) / gradients.std(0)) / scales)).clip(-3, 3)
         change -= np.clip(change, -0.5, 0.5)  # so much is noise
         scales, sizes = scales * np.exp(change), sizes / np.exp(change.mean(1))
@@ -99,6 +97,29 @@ def _scout(
         state, scales, sizes = State(*(x[own] for x in state)), scales[own], sizes[own]
     target.simplify(None)
     return draws, scales, sizes
+
+
+def _round(
+    target: Scores, loops: Loops, first: State, scales: Any, sizes: Any, widest: Any, noise: Any
+) -> tuple[State, np.ndarray]:
+    """The scouts' states in one round from the `first`, and their step `sizes` after it."""
+    xp, put, metric = loops.xp, arrays_of(sizes).put, Metric.diagonal(scales)
+
+    def is_progress(old: State, new: State) -> np.ndarray:
+        # A longer leap could land on a plateau far beyond the posterior, such as a scale of zero.
+        is_near = (abs(new.points - old.points) < widest + abs(old.points) / 2).all(1)
+        return is_near & (new.values > old.values + 2 * noise)
+
+    def move(i: Any, carry: Any) -> Any:
+        draws, sizes = carry
+        steps = xp.floor(xp.clip(1.5 / xp.median(sizes), *tuning.SCOUT_STEPS))
+        state = State(*(x[i] for x in draws))
+        state, outcome = transition(state, target, metric, sizes, steps, loops, is_progress)
+        growth = xp.where(outcome.acceptance > 0.01, xp.exp(1.5 * (outcome.acceptance - 0.6)), 0.25)
+        return State(*(put(x, i + 1, own) for x, own in zip(draws, state))), sizes * growth
+
+    draws = State(*(xp.stack([x] * (tuning.SCOUT_LENGTH + 1)) for x in first))
+    return loops.repeat(tuning.SCOUT_LENGTH, move, (draws, sizes))
 
 
 def finite(gradients: np.ndarray) -> np.ndarray:

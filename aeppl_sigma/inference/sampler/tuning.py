@@ -4,6 +4,14 @@ SCOUTS_AND_CHAINS = {1e3: (256, 32), 3e4: (64, 16), float("inf"): (32, 8)}
 """How many look for modes, and how many sample, if a row is less work than so many cells."""
 CELLS_PER_COORDINATE = 10
 
+# On a device.
+DEVICE_CHAINS, IDLE_CELLS = 128, {"cpu": 0, "gpu": 4e6}
+"""It gets up to so many chains, as long as a step of them all is too small to occupy it."""
+LAUNCH_LENGTH, LAUNCH_CELLS = 64, 2e11
+"""The most transitions and work of one program. Ctrl-C and deadlines wait for its end."""
+DEVICE_ROWS = 512
+"""Between programs, rows are evaluated so many at a time."""
+
 # The search for the posterior.
 SCOUT_ROUNDS, SCOUT_LENGTH, SCOUT_STEPS = 50, 6, (3, 8)
 """At most so many rounds of so many transitions, each of so many steps at least and at most."""
