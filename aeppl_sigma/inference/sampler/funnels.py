@@ -8,7 +8,6 @@ message that is nearly normal. So the chains move its standard score under the p
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend import graphs
@@ -40,17 +39,20 @@ _FAMILIES = (
 )
 """Those whose coordinates have a location and a scale. Any such map keeps the density."""
 
+_AFFINE = (aes.Mul, aes.Add, aes.Sub, aes.Neg)
+
 
 class Funnel(NamedTuple):
-    """A latent's prior `mean` and `sd`, and the `factor` by which its children see it."""
+    """A latent's prior `mean` and `sd`, of which its children see ``factor * x + offset``."""
 
     mean: Any
     sd: Any
     factor: Any
+    offset: Any
 
     def given(self, precision: Any, shift: Any) -> tuple[Any, Any]:
         """The mean and sd of the prior times a message with these natural parameters."""
-        variance = self.sd * self.sd
+        variance, shift = self.sd * self.sd, shift - precision * self.offset
         share = 1 / (1 + variance * self.factor * self.factor * precision)
         return (self.mean + variance * self.factor * shift) * share, self.sd * share**0.5
 
@@ -74,7 +76,7 @@ class Funnel(NamedTuple):
     def _candidates(self, x: np.ndarray, gradients: np.ndarray) -> list[np.ndarray]:
         """Messages that explain the spread of each effect, or its curvature, or a part of that."""
         prior = ((self.sd * self.factor) ** 2).mean(0)
-        marginal = np.maximum(1 / (x * self.factor).var(0) - 1 / prior, 0)
+        marginal = np.maximum(1 / (x * self.factor + self.offset).var(0) - 1 / prior, 0)
         # By Stein's identity. Where the prior is narrow, the gradient is all noise.
         weights = np.minimum(self.sd, np.median(self.sd, 0)) ** 2
         children = gradients + (x - self.mean) / self.sd**2
@@ -104,11 +106,10 @@ def find_funnels(layout: Layout) -> dict[Site, Funnel | None]:
     known: set[Variable] = set()
     for site in dict.fromkeys([*scales, *sites]):
         own = core.coordinates(site)
-        factors = _factors(core, site, users, known) if site in vectors else []
+        factor, offset = _as_seen(core, site, users if site in vectors else {}, known)
         parents = core.reads(*site.law.params)
-        has_funnel = _is_shifted(site) and parents <= known and (parents or factors)
-        factor = reduce(at.mul, factors, as_float(1))
-        found[site] = Funnel(own.centre, own.spread, factor) if has_funnel else None
+        has_funnel = _is_shifted(site) and parents <= known and (parents or core.reads(factor))
+        found[site] = Funnel(own.centre, own.spread, factor, offset) if has_funnel else None
         if core.reads(own.value) <= known:
             known.add(site.latent)
     return found
@@ -118,23 +119,31 @@ def _is_shifted(site: Site) -> bool:
     return site.law.family in _FAMILIES and not site.observed
 
 
-def _factors(
+def _as_seen(
     core: Core, site: Site, users: Mapping[Variable, Sequence[Apply]], known: set[Variable]
-) -> list[Variable]:
-    """The expressions of `known` latents that multiply `site` on the way to its first child."""
-    x, shape, is_aligned, found = site.latent, site.value.type.shape, True, []
+) -> tuple[Variable, Variable]:
+    """The factor and the offset that `known` latents give `site` on the way to its first child."""
+    x, shape, is_aligned, is_whole = site.latent, site.value.type.shape, True, True
+    factor, offset = as_float(1), as_float(0)
     while users.get(x):
         node = users[x][0]
-        op = maker(x := node.outputs[0])
+        position, op = node.inputs.index(x), maker(x := node.outputs[0])
         is_aligned &= isinstance(node.op, Elemwise) and core.model.examples.shape(x) == shape
-        if isinstance(op, aes.Mul):
-            for other in node.inputs:
-                is_single = math.prod(core.model.examples.shape(other)) == 1
-                if (is_single or is_aligned) and core.reads(other) and core.reads(other) <= known:
-                    found.append(reshaped(other, ()) if is_single else other)
-        elif isinstance(node.op, Elemwise) and not isinstance(op, (aes.Add, aes.Sub, aes.Neg)):
+        if isinstance(node.op, Elemwise) and not isinstance(op, _AFFINE):
             break
-    return found
+        # After any other step, the offset would be in other units than the rest.
+        is_whole &= is_aligned and not isinstance(op, aes.Neg)
+        for other in (*node.inputs[:position], *node.inputs[position + 1 :]):
+            is_single = math.prod(core.model.examples.shape(other)) == 1
+            is_known = (is_single or is_aligned) and set() < core.reads(other) <= known
+            other = reshaped(other, ()) if is_known and is_single else other
+            if isinstance(op, aes.Mul) and is_known:
+                factor, offset = factor * other, offset * other
+            elif is_known and is_whole:
+                offset += other if isinstance(op, aes.Add) else -other
+            is_whole &= is_known or not isinstance(op, aes.Mul)
+        is_whole &= not (isinstance(op, aes.Sub) and position)
+    return factor, offset
 
 
 class ScoreGraphs:

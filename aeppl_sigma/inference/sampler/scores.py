@@ -242,5 +242,5 @@ class Scores:
 
     def _funnels(self, points: np.ndarray) -> list[tuple[slice, Funnel]]:
         found = self._run(self._programs.funnels, points) if self.has_funnels else []
-        funnels = map(Funnel, found[::3], found[1::3], found[2::3])
+        funnels = map(Funnel, *(found[i::4] for i in range(4)))
         return list(zip(self._programs.graphs.columns, funnels))
