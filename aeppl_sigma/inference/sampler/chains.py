@@ -15,7 +15,8 @@ import numpy as np
 class Draws(NamedTuple):
     """The states of a run, each ``(draws, chains, ...)``, and its counts over all chains.
 
-    `repeats` are the `divergences` that followed another.
+    `repeats` are the `divergences` that followed another. A trajectory that was `retried` with
+    success is none of them.
     """
 
     scores: np.ndarray
@@ -23,6 +24,7 @@ class Draws(NamedTuple):
     transitions: int = 0
     divergences: int = 0
     repeats: int = 0
+    retried: int = 0
 
     @property
     def bias(self) -> float:
@@ -72,7 +74,7 @@ class Chains:
         self.pace = self.pace._replace(**fields)
 
     def _advance(self, length: int, tunes: bool = False) -> list[np.ndarray]:
-        """The points, values and divergences of at most `length` transitions."""
+        """The records of `advance`, for at most `length` transitions."""
         target, rows = self.target, int(self.count * (self.steps + 1))
         slots = np.arange(int(min(tuning.LAUNCH_LENGTH, self._room)))
         most = max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), tuning.STEP_TRIALS)
@@ -117,7 +119,7 @@ class Chains:
 
     def run(self, length: int, earlier: Draws | None = None) -> Draws:
         """So many transitions of every chain, after any `earlier` ones, thinned to fit memory."""
-        parts, (transitions, divergences, repeats) = [], earlier[2:] if earlier else (0, 0, 0)
+        parts, (transitions, divergences, repeats, retried) = [], earlier[2:] if earlier else [0] * 4
         before, diverged = transitions // self.count, [np.zeros(self.count, bool)]
         share = min(self._room / (before + length), 1)
         if earlier:
@@ -126,12 +128,12 @@ class Chains:
             parts.append((earlier.scores[kept], earlier.values[kept]))
         is_kept = np.diff((share * np.arange(length + 1)).astype(int)) > 0
         while (done := len(diverged) - 1) < length:
-            *states, flags = self._advance(length - done)
+            *states, flags, retries = self._advance(length - done)
             parts.append(tuple(x[is_kept[done : done + len(x)]] for x in states))
-            diverged.extend(flags)
+            diverged, retried = [*diverged, *flags], retried + int(retries.sum())
         scores, values, flags = *map(np.concatenate, zip(*parts)), np.array(diverged)
         counts = divergences + int(flags.sum()), repeats + int((flags[1:] & flags[:-1]).sum())
-        return Draws(scores, values, transitions + length * self.count, *counts)
+        return Draws(scores, values, transitions + length * self.count, *counts, retried)
 
     def adapt(self, draws: Draws) -> None:
         """Fit the coordinates, the metric, the step and the length of trajectories to `draws`.
@@ -166,10 +168,14 @@ class Chains:
     def diverge_in(self, draws: Draws) -> bool:
         """Whether `draws` diverged too often, and shorter steps are still to be tried."""
         is_biased = draws.bias > tuning.MAX_BIAS * self.tolerance
+        # All chains wait for the retry of one.
+        is_costly = draws.retried * self.count > tuning.MAX_RETRIED * draws.transitions
+        if is_costly and self.pace.acceptance == tuning.ACCEPTANCE:
+            return True
         return is_biased and self.pace.acceptance < tuning.MAX_ACCEPTANCE
 
     def shorten_steps(self) -> None:
-        """The remedy for divergences, which are then retried too. Rejections go with step²."""
+        """The remedy for divergences. Rejections go with step²."""
         acceptance = min(1 - (1 - self.pace.acceptance) / 2.5, tuning.MAX_ACCEPTANCE)
         self.change(acceptance=acceptance, step_size=self.pace.step_size / 2.5**0.5)
 

@@ -52,12 +52,13 @@ class Outcome(NamedTuple):
     """For each chain: its probability of accepting, and what went wrong with its trajectory.
 
     One that `diverged` needs shorter steps. One that is `blocked` met a constraint or a jump of the
-    density, where they would not help.
+    density, where they would not help. One that was `retried` diverged at its first try.
     """
 
     acceptance: np.ndarray
     diverged: np.ndarray
     blocked: np.ndarray
+    retried: Any = False
 
 
 @cache
@@ -107,7 +108,7 @@ def transition(
     noise = loops.normal((count, dimension + _IDLE_DIMENSIONS))
     speeds = xp.sqrt(xp.einsum("ij,ij->i", noise, noise) / noise.shape[1])
     velocity = metric.colour(noise[:, :dimension] / speeds[:, None])
-    end, _, (acceptance, diverged, blocked) = follow(state, velocity, step_sizes)
+    end, _, (acceptance, diverged, blocked, _) = follow(state, velocity, step_sizes)
     if is_progress:
         acceptance = xp.where(xp.isfinite(end.values) & is_progress(state, end), 1, acceptance)
     found = end.where(loops.uniform((count,)) < acceptance, state)
@@ -123,9 +124,10 @@ def transition(
         end = State(*(put(x, rows, new) for x, new in zip(found, end)))
         return end, put(diverged, rows, needed & second.diverged)
 
+    retried = retries & diverged
     if retries is not False:
-        found, diverged = loops.only_if(retries & diverged.any(), retry, (found, diverged))
-    return found, Outcome(acceptance, diverged, blocked)
+        found, diverged = loops.only_if(retried.any(), retry, (found, diverged))
+    return found, Outcome(acceptance, diverged, blocked, retried)
 
 
 def _trajectory(

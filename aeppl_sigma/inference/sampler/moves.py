@@ -44,8 +44,8 @@ def advance(
 ) -> tuple[State, Pace, Any, list[np.ndarray]]:
     """The state and the pace after `length` transitions, their leapfrog steps, and their records.
 
-    These are the points, their values and which chains diverged, with a row for each of `slots`.
-    If it `tunes`, each transition corrects the pace.
+    These are the points, their values, and which chains diverged and were retried, with a row for
+    each of `slots`. If it `tunes`, each transition corrects the pace.
     """
     xp, put, count = loops.xp, arrays_of(state.points).put, len(state.points)
 
@@ -56,15 +56,17 @@ def advance(
         steps, (spread, odd) = xp.ceil(reach), loops.uniform((2, count))
         shares = 1.16 * spread**0.25 / xp.where(odd < 0.1, tuning.RETRY, 1)
         sizes = pace.step_size * xp.minimum(1.25 * reach / steps, 1) * shares
-        retries = pace.acceptance > tuning.ACCEPTANCE
+        retries = pace.most_steps >= tuning.WARM_UP[-1]
         new, outcome = transition(old, target, metric, sizes, steps, loops, retries=retries)
         if target.symmetry:
             new = loops.only_if(pace.holds_labels, lambda x: _held(target, loops, old, x), new)
         pace = loops.only_if(tunes, lambda own: _tuned(xp, own, outcome, i), pace)
-        records = [put(x, i, own) for x, own in zip(records, (*new[:2], outcome.diverged))]
+        found = *new[:2], outcome.diverged, outcome.retried
+        records = [put(x, i, own) for x, own in zip(records, found)]
         return new, pace, work + steps + 1, records
 
-    records = [xp.empty((len(slots), *x.shape), x.dtype) for x in (*state[:2], state.values > 0)]
+    flags = [xp.empty(count, bool)] * 2
+    records = [xp.empty((len(slots), *x.shape), x.dtype) for x in (*state[:2], *flags)]
     return loops.repeat(length, move, (state, pace, 0.0, records))
 
 

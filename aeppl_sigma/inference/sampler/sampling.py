@@ -126,8 +126,9 @@ def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Samp
                 chains.shorten_steps()
             if not before and quality.size < tuning.DIFFUSIVE * draws.transitions:
                 chains.change(time=chains.pace.time * tuning.LONGER)
+                needed = 1 + (needed - 1) / tuning.LONGER**2
             before = draws
-            draws = chains.run(int(length * min(max(needed - 1, 0.15), 2, runs_left)), draws)
+            draws = chains.run(int(length * min(max(needed**0.8 - 1, 0.15), 1, runs_left)), draws)
 
 
 def _offer(chains: Chains, draws: Draws, quality: _Quality, error: float) -> None:

@@ -56,6 +56,8 @@ DIVERGENCE = 10
 """The error in energy of a trajectory that has diverged. Short ones show a funnel by no more."""
 RETRY = 4
 """It is then run again with steps that are shorter by a random power of this."""
+MAX_RETRIED = 0.05
+"""The first steps are shortened if a larger share of the transitions has a retry."""
 BIAS_OF_REPEATS = 20
 """The error in sds that is stated, over the share of trajectories that diverged twice in a row."""
 MAX_BIAS = 0.6
