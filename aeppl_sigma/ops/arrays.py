@@ -105,3 +105,12 @@ class Arrays:
 
 
 NUMPY = Arrays()
+
+
+def arrays_of(x: Any) -> Arrays:
+    """The operations that suit the array `x`."""
+    if isinstance(x, (np.ndarray, np.generic)):
+        return NUMPY
+    from aeppl_sigma.ops.arrays_jax import JAX
+
+    return JAX
