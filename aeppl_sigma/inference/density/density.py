@@ -6,7 +6,7 @@ from typing import Any
 from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.inference import watch
-from aeppl_sigma.inference.density.backends import Arrays, Backend
+from aeppl_sigma.inference.density.backends import Arrays, Backend, Staged, Traced
 from aeppl_sigma.inference.density.guesses import prior_guess
 from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.density.mesh import Mesh
@@ -21,6 +21,9 @@ _CHUNK_CELLS = 2e8
 _LEAST_ROWS = 16
 _MAX_ROWS = 8192
 
+_LAUNCH_CELLS, _LAUNCH_ROWS = 4e6, (8, 256)
+"""The work that hides the cost of starting a program on a device, and the range of its rows."""
+
 REFIT_ROUNDS, _NEARBY_ROUNDS = 60, 3
 """The most rounds in which local proposals are refitted: from the priors, and from a near fit."""
 
@@ -33,7 +36,7 @@ def power_of_two(at_most: float) -> int:
     return 1 << (int(max(at_most, 1)).bit_length() - 1)
 
 
-class Density:
+class Density(Staged):
     """The log density of rows of points, and its gradient, for the input `values`.
 
     A point holds the unconstrained coordinates of the global latents, and the density includes
@@ -71,6 +74,10 @@ class Density:
         self.predictor: Predictor | None = None
         self._warm: dict[int, Any] = {}
         self._fitted: Arrays | None = None
+        self._takes_differences = False
+
+    def staged(self) -> dict[str, Any]:
+        return vars(self) | {"work": 0, "meshes": bool(self.meshes)}
 
     @property
     def row_work(self) -> float:
@@ -116,6 +123,26 @@ class Density:
         results = program(*self.values, *(x[repeats] for x in rows), *nodes)
         return [result[:count] for result in results]
 
+    def batches(self, count: int, passes: int = 1) -> Iterator[np.ndarray]:
+        """On a device, the positions of the rows of each launch. The last row fills the last one.
+
+        Each length takes a compilation, so there are two. Rows are counted `passes` times.
+        """
+        size = power_of_two(np.clip(_LAUNCH_CELLS / (passes * self.row_work), *_LAUNCH_ROWS))
+        size = min(size if count <= 4 * size else 16 * size, self.chunk_size())
+        for start in range(0, count, size := size if self.layout.dimension else 1):
+            self.count(passes * min(size, count - start))
+            yield np.arange(start, start + size).clip(max=count - 1)
+
+    def on_device(self, stage: Any, rows: Arrays, *others: Any, passes: int = 1) -> Arrays:
+        """``stage(self, *rows, *others)`` as one program, and each of its results for all rows."""
+        backend: Any = self.backend
+        parts = [
+            backend.run(self.layout.memo, stage, self, *(x[own] for x in rows), *others)
+            for own in self.batches(len(rows[0]), passes)
+        ]
+        return [np.concatenate(x)[: len(rows[0])] for x in zip(*backend.fetch(parts))]
+
     def with_priors(self, points: Any) -> Arrays:
         """`points`, followed by the centre and the spread of each local's prior in each row."""
         layout, xp = self.layout, self.backend.xp
@@ -135,29 +162,30 @@ class Density:
 
         The proposals of `nearby` points, one for each, are a start that gets only a few refits.
         """
+        xp, locals_ = self.backend.xp, self.layout.locals
+        points = xp.asarray(points, float_dtype())
         if self.meshes:
-            zeros = [
-                np.zeros((len(points), len(mesh.knots)), float_dtype()) for mesh in self.meshes
-            ]
-            return [np.asarray(points, float_dtype()), *(x + i for x in zeros for i in (0, 1))]
-        xp, (points, *state) = self.backend.xp, self.with_priors(points)
-        if not state or self._fitted:
+            shapes = [(len(points), local.block.count) for local in locals_]
+            return [points, *(xp.full(x, i, float_dtype()) for x in shapes for i in (0, 1))]
+        if not locals_ or self._fitted:
             return [points, *(self._fitted or ())]
-        start = [xp.broadcast_to(self._warm.get(i, x), x.shape) for i, x in enumerate(state)]
-        for i, near in enumerate(nearby):
-            start[i] = xp.where(nearby[i | 1] < state[i | 1] / 2, near, state[i])
-        rounds = _NEARBY_ROUNDS if nearby else REFIT_ROUNDS
-        if self.predictor is None:
-            state = self.backend.iterate(self._refit, [points], start, rounds)
-        elif (rest := ~self.predictor.predict(points, state)).any():
-            start = [x[rest] for x in start]
-            for whole, part in zip(
-                state, self.backend.iterate(self._refit, [points[rest]], start, rounds)
-            ):
-                whole[rest] = part
+        if self.backend.has_stages:
+            state = self.on_device(Density._local_proposals, [points, *nearby], passes=3)
+        else:
+            state = self._local_proposals(points, *nearby)
         if not self.dimension:
             self._fitted = state
         return [points, *state]
+
+    def _local_proposals(self, points: Any, *nearby: Any) -> Arrays:
+        xp, priors, done = self.backend.xp, self.with_priors(points)[1:], None
+        start = [xp.broadcast_to(self._warm.get(i, x), x.shape) for i, x in enumerate(priors)]
+        for i, near in enumerate(nearby):
+            start[i] = xp.where(nearby[i | 1] < priors[i | 1] / 2, near, priors[i])
+        if self.predictor:
+            start, done = self.predictor.predict(points, priors, start)
+        rounds = _NEARBY_ROUNDS if nearby else REFIT_ROUNDS
+        return self.backend.iterate(self._refit, [points], start, rounds, done)
 
     def predict_around(self, centre: np.ndarray, factor: np.ndarray, scores: np.ndarray) -> None:
         """Fit the rows ``centre + factor @ z`` for z in `scores`, and predict others by them."""
@@ -185,6 +213,11 @@ class Density:
 
     def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
         """Ranges of rows that fit the cache, when each row is taken `copies` times."""
+        size = count if self.backend.traced else self.chunk_size(copies)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def chunk_size(self, copies: int = 1) -> int:
+        """The length of those ranges."""
         layout = self.layout
         # Kernels spread rows over vector lanes and threads, so even large ones come in groups.
         grouped = min(_LEAST_ROWS * layout.bytes_per_row, layout.memory / 16)
@@ -193,8 +226,7 @@ class Density:
             _CHUNK_CELLS / layout.cells,
             _MAX_ROWS,
         )
-        size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
-        return (slice(start, start + size) for start in range(0, count, size))
+        return max(power_of_two(room) // copies, 1)
 
     def each_row(self, program: Any, rows: Arrays, grids: Grids | None = None) -> Arrays:
         """As `call`, for any number of rows. Each result has them all."""
@@ -212,8 +244,13 @@ class Density:
 
     def log_density(self, points: Any) -> Any:
         """One value for each row of `points`."""
-        parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
-        return self.backend.xp.concatenate([self.each_row(self.value_program, x)[0] for x in parts])
+        if self.backend.has_stages:
+            return self.on_device(type(self)._log_density, [points])[0]
+        parts = [self._log_density(points[chunk])[0] for chunk in self.chunks(len(points))]
+        return self.backend.xp.concatenate(parts)
+
+    def _log_density(self, points: Any) -> Arrays:
+        return self.each_row(self.value_program, self.with_proposals(points))
 
     def value_and_gradient(
         self, points: Any, scales: Any = None, proposals: Any = ()
@@ -222,10 +259,18 @@ class Density:
 
         `scales` say how far it takes to change by about 1. With them, differences may be taken.
         """
+        if self.backend.has_stages and not proposals:
+            rows = [points] if scales is None else [points, scales]
+            value, own = self.on_device(Density.value_and_gradient, rows)
+            if scales is None or self._takes_differences or not self._is_kinked(value, own):
+                return value, own
+            self._takes_differences = True  # a stage cannot turn to them on its way
+            return self.value_and_gradient(points, scales)
         xp, dimension = self.backend.xp, self.dimension
         is_few = scales is not None and dimension <= _DIFFERENCES_UP_TO
-        is_cheap = is_few and (self.layout.cells < _DIFFERENCE_CELLS or self.backend.traced)
-        exact = None if is_cheap else self._point_gradient_program()
+        is_cheap = is_few and (self.layout.cells < _DIFFERENCE_CELLS or self.backend == Traced())
+        is_kinked = self._takes_differences and scales is not None
+        exact = None if is_cheap or is_kinked else self._point_gradient_program()
         if exact is None and scales is None:
             raise NoDerivative("The density has no gradient in its latents. Use Lattice().")
         values, gradients = [], []

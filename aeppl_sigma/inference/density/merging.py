@@ -103,7 +103,7 @@ class UnmergedDensity(Density):
         sites = [local.site for local in merged.layout.locals for _ in ("centre", "spread")]
         self._merged = merged
         flat = {s: numbered(k.copies.shape)[k.behind].ravel() for s, (_, k) in sources.items()}
-        self._columns = [flat.get(site, slice(None)) for site in sites]
+        self._columns = [flat.get(site, ...) for site in sites]
         if merged.meshes:
             pairs = zip(merged.meshes, self._columns[::2])
             self.meshes = [Mesh(mesh.knots[own], mesh.sizes[own]) for mesh, own in pairs]

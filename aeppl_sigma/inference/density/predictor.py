@@ -1,6 +1,9 @@
 """Local proposals as a regression on the global latents, which spares most rows their fit."""
 
-from aeppl_sigma.inference.density.backends import Arrays
+from typing import Any
+
+from aeppl_sigma.inference.density.backends import Arrays, Staged
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -8,7 +11,7 @@ _MISS = 0.8
 """How far a prediction may be from the fit: half its shift in spreads, plus their log ratio."""
 
 
-class Predictor:
+class Predictor(Staged):
     """Fitted to a pilot: the rows ``centre + factor @ z`` for each z in `scores`.
 
     It covers the ball in which each row of the pilot is predicted well by the others.
@@ -46,17 +49,17 @@ class Predictor:
         radii = np.linalg.norm(scores, axis=1)
         self._radius = radii[~(misses < _MISS)].min(initial=radii.max()) * (misses < _MISS).mean()
 
-    def predict(self, points: np.ndarray, state: Arrays) -> np.ndarray:
-        """Replace the priors in `state` for the rows that it covers, and return their mask."""
-        offsets = points - self._centre
-        covered = np.linalg.norm(offsets @ self._whitening, axis=1) < self._radius
-        features = self._features(offsets[covered])
-        for centres, spreads, (shift, spread) in zip(state[::2], state[1::2], self._coefficients):
-            spreads[covered] = own = np.exp(features @ spread)
-            centres[covered] += own * (features @ shift)
-        return covered
+    def predict(self, points: Any, priors: Arrays, others: Arrays) -> tuple[Arrays, Any]:
+        """The proposals of the rows that it covers, and `others` elsewhere; and the mask of those."""
+        xp, offsets, found = arrays_of(points).xp, points - self._centre, []
+        covered = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True) < self._radius
+        features = self._features(xp.where(covered, offsets, 0))
+        for centres, (shift, spread) in zip(priors[::2], self._coefficients):
+            own = xp.exp(features @ spread)
+            found += [centres + own * (features @ shift), own]
+        return [xp.where(covered, a, b).astype(b.dtype) for a, b in zip(found, others)], covered[:, 0]
 
-    def _features(self, offsets: np.ndarray) -> np.ndarray:
+    def _features(self, offsets: Any) -> Any:
         """They can follow a spread that grows with its prior's, and levels off where data rule."""
-        z = offsets / self._sds
-        return np.concatenate([np.ones((len(z), 1)), z, np.hypot(z, 1), z / np.hypot(z, 1)], 1)
+        xp, z = arrays_of(offsets).xp, offsets / self._sds
+        return xp.concatenate([xp.ones((len(z), 1)), z, xp.hypot(z, 1), z / xp.hypot(z, 1)], 1)

@@ -1,19 +1,23 @@
 """Weighted averages over the rows, with their errors from independent replicates."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from itertools import accumulate, pairwise
+from functools import cached_property, lru_cache, partial
+from itertools import islice, pairwise
 from typing import Any
 
-from aeppl_sigma.inference.density.backends import Arrays
+from aeppl_sigma.inference.density.backends import Arrays, Staged
 from aeppl_sigma.inference.density.density import Density
-from aeppl_sigma.inference.density.layout import Grids
+from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.estimates.readouts import Reading, Readout
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 from aesara.graph.basic import ancestors
+
+_DEPTH = 200
+"""A row whose log weight is so far below the top has none, and may hold anything."""
 
 
 @dataclass(frozen=True)
@@ -79,73 +83,114 @@ class Estimate:
     kurtosis: Any = 1
 
 
-class _Sums:
-    """A quantity's weighted sums in each replicate, about its mean in a `central` row.
+class _Sums(Staged):
+    """A quantity's weighted sums in each replicate, about its mean in a central row.
 
     So no digits cancel, and a heavy tail shows in the kurtosis.
     """
 
-    def __init__(self, replicates: int, reading: Reading, central: int) -> None:
-        self.states, self.shape = reading.states, reading.mean.shape[1:]
-        best = reading.mean[central % len(reading.mean)].ravel()
-        if self.states is not None:
-            self.probs = np.zeros(best.size)
-            best = best.reshape(-1, len(self.states)) @ np.asarray(self.states, float)
-        self.origin = np.where(np.isfinite(best), best, 0).astype(float)
-        self.first, self.second, self.fourth = np.zeros((3, replicates, best.size))
+    def __init__(self, replicates: int, shape: tuple[int, ...], states: Any) -> None:
+        self.states, self.shape = states, shape
+        self.origin = np.zeros(math.prod(shape if states is None else shape[:-1]))
+        self.probs = np.zeros(0 if states is None else math.prod(shape))
+        self.powers = np.zeros((3, replicates, self.origin.size))
 
-    def scale(self, factor: float) -> None:
-        for sums in self.first, self.second, self.fourth:
-            sums *= factor
+    def centre_on(self, reading: Reading, central: Any, is_new: Any) -> None:
+        """Take the origin from the `central` row, if all that was added before has no weight."""
+        xp, best = arrays_of(self.origin).xp, reading.mean[central % len(reading.mean)].ravel()
         if self.states is not None:
-            self.probs *= factor
+            best = best.reshape(-1, len(self.states)) @ xp.asarray(self.states, float)
+        self.origin = xp.where(is_new, xp.where(xp.isfinite(best), best, 0), self.origin)
 
-    def add(self, reading: Reading, used: Any, weights: np.ndarray, shares: slice) -> None:
+    def add(self, reading: Reading, used: Any, weights: Any, shares: slice) -> None:
         """`weights` has a row for each replicate in `shares`, and a column for each `used` row."""
+        xp = (arrays := arrays_of(weights)).xp
 
-        def flat(x: np.ndarray) -> np.ndarray:
-            x = np.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), math.prod(self.shape))
-            return x[used] if len(x) > 1 else np.broadcast_to(x, (weights.shape[1], x.shape[1]))
+        def flat(x: Any) -> Any:
+            x = xp.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), math.prod(self.shape))
+            x = x[used] if len(x) > 1 else xp.broadcast_to(x, (weights.shape[1], x.shape[1]))
+            return x if xp is np else xp.where(weights.any(0)[:, None], x, 0)
 
         values = flat(reading.mean)
         if self.states is not None:
             # Sums over rows come first: they leave far less to multiply by the states.
-            offsets = np.asarray(self.states, float) - self.origin[:, None]
+            offsets = xp.asarray(self.states, float) - self.origin[:, None]
             sums = (weights @ values).reshape(len(weights), *offsets.shape)
             self.probs += sums.sum(0).ravel()
-            self.first[shares] += np.einsum("rns,ns->rn", sums, offsets)
-            self.second[shares] += np.einsum("rns,ns->rn", sums, offsets**2)
+            terms = [xp.einsum("rns,ns->rn", sums, x) for x in (offsets, offsets**2)]
             if len(self.states) > 2:
-                squares = np.einsum(
-                    "rns,ns->rn", values.reshape(len(values), *offsets.shape), offsets**2
-                )
-                self.fourth[shares] += weights @ squares**2
-            return
-        values = values - self.origin
-        squares = values * values
-        if reading.variance is not None:
-            squares += flat(reading.variance)
-        if not np.isfinite(squares).all():  # far in a tail, a particle rounds onto a domain's edge
-            lost = ~np.isfinite(squares) & (weights.max(0) < 1e-12 * weights.max())[:, None]
-            values[lost] = squares[lost] = 0
-        self.first[shares] += weights @ values
-        self.second[shares] += weights @ squares
-        self.fourth[shares] += weights @ squares**2
+                values = values.reshape(len(values), *offsets.shape)
+                terms.append(weights @ xp.einsum("rns,ns->rn", values, offsets**2) ** 2)
+        else:
+            values = values - self.origin
+            squares = values * values
+            if reading.variance is not None:
+                squares += flat(reading.variance)
+            # Far in a tail, a particle rounds onto a domain's edge.
+            if xp is not np or not np.isfinite(squares).all():
+                lost = ~xp.isfinite(squares) & (weights.max(0) < 1e-12 * weights.max())[:, None]
+                values, squares = xp.where(lost, 0, values), xp.where(lost, 0, squares)
+            terms = [weights @ x for x in (values, squares, squares**2)]
+        for own, term in zip([(i, shares) for i in range(3)], terms):
+            self.powers = arrays.put(self.powers, own, self.powers[own] + term)
 
     def estimate(self, totals: np.ndarray) -> Estimate:
-        mean, error = _pooled(self.first, totals)
-        ratios = self.fourth.sum(0) * totals.sum() / self.second.sum(0) ** 2
-        kurtosis = np.where(self.fourth.sum(0) < np.inf, np.fmax(ratios, 1), np.inf)
+        first, second, fourth = self.powers[:, : len(totals)]
+        mean, error = _pooled(first, totals)
+        ratios = fourth.sum(0) * totals.sum() / second.sum(0) ** 2
+        kurtosis = np.where(fourth.sum(0) < np.inf, np.fmax(ratios, 1), np.inf)
         if self.states is not None:
             probs = (self.probs / totals.sum()).reshape(self.shape)
             estimate = _of_states(self.states, probs, error.reshape(self.shape[:-1]))
             return replace(estimate, kurtosis=kurtosis.reshape(self.shape[:-1]))
-        centred = self.second - mean * (2 * self.first - totals[:, None] * mean)
+        centred = second - mean * (2 * first - totals[:, None] * mean)
         variance, variance_error = _pooled(centred, totals)
         sd = np.sqrt(np.maximum(variance, 0))
         parts = mean + self.origin, sd, error, variance_error / (2 * sd)
         mean, sd, error, sd_error = (x.reshape(self.shape) for x in parts)
         return Estimate(mean, sd, error, sd_error=sd_error, kurtosis=kurtosis.reshape(self.shape))
+
+
+class _Averages(Staged):
+    """The `sums` of some quantities, and each replicate's total weight, relative to the `top`."""
+
+    def __init__(self, replicates: int, forms: Iterable[Any] = ()) -> None:
+        self.sums = [_Sums(replicates, *form) for form in forms]
+        self.totals, self.top = np.zeros(replicates), np.array(-np.inf)
+
+    def add(
+        self, readings: Iterable[Reading], log_weights: Any, log_proposal: Any, labels: Any
+    ) -> None:
+        """Some rows, and the replicate of each. NumPy skips what has no weight, and JAX masks it."""
+        xp = (arrays := arrays_of(self.totals)).xp
+        own = xp.where(log_weights < np.inf, log_weights, -np.inf)
+        top = xp.maximum(self.top, own.max())
+        has_weight, is_new = own > top - _DEPTH, top > self.top + _DEPTH
+        used: Any = ...
+        shares = slice(None)
+        if xp is np:
+            if not has_weight.any():
+                return
+            used, shares = ... if has_weight.all() else has_weight, slice(labels[0], labels[-1] + 1)
+        weights = xp.where(has_weight, xp.exp(own - top), 0)[used]
+        weights = weights * (labels[used] == np.arange(len(self.totals))[shares, None])
+        factor = xp.where(is_new, 0, xp.where(top > self.top, xp.exp(self.top - top), 1))
+        totals = self.totals * factor
+        self.top, self.totals = top, arrays.put(totals, shares, totals[shares] + weights.sum(1))
+        # The densest row, as the heaviest often lies far in a tail.
+        central = xp.where(has_weight, own + log_proposal, -np.inf).argmax()
+        for position, reading in enumerate(readings):
+            if position == len(self.sums):
+                self.sums.append(_Sums(len(totals), reading.mean.shape[1:], reading.states))
+            each = self.sums[position]
+            if xp is not np or factor < 1:
+                each.powers, each.probs = (xp.where(is_new, 0, x * factor) for x in (each.powers, each.probs))
+                each.centre_on(reading, central, is_new)
+            each.add(reading, used, weights, shares)
+
+    def estimates(self, replicates: int) -> list[Estimate]:
+        """None if no row had any weight."""
+        return [x.estimate(self.totals[:replicates]) for x in self.sums if self.top > -np.inf]
 
 
 def _pooled(sums: np.ndarray, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -189,65 +234,91 @@ def average(
 
     There are no estimates if no row has any weight.
     """
-    weigh = [density.layout.elimination.log_partition] if log_weights is None else []
-    outputs = [*weigh, *(x for each in readouts for x in each.outputs)]
-    program = density.program((*weigh, *readouts), lambda: outputs)
-    ends = list(accumulate([len(weigh), *(len(readout.outputs) for readout in readouts)]))
-
-    def read(results: Sequence[np.ndarray]) -> Iterator[Reading]:
-        return (r.read(results[a:b]) for r, a, b in zip(readouts, ends, ends[1:]))
-
+    key = tuple(readouts), log_weights is None
+    reader = density.layout.memo(key, partial(_Reader, density.layout, *key))
     replicates, count = len(rows.seeds), len(rows.points)
     if count == 1:
-        results = density.call(program, density.with_proposals(rows.points), rows.grids(density, 0))
-        found = results[0] - rows.log_proposal if log_weights is None else log_weights
+        arguments = density.with_proposals(rows.points), rows.grids(density, 0)
+        level, readings = reader.read(density, *arguments)
+        found = level - rows.log_proposal if log_weights is None else log_weights
         if not readouts or not math.isfinite(found[0]):
             return found, []
         with np.errstate(all="ignore"):
-            return found, list(map(exactly, read(results)))
+            return found, list(map(exactly, readings))
 
     found = np.empty(count) if log_weights is None else log_weights
-    sums: list[_Sums] = []
-    totals, top = np.zeros(replicates), -np.inf
-    spreads = {local.spread for local in density.layout.locals}
-    fit = density.layout.memo(("fit", *outputs), lambda: not spreads.isdisjoint(ancestors(outputs)))
-
+    labels = np.arange(count) // (count // replicates)
     with np.errstate(all="ignore"):
-        for chunk, arguments, grids in rows.batches(density, fit):
-            results = density.call(program, arguments, grids)
+        if density.backend.has_stages and all(readout.form for readout in readouts):
+            averages = _on_device(density, reader, rows, labels, found)
+            return found, averages.estimates(replicates)
+        averages = _Averages(replicates)
+        for chunk, arguments, grids in rows.batches(density, reader.fits):
+            level, readings = reader.read(density, arguments, grids)
             if log_weights is None:
-                found[chunk] = results[0] - rows.log_proposal[chunk]
-            own = np.where(found[chunk] < np.inf, found[chunk], -np.inf)
-            if not readouts or not own.max() > max(top - 200, -np.inf):
-                continue
-            if own.max() > top:
-                factor, top = np.exp(top - own.max()), own.max()
-                totals *= factor
-                for each in sums:
-                    each.scale(factor)
-            # Rows without weight may hold anything.
-            used = np.flatnonzero(own > top - 200)
-            labels = (chunk.start + used) // (count // replicates)
-            shares = slice(labels[0], labels[-1] + 1)
-            weights = np.exp(own[used] - top) * (labels == np.arange(replicates)[shares, None])
-            totals[shares] += weights.sum(1)
-            for position, reading in enumerate(read(results)):
-                if position == len(sums):
-                    # The densest row, as the heaviest often lies far in a tail.
-                    central = used[(own + rows.log_proposal[chunk])[used].argmax()]
-                    sums.append(_Sums(replicates, reading, central))
-                sums[position].add(reading, used if len(used) < len(own) else ..., weights, shares)
-        return found, [each.estimate(totals) for each in sums]
+                found[chunk] = level - rows.log_proposal[chunk]
+            averages.add(readings, found[chunk], rows.log_proposal[chunk], labels[chunk])
+        return found, averages.estimates(replicates)
+
+
+class _Reader:
+    """The graphs of some `readouts`, after that of the log density if it `weighs`."""
+
+    def __init__(self, layout: Layout, readouts: tuple[Readout, ...], weighs: bool) -> None:
+        self.layout, self.readouts, self.weighs = layout, readouts, weighs
+        self.outputs = [layout.elimination.log_partition] if weighs else []
+        self.outputs += [x for each in readouts for x in each.outputs]
+
+    @cached_property
+    def fits(self) -> bool:
+        """Whether they read local proposals."""
+        return not {x.spread for x in self.layout.locals}.isdisjoint(ancestors(self.outputs))
+
+    def read(self, density: Density, rows: Arrays, grids: Grids) -> tuple[Any, Iterator[Reading]]:
+        """The log density of the `rows`, or None; and the readings, which are made on demand."""
+        results = iter(density.call(density.program(self, lambda: self.outputs), rows, grids))
+        readings = (x.read([*islice(results, len(x.outputs))]) for x in self.readouts)
+        return next(results) if self.weighs else None, readings
+
+
+def _on_device(
+    density: Density, reader: _Reader, rows: JointParticles, labels: np.ndarray, found: np.ndarray
+) -> _Averages:
+    """The sums of all `rows`, whose log weights go to `found` if the `reader` weighs."""
+    backend: Any = density.backend
+    # Most numbers of replicates share a program.
+    averages = _Averages(max(len(rows.seeds), 32), (x.form for x in reader.readouts))
+    groups, parts = len(rows.seeds) if density.layout.locals else 1, []
+    given = np.zeros(len(found)) if reader.weighs else found
+    for replicate, group in enumerate(np.split(np.arange(len(found)), groups)):
+        grids = rows.grids(density, replicate)
+        for own in map(group.take, density.batches(len(group))):
+            own_weights = np.where(np.diff(own, prepend=-1) > 0, given[own], -np.inf)
+            batch = rows.points[own], own_weights, rows.log_proposal[own], labels[own]
+            arguments = density, reader, averages, grids, *batch
+            averages, log_weights = backend.run(density.layout.memo, _weighed, *arguments)
+            parts.append((own, log_weights))
+    for own, log_weights in backend.fetch(parts) if reader.weighs else ():
+        found[own[0] : own[-1] + 1] = log_weights[: own[-1] + 1 - own[0]]
+    return backend.fetch(averages)
+
+
+def _weighed(
+    density: Density, reader: _Reader, averages: _Averages, grids: Grids, *batch: Any
+) -> tuple[_Averages, Any]:
+    points, log_weights, log_proposal, labels = batch
+    rows = (density.with_proposals if reader.fits else density.with_priors)(points)
+    level, readings = reader.read(density, rows, grids)
+    log_weights = log_weights + level - log_proposal if reader.weighs else log_weights
+    averages.add(readings, log_weights, log_proposal, labels)
+    return averages, log_weights
 
 
 def averaged(reading: Reading, log_weights: np.ndarray, replicates: int) -> Estimate:
     """The estimate from a reading of all the rows, which have these weights."""
-    used = np.flatnonzero(log_weights > log_weights.max() - 200)
-    labels = used // (len(log_weights) // replicates) == np.arange(replicates)[:, None]
-    weights = np.exp(log_weights[used] - log_weights.max()) * labels
-    sums = _Sums(replicates, reading, int(log_weights.argmax()))
-    sums.add(reading, used, weights, slice(None))
-    return sums.estimate(weights.sum(1))
+    averages, count = _Averages(replicates), len(log_weights)
+    averages.add([reading], log_weights, 0, np.arange(count) // (count // replicates))
+    return averages.estimates(replicates)[0]
 
 
 def evidence_of(log_weights: np.ndarray, replicates: int) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from aeppl_sigma.inference.density.layout import BeliefGraphs, Layout
 from aeppl_sigma.inference.estimates.moments import Moments
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Lifted, Lifter, moves, tabulate
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -38,9 +39,16 @@ class Reading:
 
 
 class Readout(ABC):
-    """Tensors to compute in each row, and what to make of their values."""
+    """Tensors to compute in each row, and what to make of their values.
+
+    Attributes
+    ----------
+    form
+        The shape of a row's mean and its states, if those are fixed. A device can then `read`.
+    """
 
     outputs: list[TensorVariable]
+    form: tuple[tuple[int, ...], Any] | None = None
 
     @abstractmethod
     def read(self, results: Sequence[np.ndarray]) -> Reading: ...
@@ -51,13 +59,13 @@ class LatentStates(Readout):
 
     def __init__(self, layout: Layout, site: Site, beliefs: BeliefGraphs) -> None:
         self.outputs = [beliefs.single(block) for block in layout.blocks_of[site]]
-        self._shape, self._states = latent_shape(site), layout.states[site]
+        self.form = (*latent_shape(site), len(layout.states[site])), layout.states[site]
 
     def read(self, results: Sequence[np.ndarray]) -> Reading:
-        probs = results[0] if len(results) == 1 else np.stack(np.broadcast_arrays(*results), 2)
-        return Reading(
-            probs.reshape(len(probs), *self._shape, len(self._states)), None, self._states
-        )
+        assert self.form is not None
+        xp = arrays_of(results[0]).xp
+        probs = results[0] if len(results) == 1 else xp.stack(xp.broadcast_arrays(*results), 2)
+        return Reading(probs.reshape(len(probs), *self.form[0]), None, self.form[1])
 
 
 class OnLattice:
@@ -101,18 +109,21 @@ class OnLattice:
         rows = max(map(len, results), default=1)
         if len(results) == 1 and results[0].shape[1] == self.count:
             return results[0].reshape(rows, *self.shape), None
-        mean, variance = np.empty((rows, self.count)), None
+        arrays = arrays_of(results[0] if results else np.empty(0))
+        xp = arrays.xp
+        mean, variance = xp.empty((rows, self.count)), None
         for positions, values, probs in self.groups(results):
             if probs is None:
-                mean[:, positions] = values
+                mean = arrays.put(mean, np.s_[:, positions], values)
                 continue
             lattice = tuple(range(2, probs.ndim))
-            if not np.isfinite(values).all():
-                values = np.where(probs > 0, values, 0)
+            if xp is not np or not np.isfinite(values).all():
+                values = xp.where(probs > 0, values, 0)
             middle = (probs * values).sum(lattice, keepdims=True)
-            variance = np.zeros_like(mean) if variance is None else variance
-            mean[:, positions] = middle.reshape(middle.shape[:2])
-            variance[:, positions] = (probs * (values - middle) ** 2).sum(lattice)
+            variance = xp.zeros_like(mean) if variance is None else variance
+            mean = arrays.put(mean, np.s_[:, positions], middle.reshape(middle.shape[:2]))
+            squares = (probs * (values - middle) ** 2).sum(lattice)
+            variance = arrays.put(variance, np.s_[:, positions], squares)
         shape = (rows, *self.shape)
         return mean.reshape(shape), None if variance is None else variance.reshape(shape)
 
@@ -123,6 +134,7 @@ class MeanAndVariance(Readout):
     def __init__(self, layout: Layout, moments: Moments, beliefs: BeliefGraphs) -> None:
         self._parts = [OnLattice(layout.lifter, layout.lifter(x), beliefs) for x in moments.parts]
         self.outputs = [output for part in self._parts for output in part.outputs]
+        self.form = self._parts[0].shape, None
 
     def read(self, results: Sequence[np.ndarray]) -> Reading:
         split = len(self._parts[0].outputs)
