@@ -66,8 +66,11 @@ def bfgs(
 ) -> tuple[Any, Any, Any]:
     """BFGS in a trust region, on all `starts` together: the points, values and inverse Hessians.
 
-    Those that lose the `race` get the value ``-inf``.
+    Those that lose the `race` get the value ``-inf``. A device runs them in step, without a race.
     """
+    if density.backend.has_stages:
+        density.value_and_gradient(starts, np.minimum(spread, 1 + abs(starts)))  # shows any kink
+        return tuple(density.on_device(bfgs, [starts], spread, passes=30))
     xp, (count, dimension) = density.backend.xp, starts.shape
     unit = xp.minimum(spread, 1 + xp.abs(starts))
 
