@@ -130,6 +130,12 @@ class Traced:
 
         return jax.lax.cond(condition, lambda: test(*arguments), lambda: self.xp.asarray(False))
 
+    def run(self, memo: Memo, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def fetch(self, results: Any) -> Any:
+        return results
+
     def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
         import jax
 

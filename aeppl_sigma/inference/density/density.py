@@ -134,14 +134,29 @@ class Density(Staged):
             self.count(passes * min(size, count - start))
             yield np.arange(start, start + size).clip(max=count - 1)
 
-    def on_device(self, stage: Any, rows: Arrays, *others: Any, passes: int = 1) -> Arrays:
-        """``stage(self, *rows, *others)`` as one program, and each of its results for all rows."""
-        backend: Any = self.backend
-        parts = [
-            backend.run(self.layout.memo, stage, self, *(x[own] for x in rows), *others)
-            for own in self.batches(len(rows[0]), passes)
-        ]
-        return [np.concatenate(x)[: len(rows[0])] for x in zip(*backend.fetch(parts))]
+    def run(self, stage: Any, *arguments: Any) -> Any:
+        """``stage(self, *arguments)``. On a device that is one program, whose results stay there."""
+        return self.backend.run(self.layout.memo, stage, self, *arguments)
+
+    def by_rows(
+        self, stage: Any, rows: Arrays, *others: Any, copies: int = 1, passes: int = 1
+    ) -> Arrays:
+        """Each result of ``stage(self, *rows, *others)``, which takes some of the rows at a time.
+
+        On a device the stage is one program. It makes so many `copies` of a row, in `passes`.
+        """
+        backend, count, found = self.backend, len(rows[0]), []
+        if not backend.has_stages and (backend.traced or count <= self.chunk_size(copies)):
+            return stage(self, *rows, *others)
+        spans = self.batches(count, copies * passes) if backend.has_stages else self.chunks(count, copies)
+        start = 0
+        for own in spans:
+            part = backend.fetch(self.run(stage, *(x[own] for x in rows), *others))
+            found = found or [np.empty((count, *x.shape[1:]), x.dtype) for x in part]
+            for whole, x in zip(found, part):
+                whole[start : start + len(x)] = x[: count - start]
+            start += len(part[0])
+        return found
 
     def with_priors(self, points: Any) -> Arrays:
         """`points`, followed by the centre and the spread of each local's prior in each row."""
@@ -170,7 +185,7 @@ class Density(Staged):
         if not locals_ or self._fitted:
             return [points, *(self._fitted or ())]
         if self.backend.has_stages:
-            state = self.on_device(Density._local_proposals, [points, *nearby], passes=3)
+            state = self.by_rows(Density._local_proposals, [points, *nearby], passes=3)
         else:
             state = self._local_proposals(points, *nearby)
         if not self.dimension:
@@ -244,10 +259,7 @@ class Density(Staged):
 
     def log_density(self, points: Any) -> Any:
         """One value for each row of `points`."""
-        if self.backend.has_stages:
-            return self.on_device(type(self)._log_density, [points])[0]
-        parts = [self._log_density(points[chunk])[0] for chunk in self.chunks(len(points))]
-        return self.backend.xp.concatenate(parts)
+        return self.by_rows(type(self)._log_density, [points])[0]
 
     def _log_density(self, points: Any) -> Arrays:
         return self.each_row(self.value_program, self.with_proposals(points))
@@ -261,7 +273,7 @@ class Density(Staged):
         """
         if self.backend.has_stages and not proposals:
             rows = [points] if scales is None else [points, scales]
-            value, own = self.on_device(Density.value_and_gradient, rows)
+            value, own = self.by_rows(Density.value_and_gradient, rows)
             if scales is None or self._takes_differences or not self._is_kinked(value, own):
                 return value, own
             self._takes_differences = True  # a stage cannot turn to them on its way

@@ -22,7 +22,7 @@ import numpy as np
 from aesara.graph.basic import Variable
 
 _tracing = threading.local()
-"""The `checks` of the stage that is being traced, and the position of any that has `failed`."""
+"""Of the stage that is traced: its `checks`, the position of any that `failed`, and its `key`."""
 
 _copies: dict[tuple[int, Any], Any] = {}
 """On each device, those of the arrays that objects still hold."""
@@ -48,14 +48,36 @@ class OnDevice(Traced):
         return function
 
     def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
-        def advance(carry: Any) -> Any:
-            _tracing.failed, state = carry
-            state = step(state)
-            return _tracing.failed, state
+        form = _form(state, start := [])
 
-        start = _tracing.failed, state
-        _tracing.failed, state = super().loop_while(lambda c: holds(c[1]), advance, start)
-        return state
+        def advance(carry: Any) -> Any:
+            _tracing.failed, _tracing.key, arrays = carry
+            _form(step(_filled(form, iter(arrays))), new := [])
+            return _tracing.failed, _tracing.key, [x.astype(y.dtype) for x, y in zip(new, arrays)]
+
+        _tracing.failed, _tracing.key, found = jax.lax.while_loop(
+            lambda carry: holds(_filled(form, iter(carry[2]))),
+            advance,
+            (_tracing.failed, _tracing.key, start),
+        )
+        return _filled(form, iter(found))
+
+
+class _Generator:
+    """What takes the place of NumPy's generator within a stage."""
+
+    def __init__(self, seeds: Arrays) -> None:
+        _tracing.key = jax.random.key(*seeds)
+
+    def _key(self) -> Any:
+        _tracing.key, key = jax.random.split(_tracing.key)
+        return key
+
+    def random(self, shape: Any) -> Any:
+        return jax.random.uniform(self._key(), shape)
+
+    def standard_normal(self, shape: Any) -> Any:
+        return jax.random.normal(self._key(), shape)
 
 
 def run(device: str, memo: Memo, function: Callable[..., Any], arguments: Any) -> Any:
@@ -72,7 +94,7 @@ def _compiled(function: Callable[..., Any], form: Any, examples: Arrays) -> Call
     forms, checks = [], []
 
     def flat(*arrays: Any) -> Arrays:
-        _tracing.checks, _tracing.failed, results = checks, jnp.int64(-1), []
+        _tracing.checks, _tracing.failed, _tracing.key, results = checks, jnp.int64(-1), None, []
         forms.append(_form(function(*_filled(form, iter(arrays))), results))
         return [_tracing.failed, *results]
 
@@ -107,6 +129,8 @@ def _form(x: Any, arrays: Arrays, device: Any = None, is_held: bool = False) -> 
         is_kept = is_held and device and isinstance(x, np.ndarray)
         arrays.append(_copy(x, device) if is_kept else np.float64(x) if isinstance(x, float) else x)
         return np.ndarray, None
+    if isinstance(x, np.random.Generator):
+        return _Generator, (_form(x.integers(1 << 62), arrays),)
     if isinstance(x, (Staged, dict)):
         parts = x.items() if isinstance(x, dict) else x.staged().items()
         return type(x), tuple(_form(part, arrays, device, True) for part in parts)

@@ -285,7 +285,7 @@ def _on_device(
     density: Density, reader: _Reader, rows: JointParticles, labels: np.ndarray, found: np.ndarray
 ) -> _Averages:
     """The sums of all `rows`, whose log weights go to `found` if the `reader` weighs."""
-    backend: Any = density.backend
+    backend = density.backend
     # Most numbers of replicates share a program.
     averages = _Averages(max(len(rows.seeds), 32), (x.form for x in reader.readouts))
     groups, parts = len(rows.seeds) if density.layout.locals else 1, []
@@ -295,8 +295,7 @@ def _on_device(
         for own in map(group.take, density.batches(len(group))):
             own_weights = np.where(np.diff(own, prepend=-1) > 0, given[own], -np.inf)
             batch = rows.points[own], own_weights, rows.log_proposal[own], labels[own]
-            arguments = density, reader, averages, grids, *batch
-            averages, log_weights = backend.run(density.layout.memo, _weighed, *arguments)
+            averages, log_weights = density.run(_weighed, reader, averages, grids, *batch)
             parts.append((own, log_weights))
     for own, log_weights in backend.fetch(parts) if reader.weighs else ():
         found[own[0] : own[-1] + 1] = log_weights[: own[-1] + 1 - own[0]]

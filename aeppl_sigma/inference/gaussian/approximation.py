@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference import watch
-from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.backends import Arrays, Host
 from aeppl_sigma.inference.density.core import Core
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import Design, Planning
@@ -28,9 +27,9 @@ from aeppl_sigma.inference.particles.search import ModeSearch
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.model.closed_forms.tracing import NotAffine
 from aeppl_sigma.model.laws import Noiseless
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
-from scipy.special import ndtri
 
 _ALTERNATIONS, _SKEW_PAIRS = 12, 32
 
@@ -75,8 +74,9 @@ class Trend(NamedTuple):
     coefficients: np.ndarray
 
     def __call__(self, offsets: np.ndarray) -> np.ndarray:
-        u = np.linalg.solve(self.axes, offsets.T).T.clip(-3, 3)
-        return np.hstack([u, u * u]) @ self.coefficients
+        xp = arrays_of(offsets).xp
+        u = xp.linalg.solve(self.axes, offsets.T).T.clip(-3, 3)
+        return xp.hstack([u, u * u]) @ self.coefficients
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,10 @@ class Approximation:
         self, count: int, copies: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """`copies` independent sets of about `count` points, end to end, and their log density."""
+        return self.weighed(count, copies, rng, weighs=False)[:2]
+
+    def weighed(self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True) -> Any:
+        """As `draw`, and the log weight of each point."""
         outer = max(count // (2 * self.pairs), len(self.mixture.shares) if self.mixture else 1)
         # A Latin hypercube cancels most of the noise in an effect's sd, and in a sum over effects.
         size, n = outer * self.pairs, self.marginal.surrogate.n
@@ -125,20 +129,16 @@ class Approximation:
         if self.mixture:
             mixture = self.narrowed(_NARROW if n >= _MANY_EFFECTS else np.inf)
             points, log_mixture = mixture.draw(outer, copies, rng)
-        marginal, shape = self.marginal, (len(points), 2 * self.pairs)
-        rows, log_density = np.empty((math.prod(shape), marginal.joint.dimension)), np.empty(shape)
+        marginal, offsets = self.marginal, self.aligned(points) - self.mode
+        laws = float(size), rng, self.skew, self.trend, weighs
         with np.errstate(all="ignore"):
-            for chunk in marginal.chunks(*shape):
-                watch.count(0)  # no density runs here, and time may be up
-                w = ndtri((strata[chunk] + rng.random(strata[chunk].shape)) / size)
-                unknowns, log_density[chunk] = self._given(points[chunk], w)
-                own = slice(chunk.start * shape[1], chunk.stop * shape[1])
-                rows[own] = marginal.joined(points[chunk], unknowns)
-        levels = (log_density + log_mixture[:, None]).ravel()
+            parts = marginal.by_rows(_drawn, [points, offsets, strata], *laws, copies=2 * self.pairs)
+        rows, levels = parts[0].reshape(-1, marginal.joint.dimension), parts[1] + log_mixture[:, None]
+        levels, heights = levels.ravel(), parts[-1].ravel()
         # Far out, a system may overflow. A valid row without weight then takes its place.
         lost = ~(np.isfinite(levels) & np.isfinite(rows.sum(1)))
-        rows[lost], levels[lost] = rows[lost.argmin()], np.inf
-        return rows, levels
+        rows[lost], levels[lost], heights[lost] = rows[lost.argmin()], np.inf, 0
+        return rows, levels, heights - levels
 
     def narrowed(self, width: float) -> Mixture:
         """The mixture, with components whose law has at most this `width`."""
@@ -154,13 +154,8 @@ class Approximation:
 
     def _given(self, points: np.ndarray, w: np.ndarray) -> tuple[Any, Any]:
         """Antithetic draws of the unknowns at each of `points`, and the field's log density."""
-        skew = self.skew[:, None]
-        skew = skew + self.trend(self.aligned(points) - self.mode) if self.trend else skew
-        noise, derivatives = skewed(skew[:, :, None], w)
-        whitening = self.marginal.whitening(points)
-        log_normal = np.tile(-(w * w + np.log(2 * np.pi)).sum(-1) / 2, 2)
-        log_jacobian = np.log(derivatives).sum(-1) - whitening.log_determinant[:, None]
-        return whitening.colour(noise), log_normal - log_jacobian
+        offsets = self.aligned(points) - self.mode
+        return _field(self.marginal, points, offsets, w, self.skew, self.trend)
 
     def refined(self, rng: np.random.Generator) -> "Approximation":
         """With the mixture fitted to the marginal, and messages and skew to its draws."""
@@ -207,8 +202,7 @@ class Approximation:
         return replace(self, mixture=mixture, mode=mode).with_trend(rng)
 
     def _skew_at(self, point: np.ndarray, w: np.ndarray) -> np.ndarray:
-        gradients = partial(self.marginal.gradients, point, self.marginal.whitening(point))
-        return refitted(refitted(self.skew, gradients, w), gradients, w)
+        return self.marginal.backend.fetch(self.marginal.run(_fitted_skew, self.skew, point, w))
 
     def with_skew(self, rng: np.random.Generator) -> "Approximation":
         """With the skew fitted at the `mode`."""
@@ -228,6 +222,34 @@ class Approximation:
             for y in (axes, -axes)
         )
         return replace(self, skew=skew, trend=Trend(axes, np.hstack([up - down, up + down]) / 2))
+
+
+def _field(
+    marginal: Marginal, points: Any, offsets: Any, w: Any, skew: Any, trend: Trend | None
+) -> tuple[Any, Any]:
+    """As `Approximation._given`, for hyperparameters at these `offsets` from the mode."""
+    xp, skew = arrays_of(w).xp, skew[:, None] + trend(offsets) if trend else skew[:, None]
+    noise, derivatives = skewed(skew[:, :, None], w)
+    whitening = marginal.whitening(points)
+    log_normal = xp.tile(-(w * w + np.log(2 * np.pi)).sum(-1) / 2, 2)
+    log_jacobian = xp.log(derivatives).sum(-1) - whitening.log_determinant[:, None]
+    return whitening.colour(noise), log_normal - log_jacobian
+
+
+def _drawn(marginal: Marginal, points: Any, offsets: Any, strata: Any, *laws: Any) -> Arrays:
+    """For each of the `points`: rows of all latents, the field's log density, and the joint one."""
+    marginal.count(0)  # time may be up
+    size, rng, skew, trend, weighs = laws
+    w = arrays_of(points).special.ndtri((strata + rng.random(strata.shape)) / size)
+    unknowns, levels = _field(marginal, points, offsets, w, skew, trend)
+    rows = marginal.joined(points, unknowns)
+    heights = marginal.joint.log_density(rows).reshape(levels.shape) if weighs else 0 * levels
+    return [rows.reshape(*levels.shape, -1), levels, heights]
+
+
+def _fitted_skew(marginal: Marginal, skew: Any, point: Any, w: Any) -> Any:
+    gradients = partial(marginal.gradients, point, marginal.whitening(point))
+    return refitted(refitted(skew, gradients, w), gradients, w)
 
 
 def approximate(

@@ -7,11 +7,10 @@ independent draws if the approximation were exact, in any number of dimensions.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
@@ -22,7 +21,9 @@ from aeppl_sigma.inference.estimates.weighted import WeightedRows, weigh
 from aeppl_sigma.inference.gaussian.approximation import Approximation
 from aeppl_sigma.inference.gaussian.importance import MAX_ENTRIES
 from aeppl_sigma.inference.gaussian.marginal import Marginal
+from aeppl_sigma.inference.gaussian.whitening import Whitening
 from aeppl_sigma.inference.sampler.evidence import bennett
+from aeppl_sigma.ops.arrays import arrays_of
 from aeppl_sigma.ops.fusion.typical import typical
 
 import numpy as np
@@ -37,125 +38,157 @@ _REJECTED, _STEPS = 0.3, (2, 24)
 """The most trajectories that may be rejected, as a share, and the range of their steps."""
 
 
-class Chains:
-    """Chains that run in step, from draws of the `approximation`.
+_BLOCK = 16
+"""So many moves share one draw from the mixture, and on a device one launch."""
 
-    Attributes
-    ----------
-    points, noise, rows, log_weights
-        For each chain: its hyperparameters, noise ``(1, n)``, latents and importance weight.
+
+class State(NamedTuple):
+    """For each chain: its hyperparameters with their log proposal and their whitening; its noise
+    ``(1, n)``; and the latents that those make, with their importance weight.
     """
 
+    points: Any
+    log_proposal: Any
+    whitening: Whitening
+    noise: Any
+    rows: Any
+    log_weights: Any
+
+
+def _state(marginal: Marginal, noise: Any, points: Any, log_proposal: Any, known: Any = None) -> State:
+    whitening = known or marginal.whitening(points)
+    rows = marginal.joined(points, whitening.colour(noise))
+    log_normal = -(_squares(noise) + noise.shape[2] * np.log(2 * np.pi)) / 2
+    found = marginal.joint.log_density(rows) - log_normal - log_proposal - whitening.log_determinant
+    log_weights = marginal.backend.xp.where(found < np.inf, found, -np.inf)
+    return State(points, log_proposal, whitening, noise, rows, log_weights)
+
+
+def _tested(old: State, new: State, power: Any, error: Any, rng: Any) -> tuple[State, Any]:
+    """Metropolis' choice, with the weight to this `power`; and the share of chains that moved."""
+    xp, gain = arrays_of(old.noise).xp, power * (new.log_weights - old.log_weights) - error
+    accepted = gain > xp.log(rng.random(gain.shape))
+
+    def chosen(x: Any, y: Any) -> Any:
+        if x is y or not isinstance(x, (Whitening, xp.ndarray)):
+            return x
+        if isinstance(x, Whitening):
+            return Whitening(**{name: chosen(own, vars(y)[name]) for name, own in vars(x).items()})
+        mask = accepted.reshape(-1, *[1] * (x.ndim - 1))
+        return np.copyto(x, y, where=mask) or x if xp is np else xp.where(mask, y, x)
+
+    return State(*map(chosen, old, new)), accepted.mean()
+
+
+def _slid(marginal: Marginal, state: State, power: Any, steps: Any, rng: Any, force: Any) -> Any:
+    """A move of the noise, as `_tested`. It turns by about a right angle; only the weight kicks it.
+
+    A few trajectories are short, to get a chain away from a steep wall.
+    """
+    xp, (jitter, choice, share) = marginal.backend.xp, rng.random((3, len(state.noise), 1, 1))
+    sizes = np.pi / 2 / steps * (0.95 + 0.35 * jitter) * xp.where(choice < 0.12, share, 1)
+
+    def step(carry: Any) -> Any:
+        left, noise, velocity = carry
+        kick = marginal.gradients(state.points, state.whitening, noise, force)
+        kick += noise
+        kick *= power * sizes
+        velocity += kick
+        return left - 1, *_rotated(noise, velocity, xp.where(left > 1, sizes, sizes / 2))
+
+    velocity = rng.standard_normal(state.noise.shape)
+    error = -(_squares(state.noise) + _squares(velocity)) / 2
+    start = steps, *_rotated(state.noise.copy(), velocity, sizes / 2)
+    _, noise, velocity = marginal.backend.loop_while(lambda carry: carry[0] > 0, step, start)
+    error += (_squares(noise) + _squares(velocity)) / 2
+    return _tested(state, _state(marginal, noise, *state[:3]), power, error, rng)
+
+
+def _moves(marginal: Marginal, state: State, steps: Any, plan: Any, rng: Any, force: Any) -> Any:
+    """The state and the `steps` after some moves; and for each its rows, weights and jumps."""
+    count, tunes, powers, points, log_proposal = plan
+    xp = (arrays := arrays_of(powers)).xp
+
+    def move(carry: Any) -> Any:
+        i, state, steps, records = carry
+        state, share = _slid(marginal, state, powers[i], steps, rng, force)
+        tuned = xp.ceil(steps * (xp.maximum(1 - share, 0.1) / _REJECTED) ** (1 / 3)).clip(*_STEPS)
+        steps, share = xp.where(tunes, tuned, steps), 1.0
+        if marginal.dimension:
+            new = _state(marginal, state.noise, points[i], log_proposal[i])
+            state, share = _tested(state, new, powers[i], 0, rng)
+        found = state.rows, state.log_weights, share
+        return i + 1, state, steps, [arrays.put(x, i, own) for x, own in zip(records, found)]
+
+    records = [xp.empty((_BLOCK, *x)) for x in (state.rows.shape, state.log_weights.shape, ())]
+    start = np.int64(0), state, steps, records
+    return marginal.backend.loop_while(lambda carry: carry[0] < count, move, start)[1:]
+
+
+class Chains:
+    """Chains that run in step, from draws of the `approximation`. A device keeps their `state`."""
+
     def __init__(
-        self, approximation: Approximation, rng: np.random.Generator, steps: int = _STEPS[0]
+        self, approximation: Approximation, rng: np.random.Generator, steps: float = _STEPS[0]
     ) -> None:
-        self.rng, self.steps, self.moves = rng, steps, 0
+        self.rng, self.steps, self.moves = rng, float(steps), 0
         surrogate = approximation.marginal.surrogate
         self.count = 32 if surrogate.width > 8192 else 64
-        self.noise = rng.standard_normal((self.count, 1, surrogate.n))
-        self.restart(approximation)
+        self.restart(approximation, rng.standard_normal((self.count, 1, surrogate.n)))
         self._force: Any = None
 
-    def restart(self, approximation: Approximation) -> None:
+    def restart(self, approximation: Approximation, noise: np.ndarray) -> None:
         """Go on under this `approximation`, from new hyperparameters."""
         self.approximation, self.marginal = approximation, approximation.marginal
-        self._proposals: list[tuple[np.ndarray, np.ndarray]] = []
-        self.points, self._log_proposal = self._proposal()
-        self._whitening = self.marginal.whitening(self.points)
-        self.rows, self.log_weights = self._weighed(self.noise)
+        self.state = self.marginal.run(_state, noise, *(x[0] for x in self._proposals()))
 
-    def _proposal(self) -> tuple[np.ndarray, np.ndarray]:
+    def _proposals(self) -> tuple[np.ndarray, np.ndarray]:
         if self.approximation.mixture is None:
-            return np.empty((self.count, 0)), np.zeros(self.count)
-        if not self._proposals:
-            # Width that costs weights little would have most jumps rejected.
-            mixture = self.approximation.narrowed(_WIDTH)
-            points, log_density = mixture.draw(16 * self.count, 1, self.rng)
-            orders = self.rng.permutation(len(points)).reshape(16, -1)
-            self._proposals = [(points[order], log_density[order]) for order in orders]
-        return self._proposals.pop()
+            return np.empty((_BLOCK, self.count, 0)), np.zeros((_BLOCK, self.count))
+        # Width that costs weights little would have most jumps rejected.
+        mixture = self.approximation.narrowed(_WIDTH)
+        points, log_density = mixture.draw(_BLOCK * self.count, 1, self.rng)
+        orders = self.rng.permutation(len(points)).reshape(_BLOCK, -1)
+        return points[orders], log_density[orders]
 
-    def _weighed(self, noise: np.ndarray, *jump: Any) -> tuple[np.ndarray, np.ndarray]:
-        points, log_proposal, whitening = jump or (self.points, self._log_proposal, self._whitening)
-        rows = self.marginal.joined(points, whitening.colour(noise))
-        log_normal = -(_squares(noise) + noise.shape[2] * np.log(2 * np.pi)) / 2
-        found = self.marginal.joint.log_density(rows) - log_normal
-        found -= log_proposal + whitening.log_determinant
-        return rows, np.where(found < np.inf, found, -np.inf)
-
-    def _accept(self, weighed: tuple[np.ndarray, ...], power: float, error: Any) -> np.ndarray:
-        rows, log_weights = weighed
-        gain = power * (log_weights - self.log_weights) - error
-        accepted = gain > -self.rng.exponential(size=self.count)
-        self.rows[accepted], self.log_weights[accepted] = rows[accepted], log_weights[accepted]
-        return accepted
-
-    def jump(self, power: float = 1) -> float:
-        """Propose new hyperparameters, with the weight to this `power`. Gives the share taken."""
-        if not self.marginal.dimension:
-            return 1
-        points, log_proposal = self._proposal()
-        whitening = self.marginal.whitening(points)
-        accepted = self._accept(
-            self._weighed(self.noise, points, log_proposal, whitening), power, 0
-        )
-        self.points[accepted] = points[accepted]
-        self._log_proposal[accepted] = log_proposal[accepted]
-        self._whitening.take(whitening, accepted)
-        return accepted.mean()
-
-    def slide(self, power: float = 1) -> float:
-        """As `jump`, for the noise. It turns by about a right angle, and only the weight kicks it.
-
-        A few trajectories are short, to get a chain away from a steep wall.
-        """
-        rng, shape = self.rng, (self.count, 1, 1)
-        sizes = np.pi / 2 / self.steps * rng.uniform(0.95, 1.3, shape)
-        sizes *= np.where(rng.random(shape) < 0.12, rng.random(shape), 1)
-        noise, velocity = self.noise.copy(), rng.standard_normal(self.noise.shape)
-        error = -(_squares(noise) + _squares(velocity)) / 2
-        for step in range(self.steps + 1):
-            _rotate(noise, velocity, sizes if 0 < step < self.steps else sizes / 2)
-            if step < self.steps:
-                kick = self.marginal.gradients(self.points, self._whitening, noise, self._force)
-                kick += noise
-                kick *= power * sizes
-                velocity += kick
-        error += (_squares(noise) + _squares(velocity)) / 2
-        accepted = self._accept(self._weighed(noise), power, error)
-        self.noise[accepted] = noise[accepted]
-        return accepted.mean()
+    def advance(self, powers: np.ndarray, read: slice, tunes: bool = False) -> Iterator[Any]:
+        """A move for each of the `powers`. Gives what is `read` of its rows, weights and jumps."""
+        marginal = self.marginal
+        for own in np.split(powers, range(_BLOCK, len(powers), _BLOCK)):
+            marginal.count(len(own) * self.count)
+            plan = np.int64(len(own)), np.array(tunes), np.resize(own, _BLOCK), *self._proposals()
+            arguments = self.state, self.steps, plan, self.rng, self._force
+            self.state, steps, records = marginal.run(_moves, *arguments)
+            self.steps = float(steps)
+            yield from zip(*(x[: len(own)] for x in marginal.backend.fetch(records[read])))
 
     def warm_up(self) -> None:
         """Tune the steps, and refit the approximation to the draws."""
         for length in _WARM_UP:
-            points, jumps = [], []
-            for _ in range(length):
-                ratio = max(1 - self.slide(), 0.1) / _REJECTED
-                self.steps = int(np.clip(math.ceil(self.steps * ratio ** (1 / 3)), *_STEPS))
-                jumps.append(self.jump())
-                points.append(self.points.copy())
-            self._force = self._force or _cheap_gradient(self.marginal.joint, self.rows)
+            rows, _, jumps = zip(*self.advance(np.ones(length), np.s_[:], tunes=True))
+            marginal, mixture = self.marginal, self.approximation.mixture
+            if not marginal.backend.has_stages:
+                self._force = self._force or _cheap_gradient(marginal.joint, self.state.rows)
             if np.mean(jumps[length // 2 :]) > 0.55:
                 return
-            mixture, kept = self.approximation.mixture, np.concatenate(points[length // 2 :])
             assert mixture is not None
+            kept = np.concatenate([x[:, marginal.surrogate.outer] for x in rows[length // 2 :]])
             mixture = mixture.refitted(kept, np.zeros(len(kept)), grow=0)
-            is_live = self.log_weights > -np.inf
-            unknowns = self._whitening.colour(self.noise)[is_live]
-            marginal = self.marginal.rematched(self.points[is_live], unknowns)
-            self.restart(replace(self.approximation, marginal=marginal, mixture=mixture))
+            state = marginal.backend.fetch(self.state)
+            is_live = state.log_weights > -np.inf
+            unknowns = state.whitening.colour(state.noise)[is_live]
+            marginal = marginal.rematched(state.points[is_live], unknowns)
+            self.restart(replace(self.approximation, marginal=marginal, mixture=mixture), state.noise)
 
     def sample(self, tolerance: float, work: float) -> WeightedRows:
         """Draws that meet the `tolerance`, or a `failure` once that would take more than `work`."""
         draws: list[np.ndarray] = []
         length, every = max(int(2 / tolerance**2 / self.count), 20), 1
         while True:
-            while self.moves < length:
+            for (rows,) in self.advance(np.ones(length - self.moves), np.s_[:1]):
                 self.moves += 1
-                self.slide(), self.jump()
-                draws += [self.rows.copy()] if self.moves % every == 0 else []
-                if len(draws) * self.rows.size > 1.25 * MAX_ENTRIES:
+                draws += [rows.copy()] if self.moves % every == 0 else []
+                if len(draws) * rows.size > 1.25 * MAX_ENTRIES:
                     draws, every = draws[1::2], 2 * every
             weighted, error = self._judged(draws[len(draws) // 10 :], tolerance)
             watch.offer(self.moves * self.count, partial(replace, weighted), partial(float, error))
@@ -171,7 +204,7 @@ class Chains:
         """The `draws` as rows of equal weight, cut into replicates; and their error."""
         pieces = _REPLICATES // self.count
         draws = draws[len(draws) % pieces :]
-        rows, joint = np.stack(draws, 1).reshape(-1, self.rows.shape[1]), self.marginal.joint
+        rows, joint = np.stack(draws, 1).reshape(-1, draws[0].shape[1]), self.marginal.joint
         particles = JointParticles.of(rows, 0.0, _REPLICATES, self.rng)
         weighted = weigh(joint, particles, log_weights=np.zeros(len(rows)))
         # Hyperparameters that can be relabelled mix more slowly than their own errors show.
@@ -183,11 +216,11 @@ class Chains:
         noise = max(weighted.worst()[0], weighted.sd_error() / 1.1, np.sqrt(hidden))
         efficiency = min(1 / (noise**2 * len(rows)), 0.99)
         weighted = replace(weighted, bias=(0.0, tolerance / 10), efficiency=efficiency)
-        is_valid = (self.log_weights > -np.inf).all()
+        is_valid = (np.asarray(self.state.log_weights) > -np.inf).all()
         return weighted, float(np.hypot(noise, tolerance / 10)) if is_valid else np.inf
 
 
-def _move_cells(marginal: Marginal, steps: int) -> float:
+def _move_cells(marginal: Marginal, steps: float) -> float:
     surrogate = marginal.surrogate
     return surrogate.cells + (3 * steps + 2) * (marginal.joint.row_work + 10 * surrogate.n)
 
@@ -198,22 +231,26 @@ def usual_work(marginal: Marginal, tolerance: float) -> float:
 
 
 def log_evidence(
-    approximation: Approximation, steps: int, moves: int, seed: int
+    approximation: Approximation, steps: float, moves: int, seed: int
 ) -> tuple[float, float]:
     """The estimate and its error, by annealing to the posterior and back in so many `moves`."""
     chains, totals = Chains(approximation, np.random.default_rng([seed, 5]), steps), []
     powers = np.linspace(0, 1, max(moves // 2, 16)) ** 1.5
     for schedule in np.r_[powers, np.ones(len(powers) // 3)], powers[::-1]:
-        totals.append(np.zeros(chains.count))
-        for last, power in pairwise(schedule):
-            totals[-1] += abs(power - last) * chains.log_weights if power != last else 0
-            chains.slide(power), chains.jump(power)
+        first = np.array(chains.state.log_weights)
+        levels = np.array([first, *(x for (x,) in chains.advance(schedule[1:], np.s_[1:2]))])
+        changes = abs(np.diff(schedule))
+        totals.append(changes[changes > 0] @ levels[:-1][changes > 0])
     return bennett(*totals)
 
 
-def _rotate(x: np.ndarray, y: np.ndarray, angles: np.ndarray) -> None:
+def _rotated(x: Any, y: Any, angles: Any) -> tuple[Any, Any]:
+    """NumPy's arrays are rotated in place."""
+    if (xp := arrays_of(x).xp) is not np:
+        return xp.cos(angles) * x + xp.sin(angles) * y, xp.cos(angles) * y - xp.sin(angles) * x
     for first, second, angle in zip(x[:, 0], y[:, 0], angles.flat):
         drot(first, second, math.cos(angle), math.sin(angle), overwrite_x=True, overwrite_y=True)
+    return x, y
 
 
 def _cheap_gradient(density: Density, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -234,4 +271,4 @@ def _cheap_gradient(density: Density, rows: np.ndarray) -> Callable[[np.ndarray]
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
-    return np.einsum("ijk,ijk->i", x, x)
+    return arrays_of(x).xp.einsum("ijk,ijk->i", x, x)

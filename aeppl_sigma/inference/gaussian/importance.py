@@ -46,7 +46,8 @@ def _sampled(
     """A pilot and then ever more rows, until they suffice or show that `most` rows will not."""
     density = approximation.marginal.joint
     batches: list[list[np.ndarray]] = []
-    weighted = weigh(density, JointParticles.of(*approximation.draw(_PILOT_ROWS, 1, rng), 2, rng))
+    points, log_proposal, log_weights = approximation.weighed(_PILOT_ROWS, 1, rng)
+    weighted = weigh(density, JointParticles.of(points, log_proposal, 2, rng), None, log_weights)
     while weighted.estimates:
         # The two draws of a pair tell no more about an sd than one does.
         count, lack = len(weighted.log_weights), 2 / (weighted.effective_size * tolerance**2)
@@ -59,8 +60,7 @@ def _sampled(
         if not count * max(lack, 1.25) < most:
             break
         more = np.clip(1.2 * lack - 1, 0.25, 2) if batches else max(1.1 * lack, 4)
-        points, log_proposal = approximation.draw(int(count * more / _REPLICATES), _REPLICATES, rng)
-        batch = [points, log_proposal, density.log_density(points) - log_proposal]
+        batch = approximation.weighed(int(count * more / _REPLICATES), _REPLICATES, rng)
         batches.append([x.reshape(_REPLICATES, -1, *x.shape[1:]) for x in batch])
         if len(batches) > 1:
             batch = [np.hstack(x).reshape(-1, *x[0].shape[2:]) for x in zip(*batches)]

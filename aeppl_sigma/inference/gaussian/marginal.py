@@ -1,15 +1,19 @@
 """The surrogate for given inputs and messages: a density of the hyperparameters, and draws."""
 
-from collections.abc import Iterator
+import math
+from copy import copy
 from typing import Any
 
+from aeppl_sigma.inference import watch
 from aeppl_sigma.inference.density.automorphisms import find_symmetry
+from aeppl_sigma.inference.density.backends import Arrays
 from aeppl_sigma.inference.density.density import Density, power_of_two
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.estimates.weights import normalised, resample
 from aeppl_sigma.inference.gaussian.messages import SigmaPoints
 from aeppl_sigma.inference.gaussian.surrogate import Surrogate
 from aeppl_sigma.inference.gaussian.whitening import Whitening
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -31,6 +35,8 @@ class Marginal(Density):
         The laws of the predictors under which messages are matched. None for no messages.
     magnitude
         About the largest size of an unknown.
+    entries
+        The surrogate's fixed values, if they are known.
     """
 
     def __init__(
@@ -38,18 +44,21 @@ class Marginal(Density):
         surrogate: Surrogate,
         joint: Density,
         around: SigmaPoints | None = None,
-        magnitude: float = 0,
+        magnitude: Any = 0.0,
+        entries: Any = None,
     ) -> None:
         super().__init__(joint.layout, joint.values, joint.backend)
-        self.surrogate, self.joint, self.around, self.magnitude = (
-            surrogate,
-            joint,
-            around,
-            magnitude,
-        )
-        self.dimension, self.entries = len(surrogate.outer), surrogate.fixed(*self.values)[0]
-        messages = None if surrogate.by_row else self._messages(np.zeros((1, self.dimension)))
+        self.surrogate, self.joint, self.dimension = surrogate, joint, len(surrogate.outer)
+        self.around, self.magnitude = around, magnitude
+        if self.backend.has_stages:  # between stages, the surrogate runs on the host
+            self.values = list(map(np.asarray, self.values))
+        self.entries = surrogate.fixed(*self.values)[0] if entries is None else entries
+        nowhere = arrays_of(self.entries).xp.zeros((1, self.dimension))
+        messages = None if surrogate.by_row else self._messages(nowhere)
         self.fixed = surrogate.system_fixed(self.entries, messages)
+
+    def staged(self) -> dict[str, Any]:
+        return super().staged() | {"values": self.joint.values}
 
     @property
     def row_work(self) -> float:
@@ -60,10 +69,10 @@ class Marginal(Density):
         return centre[self.surrogate.outer], spread[self.surrogate.outer]
 
     def _messages(self, points: np.ndarray) -> np.ndarray:
-        count, (events, size) = len(points), self.surrogate.shape
+        xp, count, (events, size) = arrays_of(points).xp, len(points), self.surrogate.shape
         if self.around is None:
-            return np.zeros((count, events, size, size + 1))
-        rows = np.repeat(points, 2 * size, 0), np.tile(self.around.points, (count, 1, 1))
+            return xp.zeros((count, events, size, size + 1))
+        rows = xp.repeat(points, 2 * size, 0), xp.tile(self.around.points, (count, 1, 1))
         gradients = self.surrogate.gradients(self.values, *rows)
         return self.around.matched(gradients.reshape(count, 2 * size, events, size))
 
@@ -73,14 +82,15 @@ class Marginal(Density):
         Where a scale is so small that rounding would remove the noise, and so inflate the density
         of its effects, a draw gets no weight.
         """
-        surrogate = self.surrogate
+        surrogate, xp = self.surrogate, arrays_of(points).xp
         varying, log_jacobian = surrogate.varying(*self.values, points)
         if self.dimension:
-            varying = np.broadcast_to(varying, (len(points), varying.shape[1]))
+            varying = xp.broadcast_to(varying, (len(points), varying.shape[1]))
         if surrogate.by_row:
             varying = surrogate.system_varying(varying, self._messages(points))
         found = Whitening.of(surrogate, self.fixed, varying, log_jacobian)
-        found.log_determinant[found.sharpness * self.magnitude > _SHARPEST] = np.inf
+        is_lost = found.sharpness * self.magnitude > _SHARPEST
+        found.log_determinant = xp.where(is_lost, np.inf, found.log_determinant)
         return found
 
     def is_resolved(self, rows: np.ndarray, log_weights: np.ndarray) -> bool:
@@ -90,21 +100,21 @@ class Marginal(Density):
         ends = points[np.r_[0, points.argmin(0), points.argmax(0)]]
         return bool((self.whitening(ends).sharpness * self.magnitude < _SHARPEST / 100).all())
 
-    def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
+    def chunk_size(self, copies: int = 1) -> int:
         surrogate = self.surrogate
         # Without hyperparameters, the rows of a chunk share one factorisation.
         least = 16 if self.dimension else 16 + surrogate.cells / surrogate.n
-        size = power_of_two(max(_CHUNK_ENTRIES / (surrogate.width + copies * surrogate.n), least))
-        return (slice(start, start + size) for start in range(0, count, size))
+        return power_of_two(max(_CHUNK_ENTRIES / (surrogate.width + copies * surrogate.n), least))
 
-    def log_density(self, points: Any) -> Any:
-        self.work += len(points) * self.row_work  # the joint density tells the watch
-        found = np.empty(len(points))
-        for chunk in self.chunks(len(points)):
-            means, log_determinants = self.means(points[chunk])
-            found[chunk] = self.joint.log_density(self.joined(points[chunk], means))
-            found[chunk] -= log_determinants
-        return np.where(found < np.inf, found, -np.inf)
+    def count(self, rows: int) -> None:
+        self.work += rows * self.row_work
+        watch.count(rows * self.backend.has_stages)  # or else the joint density tells it
+
+    def _log_density(self, points: Any) -> Arrays:
+        self.count(len(points))
+        means, log_determinants = self.means(points)
+        found = self.joint.log_density(self.joined(points, means)) - log_determinants
+        return [self.backend.xp.where(found < np.inf, found, -np.inf)]
 
     def value_and_gradient(
         self, points: Any, scales: Any = None, proposals: Any = ()
@@ -118,7 +128,7 @@ class Marginal(Density):
     def means(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those of the unknowns, ``(rows, 1, n)``, and the whitening's log determinants."""
         whitening = self.whitening(points)
-        noise = np.zeros((len(points), 1, self.surrogate.n))
+        noise = arrays_of(points).xp.zeros((len(points), 1, self.surrogate.n))
         return whitening.colour(noise), whitening.log_determinant
 
     def gradients(
@@ -130,7 +140,7 @@ class Marginal(Density):
         """
         surrogate, rows = self.surrogate, self.joined(points, whitening.colour(noise))
         found = force(rows) if force else self.joint.value_and_gradient(rows)[1]
-        found = np.hstack([found[:, own] for own in surrogate.inner]).reshape(noise.shape)
+        found = self.backend.xp.hstack([found[:, own] for own in surrogate.inner]).reshape(noise.shape)
         if surrogate.is_summed:
             varying = surrogate.varying(*self.values, points)[0]
             found = surrogate.latents.transposed(self.entries, varying, found)
@@ -142,34 +152,49 @@ class Marginal(Density):
         if surrogate.is_summed:
             varying = surrogate.varying(*self.values, points)[0]
             unknowns = surrogate.latents(self.entries, varying, unknowns)
-        rows, start = np.empty((*unknowns.shape[:2], self.joint.dimension)), 0
-        rows[..., surrogate.outer] = points[:, None]
+        arrays, start = arrays_of(unknowns), 0
+        rows = arrays.xp.empty((*unknowns.shape[:2], self.joint.dimension))
+        rows = arrays.put(rows, (..., surrogate.outer), points[:, None])
         for own in surrogate.inner:
-            rows[..., own] = unknowns[..., start : (start := start + own.stop - own.start)]
+            part = unknowns[..., start : (start := start + own.stop - own.start)]
+            rows = arrays.put(rows, (..., own), part)
         return rows.reshape(-1, self.joint.dimension)
 
     def rematched(self, points: np.ndarray, unknowns: np.ndarray) -> "Marginal":
         """With messages matched to these draws of the field, ``(rows, draws, n)``."""
-        surrogate = self.surrogate
+        surrogate, arrays, count = self.surrogate, arrays_of(points), math.prod(unknowns.shape[:2])
         varying = surrogate.varying(*self.values, points)[0]
-        found = surrogate.predictors(self.entries, varying, unknowns)
-        draws = np.zeros((unknowns[..., 0].size, *surrogate.shape))
-        draws.reshape(len(draws), -1)[:, surrogate.places] = found.reshape(len(draws), -1)
-        reach = float(np.median(abs(unknowns).max(2)))
-        return Marginal(surrogate, self.joint, SigmaPoints.of(draws), reach)
+        found = surrogate.predictors(self.entries, varying, unknowns).reshape(count, -1)
+        draws = arrays.xp.zeros((count, math.prod(surrogate.shape)))
+        draws = arrays.put(draws, np.s_[:, surrogate.places], found).reshape(-1, *surrogate.shape)
+        reach = abs(unknowns).max(2).ravel()
+        reach = arrays.xp.sort(reach)[count // 2]
+        return Marginal(surrogate, self.joint, SigmaPoints.of(draws), reach, self.entries)
 
     def at_mode(self, point: np.ndarray, gain: float) -> "Marginal":
         """With Laplace's messages at the field's mode given `point`, to within this `gain`."""
-        marginal, x = self, self.means(point)[0]
-        for _ in range(_NEWTON_STEPS):
-            marginal = marginal.rematched(point, x)
-            line = x + _SHARES[:, None] * (marginal.means(point)[0] - x)
+        # The first messages are matched here, so that every call has the same form.
+        found = self.rematched(point, x := self.means(point)[0])
+        matched = self.backend.fetch(found.run(Marginal._newton, point, x, gain))
+        found.around, found.magnitude, found.fixed = matched
+        return found
+
+    def _newton(self, point: Any, x: Any, gain: float) -> Any:
+        """Newton's method from `x`, where the messages are matched. Gives the last of those."""
+        xp, own = self.backend.xp, copy(self)
+
+        def step(state: Any) -> Any:
+            left, x, (own.around, own.magnitude, own.fixed) = state
+            line = x + _SHARES[:, None] * (own.means(point)[0] - x)
             heights = self.joint.log_density(self.joined(point, line))
-            best = np.where(heights < np.inf, heights, -np.inf).argmax()
-            if not heights[best] > heights[0] + gain:
-                break
-            x = line[:, [best]]
-        return marginal
+            best = xp.where(heights < np.inf, heights, -np.inf).argmax()
+            is_better = heights[best] > heights[0] + gain
+            x = xp.where(is_better, line[:, best, None], x)
+            new = self.rematched(point, x) if self.backend.traced or is_better else own
+            return (left - 1) * is_better, x, (new.around, new.magnitude, new.fixed)
+
+        start = np.int64(_NEWTON_STEPS), x, (self.around, self.magnitude, self.fixed)
+        return self.backend.loop_while(lambda state: state[0] > 0, step, start)[2]
 
     def symmetry(self) -> Symmetry | None:
         """The relabellings of the hyperparameters alone, as of cutpoints that are sorted."""

@@ -6,6 +6,8 @@ of its log density under a normal law of those. A narrow law gives Laplace's app
 
 from typing import NamedTuple
 
+from aeppl_sigma.ops.arrays import arrays_of
+
 import numpy as np
 
 _STEP = 1e-5
@@ -19,19 +21,21 @@ _LEAST_CURVATURE = 1e-12
 
 def _moments(points: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and the covariance in each event, of `points` ``(count, events or 1, K)``."""
+    xp = arrays_of(points).xp
     if points.shape[1] < weights.shape[1]:  # shared points are about 0, so no digits cancel
         own = points[:, 0]
         mean, second = (
-            np.tensordot(weights, x, (0, 0)) for x in (own, own[..., None] * own[:, None])
+            xp.tensordot(weights, x, (0, 0)) for x in (own, own[..., None] * own[:, None])
         )
         return mean, second - mean[..., None] * mean[:, None]
     mean = (weights[..., None] * points).sum(0)
     offsets = points - mean
-    return mean, np.einsum("nei,nej->eij", weights[..., None] * offsets, offsets)
+    return mean, xp.einsum("nei,nej->eij", weights[..., None] * offsets, offsets)
 
 
 def _root(covariance: np.ndarray) -> np.ndarray:
-    return np.sqrt(covariance) if covariance.shape[1] < 2 else np.linalg.cholesky(covariance)
+    xp = arrays_of(covariance).xp
+    return xp.sqrt(covariance) if covariance.shape[1] < 2 else xp.linalg.cholesky(covariance)
 
 
 class SigmaPoints(NamedTuple):
@@ -64,8 +68,8 @@ class SigmaPoints(NamedTuple):
     @property
     def points(self) -> np.ndarray:
         """``(2 * K, events, K)``: equally weighted points with these moments."""
-        offsets = np.moveaxis(self.root, -1, 0) * np.sqrt(self.centre.shape[1])
-        return self.centre + np.concatenate([offsets, -offsets])
+        offsets = self.root.transpose(2, 0, 1) * np.sqrt(self.centre.shape[1])
+        return self.centre + arrays_of(offsets).xp.concatenate([offsets, -offsets])
 
     def matched(self, gradients: np.ndarray) -> np.ndarray:
         """The messages, from the `gradients` of the log density at the `points`.
@@ -74,19 +78,19 @@ class SigmaPoints(NamedTuple):
         stands for the log density ``-sum((matrix @ [*predictors, 1]) ** 2) / 2``, up to a constant.
         An event whose gradient is not finite sends zeros.
         """
-        size = self.centre.shape[1]
-        white = np.einsum("...nei,eij->...enj", gradients, self.root)
-        white = np.where(np.isfinite(white).all((-1, -2), keepdims=True), white, 0)
+        xp, size = arrays_of(gradients).xp, self.centre.shape[1]
+        white = xp.einsum("...nei,eij->...enj", gradients, self.root)
+        white = xp.where(xp.isfinite(white).all((-1, -2), keepdims=True), white, 0)
         gradient = white.mean(-2)
-        curvature = (white[..., size:, :] - white[..., :size, :]) / (2 * np.sqrt(size))
+        curvature = (white[..., size:, :] - white[..., :size, :]) / (2 * xp.sqrt(size))
         if size == 1:
             values, axes = curvature[..., 0], 1 / self.root
         else:
-            values, vectors = np.linalg.eigh((curvature + curvature.swapaxes(-1, -2)) / 2)
-            gradient = np.einsum("...ij,...i->...j", vectors, gradient)
-            axes = vectors.swapaxes(-1, -2) @ np.linalg.inv(self.root)
+            values, vectors = xp.linalg.eigh((curvature + curvature.swapaxes(-1, -2)) / 2)
+            gradient = xp.einsum("...ij,...i->...j", vectors, gradient)
+            axes = vectors.swapaxes(-1, -2) @ xp.linalg.inv(self.root)
         # Where the log density is convex, the size of its curvature still gives a safe step.
-        roots = np.sqrt(np.maximum(abs(values), _LEAST_CURVATURE * gradient**2))
-        weights, targets = roots[..., None] * axes, gradient / np.where(roots > 0, roots, 1)
-        constants = -targets - np.einsum("...eij,ej->...ei", weights, self.centre)
-        return np.concatenate([weights, constants[..., None]], -1)
+        roots = xp.sqrt(xp.maximum(abs(values), _LEAST_CURVATURE * gradient**2))
+        weights, targets = roots[..., None] * axes, gradient / xp.where(roots > 0, roots, 1)
+        constants = -targets - xp.einsum("...eij,ej->...ei", weights, self.centre)
+        return xp.concatenate([weights, constants[..., None]], -1)

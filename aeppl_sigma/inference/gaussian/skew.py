@@ -9,6 +9,8 @@ an array of those parameters, ``(3, ..., coordinates)``, with the scale as its l
 
 from collections.abc import Callable
 
+from aeppl_sigma.ops.arrays import arrays_of
+
 import numpy as np
 
 _MAX_CHANGE = 0.8
@@ -17,12 +19,13 @@ _MAX_CHANGE = 0.8
 
 def skewed(skew: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The noise for ``w`` and ``-w``, joined on the last axis but one, and its derivative."""
-    shift, scale, bend = skew[0], np.exp(skew[1]), skew[2]
+    xp = arrays_of(w).xp
+    shift, scale, bend = skew[0], xp.exp(skew[1]), skew[2]
     change = 2 * bend * w
-    root = np.sqrt(1 + change * change / _MAX_CHANGE**2)
+    root = xp.sqrt(1 + change * change / _MAX_CHANGE**2)
     even, odd = shift + scale * (w * change / (1 + root) - bend), scale * w
     change *= scale / root
-    return np.concatenate([even + odd, even - odd], -2), np.concatenate(
+    return xp.concatenate([even + odd, even - odd], -2), xp.concatenate(
         [scale + change, scale - change], -2
     )
 
@@ -34,14 +37,14 @@ def refitted(
 
     `w` holds standard normal draws, ``(1, count, coordinates)``.
     """
-    (noise, first), bend = skewed(skew, w), skew[2]
-    w, first = np.concatenate([w[0], -w[0]]), first[0]
-    second = np.exp(skew[1]) * 2 * bend * (1 + (2 * bend * w / _MAX_CHANGE) ** 2) ** -1.5
+    (noise, first), bend, xp = skewed(skew, w), skew[2], arrays_of(w).xp
+    w, first = xp.concatenate([w[0], -w[0]]), first[0]
+    second = xp.exp(skew[1]) * 2 * bend * (1 + (2 * bend * w / _MAX_CHANGE) ** 2) ** -1.5
     # The gradient in w of the log weight, which is zero for a perfect fit.
     error = gradients(noise)[0] * first + second / first + w
-    error, squares = np.where(np.isfinite(error), error, 0), (w * w).mean(0)
+    error, squares = xp.where(xp.isfinite(error), error, 0), (w * w).mean(0)
     quadratic = (error * (w * w - squares)).mean(0) / (w * w).var(0)
-    shift = np.exp(skew[1]) * (error.mean(0) - quadratic * (squares - 1))
-    step = np.array([shift, (error * w).mean(0) / squares / 2, quadratic / 3])
+    shift = xp.exp(skew[1]) * (error.mean(0) - quadratic * (squares - 1))
+    step = xp.array([shift, (error * w).mean(0) / squares / 2, quadratic / 3])
     limits = np.array([[0.5], [0.25], [0.1]])
     return skew + step.clip(-limits, limits)

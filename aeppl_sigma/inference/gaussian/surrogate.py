@@ -7,6 +7,7 @@ from typing import Any
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.shapes import reshaped
+from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.density.coordinates import columns_of
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.gaussian.field import Field
@@ -18,7 +19,7 @@ from aeppl_sigma.model.closed_forms.tracing import Tracer
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Lifted, Lifter
 from aeppl_sigma.ops import compile_graph
-from aeppl_sigma.ops.arrays import NUMPY
+from aeppl_sigma.ops.arrays import arrays_of
 from aeppl_sigma.ops.gaussian import Root, Rows, Substitution, System, offsets
 
 import numpy as np
@@ -26,6 +27,20 @@ from scipy import sparse
 
 _DENSE_LENGTH, _MAX_DENSE_ROWS = 100, 16
 """Rows of more entries, such as a soft constraint on a sum, stay out of the solver if few."""
+
+
+class Program:
+    """A graph that runs on the C kernels; or within a stage, which its last argument shows."""
+
+    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        self._graph, self._native, self._memo = (inputs, outputs), compile_graph(inputs, outputs), Memo()
+
+    def __call__(self, *values: Any) -> list[Any]:
+        if isinstance(values[-1], np.ndarray):
+            return self._native(*values)
+        from aeppl_sigma.inference.density.stages import OnDevice
+
+        return self._memo(OnDevice, lambda: OnDevice().compile(*self._graph))(*values)
 
 
 class AffineMap:
@@ -44,21 +59,27 @@ class AffineMap:
         keys, pairs = np.unique(rows.factors * (rows.n + 1) + rows.columns, return_inverse=True)
         return *np.divmod(keys, rows.n + 1), pairs
 
-    def _matrix(self, fixed: np.ndarray) -> sparse.csr_matrix:
-        shape = len(self.rows), len(self._pairs[0])
-        return sparse.csr_matrix((fixed[self.entries], self._pairs[2], self.rows.starts), shape)
+    def _times(self, fixed: Any, x: Any, transposed: bool) -> Any:
+        """Each row of `x` times the sparse matrix from the pairs to the rows, or its transpose."""
+        rows, pairs, shape = self.rows, self._pairs[2], (len(self.rows), len(self._pairs[0]))
+        if isinstance(x, np.ndarray):
+            matrix = sparse.csr_matrix((fixed[self.entries], pairs, rows.starts), shape)
+            return x @ matrix if transposed else (matrix @ x.T).T
+        source, target = (rows.owners, pairs) if transposed else (pairs, rows.owners)
+        terms = (x[:, source] * fixed[self.entries]).T
+        return arrays_of(x).sum_at(shape[transposed], target, terms).T
 
     def __call__(self, fixed: np.ndarray, varying: np.ndarray, x: np.ndarray) -> np.ndarray:
-        factors, columns, _ = self._pairs
-        terms = np.concatenate([x, np.ones((*x.shape[:2], 1))], -1).take(columns, -1)
+        (factors, columns, _), xp = self._pairs, arrays_of(x).xp
+        terms = xp.concatenate([x, xp.ones((*x.shape[:2], 1))], -1).take(columns, -1)
         terms = (terms * varying[:, None, factors]).reshape(-1, len(factors))
-        return (self._matrix(fixed) @ terms.T).T.reshape(*x.shape[:2], -1)
+        return self._times(fixed, terms, False).reshape(*x.shape[:2], -1)
 
     def transposed(self, fixed: np.ndarray, varying: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The gradients in the unknowns, from those in the rows."""
         (factors, columns, _), flat = self._pairs, y.reshape(-1, y.shape[2])
-        terms = (flat @ self._matrix(fixed)).reshape(*y.shape[:2], -1) * varying[:, None, factors]
-        sums = NUMPY.sum_at(self.rows.n + 1, columns, terms.reshape(len(flat), -1).T)
+        terms = self._times(fixed, flat, True).reshape(*y.shape[:2], -1) * varying[:, None, factors]
+        sums = arrays_of(y).sum_at(self.rows.n + 1, columns, terms.reshape(len(flat), -1).T)
         return sums[:-1].T.reshape(*y.shape[:2], -1)
 
 
@@ -111,7 +132,7 @@ class Surrogate:
         lifter, points = _on_rows(whole, hyperparameters)
         inputs = [*structure.model.inputs, points]
         log_jacobian = sum((x.sum() for x in tracer.log_jacobian), tn.filled(0, 0))
-        self.varying = compile_graph(inputs, [lifter(x).value for x in (varying, log_jacobian)])
+        self.varying = Program(inputs, [lifter(x).value for x in (varying, log_jacobian)])
         self.fixed = compile_graph(inputs[:-1], [fixed])
         self._compile_factors(predictors, lifter, inputs)
         is_prior = np.repeat([not site.observed for site in field.sites], sizes)
@@ -147,7 +168,7 @@ class Surrogate:
         self.by_row = bool(self.field.structure.reads(*terms))
         terms = [lifter(term).value for term in terms]
         self._terms = compile_graph(inputs + given, terms)
-        self._gradients = compile_graph(
+        self._gradients = Program(
             inputs + given, gradient(sum(x.sum() for x in terms), given)
         )
 
@@ -159,11 +180,12 @@ class Surrogate:
 
     def gradients(self, values: Sequence[Any], points: Any, predictors: np.ndarray) -> np.ndarray:
         """Those of the `log_densities` in the `predictors`."""
-        flat, found = predictors.reshape(len(predictors), -1), np.zeros(predictors.shape)
+        flat, arrays = predictors.reshape(len(predictors), -1), arrays_of(predictors)
         parts = self._gradients(*values, points, *(flat[:, x] for x in self._places))
+        found = arrays.xp.zeros(flat.shape)
         for places, part in zip(self._places, parts):
-            found.reshape(flat.shape)[:, places] = part
-        return found
+            found = arrays.put(found, np.s_[:, places], part)
+        return found.reshape(predictors.shape)
 
     def _plan_system(self, n_varying: int, is_prior: np.ndarray) -> None:
         """Each row of a message is a weighted sum of its event's predictors and a constant."""
@@ -188,9 +210,9 @@ class Surrogate:
         self.dense, (kept, self.sparse_entries) = AffineMap(rows, is_dense), rows.select(~is_dense)
         self.system, vector = System(kept), placeholder((None,))
         first, second = placeholder((None, None)), placeholder((None, None))
-        self.root = compile_graph([vector, first], [Root(self.system)(vector, first)])
+        self.root = Program([vector, first], [Root(self.system)(vector, first)])
         self.substitutions = [
-            compile_graph([first, second], [Substitution(self.system, flag)(first, second)])
+            Program([first, second], [Substitution(self.system, flag)(first, second)])
             for flag in (False, True)
         ]
         # Per multiplication, the solver is many times as fast as a lattice is per cell.
@@ -201,15 +223,16 @@ class Surrogate:
 
     def system_fixed(self, fixed: np.ndarray, matrices: np.ndarray | None) -> np.ndarray:
         """The fixed values of all rows, with the `matrices` of messages unless they go by row."""
-        own = np.append(fixed[self.predictors.entries], 1)[self._sources]
+        xp = arrays_of(fixed).xp
+        own = xp.append(fixed[self.predictors.entries], 1)[self._sources]
         own = own if matrices is None else own * matrices.ravel()[self._weights]
-        return np.concatenate([fixed[self._normal.entries], own])
+        return xp.concatenate([fixed[self._normal.entries], own])
 
     def system_varying(self, varying: np.ndarray, matrices: np.ndarray) -> np.ndarray:
         """The varying values of all rows, where messages with these `matrices` go by row."""
         weights, factors = self._products
         own = matrices.reshape(len(varying), -1)[:, weights] * varying[:, factors]
-        return np.concatenate([varying, own], 1)
+        return arrays_of(own).xp.concatenate([varying, own], 1)
 
 
 def _columns(layout: Layout, sites: Sequence[Site]) -> list[slice]:

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
+from aeppl_sigma.inference.density.backends import Staged
 from aeppl_sigma.inference.gaussian.surrogate import Surrogate
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
 
 @dataclass(eq=False)
-class Whitening:
+class Whitening(Staged):
     """Its methods take and give arrays ``(rows, draws, n)``. One row of its own may serve for all.
 
     The solver's `root` lacks the dense rows, which would fill it. They act on the noise instead:
@@ -36,17 +38,17 @@ class Whitening:
     ) -> "Whitening":
         """For these values of the surrogate's rows, and the field's Jacobian in its unknowns."""
         (root,) = surrogate.root(fixed[surrogate.sparse_entries], varying)
-        diagonal = abs(root.take(surrogate.system.plan()[0].root[1], 1))
-        log_determinant, empty = np.log(diagonal).sum(1) - log_jacobian, np.empty((len(root), 0))
+        xp, diagonal = arrays_of(root).xp, abs(root.take(surrogate.system.plan()[0].root[1], 1))
+        log_determinant, empty = xp.log(diagonal).sum(1) - log_jacobian, xp.empty((len(root), 0))
         bare = cls(surrogate, root, log_determinant, diagonal.max(1), empty, empty, empty)
         if not len(surrogate.dense.rows):
             return bare
-        dense = surrogate.dense(fixed, varying, bare.colour(np.zeros((len(root), 1, surrogate.n))))
-        units = np.tile(np.eye(dense.shape[2]), (len(root), 1, 1))
+        dense = surrogate.dense(fixed, varying, bare.colour(xp.zeros((len(root), 1, surrogate.n))))
+        units = xp.tile(np.eye(dense.shape[2]), (len(root), 1, 1))
         loadings = bare.pull(surrogate.dense.transposed(fixed, varying, units))
-        left, sizes, axes = np.linalg.svd(np.nan_to_num(loadings, posinf=0, neginf=0), False)
+        left, sizes, axes = xp.linalg.svd(xp.nan_to_num(loadings, posinf=0, neginf=0), False)
         precisions = 1 + sizes**2
-        bare.log_determinant += np.log(precisions).sum(1) / 2
+        bare.log_determinant += xp.log(precisions).sum(1) / 2
         shift = -(dense @ left)[:, 0] * sizes / precisions
         return replace(bare, axes=axes, shrink=precisions**-0.5 - 1, shift=shift)
 
@@ -57,12 +59,6 @@ class Whitening:
     def pull(self, gradients: np.ndarray) -> np.ndarray:
         """The gradients in the noise, from those in the unknowns."""
         return self._shrunk(self._solved(gradients, transposed=True), 0)
-
-    def take(self, other: "Whitening", rows: np.ndarray) -> None:
-        """Overwrite these `rows` with those of `other`."""
-        for name in "root", "log_determinant", "axes", "shrink", "shift":
-            for row in np.flatnonzero(rows):
-                getattr(self, name)[row] = getattr(other, name)[row]
 
     def _shrunk(self, x: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
         if not self.axes.size:

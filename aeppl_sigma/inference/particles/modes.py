@@ -70,7 +70,7 @@ def bfgs(
     """
     if density.backend.has_stages:
         density.value_and_gradient(starts, np.minimum(spread, 1 + abs(starts)))  # shows any kink
-        return tuple(density.on_device(bfgs, [starts], spread, passes=30))
+        return tuple(density.by_rows(bfgs, [starts], spread, passes=30))
     xp, (count, dimension) = density.backend.xp, starts.shape
     unit = xp.minimum(spread, 1 + xp.abs(starts))
 
