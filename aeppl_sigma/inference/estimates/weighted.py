@@ -146,10 +146,11 @@ class WeightedRows:
             estimate.error, self.bias[1] * np.where(estimate.sd < np.inf, estimate.sd, 0)
         )
 
-    def sd_error(self) -> float:
-        """The largest standard error of an sd, as a share of it."""
+    def sd_error(self, kurtosis: float = 0) -> float:
+        """The largest standard error of an sd, as a share of it, in entries past this `kurtosis`."""
         known = [each for each in self.estimates.values() if each.sd_error is not None]
-        return max((largest_share(each.sd_error, each) for each in known), default=0.0)
+        errors = (np.where(each.kurtosis > kurtosis, each.sd_error, 0) for each in known)
+        return max(map(largest_share, errors, known), default=0.0)
 
     def is_too_narrow(self) -> bool:
         """Whether, in some direction, only a few floats lie within the posterior's sd."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from aeppl_sigma.inference.estimates.averages import JointParticles
+from aeppl_sigma.inference.estimates.tails import HEAVY
 from aeppl_sigma.inference.estimates.weighted import WeightedRows, weigh
 from aeppl_sigma.inference.gaussian.approximation import Approximation
 
@@ -13,6 +14,9 @@ MAX_ENTRIES = 6e7
 
 _USUAL_ROWS = 8
 """Over the squared tolerance. If more are needed, it pays to adapt the approximation first."""
+
+_HEAVY_ROWS = 40
+"""Over the squared tolerance: the most that are drawn for the sake of a heavy tail."""
 
 _REPLICATES, _PILOT_ROWS, _HOPELESS_SPREAD, _MAX_TAIL_INDEX = 32, 256, 2.5, 0.7
 
@@ -27,12 +31,12 @@ def importance_sample(
     if approximation.marginal.dimension <= 2:
         approximation = approximation.with_trend(rng)
     for _ in range(2 if approximation.mixture else 0):
-        weighted = _sampled(approximation, tolerance, min(usual, room), rng)
+        weighted = _sampled(approximation, tolerance, usual, room, rng)
         if not (weighted.failure and spread_of(weighted) < _HOPELESS_SPREAD):
             return weighted
         approximation = approximation.adapted(weighted.particles.points, weighted.log_weights, rng)
     most = max(2 * usual, work / (approximation.cost + joint.row_work))
-    return _sampled(approximation, tolerance, min(most, room), rng)
+    return _sampled(approximation, tolerance, most, room, rng)
 
 
 def spread_of(weighted: WeightedRows) -> float:
@@ -41,10 +45,14 @@ def spread_of(weighted: WeightedRows) -> float:
 
 
 def _sampled(
-    approximation: Approximation, tolerance: float, most: float, rng: np.random.Generator
+    approximation: Approximation, tolerance: float, most: float, room: float, rng: np.random.Generator
 ) -> WeightedRows:
-    """A pilot and then ever more rows, until they suffice or show that `most` rows will not."""
-    density = approximation.marginal.joint
+    """A pilot and then ever more rows, until they suffice or show that `most` rows will not.
+
+    Under a heavy tail, as of the scale of a few groups, the error of an sd is skewed and mostly
+    understated. It is then halved, as far as `room` for rows allows.
+    """
+    density, longest = approximation.marginal.joint, min(_HEAVY_ROWS / tolerance**2, room / 2)
     batches: list[list[np.ndarray]] = []
     points, log_proposal, log_weights = approximation.weighed(_PILOT_ROWS, 1, rng)
     weighted = weigh(density, JointParticles.of(points, log_proposal, 2, rng), None, log_weights)
@@ -55,9 +63,11 @@ def _sampled(
             lack = max(lack, (max(weighted.worst()[0], weighted.sd_error()) / tolerance) ** 2)
             if has_heavy_tail(weighted.log_weights):
                 break
-            if lack <= 1:
+        if batches and lack <= 1:
+            lack = min((2 * weighted.sd_error(HEAVY) / tolerance) ** 2, longest / count)
+            if lack <= 1.2:
                 return weighted
-        if not count * max(lack, 1.25) < most:
+        elif not count * max(lack, 1.25) < min(most, room):
             break
         more = np.clip(1.2 * lack - 1, 0.25, 2) if batches else max(1.1 * lack, 4)
         batch = approximation.weighed(int(count * more / _REPLICATES), _REPLICATES, rng)
