@@ -147,7 +147,7 @@ class Density(Staged):
         """
         backend, count, found = self.backend, len(rows[0]), []
         if not backend.has_stages and (backend.traced or count <= self.chunk_size(copies)):
-            return stage(self, *rows, *others)
+            return stage(self, *(x[:] for x in rows), *others)
         spans = self.batches(count, copies * passes) if backend.has_stages else self.chunks(count, copies)
         start = 0
         for own in spans:

@@ -8,13 +8,15 @@ from itertools import islice, pairwise
 from typing import Any
 
 from aeppl_sigma.inference.density.backends import Arrays, Staged
-from aeppl_sigma.inference.density.density import Density
+from aeppl_sigma.inference.density.density import Density, power_of_two
 from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.estimates.readouts import Reading, Readout
 from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 from aesara.graph.basic import ancestors
+
+_CACHED = 1 << 16
 
 _DEPTH = 200
 """A row whose log weight is so far below the top has none, and may hold anything."""
@@ -49,11 +51,11 @@ class JointParticles:
         seed = self.seeds[replicate]
         return density.new_grids(np.random.default_rng(seed)) if density.layout.locals else []
 
-    def batches(self, density: Density, fit: bool) -> Iterator[tuple[slice, Arrays, Grids]]:
+    def batches(self, density: Density, fit: bool, copies: int = 1) -> Iterator[tuple[slice, Arrays, Grids]]:
         """Ranges of rows that can run together, their proposals, `fit` or not, and their grids."""
         length = len(self.points) // (len(self.seeds) if density.layout.locals else 1)
         grids = lru_cache(1)(partial(self.grids, density))
-        for chunk in density.chunks(len(self.points)):
+        for chunk in density.chunks(len(self.points), copies):
             rows = (density.with_proposals if fit else density.with_priors)(self.points[chunk])
             first, last = chunk.start, chunk.start + len(rows[0])
             for start, stop in pairwise(
@@ -253,7 +255,9 @@ def average(
             averages = _on_device(density, reader, rows, labels, found)
             return found, averages.estimates(replicates)
         averages = _Averages(replicates)
-        for chunk, arguments, grids in rows.batches(density, reader.fits):
+        # Wide rows take longer to sum than to read, unless they stay in the cache.
+        copies = 1 if reader.weighs else power_of_two(density.chunk_size() * density.dimension / _CACHED)
+        for chunk, arguments, grids in rows.batches(density, reader.fits, copies):
             level, readings = reader.read(density, arguments, grids)
             if log_weights is None:
                 found[chunk] = level - rows.log_proposal[chunk]

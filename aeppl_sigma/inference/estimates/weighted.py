@@ -15,7 +15,7 @@ from aeppl_sigma.inference.density.predictor import Predictor
 from aeppl_sigma.inference.estimates.averages import Estimate, JointParticles, average, evidence_of
 from aeppl_sigma.inference.estimates.moments import moments_of
 from aeppl_sigma.inference.estimates.readouts import LatentStates, MeanAndVariance, Readout
-from aeppl_sigma.inference.estimates.weights import effective_size, normalised
+from aeppl_sigma.inference.estimates.weights import effective_size, normalised, resample
 from aeppl_sigma.model.ir import Site
 
 import numpy as np
@@ -167,15 +167,15 @@ class WeightedRows:
         if not 0 < 2 * self.layout.dimension < effective_size(np, self.log_weights):
             return False
         kept = weights > 1e-6 * weights.max()
-        points, weights = self.particles.points[kept], weights[kept]
-        offsets = points - points[weights.argmax()]
-        offsets = (offsets - weights @ offsets) * np.sqrt(weights)[:, None]
         # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
         levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
-        floor = 1 if 8 * len(levels) < len(weights) else np.finfo(float_dtype()).tiny
-        sizes = np.maximum(weights @ abs(points), floor)
+        floor = 1 if 8 * len(levels) < kept.sum() else np.finfo(float_dtype()).tiny
+        count = 128 + 8 * self.layout.dimension * (is_few := self.layout.dimension <= 100)
+        points = self.particles.points[resample(weights, count, np.random.default_rng(0))]
+        offsets = points - points[0]
+        offsets = (offsets - offsets.mean(0)) / np.sqrt(count)
+        sizes = np.maximum(abs(points).mean(0), floor)
         # Of hundreds of coordinates, each is judged alone.
-        is_few = self.layout.dimension <= 100
         sds = (
             np.linalg.svd(offsets / sizes, compute_uv=False)
             if is_few

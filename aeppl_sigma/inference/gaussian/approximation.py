@@ -79,6 +79,23 @@ class Trend(NamedTuple):
         return xp.hstack([u, u * u]) @ self.coefficients
 
 
+class _Hypercubes:
+    """`copies` of a Latin hypercube of this `shape`, end to end, each shifted at random.
+
+    One cancels most of the noise in an effect's sd, and in a sum over effects.
+    """
+
+    def __init__(self, shape: tuple[int, int, int], copies: int, rng: np.random.Generator) -> None:
+        strata = np.tile(np.linspace(0, 1, shape[0] * shape[1], endpoint=False), (shape[2], 1))
+        self._cube = np.ascontiguousarray(rng.permuted(strata, axis=1).T).reshape(shape)
+        self._shifts, self._rows = rng.random((copies, 1, shape[2])), np.arange(copies * shape[0])
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        copy, own = np.divmod(self._rows[rows], len(self._cube))
+        found = self._cube[own] + self._shifts[copy]
+        return found - (found >= 1)
+
+
 @dataclass(frozen=True)
 class Approximation:
     """A `Proposal` for ``marginal.joint``: hyperparameters, then the field given them.
@@ -121,18 +138,16 @@ class Approximation:
     def weighed(self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True) -> Any:
         """As `draw`, and the log weight of each point."""
         outer = max(count // (2 * self.pairs), len(self.mixture.shares) if self.mixture else 1)
-        # A Latin hypercube cancels most of the noise in an effect's sd, and in a sum over effects.
-        size, n = outer * self.pairs, self.marginal.surrogate.n
-        strata = np.tile(np.arange(size, dtype=np.int32)[:, None], (copies, 1, n))
-        strata = rng.permuted(strata, axis=1, out=strata).reshape(-1, self.pairs, n)
-        points, log_mixture = np.empty((len(strata), 0)), np.zeros(len(strata))
+        n = self.marginal.surrogate.n
+        uniforms = _Hypercubes((outer, self.pairs, n), copies, rng)
+        points, log_mixture = np.empty((outer * copies, 0)), np.zeros(outer * copies)
         if self.mixture:
             mixture = self.narrowed(_NARROW if n >= _MANY_EFFECTS else np.inf)
             points, log_mixture = mixture.draw(outer, copies, rng)
         marginal, offsets = self.marginal, self.aligned(points) - self.mode
-        laws = float(size), rng, self.skew, self.trend, weighs
+        laws = self.skew, self.trend, weighs
         with np.errstate(all="ignore"):
-            parts = marginal.by_rows(_drawn, [points, offsets, strata], *laws, copies=2 * self.pairs)
+            parts = marginal.by_rows(_drawn, [points, offsets, uniforms], *laws, copies=2 * self.pairs)
         rows, levels = parts[0].reshape(-1, marginal.joint.dimension), parts[1] + log_mixture[:, None]
         levels, heights = levels.ravel(), parts[-1].ravel()
         # Far out, a system may overflow. A valid row without weight then takes its place.
@@ -236,11 +251,10 @@ def _field(
     return whitening.colour(noise), log_normal - log_jacobian
 
 
-def _drawn(marginal: Marginal, points: Any, offsets: Any, strata: Any, *laws: Any) -> Arrays:
+def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: Any) -> Arrays:
     """For each of the `points`: rows of all latents, the field's log density, and the joint one."""
     marginal.count(0)  # time may be up
-    size, rng, skew, trend, weighs = laws
-    w = arrays_of(points).special.ndtri((strata + rng.random(strata.shape)) / size)
+    w, (skew, trend, weighs) = arrays_of(points).special.ndtri(uniforms), laws
     unknowns, levels = _field(marginal, points, offsets, w, skew, trend)
     rows = marginal.joined(points, unknowns)
     heights = marginal.joint.log_density(rows).reshape(levels.shape) if weighs else 0 * levels
