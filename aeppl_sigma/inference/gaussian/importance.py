@@ -18,6 +18,8 @@ _USUAL_ROWS = 8
 _HEAVY_ROWS = 40
 """Over the squared tolerance: the most that are drawn for the sake of a heavy tail."""
 
+_FEW_EFFECTS = 128
+
 _REPLICATES, _PILOT_ROWS, _HOPELESS_SPREAD, _MAX_TAIL_INDEX = 32, 256, 2.5, 0.7
 
 
@@ -28,7 +30,8 @@ def importance_sample(
     joint, usual = approximation.marginal.joint, _USUAL_ROWS / min(tolerance, 0.06) ** 2
     if usual / 2 > (room := MAX_ENTRIES / joint.dimension):
         return None
-    if approximation.marginal.dimension <= 2:
+    # Over few effects, a change in their skew adds up to little. Adapting brings it in if needed.
+    if approximation.marginal.dimension <= 2 and joint.dimension > _FEW_EFFECTS:
         approximation = approximation.with_trend(rng)
     for _ in range(2 if approximation.mixture else 0):
         weighted = _sampled(approximation, tolerance, usual, room, rng)

@@ -65,7 +65,9 @@ class AdaptiveSampler:
         """
         layout, dimension, first = self.density.layout, self.density.dimension, proposal
         cost = self.density.row_work + proposal.cost
-        least = tuning.FIRST_ROWS[np.searchsorted([1, 1, 8] if outgrown else [3, 5, 8], dimension)]
+        # A count may run along a ridge of two or three latents, whose tail takes more rows to show.
+        limits = [1, 1] if outgrown and dimension <= 3 else [3, 5, 8]
+        least = tuning.FIRST_ROWS[np.searchsorted(limits, dimension)]
         usual = np.clip(tuning.FIRST_WORK / cost, least, max(least, 2048 if dimension > 1 else 512))
         total = fixed_rows or power_of_two(np.clip(self._affordable / 16, 256, usual))
         adapted = False
