@@ -4,6 +4,7 @@ The group is held as a stabiliser chain, so that none of its operations visits a
 """
 
 import math
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,7 +66,7 @@ class Level(NamedTuple):
         return xp.take_along_axis(entries, sources, 1) * signs
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Symmetry:
     """A group of linear maps of rows of points. They keep volumes, as well as the density.
 
@@ -74,6 +75,13 @@ class Symmetry:
 
     entries: Entries
     levels: list[Level]
+
+    def __eq__(self, other: object) -> bool:
+        """Equal groups share the programs of a device."""
+        return pickle.dumps(self) == pickle.dumps(other)
+
+    def __hash__(self) -> int:
+        return self.entries.size
 
     @property
     def log_order(self) -> float:

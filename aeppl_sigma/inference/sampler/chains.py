@@ -76,10 +76,12 @@ class Chains:
     def _advance(self, length: int, tunes: bool = False) -> list[np.ndarray]:
         """The records of `advance`, for at most `length` transitions."""
         target, rows = self.target, int(self.count * (self.steps + 1))
-        slots = np.arange(int(min(tuning.LAUNCH_LENGTH, self._room)))
+        slots = int(min(tuning.LAUNCH_LENGTH, self._room))
         most = max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), tuning.STEP_TRIALS)
-        length = int(min(length, len(slots), most))
-        arguments = self.state, target.fixed(self.metric), self.pace, tunes, length, slots
+        length = int(min(length, slots, most))
+        # NumPy's numbers are arguments of a device's program, and Python's integers are not.
+        pace, schedule = Pace(*map(np.array, self.pace)), map(np.array, (tunes, length))
+        arguments = self.state, target.fixed(self.metric), pace, *schedule, slots
         self.state, pace, work, records = target.launch(advance, self.rng, rows * length, *arguments)
         self.pace, self.work = Pace(*(np.asarray(x).item() for x in pace)), self.work + int(work)
         return [x[:length] for x in records]

@@ -40,19 +40,19 @@ def log_evidence(
         most = int(max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), 1))
         for done in range(0, stages - 1, most):
             length = min(most, stages - 1 - done)
-            arguments = path, x, total, chains.pace.step_size, steps, stages, done, length
+            arguments = path, x, total, np.array([chains.pace.step_size, steps, stages, done, length])
             x, total = target.launch(_anneal, rng, rows * length, *arguments)
         total = total + path._replace(target=target).log_ratio(x)
         return bennett(*np.split(total / stages, 2))
 
     with np.errstate(all="ignore"):
-        paths = [(_Path(chains.centre, chains.metric, True), target.aligned(scores))]
+        paths = [(_Path(chains.centre, chains.metric, np.True_), target.aligned(scores))]
         if target.symmetry:  # labellings that overlap are better taken all together
             images = target.symmetry.scattered(as_rows(target.points(scores)), rng)
             early, late = np.array_split(target.of(images).reshape(scores.shape), 2)
             early = as_rows(early[:: -(-early[..., 0].size // tuning.METRIC_DRAWS)])
             metric = chains.metric.refitted(early, finite(target.force(early)))
-            paths.append((_Path(early.mean(0), metric, False), late))
+            paths.append((_Path(early.mean(0), metric, np.False_), late))
         best, path = min(((estimate(*own), own) for own in paths), key=lambda pair: pair[0][1])
         while best[1] > tolerance and (stages == 1 or 2 * count * stages <= most):
             count = tuning.RUNS
@@ -62,7 +62,7 @@ def log_evidence(
 
 
 def _anneal(
-    target: Scores, loops: Loops, path: "_Path", x: Any, total: Any, *schedule: Any
+    target: Scores, loops: Loops, path: "_Path", x: Any, total: Any, schedule: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     """Runs at `x`, and the `total` of their log ratios, after some more stages.
 
@@ -90,7 +90,7 @@ class _Path(NamedTuple):
 
     centre: np.ndarray
     metric: Metric
-    is_folded: bool
+    is_folded: np.bool_
     target: Any = None
     shares: Any = None
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
+from aeppl_sigma.inference.density.backends import Backend
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
@@ -62,7 +63,7 @@ class Outcome(NamedTuple):
 
 
 @cache
-def _leapfrog(compile_graph: Any) -> Any:
+def _leapfrog(backend: Backend) -> Any:
     """The program that turns the velocity for one time, and then moves the point for another.
 
     It also keeps up the energy that the turns took, and the largest square of their strengths.
@@ -82,7 +83,7 @@ def _leapfrog(compile_graph: Any) -> Any:
     energy, kick = (at.switch(is_felt, y, 0) for y in (energy, size * strength**2))
     inputs = [x, velocity, spent, hardest, force, variances, correction, turning, moving, size]
     outputs = [x + moving[:, None] * turned, turned, spent + energy, at.maximum(hardest, kick)]
-    return compile_graph(inputs, outputs)
+    return backend.compile(inputs, outputs)
 
 
 def transition(
@@ -140,7 +141,7 @@ def _trajectory(
     step_sizes: np.ndarray,
 ) -> tuple[State, np.ndarray, Outcome]:
     """Where it ends, and with what velocity."""
-    xp, leapfrog, zeros = loops.xp, _leapfrog(loops.compile), loops.xp.zeros(len(velocity))
+    xp, leapfrog, zeros = loops.xp, _leapfrog(loops.backend), loops.xp.zeros(len(velocity))
     size, variances = np.float64(velocity.shape[1] + _IDLE_DIMENSIONS), metric.scales**2
     variances, factors = xp.atleast_2d(variances), metric.stretch.size and metric.factors()
 

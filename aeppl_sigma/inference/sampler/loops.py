@@ -1,36 +1,32 @@
-"""The loops and random numbers of chains, so that one text serves NumPy and a JAX trace."""
+"""The loops and random numbers of chains, which run on NumPy or within a device's program."""
 
 from collections.abc import Callable
 from typing import Any
 
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.inference.density.backends import Backend, Host
 
 import numpy as np
 
 
 class Loops:
-    """Runs step by step on NumPy arrays. `device.TracedLoops` has the same methods."""
+    """Within a program, counts and conditions are its values, and no cause to compile anew."""
 
-    xp: Any = np
-    compile: Any = staticmethod(compile_graph)
-
-    def __init__(self, rng: np.random.Generator) -> None:
-        self.normal: Any = rng.standard_normal
-        self.uniform: Any = rng.random
+    def __init__(self, rng: Any, backend: Backend | None = None) -> None:
+        self.backend = backend or Host()
+        self.xp, self.normal, self.uniform = self.backend.xp, rng.standard_normal, rng.random
 
     def exponential(self, shape: Any) -> Any:
-        return -self.xp.log(self.uniform(shape))
+        return -self.xp.log1p(-self.uniform(shape))
 
     def repeat(self, count: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
         """`state` after ``step(i, state)`` for each i below `count`."""
-        for i in range(int(count)):
-            state = step(i, state)
-        return state
+        start = np.int64(0) if self.backend.traced else 0, state
+        return self.backend.loop_while(lambda c: c[0] < count, lambda c: (c[0] + 1, step(*c)), start)[1]
 
     def only_if(self, condition: Any, change: Callable[[Any], Any], state: Any) -> Any:
         """``change(state) if condition else state``."""
-        return change(state) if condition else state
+        return self.repeat(condition, lambda _, old: change(old), state)
 
     def rows(self, wanted: Any) -> Any:
         """An index of the `wanted` rows, and perhaps of others."""
-        return np.flatnonzero(wanted)
+        return slice(None) if self.backend.traced else np.flatnonzero(wanted)

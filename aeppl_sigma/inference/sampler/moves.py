@@ -40,12 +40,12 @@ def advance(
     pace: Pace,
     tunes: bool,
     length: int,
-    slots: np.ndarray,
+    slots: int,
 ) -> tuple[State, Pace, Any, list[np.ndarray]]:
     """The state and the pace after `length` transitions, their leapfrog steps, and their records.
 
-    These are the points, their values, and which chains diverged and were retried, with a row for
-    each of `slots`. If it `tunes`, each transition corrects the pace.
+    These are the points, their values, and which chains diverged and were retried, in so many
+    `slots`. If it `tunes`, each transition corrects the pace.
     """
     xp, put, count = loops.xp, arrays_of(state.points).put, len(state.points)
 
@@ -66,7 +66,7 @@ def advance(
         return new, pace, work + steps + 1, records
 
     flags = [xp.empty(count, bool)] * 2
-    records = [xp.empty((len(slots), *x.shape), x.dtype) for x in (*state[:2], *flags)]
+    records = [xp.empty((slots, *x.shape), x.dtype) for x in (*state[:2], *flags)]
     return loops.repeat(length, move, (state, pace, 0.0, records))
 
 

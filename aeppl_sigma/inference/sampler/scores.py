@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from copy import copy
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.inference.density.backends import Staged
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
@@ -35,17 +37,28 @@ class Valley(NamedTuple):
 class _Programs:
     """The compiled functions of the model's inputs, some rows, and the messages."""
 
-    def __init__(self, density: Density, compile_graph: Any) -> None:
+    def __init__(self, density: Density) -> None:
         self.graphs = own = density.layout.memo("scores", lambda: ScoreGraphs(density.layout))
         inputs = [*density.layout.core.model.inputs, own.scores, *own.messages]
         slopes = at.concatenate(gradient(own.value.sum(), own.parts), 1)
         self.value, self.gradient, self.points, self.funnels = (
-            compile_graph(inputs, outputs)
+            density.backend.compile(inputs, outputs)
             for outputs in ([own.value], [slopes], [own.points], own.funnels)
         )
 
 
-class Scores:
+def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> list[np.ndarray]:
+    density.count(len(x))
+    found = getattr(target._programs, name)(*target._arguments(x))
+    return [density.backend.xp.broadcast_to(found[0], (len(x),))] if name == "value" else found
+
+
+@cache
+def _with_loops(stage: Callable) -> Callable:
+    return wraps(stage)(lambda own, rng, *rest: stage(own, Loops(rng, own.density.backend), *rest))
+
+
+class Scores(Staged):
     """A `Density` without its funnels. Until the first `refit`, latents are non-centred.
 
     Arrays have rows, or else they are ``(draws, chains, dimension)``.
@@ -64,57 +77,32 @@ class Scores:
         self.valleys: list[Valley] = []
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, Any] = {}
-        self._loops: Loops | None = None
-        self.on_device = density.backend.device != "cpu"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forces": {}}
 
     @property
     def _programs(self) -> _Programs:
-        density, owner = self.density, self._loops or self.density.backend
-        key = ("scores", "traced" if self._loops else owner)
-        return density.layout.memo(key, lambda: _Programs(density, owner.compile))
-
-    def launch(self, stage: Callable, rng: np.random.Generator, rows: int, *arguments: Any) -> Any:
-        """``stage(self, loops, *arguments)``, which takes about so many `rows` of the force.
-
-        On a device it is one program, so `stage` may read no array but these.
-        """
-        if not self.on_device:
-            return stage(self, Loops(rng), *arguments)
-        from aeppl_sigma.inference.sampler.device import launch
-
-        self.density.count(rows)
-        return launch(stage, self, rng.integers(1 << 62), *arguments)
+        density = self.density
+        return density.layout.memo(("scores", density.backend), lambda: _Programs(density))
 
     @property
-    def parameters(self) -> tuple[Any, ...]:
-        """The arrays that adaptation changes."""
-        return self._messages, self.frame, self.valleys
+    def on_device(self) -> bool:
+        return self.density.backend.has_stages
 
-    def traced(self, loops: Loops, values: list[Any], parameters: Any) -> "Scores":
-        """A copy that reads these input `values` and `parameters` of a trace."""
-        other = copy(self)
-        other._loops, other.density = loops, copy(self.density)
-        other.density.values, (other._messages, other.frame, other.valleys) = values, parameters
-        return other
+    def launch(self, stage: Callable, rng: np.random.Generator, rows: int, *arguments: Any) -> Any:
+        """``stage(self, loops, *arguments)``, which takes about so many `rows` of the force."""
+        density, backend = self.density, self.density.backend
+        density.count(rows * self.on_device)
+        run = _with_loops(stage)
+        return backend.fetch(backend.run(density.layout.memo, run, self, rng, *arguments))
 
     def _arguments(self, x: np.ndarray) -> list[Any]:
         return [*self.density.values, x.astype(self._messages.dtype, copy=False), *self._messages]
 
-    def _run(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
-        count, size = len(x), next(self.density.chunks(len(x))).stop
-        if self._loops:
-            size = max(int(self.density.layout.memory / self.density.layout.bytes_per_row), 1)
-        else:
-            self.density.count(count)
-        if self.on_device and not self._loops:  # any other number of rows would be compiled anew
-            size = min(size, tuning.DEVICE_ROWS)
-            x = np.resize(x, (count + -count % size, x.shape[1]))
-        parts = [program(*self._arguments(x[i : i + size])) for i in range(0, count, size)]
-        join = arrays_of(x).xp.concatenate
-        return [(join(own) if own[1:] else own[0])[:count] for own in zip(*parts)]
+    def _run(self, name: str, x: np.ndarray) -> list[np.ndarray]:
+        """The results of the program of this `name`."""
+        return self.density.by_rows(_results, [x], self, name)
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Before any `refit`: the prior's centre and spread, and the scores of a unit of points."""
@@ -126,8 +114,7 @@ class Scores:
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         """The log density."""
-        xp = arrays_of(scores).xp
-        values = xp.broadcast_to(self._run(self._programs.value, scores)[0], (len(scores),))
+        xp, (values,) = self.density.backend.xp, self._run("value", scores)
         return xp.where(self.is_within(scores), values, -np.inf) if self.valleys else values
 
     def is_within(self, scores: np.ndarray) -> np.ndarray:
@@ -141,20 +128,20 @@ class Scores:
     def within(self, *valleys: Valley) -> "Scores":
         """A copy that adapts on its own, and whose density ends at any further `valleys`."""
         other = copy(self)
-        other.valleys, other._messages = [*self.valleys, *valleys], self._messages.copy()
+        other.valleys = [*self.valleys, *valleys]
         return other
 
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
         if (program := self._forces.get(len(scores))) is None:
-            return self._run(self._programs.gradient, scores)[0]
+            return self._run("gradient", scores)[0]
         self.density.count(len(scores))
         return program(*self._arguments(scores))[0].astype(float, copy=False)
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
-        self._forces, program = {}, self._programs.gradient
-        if samples is None or not isinstance(program, Evaluator):
+        self._forces = {}
+        if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
             return
         if next(self.density.chunks(rows := samples.shape[1])).stop >= rows:
             self._forces[rows] = typical(program, list(map(self._arguments, samples)))
@@ -175,7 +162,7 @@ class Scores:
         """The density's own coordinates."""
         if not self.has_funnels:
             return scores
-        return self._run(self._programs.points, as_rows(scores))[0].reshape(scores.shape)
+        return self._run("points", as_rows(scores))[0].reshape(scores.shape)
 
     def of(self, points: np.ndarray) -> np.ndarray:
         """The scores of `points`."""
@@ -235,12 +222,14 @@ class Scores:
         self._forces, every = {}, -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
         some = as_rows(scores[::every].swapaxes(0, 1))  # so that its halves share no chain
         points, gradients, x = self.points(scores), self.force(some), self.points(some)
+        messages = self._messages.copy()  # a device keeps the array that it was shown
         for columns, funnel in self._funnels(x):
             own = gradients[:, columns] / funnel.given(*self._messages[:, columns])[1]
-            self._messages[:, columns] = funnel.message(x[:, columns], own)
+            messages[:, columns] = funnel.message(x[:, columns], own)
+        self._messages = messages
         return self.of(points)
 
     def _funnels(self, points: np.ndarray) -> list[tuple[slice, Funnel]]:
-        found = self._run(self._programs.funnels, points) if self.has_funnels else []
+        found = self._run("funnels", points) if self.has_funnels else []
         funnels = map(Funnel, *(found[i::4] for i in range(4)))
         return list(zip(self._programs.graphs.columns, funnels))

@@ -1,9 +1,10 @@
 """From points scattered over the prior to the typical set of the posterior."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from aeppl_sigma.backend.gradients import NoDerivative
+from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import power_of_two
 from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.particles.modes import scatter
@@ -44,7 +45,7 @@ def find_start(
     if target.on_device:
         from aeppl_sigma.ops.jax.devices import find_device
 
-        idle = tuning.IDLE_CELLS.get(find_device(density.backend.device).platform, 0)
+        idle = tuning.IDLE_CELLS.get(find_device(cast(Host, density.backend).device).platform, 0)
         count = max(count, power_of_two(min(idle / cells, tuning.DEVICE_CHAINS)))
         scouts = max(scouts, 2 * count)
     if (points := _scattered(target, scouts, hints, rng)) is None:

@@ -9,8 +9,6 @@ DEVICE_CHAINS, IDLE_CELLS = 128, {"cpu": 0, "gpu": 4e6}
 """It gets up to so many chains, as long as a step of them all is too small to occupy it."""
 LAUNCH_LENGTH, LAUNCH_CELLS = 64, 2e11
 """The most transitions and work of one program. Ctrl-C and deadlines wait for its end."""
-DEVICE_ROWS = 512
-"""Between programs, rows are evaluated so many at a time."""
 
 # The search for the posterior.
 SCOUT_ROUNDS, SCOUT_LENGTH, SCOUT_STEPS = 50, 6, (3, 8)
