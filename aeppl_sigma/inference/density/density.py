@@ -271,13 +271,6 @@ class Density(Staged):
 
         `scales` say how far it takes to change by about 1. With them, differences may be taken.
         """
-        if self.backend.has_stages and not proposals:
-            rows = [points] if scales is None else [points, scales]
-            value, own = self.by_rows(Density.value_and_gradient, rows)
-            if scales is None or self._takes_differences or not self._is_kinked(value, own):
-                return value, own
-            self._takes_differences = True  # a stage cannot turn to them on its way
-            return self.value_and_gradient(points, scales)
         xp, dimension = self.backend.xp, self.dimension
         is_few = scales is not None and dimension <= _DIFFERENCES_UP_TO
         is_cheap = is_few and (self.layout.cells < _DIFFERENCE_CELLS or self.backend == Traced())
@@ -293,12 +286,18 @@ class Density(Staged):
                 else self.with_proposals(points[chunk])
             )
             if exact:
-                value, own = self.call(exact, rows, self.grids)
+                value, own = self.by_rows(Density._exact, rows) if self.backend.has_stages else self._exact(*rows)
             if not exact or (scales is not None and self._is_kinked(value, own)):
+                # A stage cannot turn to differences on its way, so later ones start with them.
+                self._takes_differences |= bool(exact) and self.backend.has_stages
                 value, own = self._differences(rows, scales[chunk])
-            values.append(xp.broadcast_to(value, len(own)))
+            values.append(value)
             gradients.append(own)
         return xp.concatenate(values), xp.concatenate(gradients)
+
+    def _exact(self, *rows: Any) -> Arrays:
+        value, found = self.call(self._point_gradient_program(), list(rows), self.grids)
+        return [self.backend.xp.broadcast_to(value, len(found)), found]
 
     def _is_kinked(self, values: Any, gradients: Any) -> bool:
         """Whether most rows have a density but no gradient, as under the root of a zero."""
@@ -325,7 +324,9 @@ class Density(Staged):
         stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
-        values = self.each_row(self.value_program, copies)[0].reshape(count, -1)
+        # Without proposals, a device has the program for that already.
+        values = self.each_row(self.value_program, copies)[0] if rows[1:] else self.log_density(points)
+        values = values.reshape(count, -1)
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps
         )
