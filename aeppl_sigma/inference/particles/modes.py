@@ -62,15 +62,13 @@ def _is_uphill(
 
 
 def bfgs(
-    density: Density, starts: Any, spread: Any, race: Race | None = None
+    density: Density, starts: Any, spread: Any, race: Race | None = None, first: Any = None
 ) -> tuple[Any, Any, Any]:
     """BFGS in a trust region, on all `starts` together: the points, values and inverse Hessians.
 
-    Those that lose the `race` get the value ``-inf``. A device runs them in step, without a race.
+    Those that lose the `race` get the value ``-inf``. A device runs them in step, without a race,
+    from the `first` values, gradients and local proposals.
     """
-    if density.backend.has_stages:
-        density.value_and_gradient(starts, np.minimum(spread, 1 + abs(starts)))  # shows any kink
-        return tuple(density.by_rows(bfgs, [starts], spread, passes=30))
     xp, (count, dimension) = density.backend.xp, starts.shape
     unit = xp.minimum(spread, 1 + xp.abs(starts))
 
@@ -115,7 +113,9 @@ def bfgs(
         return [x, f, g, inverse, radius, *proposals], done
 
     with np.errstate(all="ignore"):
-        f, g, *proposals = measure(starts, unit, [])
+        f, g, *proposals = first or measure(starts, unit, [])
+    if density.backend.has_stages:
+        return tuple(density.by_rows(_searched, [starts, f, g, *proposals], spread, passes=30))
     inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
     state = [
         starts,
@@ -127,6 +127,10 @@ def bfgs(
     ]
     x, f, _, inverse, *_ = density.backend.iterate(step, [unit], state, 100 + 20 * dimension)
     return x, f, inverse
+
+
+def _searched(density: Density, starts: Any, *rest: Any) -> tuple[Any, Any, Any]:
+    return bfgs(density, starts, rest[-1], first=rest[:-1])
 
 
 @dataclass(frozen=True)
