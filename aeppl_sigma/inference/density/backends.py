@@ -1,4 +1,7 @@
-"""The two ways in which fitting loops run: step by step on arrays, or traced by JAX."""
+"""The two ways in which fitting loops run: step by step on arrays, or traced by JAX.
+
+A *stage* is a function that serves both. On a device, `Host.run` makes one program of it.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

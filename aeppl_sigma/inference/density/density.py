@@ -135,7 +135,7 @@ class Density(Staged):
             yield np.arange(start, start + size).clip(max=count - 1)
 
     def run(self, stage: Any, *arguments: Any) -> Any:
-        """``stage(self, *arguments)``. On a device that is one program, whose results stay there."""
+        """``stage(self, *arguments)``. On a device it is one program, whose results stay there."""
         return self.backend.run(self.layout.memo, stage, self, *arguments)
 
     def by_rows(
@@ -145,17 +145,16 @@ class Density(Staged):
 
         On a device the stage is one program. It makes so many `copies` of a row, in `passes`.
         """
-        backend, count, found = self.backend, len(rows[0]), []
+        backend, count = self.backend, len(rows[0])
+        found: Arrays = []
         if not backend.has_stages and (backend.traced or count <= self.chunk_size(copies)):
             return stage(self, *(x[:] for x in rows), *others)
-        spans = self.batches(count, copies * passes) if backend.has_stages else self.chunks(count, copies)
-        start = 0
-        for own in spans:
+        spans: Any = self.batches(count, copies * passes)
+        for own in spans if backend.has_stages else self.chunks(count, copies):
             part = backend.fetch(self.run(stage, *(x[own] for x in rows), *others))
             found = found or [np.empty((count, *x.shape[1:]), x.dtype) for x in part]
             for whole, x in zip(found, part):
-                whole[start : start + len(x)] = x[: count - start]
-            start += len(part[0])
+                whole[own] = x
         return found
 
     def with_priors(self, points: Any) -> Arrays:
@@ -286,7 +285,11 @@ class Density(Staged):
                 else self.with_proposals(points[chunk])
             )
             if exact:
-                value, own = self.by_rows(Density._exact, rows) if self.backend.has_stages else self._exact(*rows)
+                value, own = (
+                    self.by_rows(Density._exact, rows)
+                    if self.backend.has_stages
+                    else self._exact(*rows)
+                )
             if not exact or (scales is not None and self._is_kinked(value, own)):
                 # A stage cannot turn to differences on its way, so later ones start with them.
                 self._takes_differences |= bool(exact) and self.backend.has_stages
@@ -325,7 +328,9 @@ class Density(Staged):
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
         # Without proposals, a device has the program for that already.
-        values = self.each_row(self.value_program, copies)[0] if rows[1:] else self.log_density(points)
+        values = (
+            self.each_row(self.value_program, copies)[0] if rows[1:] else self.log_density(points)
+        )
         values = values.reshape(count, -1)
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps

@@ -50,14 +50,15 @@ class Predictor(Staged):
         self._radius = radii[~(misses < _MISS)].min(initial=radii.max()) * (misses < _MISS).mean()
 
     def predict(self, points: Any, priors: Arrays, others: Arrays) -> tuple[Arrays, Any]:
-        """The proposals of the rows that it covers, and `others` elsewhere; and the mask of those."""
+        """Proposals for the rows that it covers, and `others` elsewhere; and which it covers."""
         xp, offsets, found = arrays_of(points).xp, points - self._centre, []
         covered = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True) < self._radius
         features = self._features(xp.where(covered, offsets, 0))
         for centres, (shift, spread) in zip(priors[::2], self._coefficients):
             own = xp.exp(features @ spread)
             found += [centres + own * (features @ shift), own]
-        return [xp.where(covered, a, b).astype(b.dtype) for a, b in zip(found, others)], covered[:, 0]
+        found = [xp.where(covered, a, b).astype(b.dtype) for a, b in zip(found, others)]
+        return found, covered[:, 0]
 
     def _features(self, offsets: Any) -> Any:
         """They can follow a spread that grows with its prior's, and levels off where data rule."""

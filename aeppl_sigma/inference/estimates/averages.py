@@ -17,6 +17,7 @@ import numpy as np
 from aesara.graph.basic import ancestors
 
 _CACHED = 1 << 16
+"""So many numbers stay in the cache while they are summed."""
 
 _DEPTH = 200
 """A row whose log weight is so far below the top has none, and may hold anything."""
@@ -51,7 +52,9 @@ class JointParticles:
         seed = self.seeds[replicate]
         return density.new_grids(np.random.default_rng(seed)) if density.layout.locals else []
 
-    def batches(self, density: Density, fit: bool, copies: int = 1) -> Iterator[tuple[slice, Arrays, Grids]]:
+    def batches(
+        self, density: Density, fit: bool, copies: int = 1
+    ) -> Iterator[tuple[slice, Arrays, Grids]]:
         """Ranges of rows that can run together, their proposals, `fit` or not, and their grids."""
         length = len(self.points) // (len(self.seeds) if density.layout.locals else 1)
         grids = lru_cache(1)(partial(self.grids, density))
@@ -163,7 +166,7 @@ class _Averages(Staged):
     def add(
         self, readings: Iterable[Reading], log_weights: Any, log_proposal: Any, labels: Any
     ) -> None:
-        """Some rows, and the replicate of each. NumPy skips what has no weight, and JAX masks it."""
+        """Some rows, and the replicate of each. NumPy skips those without weight."""
         xp = (arrays := arrays_of(self.totals)).xp
         own = xp.where(log_weights < np.inf, log_weights, -np.inf)
         top = xp.maximum(self.top, own.max())
@@ -186,12 +189,14 @@ class _Averages(Staged):
                 self.sums.append(_Sums(len(totals), reading.mean.shape[1:], reading.states))
             each = self.sums[position]
             if xp is not np or factor < 1:
-                each.powers, each.probs = (xp.where(is_new, 0, x * factor) for x in (each.powers, each.probs))
+                each.powers, each.probs = (
+                    xp.where(is_new, 0, x * factor) for x in (each.powers, each.probs)
+                )
                 each.centre_on(reading, central, is_new)
             each.add(reading, used, weights, shares)
 
     def estimates(self, replicates: int) -> list[Estimate]:
-        """None if no row had any weight."""
+        """There are none if no row had any weight."""
         return [x.estimate(self.totals[:replicates]) for x in self.sums if self.top > -np.inf]
 
 
@@ -256,7 +261,9 @@ def average(
             return found, averages.estimates(replicates)
         averages = _Averages(replicates)
         # Wide rows take longer to sum than to read, unless they stay in the cache.
-        copies = 1 if reader.weighs else power_of_two(density.chunk_size() * density.dimension / _CACHED)
+        copies = (
+            1 if reader.weighs else power_of_two(density.chunk_size() * density.dimension / _CACHED)
+        )
         for chunk, arguments, grids in rows.batches(density, reader.fits, copies):
             level, readings = reader.read(density, arguments, grids)
             if log_weights is None:

@@ -1,6 +1,5 @@
 """Fits the messages of a latent Gaussian model, and a proposal for its hyperparameters."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -135,8 +134,10 @@ class Approximation:
         """`copies` independent sets of about `count` points, end to end, and their log density."""
         return self.weighed(count, copies, rng, weighs=False)[:2]
 
-    def weighed(self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True) -> Any:
-        """As `draw`, and the log weight of each point."""
+    def weighed(
+        self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True
+    ) -> Any:
+        """As `draw`, and if it `weighs`, the log weight of each point."""
         outer = max(count // (2 * self.pairs), len(self.mixture.shares) if self.mixture else 1)
         n = self.marginal.surrogate.n
         uniforms = _Hypercubes((outer, self.pairs, n), copies, rng)
@@ -147,9 +148,11 @@ class Approximation:
         marginal, offsets = self.marginal, self.aligned(points) - self.mode
         laws = self.skew, self.trend, weighs
         with np.errstate(all="ignore"):
-            parts = marginal.by_rows(_drawn, [points, offsets, uniforms], *laws, copies=2 * self.pairs)
-        rows, levels = parts[0].reshape(-1, marginal.joint.dimension), parts[1] + log_mixture[:, None]
-        levels, heights = levels.ravel(), parts[-1].ravel()
+            rows, levels, heights = marginal.by_rows(
+                _drawn, [points, offsets, uniforms], *laws, copies=2 * self.pairs
+            )
+        levels, heights = (levels + log_mixture[:, None]).ravel(), heights.ravel()
+        rows = rows.reshape(len(levels), -1)
         # Far out, a system may overflow. A valid row without weight then takes its place.
         lost = ~(np.isfinite(levels) & np.isfinite(rows.sum(1)))
         rows[lost], levels[lost], heights[lost] = rows[lost.argmin()], np.inf, 0

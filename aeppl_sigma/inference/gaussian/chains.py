@@ -37,15 +37,12 @@ _REPLICATES, _WIDTH = 128, 0.63
 _REJECTED, _STEPS = 0.3, (2, 24)
 """The most trajectories that may be rejected, as a share, and the range of their steps."""
 
-
 _BLOCK = 16
 """So many moves share one draw from the mixture, and on a device one launch."""
 
 
 class State(NamedTuple):
-    """For each chain: its hyperparameters with their log proposal and their whitening; its noise
-    ``(1, n)``; and the latents that those make, with their importance weight.
-    """
+    """For each chain: hyperparameters, noise ``(1, n)``, and the latents that the two make."""
 
     points: Any
     log_proposal: Any
@@ -55,7 +52,9 @@ class State(NamedTuple):
     log_weights: Any
 
 
-def _state(marginal: Marginal, noise: Any, points: Any, log_proposal: Any, known: Any = None) -> State:
+def _state(
+    marginal: Marginal, noise: Any, points: Any, log_proposal: Any, known: Any = None
+) -> State:
     whitening = known or marginal.whitening(points)
     rows = marginal.joined(points, whitening.colour(noise))
     log_normal = -(_squares(noise) + noise.shape[2] * np.log(2 * np.pi)) / 2
@@ -75,7 +74,10 @@ def _tested(old: State, new: State, power: Any, error: Any, rng: Any) -> tuple[S
         if isinstance(x, Whitening):
             return Whitening(**{name: chosen(own, vars(y)[name]) for name, own in vars(x).items()})
         mask = accepted.reshape(-1, *[1] * (x.ndim - 1))
-        return np.copyto(x, y, where=mask) or x if xp is np else xp.where(mask, y, x)
+        if xp is not np:
+            return xp.where(mask, y, x)
+        np.copyto(x, y, where=mask)
+        return x
 
     return State(*map(chosen, old, new)), accepted.mean()
 
@@ -178,7 +180,9 @@ class Chains:
             is_live = state.log_weights > -np.inf
             unknowns = state.whitening.colour(state.noise)[is_live]
             marginal = marginal.rematched(state.points[is_live], unknowns)
-            self.restart(replace(self.approximation, marginal=marginal, mixture=mixture), state.noise)
+            self.restart(
+                replace(self.approximation, marginal=marginal, mixture=mixture), state.noise
+            )
 
     def sample(self, tolerance: float, work: float) -> WeightedRows:
         """Draws that meet the `tolerance`, or a `failure` once that would take more than `work`."""

@@ -19,6 +19,7 @@ _HEAVY_ROWS = 40
 """Over the squared tolerance: the most that are drawn for the sake of a heavy tail."""
 
 _FEW_EFFECTS = 128
+"""Over so few, a change in the skew adds up to little. Adapting brings it in where it counts."""
 
 _REPLICATES, _PILOT_ROWS, _HOPELESS_SPREAD, _MAX_TAIL_INDEX = 32, 256, 2.5, 0.7
 
@@ -30,7 +31,6 @@ def importance_sample(
     joint, usual = approximation.marginal.joint, _USUAL_ROWS / min(tolerance, 0.06) ** 2
     if usual / 2 > (room := MAX_ENTRIES / joint.dimension):
         return None
-    # Over few effects, a change in their skew adds up to little. Adapting brings it in if needed.
     if approximation.marginal.dimension <= 2 and joint.dimension > _FEW_EFFECTS:
         approximation = approximation.with_trend(rng)
     for _ in range(2 if approximation.mixture else 0):
@@ -48,12 +48,16 @@ def spread_of(weighted: WeightedRows) -> float:
 
 
 def _sampled(
-    approximation: Approximation, tolerance: float, most: float, room: float, rng: np.random.Generator
+    approximation: Approximation,
+    tolerance: float,
+    most: float,
+    room: float,
+    rng: np.random.Generator,
 ) -> WeightedRows:
     """A pilot and then ever more rows, until they suffice or show that `most` rows will not.
 
     Under a heavy tail, as of the scale of a few groups, the error of an sd is skewed and mostly
-    understated. It is then halved, as far as `room` for rows allows.
+    understated. It is then halved, as far as `_HEAVY_ROWS` and the `room` for rows allow.
     """
     density, longest = approximation.marginal.joint, min(_HEAVY_ROWS / tolerance**2, room / 2)
     batches: list[list[np.ndarray]] = []

@@ -140,7 +140,9 @@ class Marginal(Density):
         """
         surrogate, rows = self.surrogate, self.joined(points, whitening.colour(noise))
         found = force(rows) if force else self.joint.value_and_gradient(rows)[1]
-        found = self.backend.xp.hstack([found[:, own] for own in surrogate.inner]).reshape(noise.shape)
+        found = self.backend.xp.hstack([found[:, own] for own in surrogate.inner]).reshape(
+            noise.shape
+        )
         if surrogate.is_summed:
             varying = surrogate.varying(*self.values, points)[0]
             found = surrogate.latents.transposed(self.entries, varying, found)

@@ -33,7 +33,8 @@ class Program:
     """A graph that runs on the C kernels; or within a stage, which its last argument shows."""
 
     def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._graph, self._native, self._memo = (inputs, outputs), compile_graph(inputs, outputs), Memo()
+        self._graph, self._memo = (inputs, outputs), Memo()
+        self._native = compile_graph(inputs, outputs)
 
     def __call__(self, *values: Any) -> list[Any]:
         if isinstance(values[-1], np.ndarray):
@@ -168,9 +169,7 @@ class Surrogate:
         self.by_row = bool(self.field.structure.reads(*terms))
         terms = [lifter(term).value for term in terms]
         self._terms = compile_graph(inputs + given, terms)
-        self._gradients = Program(
-            inputs + given, gradient(sum(x.sum() for x in terms), given)
-        )
+        self._gradients = Program(inputs + given, gradient(sum(x.sum() for x in terms), given))
 
     def log_densities(self, values: Sequence[Any], points: Any, predictors: np.ndarray) -> Any:
         """Those of all events, ``(rows, any)``, in rows of `predictors`, ``(rows, *shape)``."""
