@@ -158,6 +158,21 @@ def test_adapted_coordinates_keep_the_density():
     np.testing.assert_allclose(adapted.of(adapted.points(scores)), scores)
 
 
+def test_effects_that_are_correlated_by_hand_do_not_slow_their_correlation():
+    """With sharp data the effects are known, so the correlation has a normal likelihood."""
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
+    data = rng.multivariate_normal([0, 0], [[1, 0.6], [0.6, 1]], 20)
+    rho, u, v = srng.uniform(-1, 1), srng.normal(size=20), srng.normal(size=20)
+    second = rho * u + at.sqrt(1 - rho**2) * v
+    post = sampled(
+        realized={srng.logistic(u, 0.002): data[:, 0], srng.logistic(second, 0.002): data[:, 1]}
+    )
+    grid = np.linspace(-0.99, 0.99, 991)
+    joint = stats.norm.logpdf(data[:, 1:], grid * data[:, :1], np.sqrt(1 - grid**2)).sum(0)
+    assert_moments(post[rho], *moments_on(grid, joint))
+    assert post._result.finished.chains.work < 3000
+
+
 def test_mixing_sees_autocorrelation_and_a_chain_apart():
     noise = np.random.default_rng(0).normal(size=(400, 64, 1))
     assert np.hstack(mixing(noise)) == pytest.approx([1, 25600], rel=0.25)

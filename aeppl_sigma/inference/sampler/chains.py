@@ -82,8 +82,9 @@ class Chains:
         # NumPy's numbers are arguments of a device's program, and Python's integers are not.
         pace, schedule = Pace(*map(np.array, self.pace)), map(np.array, (tunes, length))
         arguments = self.state, target.fixed(self.metric), pace, *schedule, slots
-        self.state, pace, work, records = target.launch(advance, self.rng, rows * length, *arguments)
-        self.pace, self.work = Pace(*(np.asarray(x).item() for x in pace)), self.work + int(work)
+        state, pace, work, records = target.launch(advance, self.rng, rows * length, *arguments)
+        self.state, self.pace = state, Pace(*(np.asarray(x).item() for x in pace))
+        self.work += int(work)
         return [x[:length] for x in records]
 
     def _warm_up(self) -> None:
@@ -121,9 +122,9 @@ class Chains:
 
     def run(self, length: int, earlier: Draws | None = None) -> Draws:
         """So many transitions of every chain, after any `earlier` ones, thinned to fit memory."""
-        parts, (transitions, divergences, repeats, retried) = [], earlier[2:] if earlier else [0] * 4
+        transitions, divergences, repeats, retried = earlier[2:] if earlier else (0, 0, 0, 0)
         before, diverged = transitions // self.count, [np.zeros(self.count, bool)]
-        share = min(self._room / (before + length), 1)
+        share, parts = min(self._room / (before + length), 1), []
         if earlier:
             count = len(earlier.scores)
             kept = np.linspace(0, count - 1, min(round(share * before), count)).astype(int)

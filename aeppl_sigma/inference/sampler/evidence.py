@@ -40,8 +40,8 @@ def log_evidence(
         most = int(max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), 1))
         for done in range(0, stages - 1, most):
             length = min(most, stages - 1 - done)
-            arguments = path, x, total, np.array([chains.pace.step_size, steps, stages, done, length])
-            x, total = target.launch(_anneal, rng, rows * length, *arguments)
+            schedule = np.array([chains.pace.step_size, steps, stages, done, length])
+            x, total = target.launch(_anneal, rng, rows * length, path, x, total, schedule)
         total = total + path._replace(target=target).log_ratio(x)
         return bennett(*np.split(total / stages, 2))
 

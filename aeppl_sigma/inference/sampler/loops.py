@@ -20,8 +20,8 @@ class Loops:
 
     def repeat(self, count: Any, step: Callable[[Any, Any], Any], state: Any) -> Any:
         """`state` after ``step(i, state)`` for each i below `count`."""
-        start = np.int64(0) if self.backend.traced else 0, state
-        return self.backend.loop_while(lambda c: c[0] < count, lambda c: (c[0] + 1, step(*c)), start)[1]
+        start, loop = (np.int64(0) if self.backend.traced else 0, state), self.backend.loop_while
+        return loop(lambda carry: carry[0] < count, lambda c: (c[0] + 1, step(*c)), start)[1]
 
     def only_if(self, condition: Any, change: Callable[[Any], Any], state: Any) -> Any:
         """``change(state) if condition else state``."""

@@ -102,7 +102,11 @@ class Scores(Staged):
 
     def _run(self, name: str, x: np.ndarray) -> list[np.ndarray]:
         """The results of the program of this `name`."""
-        return self.density.by_rows(_results, [x], self, name)
+        density, layout = self.density, self.density.layout
+        if density.backend.traced and len(x) > max(layout.memory / layout.bytes_per_row, 1):
+            halves = (self._run(name, own) for own in (x[: len(x) // 2], x[len(x) // 2 :]))
+            return list(map(density.backend.xp.concatenate, zip(*halves)))
+        return density.by_rows(_results, [x], self, name)
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Before any `refit`: the prior's centre and spread, and the scores of a unit of points."""
