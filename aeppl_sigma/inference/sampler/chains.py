@@ -80,7 +80,7 @@ class Chains:
         most = max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), tuning.STEP_TRIALS)
         length = int(min(length, slots, most))
         # NumPy's numbers are arguments of a device's program, and Python's integers are not.
-        pace, schedule = Pace(*map(np.array, self.pace)), map(np.array, (tunes, length))
+        pace, schedule = Pace._make(map(np.array, self.pace)), map(np.array, (tunes, length))
         arguments = self.state, target.fixed(self.metric), pace, *schedule, slots
         state, pace, work, records = target.launch(advance, self.rng, rows * length, *arguments)
         self.state, self.pace = state, Pace(*(np.asarray(x).item() for x in pace))
@@ -131,8 +131,9 @@ class Chains:
             parts.append((earlier.scores[kept], earlier.values[kept]))
         is_kept = np.diff((share * np.arange(length + 1)).astype(int)) > 0
         while (done := len(diverged) - 1) < length:
-            *states, flags, retries = self._advance(length - done)
-            parts.append(tuple(x[is_kept[done : done + len(x)]] for x in states))
+            scores, values, flags, retries = self._advance(length - done)
+            own = is_kept[done : done + len(flags)]
+            parts.append((scores[own], values[own]))
             diverged, retried = [*diverged, *flags], retried + int(retries.sum())
         scores, values, flags = *map(np.concatenate, zip(*parts)), np.array(diverged)
         counts = divergences + int(flags.sum()), repeats + int((flags[1:] & flags[:-1]).sum())
