@@ -48,11 +48,13 @@ class OnDevice(Traced):
         return function
 
     def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
-        form = _form(state, start := [])
+        start: Arrays = []
+        form = _form(state, start)
 
         def advance(carry: Any) -> Any:
             _tracing.failed, _tracing.key, arrays = carry
-            _form(step(_filled(form, iter(arrays))), new := [])
+            new: Arrays = []
+            _form(step(_filled(form, iter(arrays))), new)
             return _tracing.failed, _tracing.key, [x.astype(y.dtype) for x, y in zip(new, arrays)]
 
         _tracing.failed, _tracing.key, found = jax.lax.while_loop(
@@ -91,10 +93,12 @@ def run(device: str, memo: Memo, function: Callable[..., Any], arguments: Any) -
 
 
 def _compiled(function: Callable[..., Any], form: Any, examples: Arrays) -> Callable[[Arrays], Any]:
-    forms, checks = [], []
+    forms: list[Any] = []
+    checks: list[Any] = []
 
     def flat(*arrays: Any) -> Arrays:
-        _tracing.checks, _tracing.failed, _tracing.key, results = checks, jnp.int64(-1), None, []
+        _tracing.checks, _tracing.failed, _tracing.key = checks, jnp.int64(-1), None
+        results: Arrays = []
         forms.append(_form(function(*_filled(form, iter(arrays))), results))
         return [_tracing.failed, *results]
 
@@ -150,7 +154,7 @@ def _filled(form: tuple[Any, Any], arrays: Iterator[Any]) -> Any:
     return getattr(kind, "_make", kind)(parts)
 
 
-def _copy(x: np.ndarray, device: Any) -> Any:
+def _copy(x: Any, device: Any) -> Any:
     if (key := (id(x), device)) not in _copies:
         _copies[key] = jax.device_put(x.copy())  # on a CPU it may share the memory that it gets
         weakref.finalize(x, _copies.pop, key, None)

@@ -245,8 +245,8 @@ def average(
     reader = density.layout.memo(key, partial(_Reader, density.layout, *key))
     replicates, count = len(rows.seeds), len(rows.points)
     if count == 1:
-        arguments = density.with_proposals(rows.points), rows.grids(density, 0)
-        level, readings = reader.read(density, *arguments)
+        arguments = density.with_proposals(rows.points)
+        level, readings = reader.read(density, arguments, rows.grids(density, 0))
         found = level - rows.log_proposal if log_weights is None else log_weights
         if not readouts or not math.isfinite(found[0]):
             return found, []

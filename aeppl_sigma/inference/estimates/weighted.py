@@ -148,7 +148,7 @@ class WeightedRows:
 
     def sd_error(self, kurtosis: float = 0) -> float:
         """The largest standard error of an sd, as a share of it, past this `kurtosis`."""
-        known = [each for each in self.estimates.values() if each.sd_error is not None]
+        known: Any = [each for each in self.estimates.values() if each.sd_error is not None]
         errors = (np.where(each.kurtosis > kurtosis, each.sd_error, 0) for each in known)
         return max(map(largest_share, errors, known), default=0.0)
 
