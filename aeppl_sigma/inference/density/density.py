@@ -6,7 +6,7 @@ from typing import Any
 from aeppl_sigma.backend.gradients import NoDerivative, gradient
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.inference import sharing, watch
-from aeppl_sigma.inference.density.backends import Arrays, Backend
+from aeppl_sigma.inference.density.backends import Arrays, Backend, Staged, Traced
 from aeppl_sigma.inference.density.guesses import prior_guess
 from aeppl_sigma.inference.density.layout import Grids, Layout
 from aeppl_sigma.inference.density.mesh import Mesh
@@ -21,6 +21,9 @@ _CHUNK_CELLS = 2e8
 _LEAST_ROWS = 16
 _MAX_ROWS = 8192
 
+_LAUNCH_CELLS, _LAUNCH_ROWS = 4e6, (8, 256)
+"""The work that hides the cost of starting a program on a device, and the range of its rows."""
+
 REFIT_ROUNDS, _NEARBY_ROUNDS = 60, 3
 """The most rounds in which local proposals are refitted: from the priors, and from a near fit."""
 
@@ -33,7 +36,7 @@ def power_of_two(at_most: float) -> int:
     return 1 << (int(max(at_most, 1)).bit_length() - 1)
 
 
-class Density:
+class Density(Staged):
     """The log density of rows of points, and its gradient, for the input `values`.
 
     A point holds the unconstrained coordinates of the global latents, and the density includes
@@ -71,6 +74,10 @@ class Density:
         self.predictor: Predictor | None = None
         self._warm: dict[int, Any] = {}
         self._fitted: Arrays | None = None
+        self._takes_differences = False
+
+    def staged(self) -> dict[str, Any]:
+        return vars(self) | {"work": 0, "meshes": bool(self.meshes)}
 
     @property
     def row_work(self) -> float:
@@ -119,6 +126,40 @@ class Density:
         results = sharing.on_rows(program, self.values, rows, nodes, self.layout.cells)
         return [result[:count] for result in results]
 
+    def batches(self, count: int, passes: int = 1) -> Iterator[np.ndarray]:
+        """On a device, the positions of the rows of each launch. The last row fills the last one.
+
+        Each length takes a compilation, so there are two. Rows are counted `passes` times.
+        """
+        size = power_of_two(np.clip(_LAUNCH_CELLS / (passes * self.row_work), *_LAUNCH_ROWS))
+        size = min(size if count <= 4 * size else 16 * size, self.chunk_size())
+        for start in range(0, count, size := size if self.layout.dimension else 1):
+            self.count(passes * min(size, count - start))
+            yield np.arange(start, start + size).clip(max=count - 1)
+
+    def run(self, stage: Any, *arguments: Any) -> Any:
+        """``stage(self, *arguments)``. On a device it is one program, whose results stay there."""
+        return self.backend.run(self.layout.memo, stage, self, *arguments)
+
+    def by_rows(
+        self, stage: Any, rows: Arrays, *others: Any, copies: int = 1, passes: int = 1
+    ) -> Arrays:
+        """Each result of ``stage(self, *rows, *others)``, which takes some of the rows at a time.
+
+        On a device the stage is one program. It makes so many `copies` of a row, in `passes`.
+        """
+        backend, count = self.backend, len(rows[0])
+        found: Arrays = []
+        if not backend.has_stages and (backend.traced or count <= self.chunk_size(copies)):
+            return stage(self, *(x[:] for x in rows), *others)
+        spans: Any = self.batches(count, copies * passes)
+        for own in spans if backend.has_stages else self.chunks(count, copies):
+            part = backend.fetch(self.run(stage, *(x[own] for x in rows), *others))
+            found = found or [np.empty((count, *x.shape[1:]), x.dtype) for x in part]
+            for whole, x in zip(found, part):
+                whole[own] = x
+        return found
+
     def with_priors(self, points: Any) -> Arrays:
         """`points`, followed by the centre and the spread of each local's prior in each row."""
         layout, xp = self.layout, self.backend.xp
@@ -138,29 +179,30 @@ class Density:
 
         The proposals of `nearby` points, one for each, are a start that gets only a few refits.
         """
+        xp, locals_ = self.backend.xp, self.layout.locals
+        points = xp.asarray(points, float_dtype())
         if self.meshes:
-            zeros = [
-                np.zeros((len(points), len(mesh.knots)), float_dtype()) for mesh in self.meshes
-            ]
-            return [np.asarray(points, float_dtype()), *(x + i for x in zeros for i in (0, 1))]
-        xp, (points, *state) = self.backend.xp, self.with_priors(points)
-        if not state or self._fitted:
+            shapes = [(len(points), local.block.count) for local in locals_]
+            return [points, *(xp.full(x, i, float_dtype()) for x in shapes for i in (0, 1))]
+        if not locals_ or self._fitted:
             return [points, *(self._fitted or ())]
-        start = [xp.broadcast_to(self._warm.get(i, x), x.shape) for i, x in enumerate(state)]
-        for i, near in enumerate(nearby):
-            start[i] = xp.where(nearby[i | 1] < state[i | 1] / 2, near, state[i])
-        rounds = _NEARBY_ROUNDS if nearby else REFIT_ROUNDS
-        if self.predictor is None:
-            state = self.backend.iterate(self._refit, [points], start, rounds)
-        elif (rest := ~self.predictor.predict(points, state)).any():
-            start = [x[rest] for x in start]
-            for whole, part in zip(
-                state, self.backend.iterate(self._refit, [points[rest]], start, rounds)
-            ):
-                whole[rest] = part
+        if self.backend.has_stages:
+            state = self.by_rows(Density._local_proposals, [points, *nearby], passes=3)
+        else:
+            state = self._local_proposals(points, *nearby)
         if not self.dimension:
             self._fitted = state
         return [points, *state]
+
+    def _local_proposals(self, points: Any, *nearby: Any) -> Arrays:
+        xp, priors, done = self.backend.xp, self.with_priors(points)[1:], None
+        start = [xp.broadcast_to(self._warm.get(i, x), x.shape) for i, x in enumerate(priors)]
+        for i, near in enumerate(nearby):
+            start[i] = xp.where(nearby[i | 1] < priors[i | 1] / 2, near, priors[i])
+        if self.predictor:
+            start, done = self.predictor.predict(points, priors, start)
+        rounds = _NEARBY_ROUNDS if nearby else REFIT_ROUNDS
+        return self.backend.iterate(self._refit, [points], start, rounds, done)
 
     def predict_around(self, centre: np.ndarray, factor: np.ndarray, scores: np.ndarray) -> None:
         """Fit the rows ``centre + factor @ z`` for z in `scores`, and predict others by them."""
@@ -188,6 +230,11 @@ class Density:
 
     def chunks(self, count: int, copies: int = 1) -> Iterator[slice]:
         """Ranges of rows that fit the cache, when each row is taken `copies` times."""
+        size = count if self.backend.traced else self.chunk_size(copies)
+        return (slice(start, start + size) for start in range(0, count, size))
+
+    def chunk_size(self, copies: int = 1) -> int:
+        """The length of those ranges."""
         layout = self.layout
         # Kernels spread rows over vector lanes and threads, so even large ones come in groups.
         grouped = min(_LEAST_ROWS * layout.bytes_per_row, layout.memory / 16)
@@ -197,8 +244,7 @@ class Density:
             _MAX_ROWS,
         )
         room = min(max(room, 1) * sharing.fan_out(), _MAX_ROWS)
-        size = count if self.backend.traced else max(power_of_two(room) // copies, 1)
-        return (slice(start, start + size) for start in range(0, count, size))
+        return max(power_of_two(room) // copies, 1)
 
     def each_row(self, program: Any, rows: Arrays, grids: Grids | None = None) -> Arrays:
         """As `call`, for any number of rows. Each result has them all."""
@@ -216,8 +262,10 @@ class Density:
 
     def log_density(self, points: Any) -> Any:
         """One value for each row of `points`."""
-        parts = (self.with_proposals(points[chunk]) for chunk in self.chunks(len(points)))
-        return self.backend.xp.concatenate([self.each_row(self.value_program, x)[0] for x in parts])
+        return self.by_rows(type(self)._log_density, [points])[0]
+
+    def _log_density(self, points: Any) -> Arrays:
+        return self.each_row(self.value_program, self.with_proposals(points))
 
     def value_and_gradient(
         self, points: Any, scales: Any = None, proposals: Any = ()
@@ -228,8 +276,9 @@ class Density:
         """
         xp, dimension = self.backend.xp, self.dimension
         is_few = scales is not None and dimension <= _DIFFERENCES_UP_TO
-        is_cheap = is_few and (self.layout.cells < _DIFFERENCE_CELLS or self.backend.traced)
-        exact = None if is_cheap else self._point_gradient_program()
+        is_cheap = is_few and (self.layout.cells < _DIFFERENCE_CELLS or self.backend == Traced())
+        is_kinked = self._takes_differences and scales is not None
+        exact = None if is_cheap or is_kinked else self._point_gradient_program()
         if exact is None and scales is None:
             raise NoDerivative("The density has no gradient in its latents. Use Lattice().")
         values, gradients = [], []
@@ -240,12 +289,22 @@ class Density:
                 else self.with_proposals(points[chunk])
             )
             if exact:
-                value, own = self.call(exact, rows, self.grids)
+                value, own = (
+                    self.by_rows(Density._exact, rows)
+                    if self.backend.has_stages
+                    else self._exact(*rows)
+                )
             if not exact or (scales is not None and self._is_kinked(value, own)):
+                # A stage cannot turn to differences on its way, so later ones start with them.
+                self._takes_differences |= bool(exact) and self.backend.has_stages
                 value, own = self._differences(rows, scales[chunk])
-            values.append(xp.broadcast_to(value, len(own)))
+            values.append(value)
             gradients.append(own)
         return xp.concatenate(values), xp.concatenate(gradients)
+
+    def _exact(self, *rows: Any) -> Arrays:
+        value, found = self.call(self._point_gradient_program(), list(rows), self.grids)
+        return [self.backend.xp.broadcast_to(value, len(found)), found]
 
     def _is_kinked(self, values: Any, gradients: Any) -> bool:
         """Whether most rows have a density but no gradient, as under the root of a zero."""
@@ -272,7 +331,11 @@ class Density:
         stencil = np.concatenate([np.zeros((1, dimension)), np.eye(dimension), -np.eye(dimension)])
         points = (rows[0][:, None] + stencil * steps[:, None]).reshape(-1, dimension)
         copies = [points.astype(float_dtype()), *(xp.repeat(x, len(stencil), 0) for x in rows[1:])]
-        values = self.each_row(self.value_program, copies)[0].reshape(count, -1)
+        # Without proposals, a device has the program for that already.
+        values = (
+            self.each_row(self.value_program, copies)[0] if rows[1:] else self.log_density(points)
+        )
+        values = values.reshape(count, -1)
         return values[:, 0], (values[:, 1 : dimension + 1] - values[:, dimension + 1 :]) / (
             2 * steps
         )

@@ -1,16 +1,21 @@
 """A density in the coordinates that the chains move, and how those are fitted to draws."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import cache, wraps
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.inference import sharing
+from aeppl_sigma.inference.density.backends import Staged
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
+from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
+from aeppl_sigma.ops.arrays import arrays_of
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -34,7 +39,7 @@ class _Programs:
     """The compiled functions of the model's inputs, some rows, and the messages."""
 
     def __init__(self, density: Density) -> None:
-        self.graphs = own = ScoreGraphs(density.layout)
+        self.graphs = own = density.layout.memo("scores", lambda: ScoreGraphs(density.layout))
         inputs = [*density.layout.core.model.inputs, own.scores, *own.messages]
         slopes = at.concatenate(gradient(own.value.sum(), own.parts), 1)
         self.value, self.gradient, self.points, self.funnels = (
@@ -43,7 +48,19 @@ class _Programs:
         )
 
 
-class Scores:
+def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> list[np.ndarray]:
+    density.count(len(x))
+    program, rows = getattr(target._programs, name), [x.astype(target._messages.dtype, copy=False)]
+    found = sharing.on_rows(program, density.values, rows, target._messages, density.layout.cells)
+    return [density.backend.xp.broadcast_to(found[0], (len(x),))] if name == "value" else found
+
+
+@cache
+def _with_loops(stage: Callable) -> Callable:
+    return wraps(stage)(lambda own, rng, *rest: stage(own, Loops(rng, own.density.backend), *rest))
+
+
+class Scores(Staged):
     """A `Density` without its funnels. Until the first `refit`, latents are non-centred.
 
     Arrays have rows, or else they are ``(draws, chains, dimension)``.
@@ -71,17 +88,27 @@ class Scores:
         density = self.density
         return density.layout.memo(("scores", density.backend), lambda: _Programs(density))
 
+    @property
+    def on_device(self) -> bool:
+        return self.density.backend.has_stages
+
+    def launch(self, stage: Callable, rng: np.random.Generator, rows: int, *arguments: Any) -> Any:
+        """``stage(self, loops, *arguments)``, which takes about so many `rows` of the force."""
+        density, backend = self.density, self.density.backend
+        density.count(rows * self.on_device)
+        run = _with_loops(stage)
+        return backend.fetch(backend.run(density.layout.memo, run, self, rng, *arguments))
+
     def _arguments(self, x: np.ndarray) -> list[Any]:
         return [*self.density.values, x.astype(self._messages.dtype, copy=False), *self._messages]
 
-    def _call(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
-        values, rows = self.density.values, [x.astype(self._messages.dtype, copy=False)]
-        return sharing.on_rows(program, values, rows, self._messages, self.density.layout.cells)
-
-    def _run(self, program: Any, x: np.ndarray) -> list[np.ndarray]:
-        self.density.count(len(x))
-        parts = [self._call(program, x[chunk]) for chunk in self.density.chunks(len(x))]
-        return parts[0] if len(parts) == 1 else [np.concatenate(own) for own in zip(*parts)]
+    def _run(self, name: str, x: np.ndarray) -> list[np.ndarray]:
+        """The results of the program of this `name`."""
+        density, layout = self.density, self.density.layout
+        if density.backend.traced and len(x) > max(layout.memory / layout.bytes_per_row, 1):
+            halves = (self._run(name, own) for own in (x[: len(x) // 2], x[len(x) // 2 :]))
+            return list(map(density.backend.xp.concatenate, zip(*halves)))
+        return density.by_rows(_results, [x], self, name)
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Before any `refit`: the prior's centre and spread, and the scores of a unit of points."""
@@ -93,34 +120,34 @@ class Scores:
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         """The log density."""
-        values = np.broadcast_to(self._run(self._programs.value, scores)[0], len(scores))
-        return np.where(self.is_within(scores), values, -np.inf) if self.valleys else values
+        xp, (values,) = self.density.backend.xp, self._run("value", scores)
+        return xp.where(self.is_within(scores), values, -np.inf) if self.valleys else values
 
     def is_within(self, scores: np.ndarray) -> np.ndarray:
         """Which rows lie on the near side of all the `valleys`."""
         points, found = self.points(scores), np.ones(len(scores), bool)
         for normal, level, frame in self.valleys:
             own = self.symmetry.aligned(points, *frame) if self.symmetry else points
-            found &= own @ normal > level
+            found = found & (own @ normal > level)
         return found
 
     def within(self, *valleys: Valley) -> "Scores":
         """A copy that adapts on its own, and whose density ends at any further `valleys`."""
         other = copy(self)
-        other.valleys, other._messages = [*self.valleys, *valleys], self._messages.copy()
+        other.valleys = [*self.valleys, *valleys]
         return other
 
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
         if (program := self._forces.get(len(scores))) is None:
-            return self._run(self._programs.gradient, scores)[0]
+            return self._run("gradient", scores)[0]
         self.density.count(len(scores))
         return program(*self._arguments(scores))[0].astype(float, copy=False)
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
-        self._forces, program = {}, self._programs.gradient
-        if samples is None or not isinstance(program, Evaluator):
+        self._forces = {}
+        if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
             return
         if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
             return  # a simplified force takes all the chains at once
@@ -135,18 +162,22 @@ class Scores:
             if np.abs(metric.whiten_gradients(error)).max() < tuning.FORCE_ERROR:
                 self._forces[len(scores)] = single
 
+    def fixed(self, metric: Metric) -> Metric:
+        """`metric`, in the shapes that a device's programs have."""
+        return metric.at_full_rank() if self.on_device else metric
+
     def points(self, scores: np.ndarray) -> np.ndarray:
         """The density's own coordinates."""
         if not self.has_funnels:
             return scores
-        return self._run(self._programs.points, as_rows(scores))[0].reshape(scores.shape)
+        return self._run("points", as_rows(scores))[0].reshape(scores.shape)
 
     def of(self, points: np.ndarray) -> np.ndarray:
         """The scores of `points`."""
-        scores = as_rows(points).copy()
+        scores, put = as_rows(points).copy(), arrays_of(points).put
         for columns, funnel in self._funnels(as_rows(points)):
             centre, scale = funnel.given(*self._messages[:, columns])
-            scores[:, columns] = (scores[:, columns] - centre) / scale
+            scores = put(scores, np.s_[:, columns], (scores[:, columns] - centre) / scale)
         return scores.reshape(points.shape)
 
     def aligned(self, scores: np.ndarray) -> np.ndarray:
@@ -169,14 +200,17 @@ class Scores:
         ways = np.zeros(len(scores), int)
         return self.symmetry.chosen(lambda _: ways, self.points(scores), *self.frame)[1]
 
-    def relabelled(self, scores: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def relabelled(self, scores: np.ndarray, loops: Loops) -> np.ndarray:
         """Random images of `scores`, the likelier the nearer they are to the `frame`."""
         assert self.symmetry is not None
         points = self.points(scores)
         elements, _ = self.symmetry.chosen(
-            lambda fits: (fits + rng.gumbel(size=fits.shape)).argmax(1), points, *self.frame
+            lambda fits: (fits - loops.xp.log(loops.exponential(fits.shape))).argmax(1),
+            points,
+            *self.frame,
         )
-        return self.of(self.symmetry.images(points, elements)) if elements.any() else scores
+        images = self.symmetry.images
+        return loops.only_if(elements.any(), lambda _: self.of(images(points, elements)), scores)
 
     def choose_frame(self, scores: np.ndarray, values: np.ndarray) -> None:
         """Take the labelling of the chain whose draws have the highest density."""
@@ -196,12 +230,14 @@ class Scores:
         self._forces, every = {}, -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
         some = as_rows(scores[::every].swapaxes(0, 1))  # so that its halves share no chain
         points, gradients, x = self.points(scores), self.force(some), self.points(some)
+        messages = self._messages.copy()  # a device keeps the array that it was shown
         for columns, funnel in self._funnels(x):
             own = gradients[:, columns] / funnel.given(*self._messages[:, columns])[1]
-            self._messages[:, columns] = funnel.message(x[:, columns], own)
+            messages[:, columns] = funnel.message(x[:, columns], own)
+        self._messages = messages
         return self.of(points)
 
     def _funnels(self, points: np.ndarray) -> list[tuple[slice, Funnel]]:
-        found = self._run(self._programs.funnels, points) if self.has_funnels else []
-        funnels = map(Funnel, found[::3], found[1::3], found[2::3])
+        found = self._run("funnels", points) if self.has_funnels else []
+        funnels = map(Funnel, *(found[i::4] for i in range(4)))
         return list(zip(self._programs.graphs.columns, funnels))
