@@ -5,6 +5,7 @@ import itertools
 import aeppl_sigma as sg
 from aeppl_sigma.backend import progress
 from aeppl_sigma.inference import auto, watch
+from aeppl_sigma.inference.gaussian import approximation
 from aeppl_sigma.inference.gaussian.approximation import Approximation
 from aeppl_sigma.inference.sampler import modes, tuning
 from aeppl_sigma.inference.sampler.chains import Chains
@@ -115,15 +116,15 @@ def test_the_estimate_so_far_is_not_that_of_one_mode(monkeypatch):
 
 
 def test_the_time_limit_ends_a_long_draw_from_gaussian_messages(monkeypatch):
-    given, draw, late = Approximation._given, Approximation.draw, []
+    given, draw, late = approximation._field, Approximation.weighed, []
 
     def drawing(self, count, copies, rng):
         if copies > 1:
             watch._current.get().watch.deadline = -np.inf
-            monkeypatch.setattr(Approximation, "_given", lambda *x: late.append(x) or given(*x))
+            monkeypatch.setattr(approximation, "_field", lambda *x: late.append(x) or given(*x))
         return draw(self, count, copies, rng)
 
-    monkeypatch.setattr(Approximation, "draw", drawing)
+    monkeypatch.setattr(Approximation, "weighed", drawing)
     monkeypatch.setattr(auto, "_attempts", lambda *_: [("gaussian", np.inf)])
     srng = at.random.RandomStream(0)
     levels = at.cumsum(srng.normal(0, 0.1, size=50))

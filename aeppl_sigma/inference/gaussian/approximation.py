@@ -265,8 +265,11 @@ def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: 
 
 
 def _fitted_skew(marginal: Marginal, skew: Any, point: Any, w: Any) -> Any:
+    """After two refits, which are a loop so that a device compiles the solver once."""
     gradients = partial(marginal.gradients, point, marginal.whitening(point))
-    return refitted(refitted(skew, gradients, w), gradients, w)
+    return marginal.backend.loop_while(
+        lambda x: x[0] > 0, lambda x: (x[0] - 1, refitted(x[1], gradients, w)), (np.int64(2), skew)
+    )[1]
 
 
 def approximate(

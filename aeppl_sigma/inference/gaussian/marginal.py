@@ -110,6 +110,10 @@ class Marginal(Density):
         self.work += rows * self.row_work
         watch.count(rows * self.backend.has_stages)  # or else the joint density tells it
 
+    def log_density(self, points: Any) -> Any:
+        # Without hyperparameters it is needed once, which does not repay a program of its own.
+        return super().log_density(points) if self.dimension else self._log_density(points)[0]
+
     def _log_density(self, points: Any) -> Arrays:
         self.count(len(points))
         means, log_determinants = self.means(points)
