@@ -341,11 +341,11 @@ def test_the_answer_is_the_same_on_one_worker_and_outlives_it(client, rng, srng)
 def test_nothing_is_left_on_the_cluster(client, rng, srng):
     realized, inputs, (*_, effect) = normal_groups(rng, srng)
     on_chunks(client, realized, inputs)[effect]
-    gc.collect()
-    for _ in range(200):
+    for _ in range(50):
+        gc.collect()  # an earlier posterior holds the arrays that its test persisted
         if not client.cluster.scheduler.tasks:
             break
-        time.sleep(0.05)
+        time.sleep(0.2)
     assert not client.cluster.scheduler.tasks
 
 
