@@ -138,8 +138,8 @@ def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[
 
 
 def _load(graph: Any, keys: Any, given: Any, *values: Any) -> Any:
-    from dask.core import get
     from dask._task_spec import DataNode
+    from dask.core import get
 
     return get(graph | {key: DataNode(key, x) for key, x in zip(given, values)}, keys)
 
