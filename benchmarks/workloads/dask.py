@@ -27,7 +27,7 @@ MEMORY, AIM = 750e6, 1.6
 def _write(folder, rows):
     import pandas as pd
 
-    size = min(FILE_ROWS, rows // 4)
+    size = min(FILE_ROWS, rows // 8)
     folder.mkdir()
     for number in range(rows // size):
         rng = np.random.default_rng(number)
@@ -86,7 +86,9 @@ def report(options):
             _write(folder / str(rows), rows)
         two = list(_on_workers(2, folder, sizes))
         ((one, same, _, _),) = _on_workers(1, folder, sizes[-1:])
-        show_header("Rows", "Data", "One machine", "Two workers", "Bytes sent", "A worker's peak")
+        show_header(
+            "Rows (chunks)", "Data", "One machine", "Two workers", "Bytes sent", "A worker's peak"
+        )
         _fit(folder / str(ROWS[0]))
         for rows, (seconds, found, sent, peak) in zip(sizes, two):
             alone = ""
@@ -95,7 +97,7 @@ def report(options):
                 is_near = abs(found.mean - other.mean) < 4 * np.hypot(found.mcse, other.mcse)
                 alone, agreed = duration(taken), agreed and is_near.all()
             data, *rest = (f"{x / 1e6:.3g} MB" for x in (8 * rows * len(TRUTH), sent, peak))
-            show(f"{rows:,}", data, alone, duration(seconds), *rest)
+            show(f"{rows:,} ({max(rows // FILE_ROWS, 8)})", data, alone, duration(seconds), *rest)
     agreed = agreed and np.array_equal(same.mean, found.mean)
     agreed = agreed and (abs(found.mean - TRUTH) < 5 * found.sd).all()
     print(
