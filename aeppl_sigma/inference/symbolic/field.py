@@ -99,13 +99,18 @@ class FieldIntegral(Integral):
         At fixed draws, the noise of the gradient in a scale grows without bound as that shrinks.
         """
         values, size = attempt.density.values, len(attempt.weights) // 2
-        halves = Gradient(self._drawn(found, values, size, 1), self.wrt)
+        # Two smaller sets measure the noise, as one of them may agree with the whole by chance.
+        halves, eighths = (
+            Gradient(self._drawn(found, values, own, 1), self.wrt).arrays([False] * len(self.wrt))
+            for own in (size, size // 4)
+        )
         gradients, noisy = list(map(np.array, gradients)), []
-        for i, (whole, half) in enumerate(zip(gradients, halves.arrays([False] * len(self.wrt)))):
-            beats_rounding = abs((half - whole) * values[self.wrt[i]]) > 1e-11 * abs(attempt.value)
-            noise = abs(half - whole) / np.maximum(abs(whole), 1) * beats_rounding
+        for i, (whole, half, eighth) in enumerate(zip(gradients, halves, eighths)):
+            gaps = np.fmax(abs(half - whole), abs(eighth - whole) / 4)
+            beats_rounding = abs(gaps * values[self.wrt[i]]) > 1e-11 * abs(attempt.value)
+            noise = gaps / np.maximum(abs(whole), 1) * beats_rounding
             chosen = np.flatnonzero(noise > _MAX_NOISE)
-            noisy += [(noise.flat[j], i, j, abs(half - whole).flat[j]) for j in chosen]
+            noisy += [(noise.flat[j], i, j, gaps.flat[j]) for j in chosen]
         for _, i, entry, gap in sorted(noisy)[-_MAX_DIFFERENCES:]:
             ends, moved, position = [], list(values), self.wrt[i]
             # A large input, such as a year, may matter on a far finer scale. Its noise shows which.
