@@ -15,6 +15,7 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.graphs import as_float, constant, placeholder
 from aeppl_sigma.backend.walks import maker
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.approximate.beliefs import Belief, Independent
 from aeppl_sigma.inference.approximate.result import ApproximateResult
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
@@ -24,6 +25,7 @@ from aeppl_sigma.inference.density.guesses import prior_guess
 from aeppl_sigma.inference.density.states import spans_of
 from aeppl_sigma.inference.ep.events import nonlinear_parts, refusal
 from aeppl_sigma.inference.ep.factors import Factors
+from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.propagation import Propagation
 from aeppl_sigma.inference.ep.variables import Plate
 from aeppl_sigma.inference.method import Options
@@ -63,7 +65,7 @@ class Reading:
     """
 
     @building()
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model) -> None:
         self.model, core = model, Core(model, closed_forms=False)
         self.continuous, self.forward = core.continuous, Forward(model)
         self.others = Dependence(core.site_of.keys() - {site.latent for site in core.continuous})
@@ -105,7 +107,7 @@ class Reading:
             s for s in self.continuous if free[s.latent].value is not free[s.latent].free
         ]
         self._core = core
-        self.factors = Factors(posed, list(self.unknown.values()), normal, device)
+        self.factors = Factors(posed, list(self.unknown.values()), normal)
 
     def in_field(self, expressions: Sequence[Tensor]) -> list[Tensor]:
         """`expressions` with the `changes` made, also within those."""
@@ -170,11 +172,10 @@ def _scaled_latents(structure: Structure, roots: Sequence[Tensor], bounded: int)
 
 
 class FieldBelief(Belief):
-    """The continuous latents, as functions of a normal field with this `solution`."""
+    """The continuous latents, as functions of a normal `field`."""
 
-    solution: Any
-
-    def __init__(self, reading: Reading, values: Sequence[Any]) -> None:
+    def __init__(self, reading: Reading, values: Sequence[Any], field: Field) -> None:
+        self._field = field
         self.sites, self._reading, self._values = tuple(reading.continuous), reading, values
         self._structure = reading.factors.tracer.structure
         self._shape = reading.model.examples.shape
@@ -188,8 +189,8 @@ class FieldBelief(Belief):
             with suppress(NotAffine):
                 if not reading.others(x):
                     (rows, shift), shape = factors.rows_of(x, self._values), self._shape(x)
-                    parts = rows @ self.solution.mean + shift, self.solution.variances_of(rows)
-                    found = tuple(part.reshape(shape) for part in parts)
+                    mean, variance = self._field.normal(rows)
+                    found = (mean + shift).reshape(shape), variance.reshape(shape)
             # Tracing may have relied on inputs of the call that made the reading.
             self._moments[expression] = None if reading.is_stale(self._values) else found
         return self._moments[expression]
@@ -225,18 +226,29 @@ class FieldBelief(Belief):
         return {site.name: self.message(site) for site in self.sites}
 
     def draw(self, given: Any, n: int, rng: np.random.Generator) -> dict[Any, np.ndarray]:
-        columns, draws = self.solution.draw(n, rng), {}
+        columns, draws = self._field.draw(n, rng), {}
         for x in self._reading.unknown.values():
             rows, shift = self._reading.factors.rows_of(x, self._values)
-            draws[x] = ((rows @ columns.T).T + shift).reshape(n, *x.type.shape)
+            draws[x] = ((rows @ columns).T + shift).reshape(n, *x.type.shape)
         latents = list(self._reading.unknown)
         return dict(zip(latents, self._evaluate(self._reading.in_field(latents), draws)))
 
 
 def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> ApproximateResult:
-    """The approximation of the posterior of a model."""
-    values, device = problem.values, options.device
-    reading = problem.plan(("ep", device), lambda: Reading(problem.model.draft(values), device))
+    """The approximation of the posterior of a model, from the `earlier` result's sites if they fit.
+
+    Those only shorten the way to the fixed point. If they lead nowhere, the run starts afresh.
+    """
+    if (sites := getattr(options.earlier, "sites", None)) and method.sweeps is None:
+        with suppress(ModelError):
+            if not (result := _solve(problem, method, options, sites)).failure:
+                return result
+    return _solve(problem, method, options, [])
+
+
+def _solve(problem: ModelProblem, method: Sweeping, options: Options, sites: list) -> Any:
+    values = problem.values
+    reading = problem.plan("ep", lambda: Reading(problem.model.draft(values)))
     plates = {
         site.latent: (Plate(site.name, "categorical", len(own), tn.size_of(site.latent)), own.start)
         for site, own in reading.states.items()
@@ -254,11 +266,18 @@ def solve_model(problem: ModelProblem, method: Sweeping, options: Options) -> Ap
                 port.memory[:, 0], port.memory[:, 1] = centres[port.links], -0.5
             elif factor.name in counts:
                 port.memory[:, 1] = -0.5 * factor.steepness(port) / len(port.memory)
-    belief = FieldBelief(reading, values)
-    propagation = Propagation(field, (plate for plate, _ in plates.values()), factors, bounded)
-    report = propagation.run(method, belief.messages, log_constant)
-    belief.solution, belief.how = field.solution, f"{field.solution.how} {HOW}"
+    ports = [(factor.name, port) for factor in factors for port in factor.ports]
+    is_simple = not plates and len(ports) == len(factors)  # each factor reads one predictor
+    if is_warm := is_simple and [name for name, _ in ports] == [name for name, _ in sites]:
+        for (_, port), (_, old) in zip(ports, sites):  # new events come after the old ones
+            port.memory[: len(old)] = old[: len(port.memory)]
+    belief = FieldBelief(reading, values, field)
+    propagation = Propagation(method, field, (x for x, _ in plates.values()), factors, bounded)
+    report = propagation.run(options.device, belief.messages, log_constant, is_warm)
+    belief.how = f"{field.solver.how} {HOW}"
     beliefs: list[Belief] = [belief] * bool(belief.sites)
     for site, (plate, first) in zip(reading.states, plates.values()):
         beliefs.append(Independent(site, plate.message(plate.totals), f"states {HOW}", first))
-    return ApproximateResult(problem, beliefs, report, options.seed, method.memory)
+    result = ApproximateResult(problem, beliefs, report, options.seed, method.memory)
+    result.sites = [(name, port.memory) for name, port in ports if is_simple]
+    return result

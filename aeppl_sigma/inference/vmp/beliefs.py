@@ -12,8 +12,7 @@ from aeppl_sigma.inference.approximate.beliefs import Belief, Independent
 from aeppl_sigma.inference.approximate.result import Link
 from aeppl_sigma.inference.density.coordinates import batch_shape, latent_shape
 from aeppl_sigma.inference.estimates.moments import Pair
-from aeppl_sigma.inference.vmp.ascent import Point
-from aeppl_sigma.inference.vmp.cholesky import cell_of
+from aeppl_sigma.inference.vmp.ascent import Point, Schedule
 from aeppl_sigma.inference.vmp.groups import Normals
 from aeppl_sigma.inference.vmp.polynomials import copied_inputs
 from aeppl_sigma.messages import Message, MessageType
@@ -21,6 +20,7 @@ from aeppl_sigma.model.ir import Batched, Site
 from aeppl_sigma.model.laws import Law
 from aeppl_sigma.model.laws.categorical import draw_index
 from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops.sparse_cholesky import cell_of
 
 import aesara.tensor as at
 import numpy as np
@@ -42,9 +42,9 @@ def _message(family: str, eta: np.ndarray) -> Message:
 class Fit:
     """The point that a run ended at, without its compiled sweeps."""
 
-    def __init__(self, point: Point) -> None:
-        self.bound, self.naturals = point.schedule.bound, point.naturals
-        self.values = dict(zip(point.schedule.inputs, point.arguments))
+    def __init__(self, schedule: Schedule, point: Point) -> None:
+        self.bound, self.naturals = schedule.bound, dict(zip(schedule.bound.groups, point.naturals))
+        self.values = dict(zip(schedule.inputs, schedule.arguments(self.naturals, point.expected)))
 
     def compile(self, outputs: list[Tensor], *extra: Tensor) -> Any:
         """A function of `extra`, at this fit's inputs and statistics."""
@@ -170,12 +170,10 @@ class JointNormals(Belief):
         return own.law_of(expression) if (own := self._marginal(expression)) else None
 
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> dict[Variable, np.ndarray]:
-        group, noise = self.group, placeholder((self.group.size, n))
-        function = compile_graph([group.eta, noise], group.split(group.solve(noise)[0]))
-        found = function(
-            self.fit.naturals[group], rng.standard_normal(noise.type.shape, noise.dtype)
-        )
-        return {latent: np.moveaxis(x, -1, 0) for latent, x in zip(group.columns, found)}
+        group, means = self.group, self.fit.values
+        noise = group.cholesky.draw(group.precision(self.fit.naturals[group]), n, rng)
+        parts = ((x, noise[:, own].reshape(n, *x.type.shape)) for x, own in group.columns.items())
+        return {x: (means[x] + part).astype(x.dtype) for x, part in parts}
 
 
 class Finite(Belief):
