@@ -1,6 +1,5 @@
 """Fits the messages of a latent Gaussian model, and a proposal for its hyperparameters."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference import watch
-from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.backends import Arrays, Host
 from aeppl_sigma.inference.density.core import Core
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import Design, Planning
@@ -28,9 +26,9 @@ from aeppl_sigma.inference.particles.search import ModeSearch
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.model.closed_forms.tracing import NotAffine
 from aeppl_sigma.model.laws import Noiseless
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
-from scipy.special import ndtri
 
 _ALTERNATIONS, _SKEW_PAIRS = 12, 32
 
@@ -75,8 +73,26 @@ class Trend(NamedTuple):
     coefficients: np.ndarray
 
     def __call__(self, offsets: np.ndarray) -> np.ndarray:
-        u = np.linalg.solve(self.axes, offsets.T).T.clip(-3, 3)
-        return np.hstack([u, u * u]) @ self.coefficients
+        xp = arrays_of(offsets).xp
+        u = xp.linalg.solve(self.axes, offsets.T).T.clip(-3, 3)
+        return xp.hstack([u, u * u]) @ self.coefficients
+
+
+class _Hypercubes:
+    """`copies` of a Latin hypercube of this `shape`, end to end, each shifted at random.
+
+    One cancels most of the noise in an effect's sd, and in a sum over effects.
+    """
+
+    def __init__(self, shape: tuple[int, int, int], copies: int, rng: np.random.Generator) -> None:
+        strata = np.tile(np.linspace(0, 1, shape[0] * shape[1], endpoint=False), (shape[2], 1))
+        self._cube = np.ascontiguousarray(rng.permuted(strata, axis=1).T).reshape(shape)
+        self._shifts, self._rows = rng.random((copies, 1, shape[2])), np.arange(copies * shape[0])
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        copy, own = np.divmod(self._rows[rows], len(self._cube))
+        found = self._cube[own] + self._shifts[copy]
+        return found - (found >= 1)
 
 
 @dataclass(frozen=True)
@@ -116,29 +132,31 @@ class Approximation:
         self, count: int, copies: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """`copies` independent sets of about `count` points, end to end, and their log density."""
+        return self.weighed(count, copies, rng, weighs=False)[:2]
+
+    def weighed(
+        self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True
+    ) -> Any:
+        """As `draw`, and if it `weighs`, the log weight of each point."""
         outer = max(count // (2 * self.pairs), len(self.mixture.shares) if self.mixture else 1)
-        # A Latin hypercube cancels most of the noise in an effect's sd, and in a sum over effects.
-        size, n = outer * self.pairs, self.marginal.surrogate.n
-        strata = np.tile(np.arange(size, dtype=np.int32)[:, None], (copies, 1, n))
-        strata = rng.permuted(strata, axis=1, out=strata).reshape(-1, self.pairs, n)
-        points, log_mixture = np.empty((len(strata), 0)), np.zeros(len(strata))
+        n = self.marginal.surrogate.n
+        uniforms = _Hypercubes((outer, self.pairs, n), copies, rng)
+        points, log_mixture = np.empty((outer * copies, 0)), np.zeros(outer * copies)
         if self.mixture:
             mixture = self.narrowed(_NARROW if n >= _MANY_EFFECTS else np.inf)
             points, log_mixture = mixture.draw(outer, copies, rng)
-        marginal, shape = self.marginal, (len(points), 2 * self.pairs)
-        rows, log_density = np.empty((math.prod(shape), marginal.joint.dimension)), np.empty(shape)
+        marginal, offsets = self.marginal, self.aligned(points) - self.mode
+        laws = self.skew, self.trend, weighs
         with np.errstate(all="ignore"):
-            for chunk in marginal.chunks(*shape):
-                watch.count(0)  # no density runs here, and time may be up
-                w = ndtri((strata[chunk] + rng.random(strata[chunk].shape)) / size)
-                unknowns, log_density[chunk] = self._given(points[chunk], w)
-                own = slice(chunk.start * shape[1], chunk.stop * shape[1])
-                rows[own] = marginal.joined(points[chunk], unknowns)
-        levels = (log_density + log_mixture[:, None]).ravel()
+            rows, levels, heights = marginal.by_rows(
+                _drawn, [points, offsets, uniforms], *laws, copies=2 * self.pairs
+            )
+        levels, heights = (levels + log_mixture[:, None]).ravel(), heights.ravel()
+        rows = rows.reshape(len(levels), -1)
         # Far out, a system may overflow. A valid row without weight then takes its place.
         lost = ~(np.isfinite(levels) & np.isfinite(rows.sum(1)))
-        rows[lost], levels[lost] = rows[lost.argmin()], np.inf
-        return rows, levels
+        rows[lost], levels[lost], heights[lost] = rows[lost.argmin()], np.inf, 0
+        return rows, levels, heights - levels
 
     def narrowed(self, width: float) -> Mixture:
         """The mixture, with components whose law has at most this `width`."""
@@ -154,13 +172,8 @@ class Approximation:
 
     def _given(self, points: np.ndarray, w: np.ndarray) -> tuple[Any, Any]:
         """Antithetic draws of the unknowns at each of `points`, and the field's log density."""
-        skew = self.skew[:, None]
-        skew = skew + self.trend(self.aligned(points) - self.mode) if self.trend else skew
-        noise, derivatives = skewed(skew[:, :, None], w)
-        whitening = self.marginal.whitening(points)
-        log_normal = np.tile(-(w * w + np.log(2 * np.pi)).sum(-1) / 2, 2)
-        log_jacobian = np.log(derivatives).sum(-1) - whitening.log_determinant[:, None]
-        return whitening.colour(noise), log_normal - log_jacobian
+        offsets = self.aligned(points) - self.mode
+        return _field(self.marginal, points, offsets, w, self.skew, self.trend)
 
     def refined(self, rng: np.random.Generator) -> "Approximation":
         """With the mixture fitted to the marginal, and messages and skew to its draws."""
@@ -207,8 +220,7 @@ class Approximation:
         return replace(self, mixture=mixture, mode=mode).with_trend(rng)
 
     def _skew_at(self, point: np.ndarray, w: np.ndarray) -> np.ndarray:
-        gradients = partial(self.marginal.gradients, point, self.marginal.whitening(point))
-        return refitted(refitted(self.skew, gradients, w), gradients, w)
+        return self.marginal.backend.fetch(self.marginal.run(_fitted_skew, self.skew, point, w))
 
     def with_skew(self, rng: np.random.Generator) -> "Approximation":
         """With the skew fitted at the `mode`."""
@@ -228,6 +240,36 @@ class Approximation:
             for y in (axes, -axes)
         )
         return replace(self, skew=skew, trend=Trend(axes, np.hstack([up - down, up + down]) / 2))
+
+
+def _field(
+    marginal: Marginal, points: Any, offsets: Any, w: Any, skew: Any, trend: Trend | None
+) -> tuple[Any, Any]:
+    """As `Approximation._given`, for hyperparameters at these `offsets` from the mode."""
+    xp, skew = arrays_of(w).xp, skew[:, None] + trend(offsets) if trend else skew[:, None]
+    noise, derivatives = skewed(skew[:, :, None], w)
+    whitening = marginal.whitening(points)
+    log_normal = xp.tile(-(w * w + np.log(2 * np.pi)).sum(-1) / 2, 2)
+    log_jacobian = xp.log(derivatives).sum(-1) - whitening.log_determinant[:, None]
+    return whitening.colour(noise), log_normal - log_jacobian
+
+
+def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: Any) -> Arrays:
+    """For each of the `points`: rows of all latents, the field's log density, and the joint one."""
+    marginal.count(0)  # time may be up
+    w, (skew, trend, weighs) = arrays_of(points).special.ndtri(uniforms), laws
+    unknowns, levels = _field(marginal, points, offsets, w, skew, trend)
+    rows = marginal.joined(points, unknowns)
+    heights = marginal.joint.log_density(rows).reshape(levels.shape) if weighs else 0 * levels
+    return [rows.reshape(*levels.shape, -1), levels, heights]
+
+
+def _fitted_skew(marginal: Marginal, skew: Any, point: Any, w: Any) -> Any:
+    """After two refits, which are a loop so that a device compiles the solver once."""
+    gradients = partial(marginal.gradients, point, marginal.whitening(point))
+    return marginal.backend.loop_while(
+        lambda x: x[0] > 0, lambda x: (x[0] - 1, refitted(x[1], gradients, w)), (np.int64(2), skew)
+    )[1]
 
 
 def approximate(

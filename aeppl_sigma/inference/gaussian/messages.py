@@ -5,7 +5,7 @@ of its log density under a normal law of those. A narrow law gives Laplace's app
 """
 
 from aeppl_sigma.inference.moments import NormalLaws, moments, root_of
-from aeppl_sigma.ops.arrays import NUMPY
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -22,15 +22,16 @@ class SigmaPoints(NormalLaws):
     @classmethod
     def of(cls, draws: np.ndarray) -> "SigmaPoints":
         """The laws with the moments of `draws`, ``(count, events, K)``. One draw will do."""
-        centre, covariance = moments(np, draws, np.full((len(draws), 1), 1 / len(draws)))
+        arrays = arrays_of(draws)
+        centre, covariance = moments(arrays.xp, draws, np.full((len(draws), 1), 1 / len(draws)))
         ridge = (_STEP * (0.01 + abs(centre) + abs(draws - centre).max(0))) ** 2
-        return cls(centre, root_of(NUMPY, covariance + ridge[..., None] * np.eye(centre.shape[1])))
+        return cls(centre, root_of(arrays, covariance + ridge[..., None] * np.eye(centre.shape[1])))
 
     @property
     def points(self) -> np.ndarray:
         """``(2 * K, events, K)``: equally weighted points with these moments."""
-        offsets = np.moveaxis(self.root, -1, 0) * np.sqrt(self.centre.shape[1])
-        return self.centre + np.concatenate([offsets, -offsets])
+        offsets = self.root.transpose(2, 0, 1) * np.sqrt(self.centre.shape[1])
+        return self.centre + arrays_of(offsets).xp.concatenate([offsets, -offsets])
 
     def matched(self, gradients: np.ndarray) -> np.ndarray:
         """The messages, from the `gradients` of the log density at the `points`.
@@ -39,19 +40,19 @@ class SigmaPoints(NormalLaws):
         stands for the log density ``-sum((matrix @ [*predictors, 1]) ** 2) / 2``, up to a constant.
         An event whose gradient is not finite sends zeros.
         """
-        size = self.centre.shape[1]
-        white = np.einsum("...nei,eij->...enj", gradients, self.root)
-        white = np.where(np.isfinite(white).all((-1, -2), keepdims=True), white, 0)
+        xp, size = arrays_of(gradients).xp, self.centre.shape[1]
+        white = xp.einsum("...nei,eij->...enj", gradients, self.root)
+        white = xp.where(xp.isfinite(white).all((-1, -2), keepdims=True), white, 0)
         gradient = white.mean(-2)
-        curvature = (white[..., size:, :] - white[..., :size, :]) / (2 * np.sqrt(size))
+        curvature = (white[..., size:, :] - white[..., :size, :]) / (2 * xp.sqrt(size))
         if size == 1:
             values, axes = curvature[..., 0], 1 / self.root
         else:
-            values, vectors = np.linalg.eigh((curvature + curvature.swapaxes(-1, -2)) / 2)
-            gradient = np.einsum("...ij,...i->...j", vectors, gradient)
-            axes = vectors.swapaxes(-1, -2) @ np.linalg.inv(self.root)
+            values, vectors = xp.linalg.eigh((curvature + curvature.swapaxes(-1, -2)) / 2)
+            gradient = xp.einsum("...ij,...i->...j", vectors, gradient)
+            axes = vectors.swapaxes(-1, -2) @ xp.linalg.inv(self.root)
         # Where the log density is convex, the size of its curvature still gives a safe step.
-        roots = np.sqrt(np.maximum(abs(values), _LEAST_CURVATURE * gradient**2))
-        weights, targets = roots[..., None] * axes, gradient / np.where(roots > 0, roots, 1)
-        constants = -targets - np.einsum("...eij,ej->...ei", weights, self.centre)
-        return np.concatenate([weights, constants[..., None]], -1)
+        roots = xp.sqrt(xp.maximum(abs(values), _LEAST_CURVATURE * gradient**2))
+        weights, targets = roots[..., None] * axes, gradient / xp.where(roots > 0, roots, 1)
+        constants = -targets - xp.einsum("...eij,ej->...ei", weights, self.centre)
+        return xp.concatenate([weights, constants[..., None]], -1)

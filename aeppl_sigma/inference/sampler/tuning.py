@@ -4,6 +4,12 @@ SCOUTS_AND_CHAINS = {1e3: (256, 32), 3e4: (64, 16), float("inf"): (32, 8)}
 """How many look for modes, and how many sample, if a row is less work than so many cells."""
 CELLS_PER_COORDINATE = 10
 
+# On a device.
+DEVICE_CHAINS, IDLE_CELLS = 128, {"cpu": 0, "gpu": 4e6}
+"""It gets up to so many chains, as long as a step of them all is too small to occupy it."""
+LAUNCH_LENGTH, LAUNCH_CELLS = 64, 2e11
+"""The most transitions and work of one program. Ctrl-C and deadlines wait for its end."""
+
 # The search for the posterior.
 SCOUT_ROUNDS, SCOUT_LENGTH, SCOUT_STEPS = 50, 6, (3, 8)
 """At most so many rounds of so many transitions, each of so many steps at least and at most."""
@@ -48,6 +54,8 @@ DIVERGENCE = 10
 """The error in energy of a trajectory that has diverged. Short ones show a funnel by no more."""
 RETRY = 4
 """It is then run again with steps that are shorter by a random power of this."""
+MAX_RETRIED = 0.05
+"""The first steps are shortened if a larger share of the transitions has a retry."""
 BIAS_OF_REPEATS = 20
 """The error in sds that is stated, over the share of trajectories that diverged twice in a row."""
 MAX_BIAS = 0.6
