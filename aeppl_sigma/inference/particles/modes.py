@@ -23,7 +23,7 @@ def scatter(xp: Any, centre: Any, spread: Any, count: int, rng: np.random.Genera
 class Race:
     """Tells which searches to abandon, once a mode is `known` or a quarter of them have ended.
 
-    Its `trail` holds the points and the values of every round.
+    Its `trail` holds the points that they passed, and the values there.
     """
 
     def __init__(self, density: Density, count: int, known: Sequence["Mode"]) -> None:
@@ -68,11 +68,11 @@ def _is_uphill(
 
 def bfgs(
     density: Density, starts: Any, spread: Any, race: Race | None = None, first: Any = None
-) -> tuple[Any, Any, Any]:
+) -> tuple[Any, ...]:
     """BFGS in a trust region, on all `starts` together: the points, values and inverse Hessians.
 
-    Those that lose the `race` get the value ``-inf``. A device runs them in step, without a race,
-    from the `first` values, gradients and local proposals.
+    Those that lose the `race` get the value ``-inf``. A device runs them in step, from the `first`
+    values, gradients and local proposals. None loses there, and the race gets their last points.
     """
     xp, (count, dimension) = density.backend.xp, starts.shape
     unit = xp.minimum(spread, 1 + xp.abs(starts))
@@ -83,7 +83,7 @@ def bfgs(
         return [xp.where(xp.isfinite(f), f, -np.inf), xp.where(xp.isfinite(g), g, 0), *proposals]
 
     def step(fixed: Arrays, state: Arrays) -> tuple[Arrays, Any]:
-        (unit,), (x, f, g, inverse, radius, *proposals) = fixed, state
+        (unit,), (x, f, g, inverse, trail, radius, *proposals) = fixed, state
         # Beyond the rows that it counts itself: their gradients, the updates, and Python's time.
         density.work += len(x) * (2 * density.layout.cells + 8 * dimension**2) + 2e5
         direction = (inverse @ g[..., None])[..., 0]
@@ -106,6 +106,9 @@ def bfgs(
 
         taken = xp.minimum(length, radius)
         radius = xp.where(better, xp.maximum(radius, 3 * taken), taken / 4)
+        if first:
+            longer = xp.concatenate([xp.column_stack([x, f])[:, None], trail[:, :-1]], 1)
+            trail = xp.where(better[:, None, None], longer, trail)
         x = xp.where(better[:, None], x + move, x)
         f, g = xp.where(better, new_f, f), xp.where(better[:, None], new_g, g)
         expected = (g * (inverse @ g[..., None])[..., 0]).sum(1)
@@ -115,26 +118,31 @@ def bfgs(
             lost = race.losers(x, f, done)
             f, done = np.where(lost, -np.inf, f), done | lost
         proposals = [xp.where(better[:, None], new, old) for new, old in zip(refitted, proposals)]
-        return [x, f, g, inverse, radius, *proposals], done
+        return [x, f, g, inverse, trail, radius, *proposals], done
 
     with np.errstate(all="ignore"):
         f, g, *proposals = first or measure(starts, unit, [])
     if density.backend.has_stages:
-        return tuple(density.by_rows(_searched, [starts, f, g, *proposals], spread, passes=30))
+        *found, trail = density.by_rows(_searched, [starts, f, g, *proposals], spread, passes=30)
+        if race is not None:
+            passed = trail[trail[..., -1] > -np.inf]
+            race.trail.append((passed[:, :-1], passed[:, -1]))
+        return tuple(found)
     inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
     state = [
         starts,
         f.astype(starts.dtype),
         g.astype(starts.dtype),
         inverse,
+        xp.full((count, 24 + 2 * dimension if first else 0, dimension + 1), -np.inf),
         xp.ones(count),
         *proposals,
     ]
-    x, f, _, inverse, *_ = density.backend.iterate(step, [unit], state, 100 + 20 * dimension)
-    return x, f, inverse
+    x, f, _, inverse, trail, *_ = density.backend.iterate(step, [unit], state, 100 + 20 * dimension)
+    return (x, f, inverse, trail) if first else (x, f, inverse)
 
 
-def _searched(density: Density, starts: Any, *rest: Any) -> tuple[Any, Any, Any]:
+def _searched(density: Density, starts: Any, *rest: Any) -> tuple[Any, ...]:
     return bfgs(density, starts, rest[-1], first=rest[:-1])
 
 
