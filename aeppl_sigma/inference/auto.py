@@ -22,7 +22,10 @@ from aeppl_sigma.inference.problem import ModelProblem, Problem, TableProblem, T
 from aeppl_sigma.inference.problem.observed import Observed
 from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import Sampler
+from aeppl_sigma.inference.sampler.funnels import find_funnels
 from aeppl_sigma.inference.watch import OutOfTime
+from aeppl_sigma.model.closed_forms.selection import is_gaussian
+from aeppl_sigma.model.ir import Site
 
 from aesara.tensor.var import TensorVariable
 
@@ -182,7 +185,13 @@ def _attempts(design: Design, problem: ModelProblem, tolerance: float) -> list[t
         return [patient]
     cells = _cells_of_chains(design, layout, problem)
     work = (_CHAIN_OVERHEAD + _CHAIN_ROWS * cells) * (DEFAULT_TOLERANCE / tolerance) ** 2
-    has_pilot = is_split and layout.dimension <= _MANY and _PILOT_ROWS * layout.cells < work
+    # Searches for modes and importance weights both fail in a large funnel. Only a normal one has
+    # Gaussian messages to take it out.
+    effects = _effects(layout) if _FEW < layout.dimension <= _MANY else []
+    if not all(map(is_gaussian, effects)):
+        return [("chains", math.inf), *([patient] if is_split else [])]
+    is_small = is_split and not effects and layout.dimension <= _MANY
+    has_pilot = is_small and _PILOT_ROWS * layout.cells < work
     # A normal draw of each entry is cheaper than its lattice, unless most entries were merged.
     # A few entries leave their scale a heavy tail, in which they are far from normal.
     is_many = sum(local.block.count for local in layout.locals) >= _FEWEST_EFFECTS
@@ -193,6 +202,12 @@ def _attempts(design: Design, problem: ModelProblem, tolerance: float) -> list[t
     if has_pilot or (is_split and is_thin and layout.cells < _SURVEYED_CELLS):
         attempts += [("particles" if has_pilot else "survey", work)]
     return [*attempts, ("chains", math.inf), *([patient] if is_split else [])]
+
+
+def _effects(layout: Layout) -> list[Site]:
+    """The large plates among the global latents that other latents shift or scale."""
+    funnels = layout.memo("effects", lambda: [s for s, x in find_funnels(layout).items() if x])
+    return [site for site in funnels if math.prod(site.value.type.shape) >= _FEWEST_EFFECTS]
 
 
 def _sounder(tied: WeightedResult, untied: WeightedResult) -> WeightedResult:

@@ -144,3 +144,18 @@ def test_a_few_effects_keep_the_heavy_tail_of_their_scale():
     mean, square = (weights @ scales**power / weights.sum() for power in (1, 2))
     assert abs(post[scale].mean - mean) < 3 * post[scale].mcse
     assert post[scale].sd == pytest.approx(np.sqrt(square - mean**2), rel=0.04)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_large_funnel_of_heavy_tailed_effects_goes_straight_to_chains(monkeypatch, centred):
+    for pilot in "fit_gaussian", "fit_particles":
+        monkeypatch.delattr(auto, pilot)
+    srng, data = at.random.RandomStream(0), np.random.default_rng(0).poisson(2, 14)
+    scale = srng.halfnormal(0, 1)
+    x = srng.logistic(0, scale, size=14) if centred else scale * srng.logistic(0, 1, size=14)
+    tie = 1e-9 * at.tanh(x.sum())
+    post = sg.infer(realized={srng.poisson(at.exp(x)): data}, potentials=[tie], seed=0)
+    scales, z = np.linspace(0.005, 2, 200), np.linspace(-15, 15, 601)
+    each = stats.poisson.pmf(data[:, None, None], np.exp(scales[:, None] * z))
+    weights = softmax(np.log(each @ stats.logistic.pdf(z)).sum(0) - scales**2 / 2)
+    assert abs(post[scale].mean - weights @ scales) < 4 * post[scale].mcse
