@@ -475,6 +475,12 @@ def saturating_curve(srng):
     return {y: data}, [a, b], np.eye(2), factors
 
 
+def product_of_latents(srng):
+    x, a, b = np.linspace(-2, 2, 6), srng.normal(0, 1), srng.normal(0, 1)
+    factors = [(np.eye(2), lambda a, b, t=t: -((t * (4 - (a + 2) * (b + 2))) ** 2) / 2) for t in x]
+    return {srng.normal((a + 2) * (b + 2) * x, 1): 4 * x}, [a, b], np.eye(2), factors
+
+
 def separated_classes(srng):
     x, slope = np.array([-3, -1, 0.5, 2]), srng.normal(0, 100)
     factors = [(np.array([[abs(each)]]), special.log_expit) for each in x]
@@ -488,7 +494,14 @@ def no_count_under_a_vague_prior(srng):
 
 
 @pytest.mark.parametrize(
-    "model", [unknown_scale, saturating_curve, separated_classes, no_count_under_a_vague_prior]
+    "model",
+    [
+        unknown_scale,
+        saturating_curve,
+        product_of_latents,
+        separated_classes,
+        no_count_under_a_vague_prior,
+    ],
 )
 def test_skewed_and_curved_posteriors_get_the_fixed_point_of_a_dense_ep(model):
     realized, latents, *dense = model(at.random.RandomStream(0))

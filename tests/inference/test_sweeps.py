@@ -1,6 +1,7 @@
 """The loops of EP and VMP on a device, and the Op that solves their normal laws."""
 
 import pickle
+import tracemalloc
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference.approximate.loops import repeat, require, run, when, xp
@@ -96,3 +97,24 @@ def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
     np.testing.assert_allclose(found, (others @ covariance * others).sum(1), atol=1e-10)
     with np.errstate(all="ignore"):
         assert np.isnan(solver.solve(-precisions, shifts).log_determinant)
+
+
+@pytest.mark.parametrize(("count", "share"), [(30, 1), (2000, 0.1)])
+def test_long_rows_stay_joint_in_the_memory_of_their_dense_form(count, share):
+    reads = sparse.random(count, 400, share, random_state=0)
+    rows = sparse.vstack([sparse.identity(400), reads], "csr")
+    tracemalloc.start()
+    solver = solvers.joint_solver(rows, 40 * 400**2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    law = solver.solve(np.ones(count + 400), np.ones(count + 400))
+    np.testing.assert_allclose(law.diagonal, np.linalg.inv((rows.T @ rows).toarray()).diagonal())
+    assert peak < 100 * 400 * (count + 400)
+
+
+def test_a_small_machine_does_not_change_the_answer(monkeypatch):
+    monkeypatch.setattr(solvers, "memory_limit", lambda memory: memory or 100)
+    _, posed = ratings(np.random.default_rng(0))
+    with pytest.raises(sg.TooLarge, match="independent normals"):
+        sg.infer(**posed, method=sg.EP())
+    assert "independent normals" in str(sg.infer(**posed, method=sg.EP(memory=100)).plan)

@@ -5,7 +5,6 @@ from typing import Any
 
 from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.evaluator import Evaluator
-from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.inference.ep.events import Matrix, read_events, refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.ports import MOST_AXES
@@ -71,7 +70,7 @@ class Factors:
     ) -> tuple[Field, list[Any], float]:
         """At these inputs: the field, the factors, and the log of all that reads no latent."""
         spare = sparse.eye(MOST_AXES, self.size + 1, self.tracer.n, format="csr")
-        field = Field(sparse.vstack([self._equations(values), spare], "csr"), memory_limit(memory))
+        field = Field(sparse.vstack([self._equations(values), spare], "csr"), memory)
         with np.errstate(all="ignore"):
             sources = {x: matrix(values) for x, matrix in self._matrices.items()} | dict(plates)
             factors = [

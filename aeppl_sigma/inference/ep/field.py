@@ -1,11 +1,9 @@
 """The normal variables, which multiply their messages into one joint law."""
 
-from contextlib import suppress
 from typing import Any
 
-from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.approximate.loops import Sparse, arrays, when, xp
-from aeppl_sigma.inference.ep.solvers import Factorised, Joint
+from aeppl_sigma.inference.ep.solvers import Factorised, joint_solver
 from aeppl_sigma.inference.ep.variables import VAGUE, Port, Variables
 
 import numpy as np
@@ -35,7 +33,7 @@ class Field(Variables):
     solution: Any = None
     solver: Any = None
 
-    def __init__(self, equations: Any, memory: float) -> None:
+    def __init__(self, equations: Any, memory: int | None) -> None:
         super().__init__("field", "normal", 2)
         self._equations, self._memory = equations[:, :-1], memory
         self._constants = equations[:, -1].toarray().ravel()
@@ -57,18 +55,16 @@ class Field(Variables):
         """Choose the solver. It only takes squares, and ``2ab = (a + b)**2 - a**2 - b**2``."""
         own, count, known = self._products[0], len(self.memory), len(self._constants)
         rows = sparse.vstack([self._equations, *self.read], "csr")
-        squares, self.has_products = sparse.identity(count, format="csr"), False
+        squares = sparse.identity(count, format="csr")
         if len(own):
             cells = np.tile(own, 2), self._products[1:].ravel()
             sums = sparse.csr_matrix((np.ones(2 * len(own)), cells), (count, count))
             whole = sparse.vstack([self._equations, (squares + sums) @ rows[known:]], "csr")
-            with suppress(TooLarge):
-                self.solver, self.has_products = Joint(whole, self._memory), True
+            self.solver = joint_solver(whole, self._memory)
+            if self.solver:
                 squares = squares - sparse.diags(np.bincount(own, minlength=count) / 2) - sums.T / 2
-        try:
-            self.solver = self.solver or Joint(rows, self._memory)
-        except TooLarge:
-            self.solver = Factorised(rows)
+        self.has_products = bool(self.solver)
+        self.solver = self.solver or joint_solver(rows, self._memory) or Factorised(rows)
         self._rows, self._squares = Sparse(rows), Sparse(squares)
 
     def multiply(self) -> Any:

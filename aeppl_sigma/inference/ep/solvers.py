@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import placeholder
+from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import TooLarge
 from aeppl_sigma.inference.approximate.loops import Compiled, Sparse, arrays, repeat, xp
 from aeppl_sigma.ops.gaussian.plan import offsets, runs
@@ -20,7 +21,7 @@ from scipy import sparse
 _MOST_DENSE = 2000
 """The most unknowns that are solved as a dense matrix, once no cheap pivot is left."""
 
-_BYTES_PER_CELL, _ROWS_AT_ONCE = 24, 4096
+_BYTES_PER_CELL, _BYTES_PER_PAIR, _ROWS_AT_ONCE = 24, 72, 4096
 
 
 class Solution(NamedTuple):
@@ -33,6 +34,24 @@ class Solution(NamedTuple):
     kept: Any
 
 
+def joint_solver(rows: Any, memory: int | None) -> "Joint | None":
+    """None if it is too costly. For few unknowns only the user's own limit may decide so."""
+    try:
+        return Joint(rows, memory_limit(memory))
+    except TooLarge as error:
+        if memory is None and rows.shape[1] <= _MOST_DENSE:
+            raise TooLarge(f"{error} Set EP(memory=...) to accept independent normals.") from None
+        return None
+
+
+def _dense_columns(rows: Any) -> np.ndarray:
+    """A mask of those that most rows read; and, if they are few, of those that make many pairs."""
+    (count, size), reads = rows.shape, rows.astype(bool)
+    is_common = 8 * np.bincount(rows.indices, minlength=size) > count
+    is_costly = is_common | (4 * (reads.T @ (reads @ (1.0 - is_common))) > count)
+    return is_costly if is_costly.sum() <= _MOST_DENSE else is_common
+
+
 class Joint:
     """With all correlations, by a `SparseCholesky`. Raises `TooLarge` if that is too costly.
 
@@ -42,14 +61,15 @@ class Joint:
     how = "jointly normal"
 
     def __init__(self, rows: Any, memory: float) -> None:
-        (count, size), self._rows = rows.shape, Sparse(rows)
-        is_dense = 8 * np.bincount(rows.indices, minlength=size) > count
+        (count, size), self._rows, is_dense = rows.shape, Sparse(rows), _dense_columns(rows)
+        if is_dense.sum() > _MOST_DENSE:
+            raise TooLarge("Too many normal latents are tied together.")
         (dense,), (others,) = np.nonzero(is_dense), np.nonzero(~is_dense)
         rest, self._dense = rows[:, others], rows[:, dense].toarray()
         lengths = np.diff(rest.indptr).astype(np.int64)
         beside = np.unique(rest[self._dense.any(1)].indices)
-        if lengths @ lengths / 2 + len(beside) * len(dense) > memory / _BYTES_PER_CELL:
-            raise TooLarge("The rows have too many pairs of entries.")
+        if lengths @ lengths / 2 + len(beside) * len(dense) > memory / _BYTES_PER_PAIR:
+            raise TooLarge("The pairs of latents that the factors read do not fit in memory.")
         starts = np.repeat(rest.indptr[:-1], lengths)
         counts = np.arange(rest.nnz) - starts + 1
         first, second = np.repeat(np.arange(rest.nnz), counts), runs(starts, counts)
