@@ -103,7 +103,7 @@ class UnmergedDensity(Density):
         sites = [local.site for local in merged.layout.locals for _ in ("centre", "spread")]
         self._merged = merged
         flat = {s: numbered(k.copies.shape)[k.behind].ravel() for s, (_, k) in sources.items()}
-        self._columns = [flat.get(site, slice(None)) for site in sites]
+        self._columns = [flat.get(site, ...) for site in sites]
         if merged.meshes:
             pairs = zip(merged.meshes, self._columns[::2])
             self.meshes = [Mesh(mesh.knots[own], mesh.sizes[own]) for mesh, own in pairs]
@@ -149,6 +149,9 @@ def _merged(design: Design, values: Sequence[Any]) -> Merged | None:
     terms = [x for x in work if lifted[x].axes or fingerprints.may_repeat(x)]
     blocks = {site: own[0] for site, own in layout.blocks_of.items() if own and not site.observed}
     plates = [site for site, block in blocks.items() if block.count > 1 and block.size > 1]
+
+    if not plates and not terms:
+        return None
 
     def attempt(fewest: int) -> tuple[float, Twins, dict[Any, Kept]]:
         sites = [site for site in plates if blocks[site].count >= fewest]

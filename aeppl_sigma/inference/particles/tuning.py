@@ -5,11 +5,15 @@ BUDGET_CELLS = 4e10
 """What refinement may visit at the default tolerance, unless that pays for under `LEAST_ROWS`."""
 LEAST_ROWS, MOST_ROWS = 6000, 1 << 19
 MAX_LOCAL_PARTICLES = 4096
+PARTICLE_COPIES, SURVEY_COPIES = 12, 8
+"""The most numbers that a fit holds for each local particle; and a survey, beside beliefs."""
+SOUND = 0.3
+"""If finer particles move no mean by so many sds, the modes and the local proposals are kept."""
+KINKED_DIMENSIONS = 4
+"""Beside so few global coordinates, a plate that needs fine particles is not left to chains."""
 
 # The search for modes.
 MAX_MODES = 256
-MANY_MODES = 4
-"""With more, a plate that a closed form ties together is fitted again, entry by entry."""
 EFFORTS = 1, 8, 32, 32, 32, 32, 32, 32
 """The size of each round of the search, in first rounds."""
 FEW_HITS = 1000
@@ -44,6 +48,8 @@ MISSED = 0.003
 # The proposal.
 MAX_TAIL_COMPONENTS, MORE_COMPONENTS = 8, 22
 """The most for the tails of each mode, and the most that refits add."""
+RIDGE_HEIGHT, RIDGE_MASS = 12.0, 6.0
+"""How far the log share of a ridge in a variance may be below 0: by its height, and by its mass."""
 LATTICE_DIMENSIONS = 8
 """Up to so many dimensions points form a lattice rule, and past them a Sobol sequence."""
 FEW_FOLDS, MAX_FOLDS, MOST_UNFOLDED = 8, 32, 0.1
