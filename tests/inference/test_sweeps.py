@@ -4,7 +4,8 @@ import pickle
 import tracemalloc
 
 import aeppl_sigma as sg
-from aeppl_sigma.inference.approximate.loops import repeat, require, run, when, xp
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import repeat, require, when, xp
 from aeppl_sigma.inference.ep import solvers
 
 import aesara.tensor as at
@@ -28,11 +29,7 @@ def mixture(rng):
 
 
 @pytest.mark.parametrize(("model", "method"), [(ratings, sg.EP), (mixture, sg.VMP)])
-def test_all_sweeps_are_one_program_for_any_values(model, method, count_device, monkeypatch):
-    # The fast path of a compiled program would hide its later launches.
-    monkeypatch.setattr(
-        "jax._src.interpreters.pxla.MeshExecutable.create_cpp_call", lambda *_: None
-    )
+def test_all_sweeps_are_one_program_for_any_values(model, method, count_device):
     transfers = set()
     for seed in range(2):
         x, posed = model(np.random.default_rng(seed))
@@ -67,10 +64,10 @@ def test_loops_change_attributes_and_raise_errors(device):
     if device == "jax":
         pytest.importorskip("jax")
     counter = Counter()
-    n, last = run(device, lambda: counter.add_odd_numbers(6), [counter])
+    n, last = Host(device).run_on([counter], lambda: counter.add_odd_numbers(6))
     assert (n, last.tolist(), counter.total) == (6, [5, 5], 9)
     with pytest.raises(ValueError, match="too much"):
-        run(device, lambda: counter.add_odd_numbers(np.inf), [counter])
+        Host(device).run_on([counter], lambda: counter.add_odd_numbers(np.inf))
 
 
 @pytest.mark.parametrize("seed", range(6))

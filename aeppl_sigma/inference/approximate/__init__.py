@@ -1,5 +1,5 @@
 """What the methods that pass ``Parameter`` messages share: their arguments, and their result.
 
-`sweeps` has the arguments, `loops` and `traced` the control flow for the host and for a device,
-`beliefs` the parts of an approximation, and `result` the answers that follow from those.
+`sweeps` has the arguments, `beliefs` the parts of an approximation, and `result` the answers that
+follow from those.
 """

@@ -1,6 +1,7 @@
-"""The two ways in which fitting loops run: step by step on arrays, or traced by JAX.
+"""The ways in which fitting loops run: step by step on arrays, or traced by JAX.
 
-A *stage* is a function that serves both. On a device, `Host.run` makes one program of it.
+A *stage* is a function that serves both. On a device, `Host.run` or `Host.run_on` makes one program
+of it, in which `OnDevice` takes the place of each `Host`.
 """
 
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.loops import TRACE, Compiled
 from aeppl_sigma.ops import compile_graph
 from aeppl_sigma.ops.arrays import NUMPY
 
@@ -50,6 +52,14 @@ class Host:
         from aeppl_sigma.inference.density.stages import run
 
         return run(self.device, memo, function, arguments)
+
+    def run_on(self, holders: Sequence[Any], function: Callable[[], Any]) -> Any:
+        """``function()``, which may change what is `moving` in the `holders`. See `loops`."""
+        if not self.has_stages:
+            return function()
+        from aeppl_sigma.inference.density.stages import run_on
+
+        return run_on(self.device, holders, function)
 
     def fetch(self, results: Any) -> Any:
         """Those of `run`, which stay on the device until then."""
@@ -162,6 +172,17 @@ class Traced:
 
         start = xp.full(count, rounds, int) * (True if done is None else ~done), state
         return self.loop_while(lambda carry: carry[0].any(), advance, start)[1]
+
+
+@dataclass(frozen=True)
+class OnDevice(Traced):
+    """Loops inside a stage. A check of a graph that fails is raised when the stage has ended."""
+
+    def compile(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Any:
+        return Compiled(inputs, outputs)
+
+    def loop_while(self, holds: Callable, step: Callable, state: Any) -> Any:
+        return TRACE.get().loop_while(holds, step, state)
 
 
 Backend = Host | Traced

@@ -15,7 +15,7 @@ from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.backend.shapes import broadcast
 from aeppl_sigma.backend.walks import maker
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.approximate.loops import Compiled
+from aeppl_sigma.inference.density.loops import Compiled
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.affine import Affine
 from aeppl_sigma.model.closed_forms.sparse import as_rows

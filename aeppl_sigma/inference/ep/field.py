@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from aeppl_sigma.inference.approximate.loops import Sparse, arrays, when, xp
+from aeppl_sigma.inference.density.loops import Sparse, arrays, when, xp
 from aeppl_sigma.inference.ep.solvers import Factorised, joint_solver
 from aeppl_sigma.inference.ep.variables import VAGUE, Port, Variables
 

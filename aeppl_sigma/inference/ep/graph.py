@@ -13,7 +13,7 @@ from aeppl_sigma.graph.continuous import Density, Fixed
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import find_variable
-from aeppl_sigma.inference.approximate.loops import Compiled, xp
+from aeppl_sigma.inference.density.loops import Compiled, xp
 from aeppl_sigma.inference.approximate.result import Approximate, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
 from aeppl_sigma.inference.ep.factors import Factors
@@ -69,7 +69,7 @@ class Rule:
         etas, node = [placeholder(port.memory.shape) for port in ports], factor.node
         heard = {v: v.message(eta) for v, eta in zip(node.neighbours, etas)}
         sent = [log_weights_of(reply(node, v, heard), v, factor.count) for v in heard]
-        self._functions = [Compiled(etas, [x], float) for x in _bound(sent, inputs, etas)]
+        self._functions = [Compiled(etas, [x], float, raises=False) for x in _bound(sent, inputs, etas)]
 
     @property
     def trouble(self) -> str | None:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from aeppl_sigma.inference.approximate.loops import arrays, xp
+from aeppl_sigma.inference.density.loops import arrays, xp
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.variables import VAGUE, Port
 

@@ -7,7 +7,8 @@ from typing import Any
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.approximate.loops import advance, arrays, choose, repeat, run, when, xp
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import advance, arrays, choose, repeat, when, xp
 from aeppl_sigma.inference.approximate.result import Link, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 from aeppl_sigma.inference.ep.events import refusal
@@ -83,7 +84,7 @@ class Propagation:
                     raise refusal(factor.name, "old messages could hold it at an old mode")
             holders, is_due = [self, *self.variables, *self.factors], False
             # More nodes change the shapes of a program, so they begin a new stage.
-            while is_due := run(device, partial(self._stage, np.bool_(is_due)), holders):
+            while is_due := Host(device).run_on(holders, partial(self._stage, np.bool_(is_due))):
                 for factor in self._quadratures:
                     factor.refine()
                     if factor.is_coarse and method.sweeps is None:

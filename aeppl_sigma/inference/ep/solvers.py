@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import TooLarge
-from aeppl_sigma.inference.approximate.loops import Compiled, Sparse, arrays, repeat, xp
+from aeppl_sigma.inference.density.loops import Compiled, Sparse, arrays, repeat, xp
 from aeppl_sigma.ops.gaussian.plan import offsets, runs
 from aeppl_sigma.ops.sparse_cholesky import SparseCholesky, cell_of
 

@@ -10,7 +10,7 @@ from functools import cache
 from typing import Any
 
 from aeppl_sigma.errors import ImpossibleEvidence
-from aeppl_sigma.inference.approximate.loops import arrays, choose, repeat, require, when, xp
+from aeppl_sigma.inference.density.loops import arrays, choose, repeat, require, when, xp
 from aeppl_sigma.inference.ep.events import Events, refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.ports import MOST_AXES, TOO_MANY, link

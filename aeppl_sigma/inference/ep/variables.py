@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.errors import ImpossibleEvidence
-from aeppl_sigma.inference.approximate.loops import Compiled, arrays, choose, require, xp
+from aeppl_sigma.inference.density.loops import Compiled, arrays, choose, require, xp
 from aeppl_sigma.messages import Message
 from aeppl_sigma.messages.families import get_family
 from aeppl_sigma.messages.message import natural_message

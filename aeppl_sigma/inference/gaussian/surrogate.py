@@ -7,9 +7,9 @@ from typing import Any
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.shapes import reshaped
-from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.density.coordinates import columns_of
 from aeppl_sigma.inference.density.layout import Layout
+from aeppl_sigma.inference.density.loops import Compiled
 from aeppl_sigma.inference.gaussian.field import Field
 from aeppl_sigma.model.closed_forms import tensors as tn
 from aeppl_sigma.model.closed_forms.equations import Equation
@@ -27,21 +27,6 @@ from scipy import sparse
 
 _DENSE_LENGTH, _MAX_DENSE_ROWS = 100, 16
 """Rows of more entries, such as a soft constraint on a sum, stay out of the solver if few."""
-
-
-class Program:
-    """A graph that runs on the C kernels; or within a stage, which its last argument shows."""
-
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self._graph, self._memo = (inputs, outputs), Memo()
-        self._native = compile_graph(inputs, outputs)
-
-    def __call__(self, *values: Any) -> list[Any]:
-        if isinstance(values[-1], np.ndarray):
-            return self._native(*values)
-        from aeppl_sigma.inference.density.stages import OnDevice
-
-        return self._memo(OnDevice, lambda: OnDevice().compile(*self._graph))(*values)
 
 
 class AffineMap:
@@ -133,7 +118,7 @@ class Surrogate:
         lifter, points = _on_rows(whole, hyperparameters)
         inputs = [*structure.model.inputs, points]
         log_jacobian = sum((x.sum() for x in tracer.log_jacobian), tn.filled(0, 0))
-        self.varying = Program(inputs, [lifter(x).value for x in (varying, log_jacobian)])
+        self.varying = Compiled(inputs, [lifter(x).value for x in (varying, log_jacobian)])
         self.fixed = compile_graph(inputs[:-1], [fixed])
         self._compile_factors(predictors, lifter, inputs)
         is_prior = np.repeat([not site.observed for site in field.sites], sizes)
@@ -169,7 +154,7 @@ class Surrogate:
         self.by_row = bool(self.field.structure.reads(*terms))
         terms = [lifter(term).value for term in terms]
         self._terms = compile_graph(inputs + given, terms)
-        self._gradients = Program(inputs + given, gradient(sum(x.sum() for x in terms), given))
+        self._gradients = Compiled(inputs + given, gradient(sum(x.sum() for x in terms), given))
 
     def log_densities(self, values: Sequence[Any], points: Any, predictors: np.ndarray) -> Any:
         """Those of all events, ``(rows, any)``, in rows of `predictors`, ``(rows, *shape)``."""
@@ -209,9 +194,9 @@ class Surrogate:
         self.dense, (kept, self.sparse_entries) = AffineMap(rows, is_dense), rows.select(~is_dense)
         self.system, vector = System(kept), placeholder((None,))
         first, second = placeholder((None, None)), placeholder((None, None))
-        self.root = Program([vector, first], [Root(self.system)(vector, first)])
+        self.root = Compiled([vector, first], [Root(self.system)(vector, first)])
         self.substitutions = [
-            Program([first, second], [Substitution(self.system, flag)(first, second)])
+            Compiled([first, second], [Substitution(self.system, flag)(first, second)])
             for flag in (False, True)
         ]
         # Per multiplication, the solver is many times as fast as a lattice is per cell.

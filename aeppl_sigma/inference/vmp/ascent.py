@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.backend.progress import Progress
-from aeppl_sigma.inference.approximate import loops
-from aeppl_sigma.inference.approximate.loops import Compiled, arrays, choose, repeat, when, xp
+from aeppl_sigma.inference.density import loops
+from aeppl_sigma.inference.density.loops import Compiled, arrays, choose, repeat, when, xp
 from aeppl_sigma.inference.vmp.bound import Bound
 from aeppl_sigma.inference.vmp.groups import Group
 from aeppl_sigma.inference.vmp.starts import first_beliefs, first_counts

@@ -7,7 +7,8 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
-from aeppl_sigma.inference.approximate.loops import mapped, run
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import mapped
 from aeppl_sigma.inference.approximate.result import ApproximateResult, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 from aeppl_sigma.inference.ep.graph import solve_graph
@@ -112,7 +113,7 @@ class VMP(Sweeping):
             )
             stack = mapped(lambda *parts: np.stack(parts), *runs)
             limit = least if self.sweeps is None else -np.inf
-            best = run(options.device, lambda: race(schedule, stack, leads, limit, progress))
+            best = Host(options.device).run_on((), lambda: race(schedule, stack, leads, limit, progress))
         if all(point.bound == -np.inf for point in points):
             raise ImpossibleEvidence("The data have probability zero: VMP finds no possible state.")
         if not np.isfinite(best.point.bound):

@@ -1,12 +1,12 @@
-"""Loops that are written once, and run step by step on NumPy or as one program on a device.
+"""Loops that are written once, and run step by step on NumPy or within a stage on a device.
 
-Code that a `run` calls uses `xp` and `arrays`, and branches on values only by `repeat`, `when`,
-`choose` and `require`. It may assign to the attributes that its objects list as `moving`.
+Such code uses `xp` and `arrays`, and branches on values only by `repeat`, `when`, `choose` and
+`require`. Under `Host.run_on` it may assign to the attributes that its objects list as `moving`.
 """
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.backend.progress import Progress
@@ -17,7 +17,7 @@ from aeppl_sigma.ops.arrays import NUMPY
 import numpy as np
 
 TRACE: ContextVar[Any] = ContextVar("trace", default=None)
-"""The `Trace` that is recording a program, if one is."""
+"""The `Trace` of the stage that is being recorded, if one is."""
 
 
 class _Current:
@@ -32,20 +32,6 @@ class _Current:
 
 xp: Any = _Current("xp", np)
 arrays: Any = _Current("arrays", NUMPY)
-
-
-def run(device: str, function: Callable[[], Any], holders: Sequence[Any] = ()) -> Any:
-    """The result of `function` on `device`. It may change what is `moving` in the `holders`."""
-    with np.errstate(all="ignore"):
-        if device == "cpu":
-            return function()
-        from aeppl_sigma.inference.approximate.traced import Trace
-
-        token = TRACE.set(trace := Trace(holders))
-        try:
-            return trace.run(device, function)
-        finally:
-            TRACE.reset(token)
 
 
 def repeat(step: Callable[..., Any], *state: Any, start: Any = True) -> Sequence[Any]:
@@ -98,14 +84,21 @@ def mapped(function: Callable[..., Any], *nests: Any) -> Any:
 
 
 class Compiled:
-    """A graph as a function of arrays. It takes and gives floats in the precision of its caller."""
+    """A graph as a function of arrays, on the host and within a stage.
 
-    def __init__(self, inputs: Sequence[Any], outputs: Sequence[Any], dtype: Any = None) -> None:
-        self.inputs, self.outputs, self._dtype, self._forms = inputs, outputs, dtype, Memo()
+    With a `dtype` it converts its arguments, and gives results of that type. Unless it `raises`, a
+    check that fails within a stage makes them NaN.
+    """
+
+    def __init__(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], dtype: Any = None, raises: bool = True
+    ) -> None:
+        self.inputs, self.outputs, self._dtype, self._raises = inputs, outputs, dtype, raises
+        self._forms = Memo()
 
     def __call__(self, *values: Any) -> list[Any]:
         trace = TRACE.get()
-        compile = trace.compile if trace else compile_graph
+        compile = partial(trace.compile, raises=self._raises) if trace else compile_graph
         function = self._forms(bool(trace), lambda: compile(self.inputs, self.outputs))
         if self._dtype is None:
             return function(*values)
