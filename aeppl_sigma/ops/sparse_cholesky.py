@@ -93,7 +93,7 @@ class SparseCholesky(DenseOp):
         self._blocks, self._left = [], len(cells)
         for length in np.unique(own := sizes[parts[left]]):
             block, position = left[own == length].reshape(-1, length), np.zeros(size, np.int64)
-            cost = block.size * length * (1 if widest else 1 + length / 100)  # which bounds the time
+            cost = block.size * length * (1 + length / 100 * (not widest))  # time counts too
             self._charge(np.inf if 0 < widest < length else cost)
             position[block.ravel()] = np.arange(block.size)
             (found,) = np.nonzero(sizes[parts[rows]] == length)

@@ -161,7 +161,7 @@ def run(device: str, memo: Memo, function: Callable[..., Any], arguments: Any) -
 
 
 def run_on(device: str, holders: Sequence[Any], function: Callable[[], Any]) -> Any:
-    """The result of `function`, which is recorded anew and changes what is `moving` in `holders`."""
+    """``function()``, which is recorded anew and may change what is `moving` in the `holders`."""
     places = [(holder, name) for holder in holders for name in holder.moving]
 
     def sweeps(*moving: Any) -> Any:

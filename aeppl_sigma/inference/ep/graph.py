@@ -13,9 +13,9 @@ from aeppl_sigma.graph.continuous import Density, Fixed
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import find_variable
-from aeppl_sigma.inference.density.loops import Compiled, xp
 from aeppl_sigma.inference.approximate.result import Approximate, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping
+from aeppl_sigma.inference.density.loops import Compiled, xp
 from aeppl_sigma.inference.ep.factors import Factors
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.propagation import Propagation

@@ -7,10 +7,10 @@ from typing import Any
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.errors import ModelError
-from aeppl_sigma.inference.density.backends import Host
-from aeppl_sigma.inference.density.loops import advance, arrays, choose, repeat, when, xp
 from aeppl_sigma.inference.approximate.result import Link, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import advance, arrays, choose, repeat, when, xp
 from aeppl_sigma.inference.ep.events import refusal
 from aeppl_sigma.inference.ep.field import Field
 from aeppl_sigma.inference.ep.solvers import Joint

@@ -7,10 +7,10 @@ from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.progress import Progress
 from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import ImpossibleEvidence, ModelError, TooLarge
-from aeppl_sigma.inference.density.backends import Host
-from aeppl_sigma.inference.density.loops import mapped
 from aeppl_sigma.inference.approximate.result import ApproximateResult, Report
 from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import mapped
 from aeppl_sigma.inference.ep.graph import solve_graph
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Options
