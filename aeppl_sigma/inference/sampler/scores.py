@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.inference import sharing
 from aeppl_sigma.inference.density.backends import Staged
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
@@ -49,7 +50,8 @@ class _Programs:
 
 def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> list[np.ndarray]:
     density.count(len(x))
-    found = getattr(target._programs, name)(*target._arguments(x))
+    program, rows = getattr(target._programs, name), [x.astype(target._messages.dtype, copy=False)]
+    found = sharing.on_rows(program, density.values, rows, target._messages, density.layout.cells)
     return [density.backend.xp.broadcast_to(found[0], (len(x),))] if name == "value" else found
 
 
@@ -147,6 +149,8 @@ class Scores(Staged):
         self._forces = {}
         if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
             return
+        if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
+            return  # a simplified force takes all the chains at once
         if next(self.density.chunks(rows := samples.shape[1])).stop >= rows:
             self._forces[rows] = typical(program, list(map(self._arguments, samples)))
 
