@@ -69,7 +69,8 @@ class Rule:
         etas, node = [placeholder(port.memory.shape) for port in ports], factor.node
         heard = {v: v.message(eta) for v, eta in zip(node.neighbours, etas)}
         sent = [log_weights_of(reply(node, v, heard), v, factor.count) for v in heard]
-        self._functions = [Compiled(etas, [x], float, raises=False) for x in _bound(sent, inputs, etas)]
+        sent = _bound(sent, inputs, etas)
+        self._functions = [Compiled(etas, [x], float, raises=False) for x in sent]
 
     @property
     def trouble(self) -> str | None:

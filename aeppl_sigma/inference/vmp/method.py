@@ -113,7 +113,8 @@ class VMP(Sweeping):
             )
             stack = mapped(lambda *parts: np.stack(parts), *runs)
             limit = least if self.sweeps is None else -np.inf
-            best = Host(options.device).run_on((), lambda: race(schedule, stack, leads, limit, progress))
+            host = Host(options.device)
+            best = host.run_on((), lambda: race(schedule, stack, leads, limit, progress))
         if all(point.bound == -np.inf for point in points):
             raise ImpossibleEvidence("The data have probability zero: VMP finds no possible state.")
         if not np.isfinite(best.point.bound):
