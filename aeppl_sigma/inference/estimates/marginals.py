@@ -41,9 +41,7 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
     if estimate is None or (estimate.states is None and np.any(estimate.kurtosis > 2 * HEAVY)):
         estimate, orders = _by_quadrature(expectations, expression) or (estimate, None)
     if estimate is None:
-        estimate = _of_threshold(expectations, expression) or estimate_by_draws(
-            expectations, expression
-        )
+        estimate = _of_threshold(expectations, expression) or _by_draws(expectations, expression)
     if orders is None:
         orders = readable_orders(expectations, expression, estimate, not on_lattice)
         estimate = with_unseen_tail(estimate, orders)
@@ -83,14 +81,28 @@ def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estim
     return estimate if largest_share(estimate.error, estimate) <= expectations.tolerance else None
 
 
+def _by_draws(expectations: Expectations, expression: TensorVariable) -> Estimate:
+    """Draws from chains lose the light rows of a far ridge, so there the rows give the moments."""
+    drawn = estimate_by_draws(expectations, expression)
+    if drawn.states is None and expectations.weighted.efficiency < 1:
+        own = _is_global(expectations, expression) and expectations.estimate(expression)
+        if own and own.sd_error is not None:
+            return replace(own, error=np.asarray(np.maximum(own.error, drawn.error)))
+    return drawn
+
+
+def _is_global(expectations: Expectations, expression: TensorVariable) -> bool:
+    latents = {site.latent for site in expectations.weighted.layout.global_sites}
+    return expectations.core.reads(expression) <= latents
+
+
 def _outdoes_draws(
     expectations: Expectations, expression: TensorVariable, estimate: Estimate
 ) -> bool:
     """Whether weighted rows show a far tail better than draws, which lose their light ones."""
-    weighted, reads = expectations.weighted, expectations.core.reads(expression)
-    if estimate.sd_error is None or not reads <= {s.latent for s in weighted.layout.global_sites}:
+    if estimate.sd_error is None or not _is_global(expectations, expression):
         return False
-    return weighted.efficiency < 1 or largest_share(estimate.sd_error, estimate) < 0.05
+    return expectations.weighted.efficiency < 1 or largest_share(estimate.sd_error, estimate) < 0.05
 
 
 def _by_quadrature(

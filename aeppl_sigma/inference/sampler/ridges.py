@@ -8,6 +8,7 @@ min(1, c / R), averaged over x. Both have the same expectation, so no estimate i
 """
 
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 from aeppl_sigma.inference.estimates.averages import JointParticles
@@ -25,7 +26,10 @@ _CAP = 16
 _LEAST = 1e-5
 """Lighter rows get this weight or none, at random."""
 
-_FAR, _CLIMBERS, _CLIMBS, _AIMS = 0.25, 16, 8, 3
+_ZONES = -2, -0.75, 0, 0.75, 2
+"""Between these distances past the range, in ranges, each zone has a shift of its own."""
+
+_FAR, _CLIMBERS, _CLIMBS, _AIMS = 0.25, 16, 10, 2
 """Of the probes so many ranges out, so many climb for so many steps. That is done so many times."""
 
 _PROMISING = 1e-3
@@ -52,7 +56,7 @@ class _Probes:
     Attributes
     ----------
     shifts
-        For each coordinate and each side of its range, how a probe moves the other coordinates.
+        For each coordinate and each zone beyond its range, how a probe moves the other coordinates.
     metric
         The inverse of the density's mean curvature.
     """
@@ -74,7 +78,7 @@ class _Probes:
         scores = target.of(points)
         flatness = 1 / (1 + (finite(target.force(scores)) * scores.std(0) / 3) ** 2) + 1e-100
         self.promise = flatness + flatness.mean(0) / 8
-        self.shifts = np.zeros((len(high), 2, len(high)))
+        self.shifts = np.zeros((len(high), len(_ZONES) + 1, len(high)))
         some = points[:: -(-len(points) // tuning.METRIC_DRAWS)]
         slopes = finite(target.density.value_and_gradient(some)[1]) * self.width
         curvature = slopes.T @ slopes / len(some) + np.eye(len(high))
@@ -85,8 +89,8 @@ class _Probes:
 
     def _moved(self, rows: np.ndarray, column: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
         """These rows at new `places`, their log densities, and the log of the Metropolis ratio."""
-        old, shifts = self.places[rows, column], self.shifts[column]
-        points = self.points[rows] + _of_side(shifts, places) - _of_side(shifts, old)
+        old = self.places[rows, column]
+        points = self.points[rows] + self._shift(column, places) - self._shift(column, old)
         points[:, column] = self.low[column] + places * self.width[column]
         levels = self.target.density.log_density(points)
         ratios = levels - self.levels[rows] + _log_proposal(old) - _log_proposal(places)
@@ -112,48 +116,51 @@ class _Probes:
             found[rows] -= np.exp((ratios + np.log(_CAP)).clip(max=0)).reshape(-1, 16).mean(1)
         return found
 
-    def aim(self, pilots: dict[int, _Probed]) -> set[int]:
-        """Fit the `shifts` to the highest far probes of each side. Gives the columns that gain."""
-        columns, sides = np.repeat(list(pilots), 2), np.tile([0, 1], len(pilots))
-        starts, log_shares = [], []
-        for column, side in zip(columns, sides):
+    def aim(self, pilots: dict[int, _Probed]) -> list[int]:
+        """Fit the `shifts` to the highest far probes of each zone. Gives the columns that gain."""
+        columns, zones = np.array(list(product(pilots, range(self.shifts.shape[1])))).T
+        groups, needed = [], []
+        for column, zone in zip(columns, zones):
             own = pilots[column]
-            is_far = (2 * side - 1) * own.offsets > _FAR
+            is_far = (np.digitize(own.offsets, _ZONES) == zone) & (abs(own.offsets) > _FAR)
             highest = np.argsort(np.where(is_far, -own.levels, np.inf))[:_CLIMBERS]
-            starts.append(own.points[highest])
-            log_shares.append(own.log_shares[highest].max())
-        shifts, gains = self._climbed(np.array(starts), columns)
-        # So much is gained by fitting the noise in the climbers.
-        is_real = gains > 0.1 + 2 * len(self.width) / _CLIMBERS
-        is_kept = is_real & (log_shares + gains > np.log(_PROMISING))
-        self.shifts[columns[is_kept], sides[is_kept]] += shifts[is_kept]
-        return set(columns[is_kept])
+            groups.append(own.points[highest])
+            needed.append(np.log(_PROMISING) - own.log_shares[highest].max())
+        # A little is gained by fitting the noise in the climbers.
+        least = np.maximum(needed, 0.1 + 2 * len(self.width) / _CLIMBERS)
+        shifts = self._climbed(np.array(groups), columns, least)
+        self.shifts[columns, zones] += shifts
+        return sorted(set(columns[shifts.any(1)]))
 
-    def _climbed(self, groups: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each group of points, an uphill shift that keeps its column, and the mean gain."""
-
-        def measure(shifts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            points = as_rows(groups + shifts[:, None])
-            levels, gradients = self.target.density.value_and_gradient(points)
-            gradients = finite(gradients).reshape(groups.shape)
-            return levels.reshape(len(groups), -1).mean(1), gradients.mean(1)
-
-        shifts, sizes = np.zeros_like(groups[:, 0]), np.ones(len(groups))
+    def _climbed(self, groups: np.ndarray, columns: np.ndarray, least: np.ndarray) -> np.ndarray:
+        """For each group of points, a shift that keeps its column and gains the `least`, or 0."""
         held = self.metric[columns] / np.diag(self.metric)[columns, None]
-        first, slopes = levels, _ = measure(shifts)
-        for _ in range(_CLIMBS):
-            steps = slopes @ self.metric
-            steps -= held * np.take_along_axis(steps, columns[:, None], 1)
-            new_levels, new_slopes = measure(trial := shifts + sizes[:, None] * steps)
-            better = new_levels > levels
-            levels, sizes = np.where(better, new_levels, levels), sizes * np.where(better, 1.5, 0.3)
-            shifts[better], slopes[better] = trial[better], new_slopes[better]
-        return shifts, levels - first
+        shifts, steps = np.zeros((2, *held.shape))
+        levels, live = np.full(len(groups), -np.inf), np.arange(len(groups))
+        sizes, hopes = np.ones((2, len(groups)))
+        for done in range(_CLIMBS):
+            trial = shifts[live] + sizes[live, None] * steps[live]
+            points = groups[live] + trial[:, None]
+            found, slopes = self.target.density.value_and_gradient(as_rows(points))
+            found = found.reshape(len(live), -1).mean(1)
+            slopes = finite(slopes).reshape(points.shape).mean(1)
+            if not done:
+                goals = found + least
+            newton = slopes @ self.metric
+            newton -= held[live] * newton[np.arange(len(live)), columns[live], None]
+            is_better = found > levels[live]
+            sizes[live] *= np.where(is_better, 1.5 if done else 1, 0.3)
+            own = live[is_better]
+            shifts[own], steps[own], levels[own] = (x[is_better] for x in (trial, newton, found))
+            hopes[own] = (newton * slopes).sum(1)[is_better]
+            if not len(live := live[(levels + hopes + 3 > goals)[live]]):
+                break
+        return np.where((levels > goals)[:, None], shifts, 0)
 
-
-def _of_side(shifts: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """The first of two `shifts` for `places` below the range, the second above it, and 0 within."""
-    return np.column_stack([places < 0, places > 1]) @ shifts
+    def _shift(self, column: int, places: np.ndarray) -> np.ndarray:
+        """How the other coordinates are moved at these `places` of `column`."""
+        offsets = places - places.clip(0, 1)
+        return self.shifts[column, np.digitize(offsets, _ZONES)] * (offsets != 0)[:, None]
 
 
 def _log_proposal(places: np.ndarray) -> np.ndarray:
