@@ -194,10 +194,13 @@ def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean():
     assert found == pytest.approx([sd] * 4, rel=0.1)
 
 
-def test_a_ridge_on_which_components_merge_counts_in_the_sd():
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_a_ridge_on_which_components_merge_counts_in_the_sd(device):
     """It holds 0.12% of the mass, and without it the sd is 6% lower. The truth is by quadrature."""
+    if device == "jax":
+        pytest.importorskip("jax")
     model = AesaraModel(ordered_mixture)
-    posts = (sg.infer(realized=model.realized, seed=seed) for seed in range(12))
+    posts = (sg.infer(realized=model.realized, seed=seed, device=device) for seed in range(12))
     sds = np.array([post[model.latents["gap"]].sd for post in posts])
     assert sds == pytest.approx(0.2594, rel=0.07)
     assert sds.mean() == pytest.approx(0.2594, rel=0.025)

@@ -2,14 +2,14 @@
 
 A parameter that others can switch off, such as the mean of an empty component, then has the width
 of its prior. So draws are probed with one coordinate moved past the range of the chains, and the
-others shifted to where a climb from the first probes finds the ridge. A probe y from x gets the
+others mapped to where a climb from the first probes finds the ridge. A probe y from x gets the
 weight min(R, c), for the Metropolis ratio R and a cap c. A draw out there loses the share
 min(1, c / R), averaged over x. Both have the same expectation, so no estimate is biased.
 """
 
 from dataclasses import replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import WeightedRows, weigh
@@ -27,13 +27,16 @@ _LEAST = 1e-5
 """Lighter rows get this weight or none, at random."""
 
 _ZONES = -2, -0.75, 0, 0.75, 2
-"""Between these distances past the range, in ranges, each zone has a shift of its own."""
+"""Between these distances past the range, in ranges, each zone has a map of its own."""
 
 _FAR, _CLIMBERS, _CLIMBS, _AIMS = 0.25, 16, 10, 2
 """Of the probes so many ranges out, so many climb for so many steps. That is done so many times."""
 
+_WIDER, _WIDEST = 1.3, 8
+"""The least and the most by which a map widens a coordinate."""
+
 _PROMISING = 1e-3
-"""A shift is kept if it may give a single probe this share of the variance."""
+"""A map is fitted if it may give a single probe this share of the variance."""
 
 
 class _Probed(NamedTuple):
@@ -49,14 +52,18 @@ class _Probed(NamedTuple):
     offsets: np.ndarray
     log_shares: np.ndarray
 
+    def shares(self) -> np.ndarray:
+        """The share of the variance in each zone."""
+        return np.bincount(np.digitize(self.offsets, _ZONES), np.exp(self.log_shares))
+
 
 class _Probes:
     """Moves between an even law on each coordinate's range, and a Cauchy law beyond it.
 
     Attributes
     ----------
-    shifts
-        For each coordinate and each zone beyond its range, how a probe moves the other coordinates.
+    scales, shifts
+        For each coordinate and each zone beyond its range, how a probe maps the other coordinates.
     metric
         The inverse of the density's mean curvature.
     """
@@ -79,6 +86,7 @@ class _Probes:
         flatness = 1 / (1 + (finite(target.force(scores)) * scores.std(0) / 3) ** 2) + 1e-100
         self.promise = flatness + flatness.mean(0) / 8
         self.shifts = np.zeros((len(high), len(_ZONES) + 1, len(high)))
+        self.scales = np.ones_like(self.shifts)
         some = points[:: -(-len(points) // tuning.METRIC_DRAWS)]
         slopes = finite(target.density.value_and_gradient(some)[1]) * self.width
         curvature = slopes.T @ slopes / len(some) + np.eye(len(high))
@@ -90,10 +98,12 @@ class _Probes:
     def _moved(self, rows: np.ndarray, column: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
         """These rows at new `places`, their log densities, and the log of the Metropolis ratio."""
         old = self.places[rows, column]
-        points = self.points[rows] + self._shift(column, places) - self._shift(column, old)
+        (old_scales, old_shifts), (scales, shifts) = (self._map(column, x) for x in (old, places))
+        points = (self.points[rows] - old_shifts) * (scales := scales / old_scales) + shifts
         points[:, column] = self.low[column] + places * self.width[column]
         levels = self.target.density.log_density(points)
         ratios = levels - self.levels[rows] + _log_proposal(old) - _log_proposal(places)
+        ratios += np.log(scales).sum(1)
         return points, levels, np.where(ratios < np.inf, ratios, -np.inf)
 
     def outward(self, column: int, count: int) -> _Probed:
@@ -116,34 +126,52 @@ class _Probes:
             found[rows] -= np.exp((ratios + np.log(_CAP)).clip(max=0)).reshape(-1, 16).mean(1)
         return found
 
-    def aim(self, pilots: dict[int, _Probed]) -> list[int]:
-        """Fit the `shifts` to the highest far probes of each zone. Gives the columns that gain."""
-        columns, zones = np.array(list(product(pilots, range(self.shifts.shape[1])))).T
-        groups, needed = [], []
+    def aim(self, pilots: dict[int, _Probed]) -> dict[int, _Probed]:
+        """Fit the maps to the highest far probes of each zone. Gives new pilots where they moved."""
+        columns, zones = np.array(list(product(pilots, range(len(_ZONES) + 1)))).T
+        starts, ends, needed = [], [], []
         for column, zone in zip(columns, zones):
             own = pilots[column]
             is_far = (np.digitize(own.offsets, _ZONES) == zone) & (abs(own.offsets) > _FAR)
             highest = np.argsort(np.where(is_far, -own.levels, np.inf))[:_CLIMBERS]
-            groups.append(own.points[highest])
+            starts.append(self.points[own.rows[highest]])
+            ends.append(own.points[highest])
             needed.append(np.log(_PROMISING) - own.log_shares[highest].max())
         # A little is gained by fitting the noise in the climbers.
         least = np.maximum(needed, 0.1 + 2 * len(self.width) / _CLIMBERS)
-        shifts = self._climbed(np.array(groups), columns, least)
-        self.shifts[columns, zones] += shifts
-        return sorted(set(columns[shifts.any(1)]))
+        ridges, is_found = self._climbed(np.array(ends), columns, least)
+        if not is_found.any():
+            return {}
+        ridges, own = ridges[is_found], (columns[is_found], zones[is_found])
+        # The highest probes left from one flank of the draws, so their starts climb too.
+        tops = self._climbed(np.array(starts)[is_found], own[0], -np.inf)[0]
+        here, there = (self._measured(x)[1].std(1) for x in (tops, ridges))
+        scales = np.sqrt(self.scales[own] * here / there).clip(max=_WIDEST)
+        scales[~(scales > _WIDER) | np.eye(len(self.width), dtype=bool)[own[0]]] = 1
+        old_scales, old_shifts, found = self.scales.copy(), self.shifts.copy(), {}
+        self.scales[own], self.shifts[own] = scales, ridges.mean(1) - scales * tops.mean(1)
+        for column in np.unique(own[0]):
+            before, after = pilots[column], self.outward(column, tuning.PILOT_PROBES)
+            worse = column, after.shares() < before.shares() / 2
+            self.scales[worse], self.shifts[worse] = old_scales[worse], old_shifts[worse]
+            found[column] = after
+        return found
 
-    def _climbed(self, groups: np.ndarray, columns: np.ndarray, least: np.ndarray) -> np.ndarray:
-        """For each group of points, a shift that keeps its column and gains the `least`, or 0."""
+    def _measured(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean log density of each group of points, and all their gradients."""
+        levels, slopes = self.target.density.value_and_gradient(as_rows(groups))
+        return levels.reshape(len(groups), -1).mean(1), finite(slopes).reshape(groups.shape)
+
+    def _climbed(self, groups: np.ndarray, columns: np.ndarray, least: Any) -> tuple[Any, Any]:
+        """Each group of points, shifted uphill but for its column; and which gain the `least`."""
         held = self.metric[columns] / np.diag(self.metric)[columns, None]
         shifts, steps = np.zeros((2, *held.shape))
         levels, live = np.full(len(groups), -np.inf), np.arange(len(groups))
         sizes, hopes = np.ones((2, len(groups)))
         for done in range(_CLIMBS):
             trial = shifts[live] + sizes[live, None] * steps[live]
-            points = groups[live] + trial[:, None]
-            found, slopes = self.target.density.value_and_gradient(as_rows(points))
-            found = found.reshape(len(live), -1).mean(1)
-            slopes = finite(slopes).reshape(points.shape).mean(1)
+            found, slopes = self._measured(groups[live] + trial[:, None])
+            slopes = slopes.mean(1)
             if not done:
                 goals = found + least
             newton = slopes @ self.metric
@@ -155,12 +183,13 @@ class _Probes:
             hopes[own] = (newton * slopes).sum(1)[is_better]
             if not len(live := live[(levels + hopes + 3 > goals)[live]]):
                 break
-        return np.where((levels > goals)[:, None], shifts, 0)
+        return groups + shifts[:, None], levels > goals
 
-    def _shift(self, column: int, places: np.ndarray) -> np.ndarray:
-        """How the other coordinates are moved at these `places` of `column`."""
+    def _map(self, column: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The scales and shifts of the other coordinates at these `places` of `column`."""
         offsets = places - places.clip(0, 1)
-        return self.shifts[column, np.digitize(offsets, _ZONES)] * (offsets != 0)[:, None]
+        own, is_out = (column, np.digitize(offsets, _ZONES)), offsets[:, None] != 0
+        return self.scales[own] ** is_out, self.shifts[own] * is_out
 
 
 def _log_proposal(places: np.ndarray) -> np.ndarray:
@@ -177,12 +206,11 @@ def with_ridges(sample: Sample) -> WeightedRows:
     if weighted.failure or dimension > min(room / tuning.PILOT_PROBES, tuning.MOST_PROBED):
         return weighted
     probes, staying = _Probes(sample), np.ones(count)
-    pilots = fresh = {c: probes.outward(c, tuning.PILOT_PROBES) for c in range(dimension)}
+    fresh = {c: probes.outward(c, tuning.PILOT_PROBES) for c in range(dimension)}
+    shares = np.array([own.shares().sum() for own in fresh.values()])
     for _ in range(_AIMS):
-        if not (fresh := {c: probes.outward(c, tuning.PILOT_PROBES) for c in probes.aim(fresh)}):
-            break
-        pilots |= fresh
-    shares = np.array([np.exp(own.log_shares).sum() for own in pilots.values()])
+        fresh = fresh and probes.aim(fresh)
+        shares[[*fresh]] = [max(own.shares().sum(), shares[c]) for c, own in fresh.items()]
     columns = np.argsort(-shares)[: min((shares > tuning.RIDGE).sum(), int(2 * room / count))]
     if not len(columns):
         return weighted
