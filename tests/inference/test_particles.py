@@ -178,7 +178,8 @@ def test_a_group_far_from_its_prior_is_not_left_in_a_negligible_mode(groups, mea
     assert abs(found.mean[0] - truth) < 4 * found.mcse[0] + 1e-3
 
 
-def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean():
+@pytest.mark.parametrize("method", [sg.Auto(), sg.Sampler()], ids=["particles", "chains"])
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(method):
     srng, data = at.random.RandomStream(0), stats.norm.ppf(np.arange(0.5, 60) / 60)
     data, means = np.r_[data, 3, 3.5, 2.6, 3.2, 3.9], srng.normal(0, 20, size=2)
     y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)
@@ -190,8 +191,8 @@ def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean():
         joint += np.log((1 - shares) * stats.norm.pdf(x, bulk) + shares * stats.norm.pdf(x, other))
     weights, highest = softmax(joint), np.maximum(bulk, other)
     sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
-    found = [sg.infer(realized={y: data}, seed=seed)[means.max()].sd for seed in range(4)]
-    assert found == pytest.approx([sd] * 4, rel=0.1)
+    posts = (sg.infer(realized={y: data}, method=method, seed=seed) for seed in range(4))
+    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 4, rel=0.1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])

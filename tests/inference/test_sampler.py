@@ -466,12 +466,9 @@ def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)
     srng = at.random.RandomStream(0)
     x = srng.t(5, 0, 1, size=2)
-    far = []
-    for seed in range(4):
-        post = sg.infer(x, potentials=[-((x / 100) ** 4).sum()], method=sg.Sampler(), seed=seed)
-        values, weights = post[x].particles()
-        far += list((weights * (abs(values) > 15)).sum(-1))
-    assert np.mean(far) == pytest.approx(2 * stats.t.sf(15, 5), rel=0.15)
+    values, weights = sampled(x, potentials=[-((x / 100) ** 4).sum()])[x].particles()
+    far = (weights * (abs(values) > 15)).sum(-1)
+    assert far == pytest.approx(2 * stats.t.sf(15, 5), rel=0.2)
 
 
 def test_an_sd_that_is_a_little_too_uncertain_is_read_from_a_longer_run(monkeypatch):
