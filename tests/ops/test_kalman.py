@@ -1,3 +1,4 @@
+from decimal import Decimal, localcontext
 from fractions import Fraction
 
 from aeppl_sigma.ops.kalman.op import (
@@ -152,6 +153,60 @@ def test_a_vague_start_with_precise_data(form):
     means, variances = run(KalmanMoments(True), form, *chain, mask, np.eye(2)[None])
     assert_allclose(means[0], mean, rtol=1e-10)
     assert_allclose(variances[0], variance, rtol=1e-8)
+
+
+def long_likelihood(chain, mask):
+    """The covariance filter for one datum at each step, in the arithmetic of the arrays."""
+    mean, total = chain.start_mean, 0
+    cov = chain.start_loading @ chain.start_covariance @ chain.start_loading.T
+    for t, datum in enumerate(chain.data[:, 0]):
+        if t:
+            move, drift, noise, loading = (x[(t - 1) % len(x)] for x in (*chain[2:5], chain[9]))
+            mean, cov = move @ mean + drift, move @ cov @ move.T + loading @ noise @ loading.T
+        if mask[t, 0]:
+            look = chain.design[t % len(chain.design), 0]
+            variance = look @ cov @ look + chain.data_noise[t % len(chain.data_noise), 0, 0]
+            error, gain = datum - look @ mean, cov @ look / variance
+            mean, cov = mean + gain * error, cov - np.outer(gain, look @ cov)
+            total -= (variance.ln() + error**2 / variance) / 2
+    return total
+
+
+def vague_chains(steps, sd):
+    """Starts that are vague in all or some directions, and a vague jump in the middle."""
+    chain = random_chain(np.random.default_rng(0), steps, 3, 1, True)
+    chain = chain._replace(transition=np.eye(3) + chain.transition / 3)
+    plain = chain._replace(start_covariance=np.eye(3), noise=np.tile(np.eye(3), (steps - 1, 1, 1)))
+    jump = chain.loading.copy()
+    jump[4, :, 0] *= sd
+    return [
+        chain._replace(start_covariance=sd**2 * chain.start_covariance),
+        plain._replace(start_covariance=np.diag([sd**2, 1, 1])),
+        plain._replace(start_loading=chain.start_loading * [sd, 1, sd]),
+        plain._replace(loading=jump),
+    ]
+
+
+def check_relative_slopes(chain, mask, gradients):
+    """As each entry changes by a share of itself, against differences of 120 digits."""
+    rng, long = np.random.default_rng(0), np.vectorize(Decimal)
+    with localcontext() as context:
+        context.prec, exact, tiny = 120, StateSpace(*map(long, chain)), Decimal("1e-40")
+        value = long_likelihood(exact, mask)
+        for name, x, gradient in zip(chain._fields, chain, gradients):
+            shares = rng.normal(size=x.shape)
+            step = x * (shares + shares.swapaxes(-2, -1) if "noise" in name or "cov" in name else shares)
+            moved = exact._replace(**{name: long(x) + tiny * long(step)})
+            slope = float((long_likelihood(moved, mask) - value) / tiny)
+            assert_allclose(np.sum(gradient * step), slope, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("sd", [1e6, 1e9])
+@pytest.mark.parametrize("form", ["native", "numpy"])
+def test_the_gradient_keeps_its_digits_beside_a_vague_state(form, sd):
+    mask = np.arange(10)[:, None] != 1
+    for chain in vague_chains(10, sd):
+        check_relative_slopes(chain, mask, run(KalmanGradient(), form, *chain, mask, np.array(1.0)))
 
 
 @pytest.mark.parametrize("form", ["native", "numpy"])

@@ -64,8 +64,9 @@ PyObject* run(Arguments args) {
 
   int64_t n_tasks = count < 4 * max_workers() ? count : 4 * max_workers();
   double total_ns = double(count) * steps * (60 + (d + k) * (d + k));
+  Traced traced = goal == smoothed || goal == draws ? last_step : no_source;
   auto work = [&](int64_t task, int) {
-    Kalman kalman(steps, d, k, goal == smoothed || goal == draws);
+    Kalman kalman(steps, d, k, goal == gradient ? all_sources : traced);
     for (int64_t i = count * task / n_tasks; i < count * (task + 1) / n_tasks; i++) {
       Series<double> own = item<double>(given, depth, batch, i);
       if (goal == gradient && *own.data == 0) continue;

@@ -33,21 +33,26 @@ struct StateSpace {
 // Its matrices have no padding, as a series with many gaps needs a record for most steps.
 struct Record {
   Matrix whiten, gain, root;  // of innovations; from white ones to the state; the state's
-  Matrix from_innovation, from_next, rest;  // the last step's u, from these and from fresh noise
+  Matrix from_innovation, from_next, rest;  // the step's sources, from these and from fresh noise
   double* log_scale;
 };
 
+// Which standard normal sources of each state are traced back from the data: none, the last step's
+// u, or that and the move's noise.
+enum Traced { no_source = 0, last_step = 1, all_sources = 2 };
+
 class Kalman {
  public:
-  Kalman(int64_t steps, int64_t d, int64_t k, bool smooths)
+  Kalman(int64_t steps, int64_t d, int64_t k, Traced traced)
       : steps_(steps),
         d_(d),
         k_(k),
-        smooths_(smooths),
+        n_traced_(traced * d),
+        smooths_(traced == last_step),
         which_(steps),
         means_(steps * d),
         innovations_(steps * k),
-        joint_(k + 2 * d, k + (smooths ? 2 : 1) * d),
+        joint_(k + 2 * d, k + d + n_traced_),
         transition_(d, d),
         design_(d, k),
         noise_(d, d),
@@ -58,8 +63,8 @@ class Kalman {
         inverse_(k, k),
         left_(d, d),
         data_left_(k, k),
-        vectors_(4, d > k ? d : k) {
-    record_size_ = 1 + k * k + (smooths ? 2 * k + 3 * d : k + d) * d;
+        vectors_(4, 2 * d > k ? 2 * d : k) {
+    record_size_ = 1 + k * k + (k + d) * (d + n_traced_) + smooths_ * d * d;
   }
   ~Kalman() { free(records_); }
 
@@ -116,7 +121,7 @@ class Kalman {
       for (int64_t i = 0; i < d_; i++) put(sources.matrix[d_ + i], now.rest[i], d_);
       sources.restart();
       for (int64_t j = 0; j < d_; j++) put(spread[j] + j, sources.eliminate(j) + j, d_ - j);
-      settled = has_settled(spread, before, true);
+      settled = has_settled(spread, before);
     }
   }
 
@@ -147,45 +152,54 @@ class Kalman {
   // Writes `weight` times the gradient of the log likelihood over the zeros in `out`.
   void differentiate(double weight, const StateSpace& out) {
     int64_t d = d_, k = k_;
-    // The curvatures are those of the later data's log density, in the filtered and predicted
-    // state.
-    Scratch a(d, d), h(k, d), after(d, d), before(d, d), curvature(d, d), covariance(d, d);
-    Scratch white(k, d), gain(k, d), gain_t(d, k), whiten_t(k, k), keep(d, d), pulled(k, d);
-    Scratch of_a(d, d), of_h(k, d), of_r(k, k), v(6, d > k ? d : k);
-    double *adjoint = v[0], *score = v[1], *pull = v[2], *state = v[3], *earlier = v[4],
-           *shift = v[5];
+    // `curvature` and `after` are roots of the curvature of the later data's log density, in the
+    // predicted and the filtered state. `ties` and `tie` are those curvatures times the state's
+    // covariance with its sources, or with its u.
+    Scratch a(d, d), h(k, d), loading(d, d), after(d, d), before(d, d), curvature(d, d), keep(d, d);
+    Scratch white(k, d), gain(k, d), gain_t(d, k), whiten_t(k, k), pulled(k, d), tie(d, d);
+    Scratch ties(d, 2 * d), of_a(d, d), of_h(k, d), of_q(d, d), of_r(k, k), v(6, vectors_.columns);
+    Matrix to_last{ties.data, d, d, ties.stride}, to_noise{ties.data + d, d, d, ties.stride};
+    Triangularizer looks(d + k, d);
+    double *adjoint = v[0], *score = v[1], *pull = v[2], *state = v[3], *u = v[4], *shift = v[5];
     bool settled = false;
+    for (int64_t j = 0; j < d; j++) state[j] = means_[(steps_ - 1) * d + j];
     for (int64_t t = steps_ - 1; t >= 0; t--) {
       Record now = record(t);
       if (t && (model_.transition.stride || t + 1 == steps_))
         a.read(model_.transition[t - 1], d, 1);
       if (model_.design.stride || t + 1 == steps_) h.read(model_.design[t], d, 1);
+      if (model_.noise.stride || t + 1 == steps_ || !t)
+        loading.read(t ? model_.loading[t - 1] : model_.start_loading[0], d, 1);
       if (!(settled && t && which_[t - 1] == which_[t + 1])) {
-        multiply(covariance, now.root, now.root, transposed);
         whiten_t.transpose(now.whiten);
         multiply(white, whiten_t, h);
         multiply(gain, now.whiten, now.gain);
         gain_t.transpose(gain);
-        multiply(pulled, gain, after);
+        multiply(seen_, after, gain_t);
         multiply(of_r, now.whiten, whiten_t);
-        multiply(of_r, pulled, gain_t, added);
+        multiply(of_r, seen_, seen_, transposed | added);
+        multiply(pulled, gain, tie);
         of_h.copy(gain);
-        multiply(of_h, pulled, covariance, added | negated);
+        multiply(of_h, pulled, now.root, added | negated);
         multiply(keep, gain, h, transposed | negated);
         keep.add_identity();
-        multiply(left_, after, keep);
-        multiply(curvature, keep, left_, transposed);
-        multiply(curvature, white, white, transposed | added);
+        multiply(left_, keep, tie, transposed);
+        multiply(ties, left_, now.from_next);
+        multiply(ties, white, now.from_innovation, transposed | added);
+        before.copy(curvature);
+        multiply(Matrix{looks.matrix.data, d, d}, after, keep);
+        Matrix{looks.matrix[d], k, d}.copy(white);
+        looks.restart();
+        for (int64_t j = 0; j < d; j++) put(curvature[j] + j, looks.eliminate(j) + j, d - j);
+        settled = has_settled(curvature, before);
+        multiply(left_, curvature, loading);
+        multiply(of_q, left_, left_, transposed);
         if (t) {
-          multiply(spread_, record(t - 1).root, record(t - 1).root, transposed);
-          multiply(left_, curvature, a);
-          multiply(of_a, left_, spread_);
-          before.copy(after);
-          multiply(after, a, left_, transposed);
-          settled = has_settled(after, before, false);
+          multiply(of_a, to_last, record(t - 1).root);
+          multiply(tie, a, to_last, transposed);
+          multiply(after, curvature, a);
         }
       }
-      times(state, &means_[t * d], adjoint, covariance);
       times(shift, nullptr, &innovations_[t * k], whiten_t);
       times(score, shift, adjoint, gain_t, -1);
       times(pull, adjoint, score, h);
@@ -194,31 +208,27 @@ class Kalman {
       add_outer(out.data_noise[t], weight / 2, score, score, of_r);
       double* drift = t ? out.drift[t - 1] : out.start_mean[0];
       for (int64_t i = 0; i < d; i++) drift[i] += weight * pull[i];
-      add_outer(t ? out.noise[t - 1] : out.start_covariance[0], weight / 2, pull, pull, curvature);
+      times(shift, nullptr, pull, loading);
+      add_outer(t ? out.noise[t - 1] : out.start_covariance[0], weight / 2, shift, shift, of_q);
+      step_back(u, t, now);
+      add_outer(t ? out.loading[t - 1] : out.start_loading[0], weight, pull, u + d, to_noise);
       if (!t) break;
       times(adjoint, nullptr, pull, a);
-      times(earlier, &means_[(t - 1) * d], adjoint, spread_);
-      add_outer(out.transition[t - 1], weight, pull, earlier, of_a);
+      times(state, &means_[(t - 1) * d], u, record(t - 1).root);
+      add_outer(out.transition[t - 1], weight, pull, state, of_a);
       pace(t);
     }
-    // So far, the gradients are in the covariances after loading.
-    auto unload = [&](double* of_noise, double* of_loading, double* noise, double* loading) {
-      after.read(of_noise, d, 1), a.read(loading, d, 1), covariance.read(noise, d, 1);
-      multiply(keep, after, a);
-      multiply(after, a, keep, transposed);
-      multiply(of_a, keep, covariance);
-      for (int64_t i = 0; i < d; i++)
-        for (int64_t j = 0; j < d; j++)
-          of_noise[i * d + j] = after[i][j], of_loading[i * d + j] = 2 * of_a[i][j];
-    };
-    unload(out.start_covariance[0], out.start_loading[0], model_.start_covariance[0],
-           model_.start_loading[0]);
-    for (int64_t t = 0; t < (model_.noise.stride ? steps_ - 1 : 1); t++)
-      unload(out.noise[t], out.loading[t], model_.noise[t], model_.loading[t]);
+    // So far, the gradients are in the loadings of standard normal noise.
+    for (int64_t t = 0; t < (model_.noise.stride ? steps_ : 2); t++) {
+      double* result = t ? out.loading[t - 1] : out.start_loading[0];
+      find_root(spread_, t ? model_.noise[t - 1] : model_.start_covariance[0], left_);
+      multiply(keep, Matrix{result, d, d, d}, spread_);
+      for (int64_t i = 0; i < d; i++) put(result + i * d, keep[i], d);
+    }
   }
 
  private:
-  int64_t steps_, d_, k_, record_size_, n_records_ = 0, capacity_ = 0;
+  int64_t steps_, d_, k_, n_traced_, record_size_, n_records_ = 0, capacity_ = 0;
   bool smooths_, valid_ = false;
   StateSpace model_{};
   Series<const bool> mask_{};
@@ -245,8 +255,8 @@ class Kalman {
       next += matrix.size();
       return matrix;
     };
-    return {take(k_, k_), take(k_, d_), take(d_, d_), take(k_, d_),
-            take(d_, d_), take(d_, d_), first};
+    return {take(k_, k_), take(k_, d_), take(d_, d_), take(k_, n_traced_),
+            take(d_, n_traced_), take(d_, d_), first};
   }
 
   void add_record(int64_t t) {
@@ -295,7 +305,7 @@ class Kalman {
         return false;
       fill_joint(t);
       triangularize(record(t), mask_[t]);
-      settled = constant && t && has_settled(record(t).root, record(t - 1).root, true);
+      settled = constant && t && has_settled(record(t).root, record(t - 1).root);
       if (settled) {  // the data's own scale shows changes that vague states would hide
         double now = *record(t).log_scale, before = *record(t - 1).log_scale;
         settled = __builtin_fabs(now - before) <= 4e-15 * (k_ + __builtin_fabs(now));
@@ -305,7 +315,7 @@ class Kalman {
     return true;
   }
 
-  // A row for each source of noise, and columns for the data, the state and the last step's u.
+  // A row for each source of noise, and columns for the data, the state and the traced sources.
   void fill_joint(int64_t t) {
     const Matrix& joint = joint_.matrix;
     joint.clear();
@@ -318,7 +328,7 @@ class Kalman {
         double* row = joint[k_ + block * d_ + i];
         put(row, seen_[i], k_);
         put(row + k_, root[i], d_);
-        if (block && smooths_) row[k_ + d_ + i] = 1;
+        if (int64_t source = block ? i : d_ + i; source < n_traced_) row[k_ + d_ + source] = 1;
       }
     }
   }
@@ -333,7 +343,7 @@ class Kalman {
       *now.log_scale += __builtin_log(sd) + 0.91893853320467274178;
       put(upper_[j], row, k);
       put(now.gain[j], row + k, d);
-      if (smooths_) put(now.from_innovation[j], row + k + d, d);
+      put(now.from_innovation[j], row + k + d, n_traced_);
     }
     inverse_.clear();
     for (int64_t j = k - 1; j >= 0; j--) {
@@ -346,7 +356,7 @@ class Kalman {
     for (int64_t j = 0; j < d; j++) {
       const double* row = joint_.eliminate(k + j);
       put(now.root[j] + j, row + k + j, d - j);
-      if (smooths_) put(now.from_next[j], row + k + d, d);
+      put(now.from_next[j], row + k + d, n_traced_);
     }
     for (int64_t j = 0; smooths_ && j < d; j++)
       put(now.rest[j] + j, joint_.eliminate(k + d + j) + k + d + j, d - j);

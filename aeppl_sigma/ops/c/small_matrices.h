@@ -73,17 +73,13 @@ __attribute__((noinline)) inline void multiply(const Matrix& out, const Matrix& 
           step);
 }
 
-// Whether a recursion has stopped changing, but for rounding. `a` is the root of a covariance, or
-// a covariance itself: either way each entry is judged on the scale of its own variables.
-inline bool has_settled(const Matrix& a, const Matrix& b, bool is_root) {
-  constexpr double tolerance = 4e-15;
+// Whether an upper triangular root has stopped changing, but for rounding on each column's scale.
+inline bool has_settled(const Matrix& a, const Matrix& b) {
   for (int64_t j = 0; j < a.columns; j++) {
-    double sd = is_root ? 0 : __builtin_sqrt(a[j][j]);
-    for (int64_t i = 0; is_root && i <= j; i++) sd = __builtin_fmax(sd, __builtin_fabs(a[i][j]));
-    for (int64_t i = 0; i <= j; i++) {
-      double scale = is_root ? sd : sd * __builtin_sqrt(a[i][i]);
-      if (!(__builtin_fabs(a[i][j] - b[i][j]) <= tolerance * scale)) return false;
-    }
+    double sd = 0;
+    for (int64_t i = 0; i <= j; i++) sd = __builtin_fmax(sd, __builtin_fabs(a[i][j]));
+    for (int64_t i = 0; i <= j; i++)
+      if (!(__builtin_fabs(a[i][j] - b[i][j]) <= 4e-15 * sd)) return false;
   }
   return true;
 }

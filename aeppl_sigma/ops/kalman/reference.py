@@ -4,7 +4,8 @@ A filtered state is ``mean + u @ root`` for standard normal u. A step writes the
 state and the old u in terms of independent noises, and triangularises that matrix. The result gives
 the old u from the white innovation, the new u, and noise that no later datum sees. So the smoother
 multiplies by parts of orthogonal matrices only. It subtracts and inverts no covariance, and
-neither singular noise nor a vague start is a special case.
+neither singular noise nor a vague start is a special case. The gradient traces each move's standard
+normal noise back too. That noise and the old u are the step's sources.
 """
 
 import math
@@ -85,17 +86,19 @@ class Filter:
     axis for the batch has the length `shared`. Given those, each pass is an affine recurrence.
     """
 
-    def __init__(self, arrays: Arrays, model: StateSpace, mask: Any) -> None:
+    def __init__(self, arrays: Arrays, model: StateSpace, mask: Any, goal: Goal) -> None:
         self.arrays, self.xp, self.model, self.mask = arrays, arrays.xp, model, mask
         xp, self.length, (k, d) = self.xp, len(model.data), model.design.shape[-2:]
-        start = self._root(model.start_covariance) @ transposed(model.start_loading)
-        self.noise = self._after(start, self._root(model.noise) @ transposed(model.loading))
+        self.noise_root = self._after(self._root(model.start_covariance), self._root(model.noise))
+        self.loading = self._after(model.start_loading, model.loading)
+        self.noise = self.noise_root @ transposed(self.loading)
+        self.traced = np.roll(np.eye(2 * d), d, 0)[:, : 2 * d if goal == Goal.GRADIENT else d]
         self.moves = self._after(xp.zeros((1, d, d)), transposed(model.transition))
         self.data_noise, design = self._root(model.data_noise), transposed(model.design)
         spreads = self.noise, self.moves, self.data_noise, design, mask
         (self.shared,) = np.broadcast_shapes(*(x.shape[1:2] for x in spreads))
 
-        r = self._triangles(xp.zeros((self.shared, k + 2 * d, k + 2 * d)))
+        r = self._triangles(xp.zeros((self.shared, k + 2 * d, k + d + self.traced.shape[1])))
         self.gain, self.root = r[..., :k, k : k + d], r[..., k : k + d, k : k + d]
         self.from_innovation, self.from_next, self.rest = xp.split(r[..., k + d :], [k, k + d], -2)
         self.whiten, drift = self._whiten(r), self._after(model.start_mean, model.drift)
@@ -128,11 +131,12 @@ class Filter:
         xp, (k, d) = self.xp, self.model.design.shape[-2:]
         series = self.noise, self.moves, self.data_noise, self.model.design, self.mask
         noise, move, data_noise, design, seen = (x[t % len(x)] for x in series)
-        sources, zeros = blocks(xp, [[noise], [root @ move]]), xp.zeros((k, 2 * d))
+        sources, traced = blocks(xp, [[noise], [root @ move]]), xp.asarray(self.traced)
+        zeros = xp.zeros((k, d + traced.shape[1]))
         rows = [
             [data_noise * seen[:, None], zeros],
             [xp.eye(k) * ~seen[:, None], zeros],  # a missing datum is a standard normal at zero
-            [sources @ transposed(design) * seen[:, None], sources, xp.eye(2 * d, d, -d)],
+            [sources @ transposed(design) * seen[:, None], sources, traced],
         ]
         return self._upper(blocks(xp, rows), k + 2 * d)
 
@@ -162,8 +166,8 @@ class Filter:
     def _add_roots(self, root: Any, matrix: Any, term: Any) -> Any:
         return self._upper(blocks(self.xp, [[root @ matrix], [term]]), root.shape[-1])
 
-    def _add_squares(self, square: Any, matrix: Any, term: Any) -> Any:
-        return transposed(matrix) @ square @ matrix + term
+    def _add_ties(self, tie: Any, sides: Any, term: Any) -> Any:
+        return transposed(sides[:, 0]) @ tie @ sides[:, 1] + term
 
     def _root(self, covariance: Any) -> Any:
         """``root.T @ root`` is the covariance; NaN unless that is positive semi-definite."""
@@ -195,37 +199,54 @@ class Filter:
         return [_times(means, transposed(probes)), variances]
 
     def gradient(self) -> StateSpace:
-        """The gradient of the log likelihood, from a backward pass through the states."""
-        xp, model, (_, d) = self.xp, self.model, self.model.design.shape[-2:]
-        covariances, transition = transposed(self.root) @ self.root, transposed(self.moves)
-        gain, white = self.weights, transposed(self.whiten) @ model.design
-        score, back = _times(self.innovation, transposed(self.whiten)), transposed(self.onward)
-        # The first and, negated, the second derivative of all later data in each filtered mean.
-        terms = _times(_times(score, model.design), transition)
-        adjoint = self._backwards(back, terms, xp.zeros(d), self._add)
-        terms = transposed(white @ transition) @ (white @ transition)
-        after = self._backwards(back, terms, xp.zeros((d, d)), self._add_squares)
+        """The gradient of the log likelihood, from a backward pass through the states.
 
+        No curvature is multiplied by a covariance, as a vague state would magnify its rounding.
+        """
+        xp, model, (_, d) = self.xp, self.model, self.model.design.shape[-2:]
+        transition, back, zeros = transposed(self.moves), transposed(self.onward), xp.zeros((d, d))
+        gain, white = self.weights, transposed(self.whiten) @ model.design
+        score = _times(self.innovation, transposed(self.whiten))
+        # The slope, and a root of the curvature, of all later data in each filtered mean.
+        terms = _times(_times(score, model.design), transition)
+        adjoint = self._backwards(back, terms, zeros[0], self._add)
+        terms = self._upper(blocks(xp, [[white @ transition], [zeros]]), d)
+        after = self._backwards(back, terms, zeros, self._add_roots)
+        # That curvature times the state's covariance with its u; and the smoothed u.
+        own_ties, to_last = transposed(white) @ self.from_innovation, self.from_next[..., :d]
+        sides = xp.stack([back, to_last], 2)
+        tie = self._backwards(sides, self.moves @ own_ties[..., :d], zeros, self._add_ties)
+        own = _times(self.innovation, self.from_innovation)
+        u = self._backwards(to_last, own[..., :d], zeros[0], self._add)
+
+        # The same in each predicted mean, and for all its sources.
         score = score - _times(adjoint, transposed(gain))
         pull = adjoint + _times(score, model.design)
         keep = xp.eye(d) - transposed(gain) @ model.design
-        curvature = transposed(keep) @ after @ keep + transposed(white) @ white
-        states = self.mean + _times(adjoint, covariances)
-        of_noises = (_outer(pull, pull) - curvature) / 2
-        spread = curvature[1:] @ transition[1:] @ covariances[:-1]
-        of_step = [_outer(pull[1:], states[:-1]) - spread, pull[1:], of_noises[1:]]
-        of_design = _outer(score, states) - gain + gain @ after @ covariances
-        precision = self.whiten @ transposed(self.whiten) + gain @ after @ transposed(gain)
-        of_data = [of_design, -score, (_outer(score, score) - precision) / 2]
-        start, changes = (pull[0], of_noises[0]), zip([*of_step, *of_data], model[2:])
-        totals = [x.sum(0, keepdims=True) if len(like) == 1 else x for x, like in changes]
-        # So far, the gradients are in the covariances after loading.
-        of_start, of_noise = start[1] @ model.start_loading, totals[2] @ model.loading
-        loadings = 2 * of_start @ model.start_covariance, 2 * of_noise @ model.noise
-        return StateSpace._make([*start, *totals, *loadings])._replace(
-            start_covariance=transposed(model.start_loading) @ of_start,
-            noise=transposed(model.loading) @ of_noise,
+        curvature = blocks(xp, [[after @ keep], [white]])
+        ties = transposed(keep) @ tie @ self.from_next + own_ties
+        states, noises = self.mean + _times(u, self.root), (own + _times(u, self.from_next))[..., d:]
+
+        def of_covariance(slope: Any, root: Any) -> Any:
+            return (_outer(slope, slope) - transposed(root) @ root) / 2
+
+        of_noise = of_covariance(_times(pull, self.loading), curvature @ self.loading)
+        of_loading = (_outer(pull, noises) - ties[..., d:]) @ self.noise_root
+        seen = blocks(xp, [[transposed(self.whiten)], [after @ transposed(gain)]])
+        result = StateSpace(
+            start_mean=pull[0],
+            start_covariance=of_noise[0],
+            transition=_outer(pull[1:], states[:-1]) - ties[1:, ..., :d] @ self.root[:-1],
+            drift=pull[1:],
+            noise=of_noise[1:],
+            design=_outer(score, states) - gain + gain @ tie @ self.root,
+            data=-score,
+            data_noise=of_covariance(score, seen),
+            start_loading=of_loading[0],
+            loading=of_loading[1:],
         )
+        summed = [i not in _UNTIMED and len(x) == 1 for i, x in enumerate(model)]
+        return StateSpace._make(x.sum(0)[None] if sums else x for x, sums in zip(result, summed))
 
 
 def run_reference(kind: type[Filter], arrays: Arrays, goal: Goal, *values: Any) -> list[Any]:
@@ -243,7 +264,7 @@ def run_reference(kind: type[Filter], arrays: Arrays, goal: Goal, *values: Any) 
     *model, mask, given = (
         inward(x, i not in _UNTIMED and x.ndim > depth) for i, x in enumerate(values)
     )
-    done = kind(arrays, StateSpace(*model), mask)
+    done = kind(arrays, StateSpace(*model), mask, goal)
     total = xp.broadcast_to(done.log_likelihood, (count,)).reshape(batch)
     if goal == Goal.LIKELIHOOD:
         return [total]
