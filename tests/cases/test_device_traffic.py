@@ -58,6 +58,27 @@ def test_all_sweeps_are_one_launch_and_their_messages_stay(count_device, device,
         assert_allclose(list(mine)[1], list(theirs)[1], atol=1e-11)
 
 
+@pytest.mark.parametrize("method", [sg.Loopy(), sg.Loopy(sweeps=3)])
+def test_rows_of_evidence_are_swept_side_by_side(count_device, as_gpu, device, method):
+    rng, graph = np.random.default_rng(0), sg.FactorGraph()
+    for name in "abcd":
+        graph.add_variable(name, 4)
+    for scope in ("ab", "bc", "ca", "cd"):
+        graph.add_factor(list(scope), np.where(np.eye(4), -np.inf, rng.normal(size=(4, 4))))
+    # Rows with a seen "a" are trees, which take no damping and stop early.
+    rows = {name: np.ma.array(rng.integers(4, size=50), mask=rng.random(50) < 0.5) for name in "ad"}
+    sg.infer(graph, realized=rows, method=method, device=device)
+    rows = {name: states[5:] for name, states in rows.items()}
+    with count_device() as counts:
+        post = sg.infer(graph, realized=rows, method=method, device=device)
+    assert counts.compilations == 0 and counts.launches < 5
+    expected = sg.infer(graph, realized=rows, method=method)
+    for found in (post, pickle.loads(pickle.dumps(post))):
+        assert_allclose(found.log_evidence, expected.log_evidence, rtol=1e-10)
+        assert_allclose(found.residuals, expected.residuals, atol=1e-10)
+        assert_allclose(found.joint("b", "c"), expected.joint("b", "c"), atol=1e-10)
+
+
 def network(rng):
     graph = sg.FactorGraph()
     for name, parents in {"a": "", "b": "a", "c": "a", "d": "bc", "e": "d"}.items():
@@ -70,6 +91,7 @@ def test_of_many_rows_only_the_marginals_that_are_read_are_fetched(count_device,
     rng = np.random.default_rng(0)
     graph, rows = network(rng), {"e": rng.integers(3, size=20_000)}
     sg.infer(graph, realized=rows, device=device)["a"]
+    assert b"jax._src" not in pickle.dumps(graph)
     with count_device() as counts:
         post = sg.infer(graph, realized=rows, device=device)
         probs = post["b"].probs
@@ -89,6 +111,6 @@ def test_the_rounds_of_em_are_one_program(count_device, device, monkeypatch):
     with count_device() as counts:
         fitted = graph.fit(cases, device=device)
     assert counts.compilations == 1 and counts.launches < fitted.fit_report.iterations / 2
-    expected = graph.fit(cases)
+    expected, fitted = graph.fit(cases), pickle.loads(pickle.dumps(fitted))
     assert_allclose(fitted.fit_report[2], expected.fit_report[2], rtol=1e-8)
     assert_allclose(sg.infer(fitted)["e"].probs, sg.infer(expected)["e"].probs, atol=1e-5)

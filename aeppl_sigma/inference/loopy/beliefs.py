@@ -45,10 +45,7 @@ def propagate(problem: TableProblem, settings: Settings, options: Options) -> "B
         propagation = RulePropagation(packing, problem.inputs, options.device)
     total = settings.sweeps and settings.sweeps * rows
     with Progress("sweeps", total) as progress:
-        runs = [
-            propagation.run(weights, observed, settings, progress.advance)
-            for observed in packing.observed_rows(problem.observed)
-        ]
+        runs = propagation.run_rows(weights, problem.observed, settings, progress.advance)
     return Beliefs(problem, settings, options, propagation, weights, runs)
 
 

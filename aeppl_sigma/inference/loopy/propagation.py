@@ -1,5 +1,6 @@
 """Sweeping until no link is new."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.graphs import placeholder
 from aeppl_sigma.backend.native import load_kernel
+from aeppl_sigma.backend.resources import memory_limit
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.loopy.packing import Packing, Weights
+from aeppl_sigma.inference.problem.observed import Observed
 from aeppl_sigma.ops.compiling import compile_graph, when_read
 from aeppl_sigma.ops.loopy import MAX_SWEEPS, ArraySweep, LoopySweeps, Schedule
 
@@ -22,6 +25,9 @@ _CALL_SECONDS = 0.3
 
 _BATCH = 128
 """The kernel is costly to set up and notices Ctrl-C itself, so a call may always run this many."""
+
+_BATCH_BYTES = 1 << 30
+"""The most memory for the rows of evidence that a device sweeps side by side."""
 
 _PATIENCE = 500
 """The sweeps in a round on a graph with loops, times 1 - damping."""
@@ -46,6 +52,15 @@ class Pace(NamedTuple):
     epsilon: float
     sweeps: int
     to_rest: bool = False
+
+    def left(self, residuals: Sequence[float]) -> int:
+        """The sweeps that remain of this round or the next, after those with these `residuals`."""
+        if not self.sweeps or (residuals and residuals[-1] <= self.epsilon):
+            return 0
+        if (within := len(residuals) % self.sweeps) or not residuals:
+            return self.sweeps - within
+        before = min(residuals[-2 * self.sweeps : -self.sweeps], default=np.inf)
+        return self.sweeps * (self.to_rest and min(residuals[-self.sweeps :]) < PROGRESS * before)
 
 
 @dataclass
@@ -94,7 +109,7 @@ class Propagation:
     def __init__(self, packing: Packing, device: str = "cpu") -> None:
         self.packing, self.device = packing, device
         self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
-        self._functions: dict[bool | str, Callable[..., Sequence[Any]]] = {}
+        self._functions: dict[Any, Callable[..., Sequence[Any]]] = {}
         self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
         rate = 1e-10 if device.startswith("cuda") else 1e-8
@@ -116,24 +131,54 @@ class Propagation:
         `observed` holds a state, or -1, for each variable. Nothing is raised for a run that does
         not converge or shows the evidence to be impossible: the result says so.
         """
-        rounding, epsilon = self._tolerances(settings)
-        depth = self.tree_depth(observed)
-        prior, shift = self.packing.centred(self.packing.conditioned(weights.prior, observed))
-        run = Run(prior, weights.tables, self._first_memories(), prior)
-        pace, best = self.pace(settings, observed), np.inf
-        while not self._sweep(run, maximise, pace, advance) and pace.to_rest:
-            before, best = best, min(run.residuals[-pace.sweeps :])
-            if best >= PROGRESS * before:
-                break
-        run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
-        run.memories = list(map(when_read, run.memories))
-        last = run.residuals[-1] if run.residuals else np.inf
-        run.exact = depth is not None and (settings.sweeps is None or last <= rounding)
-        run.converged = run.exact or last <= epsilon
-        run.log_partition += weights.constant + shift
-        if not run.log_partition < np.inf:
-            raise ModelError(f"The log values are too large to add up in {self.packing.dtype}.")
-        return run
+        return self._together(weights, [observed], settings, advance, maximise, 1)[0]
+
+    def run_rows(
+        self, weights: Weights, observed: Observed, settings: Settings, advance: Advance
+    ) -> list[Run]:
+        """`run` for each row of evidence. A device sweeps many of them side by side."""
+        rows, width = self.packing.observed_rows(observed), 1
+        if self.device != "cpu" and not self.packing.rules:
+            room = min(_BATCH_BYTES, memory_limit(settings.memory) // 2) // self.packing.bytes(False)
+            # With powers of two, a similar number of rows needs no new program.
+            width = max(min(1 << (len(observed.states) - 1).bit_length(), int(room)), 1)
+        runs: list[Run] = []
+        while batch := list(itertools.islice(rows, width)):
+            runs += self._together(weights, batch, settings, advance, False, width)
+        return runs
+
+    def _together(
+        self,
+        weights: Weights,
+        rows: Sequence[np.ndarray],
+        settings: Settings,
+        advance: Advance,
+        maximise: bool,
+        width: int,
+    ) -> list[Run]:
+        """The runs of at most `width` rows, which share their calls."""
+        packing, (rounding, epsilon) = self.packing, self._tolerances(settings)
+        priors, shifts = zip(*(packing.centred(packing.conditioned(weights.prior, x)) for x in rows))
+        paces, depths = zip(*((self.pace(settings, x), self.tree_depth(x)) for x in rows))
+        controls = np.array([pace[:2] for pace in paces], packing.dtype)
+        paces = tuple(pace._replace(epsilon=float(x[1])) for pace, x in zip(paces, controls))
+        runs = [Run(prior, weights.tables, [], prior) for prior in priors]
+        if width == 1:
+            runs[0].memories, own = self._first_memories(), list(map(np.array, controls[0]))
+            call = lambda limits: [self._call(runs[0], maximise, own, *limits)]  # noqa: E731
+            self._settle(runs, paces, call, maximise, advance)
+        else:
+            self._side_by_side(runs, paces, width, advance)
+        for run, prior, shift, depth in zip(runs, priors, shifts, depths):
+            run.prior, run.tables, run.totals = prior, weights.tables, np.asarray(run.totals)
+            run.memories = list(map(when_read, run.memories))
+            last = run.residuals[-1] if run.residuals else np.inf
+            run.exact = depth is not None and (settings.sweeps is None or last <= rounding)
+            run.converged = run.exact or last <= epsilon
+            run.log_partition += weights.constant + shift
+            if not run.log_partition < np.inf:
+                raise ModelError(f"The log values are too large to add up in {packing.dtype}.")
+        return runs
 
     def _tolerances(self, settings: Settings) -> tuple[float, float]:
         """The residuals that count as mere rounding, and as converged."""
@@ -165,26 +210,59 @@ class Propagation:
             self._functions["zeros"] = compile_graph([zero], [zeros], self.device, fetch=False)
         return list(self._functions["zeros"](np.zeros((), self.packing.dtype)))
 
-    def _sweep(self, run: Run, maximise: bool, pace: Pace, advance: Advance) -> bool:
-        """One more round of sweeps. Returns whether there is no need for any others."""
-        controls = [np.array(value, self.packing.dtype) for value in (pace.damping, pace.epsilon)]
-        end = len(run.residuals) + pace.sweeps
+    def _settle(
+        self, runs: list[Run], paces: Sequence[Pace], call: Callable, key: Any, advance: Advance
+    ) -> None:
+        """Sweep until all `runs` are over. `call` gives their residuals, from a limit for each.
+
+        The function that it compiles is kept under `key`.
+        """
+        left = [pace.sweeps for pace in paces]
         while True:
-            fitting = max(int(_CALL_SECONDS / self._sweep_seconds), _BATCH if self.native else 1)
-            limit = min(end - len(run.residuals), fitting, MAX_SWEEPS)
-            began, is_compiled = time.perf_counter(), self.native or maximise in self._functions
-            residuals = self._call(run, maximise, controls, limit)
-            residuals = residuals[~np.isnan(residuals)].tolist()
-            run.residuals += residuals
-            if not residuals or run.impossible:
-                return True
-            if is_compiled:
-                self._sweep_seconds = 1e-6 + (time.perf_counter() - began) / len(residuals)
-            advance(len(residuals), residual=residuals[-1])
-            if residuals[-1] <= controls[1]:
-                return True
-            if len(run.residuals) == end:
-                return False
+            fitting = int(_CALL_SECONDS / self._sweep_seconds / len(runs))
+            limit = min(max(fitting, _BATCH if self.native else 1), MAX_SWEEPS)
+            began, is_compiled = time.perf_counter(), self.native or key in self._functions
+            found = [x[~np.isnan(x)].tolist() for x in call([min(n, limit) for n in left])]
+            for i, (run, new) in enumerate(zip(runs, found)):
+                run.residuals += new
+                left[i] = paces[i].left(run.residuals) if new and not run.impossible else 0
+            if longest := max(map(len, found)):
+                if is_compiled:
+                    self._sweep_seconds = (1e-6 + (time.perf_counter() - began) / longest) / len(runs)
+                advance(sum(map(len, found)), residual=max(new[-1] for new in found if new))
+            if not any(left):
+                return
+
+    def _side_by_side(
+        self, runs: list[Run], paces: Sequence[Pace], width: int, advance: Advance
+    ) -> None:
+        """`_settle` with a program for `width` rows, among which `runs` are repeated."""
+        from aeppl_sigma.ops.jax.devices import jit_on, put_on
+
+        import jax
+
+        packing, rows = self.packing, np.arange(width) % len(runs)
+        arrays = [run.prior for run in runs], [p.damping for p in paces], [p.epsilon for p in paces]
+        padded = [np.array(x, packing.dtype)[rows] for x in arrays]
+        zeros = np.zeros((width, packing.schedule.n_memories), packing.dtype)
+        tables, memories, priors, *controls = put_on(self.device, [runs[0].tables, zeros, *padded])
+        totals = priors
+
+        def call(limits: list[int]) -> Any:
+            nonlocal memories, totals
+            if (key := ("rows", width)) not in self._functions:
+                node = LoopySweeps(packing.schedule).make_node(*sweep_inputs(packing))
+                mapped = jax.vmap(node.op.jax_form(node), (0, None, 0, 0, 0, 0))
+                self._functions[key] = jit_on(self.device, mapped)
+            values = priors, tables, memories, *controls, np.array(limits)[rows]
+            memories, totals, residuals, estimates = self._functions[key](*values)
+            for run, estimate in zip(runs, np.asarray(estimates).tolist()):
+                run.log_partition = estimate
+            return np.asarray(residuals)[: len(runs)]
+
+        self._settle(runs, paces, call, ("rows", width), advance)
+        for run, own, total in zip(runs, np.asarray(memories), np.asarray(totals)):
+            run.memories, run.totals = [own], total
 
     def _call(self, run: Run, maximise: bool, controls: Sequence[Any], limit: int) -> np.ndarray:
         """Move `run` on by at most `limit` sweeps, and return their residuals."""
