@@ -45,6 +45,9 @@ class GaussianConditional(NormalConditional):
 
     how = "Gaussian elimination"
 
+    growth: Tensor | None = None
+    """The factors by which the states of a chain grow in a long gap."""
+
     def __init__(self, tracer: Tracer, equations: Sequence[Equation]) -> None:
         self.tracer, self.equations = tracer, equations
         self.is_optional = not any(equation.is_constraint for equation in equations)

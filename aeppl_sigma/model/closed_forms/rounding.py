@@ -30,6 +30,7 @@ from aesara.tensor.shape import Reshape, SpecifyShape
 # square of that counts once for each.
 _SAFE_RATIO = 1e10
 _SAFE_RATIO_TIMES_DATA = 3e13
+_MOST_GROWTH = 1e11  # the datum after a gap cancels that growth, with an error that no nudge moves
 _TOLERANCE = 1e-5
 _CLEAR = 0.01  # a result within this share of its tolerance vouches for similar inputs
 _NUDGES = 1 + np.array([0, 1e-11, -2e-11, 3e-11, -5e-11])
@@ -75,6 +76,11 @@ class RoundingCheck:
         # With fixed scales that lie far apart, the means and the data still decide.
         self._is_needed = not set(self._inputs).isdisjoint(graphs.leaves(varying))
         self._is_needed |= self._are_far_apart(list(map(value, varying)))
+        self._is_tame = None
+        if conditional.growth is not None:
+            is_tame = at.all(abs(conditional.growth) < graphs.as_float(_MOST_GROWTH))
+            self._is_tame = Evaluator([*self._inputs, *self._typical], [is_tame])
+            self._is_needed |= not value(is_tame)
 
     def watch(self, results: Sequence[Tensor], variance: Tensor | None = None) -> None:
         """Add `results`, which are the log density or else the moments with this `variance`."""
@@ -108,7 +114,10 @@ class RoundingCheck:
         finest = -_largest([at.switch(x > 0, -x, graphs.as_float(-np.inf)) for x in sds], -finest)
         widest = _largest(sds, widest) * _largest(list(map(abs, weights)), gain)
         is_extreme = widest > graphs.as_float(self._safe_ratio) * finest
-        return [SurvivesRounding(self, gradients)(is_extreme, *self._inputs, *typical.values())]
+        holds = SurvivesRounding(self, gradients)(is_extreme, *self._inputs, *typical.values())
+        if self._is_tame is not None:
+            holds &= graphs.replace(self._is_tame.outputs, typical)[0]
+        return [holds]
 
     def _gradients(self, gradients: Gradients) -> list[Tensor]:
         """Each gradient, times the step in its input over which an error would count."""
@@ -142,6 +151,11 @@ class RoundingCheck:
 
     def require(self, subject: Subject, values: Sequence[Any]) -> None:
         """Raise `ModelError` if rounding decides `subject` at these inputs and latents."""
+        if self._is_tame is not None and not self._is_tame(*values)[0]:
+            raise ModelError(
+                f"Rounding would decide this result: the chain of {self._names} grows more than "
+                f"{_MOST_GROWTH:.0g}-fold in a gap of its data. Split the series at that gap."
+            )
         if not self._are_far_apart(scales := self._varying(*values)):
             return
         finest = self._extremes(scales)[0]

@@ -655,3 +655,26 @@ def test_the_gradient_in_a_variance_component_near_zero(centred, mode):
         precision = np.linalg.inv(100 + np.tensordot(point, parts, 1))
         score = np.outer(precision @ data, precision @ data) - precision
         assert_allclose(gradient(point), (score * parts).sum((1, 2)) / 2, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("drift", [0, 1e-4])
+def test_a_chain_that_explodes_in_a_gap_is_right_or_refused(drift):
+    srng, rate, times = at.random.RandomStream(0), at.dscalar(), np.arange(60)
+    rates = rate * (1 + drift * times)
+    if drift:
+        x, _ = aesara.scan(lambda a, x: srng.normal(a * x, 1.0), rates, srng.normal(0.0, 1.0))
+    else:
+        x = sg.markov_chain(lambda x: srng.normal(rate * x, 1.0), srng.normal(0.0, 1.0), 60)
+    data = np.ma.array(3 + np.sin(times), mask=(times > 4) & (times < 55))
+    realized, mean, variance, expected = {srng.normal(x, 1.0): data}, 0, 1, 0
+    for a, datum in zip(rates.eval({rate: 1.4}), data):
+        mean, variance = a * mean, a**2 * variance + 1
+        if datum is not np.ma.masked:
+            expected += stats.norm(mean, np.sqrt(variance + 1)).logpdf(datum)
+            mean, variance = (mean + variance * datum) / (variance + 1), variance / (variance + 1)
+    assert_allclose(sg.infer(realized=realized, inputs={rate: 1.4}).log_evidence, expected)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized=realized, inputs={rate: 3.0})
+    evidence = sg.log_evidence(realized=realized)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        aesara.function([rate], evidence, "FAST_COMPILE")(3.0)

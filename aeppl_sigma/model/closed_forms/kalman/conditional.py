@@ -13,7 +13,7 @@ from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.closed_forms.kalman.chain_form import ChainForm, chain_form
-from aeppl_sigma.model.closed_forms.kalman.state_space import kalman_inputs, probes_for
+from aeppl_sigma.model.closed_forms.kalman.state_space import growth_in_gap, kalman_inputs, probes_for
 from aeppl_sigma.model.closed_forms.kalman.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
 from aeppl_sigma.model.closed_forms.tensors import Tensor
@@ -50,6 +50,7 @@ class KalmanConditional(GaussianConditional):
         super().__init__(tracer, equations)
         self.form, self._inputs = form, kalman_inputs(form)
         self.cells = 4 * form.state.count * form.steps * (form.state.d + form.state.k) ** 2
+        self.growth = growth_in_gap(self._inputs[2], self._inputs[-1].data)
         self._states: dict[bool, list[Tensor]] = {}
 
     @cached_property

@@ -14,6 +14,8 @@ from aeppl_sigma.model.closed_forms.tensors import Tensor
 import aesara.tensor as at
 import numpy as np
 
+_LONG_GAP = 8
+
 
 class _Stack:
     """A matrix for each sequence and each of `steps`, filled entry by entry.
@@ -115,6 +117,26 @@ def kalman_inputs(form: ChainForm) -> list[Tensor]:
     start = [shuffled(x, [0, *range(2, x.ndim)]) for x in _start(form).solved()[1:]]
     (*move, loading), (*data, mask) = _move(form).solved(), _data(form)
     return [*start[:2], *move, *data, start[2], loading, mask]
+
+
+def growth_in_gap(transition: Tensor, mask: np.ndarray) -> Tensor | None:
+    """The factor by which each state grows in the longest gap that a datum ends, if it is long."""
+    last_seen = np.maximum.accumulate(mask.any(-1) * np.arange(mask.shape[1]), 1)
+    lengths = np.diff(last_seen, axis=1).max(0)
+    if (count := int(lengths.max(initial=0))) < _LONG_GAP:
+        return None
+
+    def steps(x: Tensor, *span: int) -> Tensor:
+        shape = tn.shape_of(x)
+        return x if shape[1] == 1 else tn.at_positions(x, tn.numbers(shape)[:, slice(*span)])
+
+    end, identity = lengths.argmax() + 1, as_float(np.eye(tn.shape_of(transition)[-1])[None, None])
+    moves, total = steps(transition, end - count, end), identity
+    while count:  # neighbours are multiplied in pairs
+        total = _product(total, steps(moves, count - 1, count)) if count % 2 else total
+        if count := count // 2:
+            moves = _product(steps(moves, 1, 2 * count, 2), steps(moves, 0, 2 * count, 2))
+    return tn.entrywise(at.mul, total, identity)  # the other entries depend on the states' units
 
 
 def _start(form: ChainForm) -> _Update:
