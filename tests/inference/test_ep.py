@@ -1,10 +1,9 @@
 """Expectation propagation against quadrature, closed forms and a plain sequential EP."""
 
 import pickle
-from functools import partial
 
 import aeppl_sigma as sg
-from aeppl_sigma.inference.ep.solvers import Factorised, Joint, joint_solver
+from aeppl_sigma.inference.ep.solvers import Factorised, Joint
 
 import aesara
 import aesara.tensor as at
@@ -116,6 +115,34 @@ def test_new_games_predictions_and_links():
     np.testing.assert_allclose(again[skill].mean, sequential_probit(rows[10:], 2)[0], atol=1e-3)
 
 
+@pytest.mark.parametrize("link", ["count", "logistic", "threshold"])
+def test_new_data_start_from_the_old_sites_and_end_as_a_refit(link):
+    rng, srng, group = np.random.default_rng(0), at.random.RandomStream(0), at.lvector("group")
+    effects, groups = srng.normal(0, 2, size=12), rng.integers(12, size=121)
+    x, data = effects[group], rng.poisson(0.2 + groups / 6)
+    y = srng.bernoulli(at.sigmoid(x)) if link == "logistic" else srng.normal(x, 1) > 0
+    y, data = (srng.poisson(at.exp(x)), data) if link == "count" else (y, data > 0)
+    first, whole = (fit({y: data[:n]}, inputs={group: groups[:n]}) for n in (120, 121))
+    post = first.extend({y: data[120:]}, inputs={group: groups[120:]})
+    assert post.residuals[0] < whole.residuals[0] / 2 and len(post.residuals) < len(whole.residuals)
+    gaps = fit({y: np.where(groups < 3, np.nan, data)}, inputs={group: groups})
+    for found in post, gaps.update({y: data}):
+        np.testing.assert_allclose(found[effects].mean, whole[effects].mean, atol=1e-4)
+        assert np.isclose(found.log_evidence, whole.log_evidence)
+
+
+def test_old_sites_do_not_hold_a_fit_at_an_old_mode():
+    rng, srng, t = np.random.default_rng(2), at.random.RandomStream(0), at.dvector("t")
+    x, times = srng.normal(0.3, 2), np.r_[np.zeros(5), rng.normal(size=10)]
+    y, data = srng.normal(x * x + t * x, 0.5), rng.normal(4 - 2 * times, 0.5)
+    first = fit({y: data[:5]}, inputs={t: times[:5]})
+    post, whole = (
+        first.extend({y: data[5:]}, inputs={t: times[5:]}),
+        fit({y: data}, inputs={t: times}),
+    )
+    assert first[x].mean > 1 and post[x].mean == whole[x].mean < -1
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_both_solvers_match_dense_algebra(seed):
     rng, size = np.random.default_rng(seed), 450
@@ -127,16 +154,15 @@ def test_both_solvers_match_dense_algebra(seed):
     )
     covariance = np.linalg.inv(rows.T * precisions @ rows)
     matrix = sparse.csr_matrix(rows)
-    solvers = {Joint: joint_solver(matrix, 1e9), Factorised: partial(Factorised, matrix)}
-    for kind, solve in solvers.items():
+    for solver in Joint(matrix, 1e9), Factorised(matrix):
         found = None
-        for _ in range(1 if kind is Joint else 10):
-            found = solve(precisions, shifts, found)
-        assert type(found) is kind
+        for _ in range(1 if type(solver) is Joint else 10):
+            found = solver.solve(precisions, shifts, found)
         np.testing.assert_allclose(found.mean, covariance @ (shifts @ rows), atol=1e-8)
         np.testing.assert_allclose(found.variances, (rows @ covariance * rows).sum(1), rtol=1e-6)
         assert np.isclose(found.log_determinant, -np.linalg.slogdet(covariance)[1])
-        np.testing.assert_allclose(found.draw(3000, rng).var(0), covariance.diagonal(), rtol=0.15)
+        draws = solver.draw(found, 3000, rng)
+        np.testing.assert_allclose(draws.var(0), covariance.diagonal(), rtol=0.15)
 
 
 def test_without_room_for_correlations_the_means_stay():
@@ -294,7 +320,7 @@ def test_refusals_name_the_factor():
             fit({key: value})
     x = srng.normal(0, 1, size=200)
     with pytest.raises(sg.ModelError, match="share latents"):
-        fit({srng.poisson(at.exp(x[0] + x[1]) + at.exp(x[0])): 3}, method=sg.EP(memory=10**6))
+        fit({srng.poisson(at.exp(x[0] + x[1]) + at.exp(x[0])): 3}, method=sg.EP(memory=4000))
     with pytest.raises(sg.ModelError, match="damping"):
         sg.EP(damping=1)
 
@@ -405,3 +431,67 @@ def test_mistakes_in_a_graph_are_named():
         with pytest.raises(sg.SigmaError, match=text):
             mistake()
     assert not graph.factors
+
+
+NODES = np.linspace(-7, 7, 57)
+
+
+def dense_ep(prior, factors, nodes=NODES):
+    """Sequential EP with a dense covariance. Each factor is some rows, and their log density."""
+    sites = [(np.eye(len(rows)) * 0.1, np.zeros(len(rows))) for rows, _ in factors]
+    for i in np.tile(np.arange(len(factors)), 90):
+        covariance = np.linalg.inv(
+            prior + sum(a.T @ p @ a for (a, _), (p, _) in zip(factors, sites))
+        )
+        mean = covariance @ sum(a.T @ h for (a, _), (_, h) in zip(factors, sites))
+        (rows, log_density), (p, h) = factors[i], sites[i]
+        own = np.linalg.inv(rows @ covariance @ rows.T)
+        grid = np.reshape(np.meshgrid(*[nodes] * len(rows)), (len(rows), -1))
+        x = (rows @ mean)[:, None] + np.linalg.cholesky(np.linalg.inv(own)) @ grid
+        cavity = own - p, own @ rows @ mean - h
+        weights = special.softmax(
+            log_density(*x) + cavity[1] @ x - (x * (cavity[0] @ x)).sum(0) / 2
+        )
+        tilted = np.linalg.inv(np.atleast_2d(np.cov(x, aweights=weights, bias=True)))
+        sites[i] = (p + tilted - cavity[0]) / 2, (h + tilted @ x @ weights - cavity[1]) / 2
+    return mean, covariance.diagonal() ** 0.5
+
+
+def unknown_scale(srng):
+    data, x, scale = [1, 2.5, 0.3, 2], srng.normal(0, 10), srng.halfcauchy(0, 2)
+    factors = [(np.eye(2), lambda x, s, y=y: -s - ((y - x) / np.exp(s)) ** 2 / 2) for y in data]
+    factors += [(np.eye(2)[1:], lambda s: s - np.log1p(np.exp(2 * s) / 4))]
+    return {srng.normal(x, scale, size=4): data}, [x, at.log(scale)], np.diag([0.01, 0]), factors
+
+
+def saturating_curve(srng):
+    doses, a, b = np.linspace(0.1, 1, 6), srng.normal(0, 1), srng.normal(0, 1)
+    data = np.random.default_rng(0).normal(2 * doses / (1.5 + doses), 0.1)
+    factors = [
+        (np.eye(2), lambda a, b, t=t, y=y: -50 * (y - np.exp(a) * t / (np.exp(b) + t)) ** 2)
+        for t, y in zip(doses, data)
+    ]
+    y = srng.normal(at.exp(a) * doses / (at.exp(b) + doses), 0.1)
+    return {y: data}, [a, b], np.eye(2), factors
+
+
+def separated_classes(srng):
+    x, slope = np.array([-3, -1, 0.5, 2]), srng.normal(0, 100)
+    factors = [(np.array([[abs(each)]]), special.log_expit) for each in x]
+    y = srng.bernoulli(at.sigmoid(slope * x))
+    return {y: x > 0}, [slope], np.array([[1e-4]]), factors, np.linspace(-14, 14, 9001)
+
+
+def no_count_under_a_vague_prior(srng):
+    x, factors = srng.normal(0, 1000), [(np.eye(1), lambda x: -np.exp(x.clip(max=99)))]
+    return {srng.poisson(at.exp(x)): 0}, [x], np.array([[1e-6]]), factors, np.linspace(-9, 9, 30001)
+
+
+@pytest.mark.parametrize(
+    "model", [unknown_scale, saturating_curve, separated_classes, no_count_under_a_vague_prior]
+)
+def test_skewed_and_curved_posteriors_get_the_fixed_point_of_a_dense_ep(model):
+    realized, latents, *dense = model(at.random.RandomStream(0))
+    post, (mean, sd) = fit(realized), dense_ep(*dense)
+    np.testing.assert_allclose([post[x].mean for x in latents] / sd, mean / sd, atol=0.01)
+    np.testing.assert_allclose([post[x].sd for x in latents], sd, rtol=0.01)

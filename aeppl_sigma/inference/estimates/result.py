@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -42,6 +43,8 @@ class WeightedResult(ModelResult):
     """Answers lookups on the lattice where that meets the `tolerance`, and else by draws."""
 
     rows = "joint particles"
+    modes_found = 0
+    """How many modes of the global latents the particles' search found."""
     is_annealed = False
     """Whether the evidence is estimated only when it is first read."""
 
@@ -82,6 +85,10 @@ class WeightedResult(ModelResult):
     @property
     def log_evidence_se(self) -> float:  # type: ignore[override]
         return self.evidence[1]
+
+    def roughly(self) -> Any:
+        """A block within which the density need only show its form, as on a sample of the data."""
+        return nullcontext()
 
     def move_to(self, design: Design) -> None:
         old = self.expectations
