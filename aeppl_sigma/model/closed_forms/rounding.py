@@ -80,7 +80,8 @@ class RoundingCheck:
         if conditional.growth is not None:
             is_tame = at.all(abs(conditional.growth) < graphs.as_float(_MOST_GROWTH))
             self._is_tame = Evaluator([*self._inputs, *self._typical], [is_tame])
-            self._is_needed |= not value(is_tame)
+            # A latent's typical value may be explosive although the posterior is not.
+            self._reads_latents = not self._typical.keys().isdisjoint(graphs.leaves([is_tame]))
 
     def watch(self, results: Sequence[Tensor], variance: Tensor | None = None) -> None:
         """Add `results`, which are the log density or else the moments with this `variance`."""
@@ -94,9 +95,14 @@ class RoundingCheck:
         gradients: Gradients = NO_GRADIENTS,
     ) -> None:
         """Check the moments that `lookup` reads, or without one the log density and `gradients`."""
-        if not (self._is_needed or latents):
+        if not (self._is_needed or latents or self._is_tame):
             return
         values = [*values, *((latents or {}).get(*pair) for pair in self._typical.items())]
+        if self._is_tame and (latents or not self._reads_latents) and not self._is_tame(*values)[0]:
+            raise ModelError(
+                f"Rounding would decide this result: the chain of {self._names} grows more than "
+                f"{_MOST_GROWTH:.0g}-fold in a gap of its data. Split the series at that gap."
+            )
         if not lookup:
             self.require(gradients, values)
         elif self._functions:  # else the log density found the scales safe
@@ -115,8 +121,8 @@ class RoundingCheck:
         widest = _largest(sds, widest) * _largest(list(map(abs, weights)), gain)
         is_extreme = widest > graphs.as_float(self._safe_ratio) * finest
         holds = SurvivesRounding(self, gradients)(is_extreme, *self._inputs, *typical.values())
-        if self._is_tame is not None:
-            holds &= graphs.replace(self._is_tame.outputs, typical)[0]
+        if self._is_tame and not self._reads_latents:
+            holds &= self._is_tame.outputs[0]
         return [holds]
 
     def _gradients(self, gradients: Gradients) -> list[Tensor]:
@@ -151,11 +157,6 @@ class RoundingCheck:
 
     def require(self, subject: Subject, values: Sequence[Any]) -> None:
         """Raise `ModelError` if rounding decides `subject` at these inputs and latents."""
-        if self._is_tame is not None and not self._is_tame(*values)[0]:
-            raise ModelError(
-                f"Rounding would decide this result: the chain of {self._names} grows more than "
-                f"{_MOST_GROWTH:.0g}-fold in a gap of its data. Split the series at that gap."
-            )
         if not self._are_far_apart(scales := self._varying(*values)):
             return
         finest = self._extremes(scales)[0]

@@ -678,3 +678,11 @@ def test_a_chain_that_explodes_in_a_gap_is_right_or_refused(drift):
     evidence = sg.log_evidence(realized=realized)
     with pytest.raises(sg.ModelError, match="grows more than"):
         aesara.function([rate], evidence, "FAST_COMPILE")(3.0)
+
+
+def test_a_prior_on_explosive_rates_is_no_fault_if_the_data_rule_them_out():
+    srng, times = at.random.RandomStream(0), np.arange(70)
+    rate = srng.normal(4.0, 2.0)
+    x = sg.markov_chain(lambda x: srng.normal(rate * x, 1.0), srng.normal(0.0, 1.0), 70)
+    data = np.ma.array(np.sin(times), mask=(times > 9) & (times < 60))
+    assert 0 < sg.infer(realized={srng.normal(x, 1.0): data}, seed=0)[rate].mean < 1
