@@ -195,7 +195,9 @@ def check_relative_slopes(chain, mask, gradients):
         value = long_likelihood(exact, mask)
         for name, x, gradient in zip(chain._fields, chain, gradients):
             shares = rng.normal(size=x.shape)
-            step = x * (shares + shares.swapaxes(-2, -1) if "noise" in name or "cov" in name else shares)
+            if "noise" in name or "cov" in name:
+                shares = shares + shares.swapaxes(-2, -1)
+            step = x * shares
             moved = exact._replace(**{name: long(x) + tiny * long(step)})
             slope = float((long_likelihood(moved, mask) - value) / tiny)
             assert_allclose(np.sum(gradient * step), slope, rtol=1e-5, atol=1e-5, err_msg=name)

@@ -139,9 +139,10 @@ class Propagation:
         """`run` for each row of evidence. A device sweeps many of them side by side."""
         rows, width = self.packing.observed_rows(observed), 1
         if self.device != "cpu" and not self.packing.rules:
-            room = min(_BATCH_BYTES, memory_limit(settings.memory) // 2) // self.packing.bytes(False)
+            room = min(_BATCH_BYTES, memory_limit(settings.memory) / 2)
             # With powers of two, a similar number of rows needs no new program.
-            width = max(min(1 << (len(observed.states) - 1).bit_length(), int(room)), 1)
+            most = 1 << (len(observed.states) - 1).bit_length()
+            width = max(min(most, int(room / (1 + self.packing.bytes(False)))), 1)
         runs: list[Run] = []
         while batch := list(itertools.islice(rows, width)):
             runs += self._together(weights, batch, settings, advance, False, width)
@@ -158,7 +159,8 @@ class Propagation:
     ) -> list[Run]:
         """The runs of at most `width` rows, which share their calls."""
         packing, (rounding, epsilon) = self.packing, self._tolerances(settings)
-        priors, shifts = zip(*(packing.centred(packing.conditioned(weights.prior, x)) for x in rows))
+        conditioned = (packing.conditioned(weights.prior, x) for x in rows)
+        priors, shifts = zip(*map(packing.centred, conditioned))
         paces, depths = zip(*((self.pace(settings, x), self.tree_depth(x)) for x in rows))
         controls = np.array([pace[:2] for pace in paces], packing.dtype)
         paces = tuple(pace._replace(epsilon=float(x[1])) for pace, x in zip(paces, controls))
@@ -228,7 +230,8 @@ class Propagation:
                 left[i] = paces[i].left(run.residuals) if new and not run.impossible else 0
             if longest := max(map(len, found)):
                 if is_compiled:
-                    self._sweep_seconds = (1e-6 + (time.perf_counter() - began) / longest) / len(runs)
+                    each = 1e-6 + (time.perf_counter() - began) / longest
+                    self._sweep_seconds = each / len(runs)
                 advance(sum(map(len, found)), residual=max(new[-1] for new in found if new))
             if not any(left):
                 return

@@ -225,13 +225,13 @@ class Filter:
         keep = xp.eye(d) - transposed(gain) @ model.design
         curvature = blocks(xp, [[after @ keep], [white]])
         ties = transposed(keep) @ tie @ self.from_next + own_ties
-        states, noises = self.mean + _times(u, self.root), (own + _times(u, self.from_next))[..., d:]
+        states, sources = self.mean + _times(u, self.root), own + _times(u, self.from_next)
 
         def of_covariance(slope: Any, root: Any) -> Any:
             return (_outer(slope, slope) - transposed(root) @ root) / 2
 
         of_noise = of_covariance(_times(pull, self.loading), curvature @ self.loading)
-        of_loading = (_outer(pull, noises) - ties[..., d:]) @ self.noise_root
+        of_loading = (_outer(pull, sources[..., d:]) - ties[..., d:]) @ self.noise_root
         seen = blocks(xp, [[transposed(self.whiten)], [after @ transposed(gain)]])
         result = StateSpace(
             start_mean=pull[0],

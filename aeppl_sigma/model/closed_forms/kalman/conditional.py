@@ -13,7 +13,11 @@ from aeppl_sigma.model.closed_forms.constraints import condition_of, regularized
 from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.closed_forms.kalman.chain_form import ChainForm, chain_form
-from aeppl_sigma.model.closed_forms.kalman.state_space import growth_in_gap, kalman_inputs, probes_for
+from aeppl_sigma.model.closed_forms.kalman.state_space import (
+    growth_in_gap,
+    kalman_inputs,
+    probes_for,
+)
 from aeppl_sigma.model.closed_forms.kalman.timeline import NotAChain
 from aeppl_sigma.model.closed_forms.sparse import SparseSystem
 from aeppl_sigma.model.closed_forms.tensors import Tensor

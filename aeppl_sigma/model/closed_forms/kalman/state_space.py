@@ -120,7 +120,7 @@ def kalman_inputs(form: ChainForm) -> list[Tensor]:
 
 
 def growth_in_gap(transition: Tensor, mask: np.ndarray) -> Tensor | None:
-    """The factor by which each state grows in the longest gap that a datum ends, if it is long."""
+    """The factor by which each state grows in the longest gap before a datum, if that is long."""
     last_seen = np.maximum.accumulate(mask.any(-1) * np.arange(mask.shape[1]), 1)
     lengths = np.diff(last_seen, axis=1).max(0)
     if (count := int(lengths.max(initial=0))) < _LONG_GAP:
