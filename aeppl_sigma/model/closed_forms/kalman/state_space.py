@@ -130,7 +130,8 @@ def growth_in_gap(transition: Tensor, mask: np.ndarray) -> Tensor | None:
         shape = tn.shape_of(x)
         return x if shape[1] == 1 else tn.at_positions(x, tn.numbers(shape)[:, slice(*span)])
 
-    end, identity = lengths.argmax() + 1, as_float(np.eye(tn.shape_of(transition)[-1])[None, None])
+    end = int(lengths.argmax()) + 1
+    identity = as_float(np.eye(tn.shape_of(transition)[-1])[None, None])
     moves, total = steps(transition, end - count, end), identity
     while count:  # neighbours are multiplied in pairs
         total = _product(total, steps(moves, count - 1, count)) if count % 2 else total
