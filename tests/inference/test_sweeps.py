@@ -70,6 +70,14 @@ def test_loops_change_attributes_and_raise_errors(device):
         Host(device).run_on([counter], lambda: counter.add_odd_numbers(np.inf))
 
 
+def test_programs_that_read_other_arguments_are_not_confused():
+    pytest.importorskip("jax")
+    counters = Counter(), Counter()
+    counters[1].total = 5
+    found = [Host("jax").run_on(counters, lambda own=own: own.total + 1) for own in counters]
+    assert found == [1, 6]
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
     rng = np.random.default_rng(seed)

@@ -48,7 +48,7 @@ def _dense_columns(rows: Any) -> np.ndarray:
     """A mask of those that most rows read; and, if they are few, of those that make many pairs."""
     (count, size), reads = rows.shape, rows.astype(bool)
     is_common = 8 * np.bincount(rows.indices, minlength=size) > count
-    is_costly = is_common | (4 * (reads.T @ (reads @ (1.0 - is_common))) > count)
+    is_costly = is_common | (reads.T @ (reads @ (1.0 - is_common)) > count)
     return is_costly if is_costly.sum() <= _MOST_DENSE else is_common
 
 
