@@ -45,8 +45,8 @@ class GaussianConditional(NormalConditional):
 
     how = "Gaussian elimination"
 
-    growth: Tensor | None = None
-    """The factors by which the states of a chain grow in a long gap."""
+    growth: Sequence[Tensor] = ()
+    """The factors by which the states of a chain grow in long gaps."""
 
     def __init__(self, tracer: Tracer, equations: Sequence[Equation]) -> None:
         self.tracer, self.equations = tracer, equations

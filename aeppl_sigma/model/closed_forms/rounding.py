@@ -77,8 +77,9 @@ class RoundingCheck:
         self._is_needed = not set(self._inputs).isdisjoint(graphs.leaves(varying))
         self._is_needed |= self._are_far_apart(list(map(value, varying)))
         self._is_tame = None
-        if conditional.growth is not None:
-            is_tame = at.all(abs(conditional.growth) < graphs.as_float(_MOST_GROWTH))
+        if conditional.growth:
+            most = graphs.as_float(_MOST_GROWTH)
+            is_tame = at.all(at.stack([at.all(abs(x) < most) for x in conditional.growth]))
             self._is_tame = Evaluator([*self._inputs, *self._typical], [is_tame])
             # A latent's typical value may be explosive although the posterior is not.
             self._reads_latents = not self._typical.keys().isdisjoint(graphs.leaves([is_tame]))

@@ -686,3 +686,22 @@ def test_a_prior_on_explosive_rates_is_no_fault_if_the_data_rule_them_out():
     x = sg.markov_chain(lambda x: srng.normal(rate * x, 1.0), srng.normal(0.0, 1.0), 70)
     data = np.ma.array(np.sin(times), mask=(times > 9) & (times < 60))
     assert 0 < sg.infer(realized={srng.normal(x, 1.0): data}, seed=0)[rate].mean < 1
+
+
+def test_a_state_that_explodes_in_a_gap_of_its_own_column_is_refused():
+    srng, times = at.random.RandomStream(0), np.arange(60)
+    moves, start = np.array([[3.0, 0.1], [0.0, 0.5]]), srng.normal(0.0, 1.0, size=2)
+    x = sg.markov_chain(lambda x: srng.normal(at.dot(moves, x), 1.0), start, 60)
+    data = np.stack([np.where((times > 4) & (times < 55), np.nan, 3.0), np.sin(times)], 1)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized={srng.normal(x, 1.0): data})
+
+
+def test_a_chain_that_explodes_in_a_gap_other_than_the_longest_is_refused():
+    srng, times, rate = at.random.RandomStream(0), np.arange(140), at.dscalar()
+    rates = at.switch(times < 60, rate, 0.9)
+    x, _ = aesara.scan(lambda a, x: srng.normal(a * x, 1.0), rates, srng.normal(0.0, 1.0))
+    realized = {srng.normal(x, 1.0): np.where(np.isin(times, [0, 4, 55, 62, 125, 139]), 3, np.nan)}
+    assert np.isfinite(sg.infer(realized=realized, inputs={rate: 1.6}).log_evidence)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized=realized, inputs={rate: 1.7})

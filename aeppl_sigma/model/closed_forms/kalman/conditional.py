@@ -14,7 +14,7 @@ from aeppl_sigma.model.closed_forms.equations import Equation
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.closed_forms.kalman.chain_form import ChainForm, chain_form
 from aeppl_sigma.model.closed_forms.kalman.state_space import (
-    growth_in_gap,
+    growth_in_gaps,
     kalman_inputs,
     probes_for,
 )
@@ -54,7 +54,7 @@ class KalmanConditional(GaussianConditional):
         super().__init__(tracer, equations)
         self.form, self._inputs = form, kalman_inputs(form)
         self.cells = 4 * form.state.count * form.steps * (form.state.d + form.state.k) ** 2
-        self.growth = growth_in_gap(self._inputs[2], self._inputs[-1].data)
+        self.growth = growth_in_gaps(self._inputs[2], self._inputs[-1].data)
         self._states: dict[bool, list[Tensor]] = {}
 
     @cached_property

@@ -119,25 +119,41 @@ def kalman_inputs(form: ChainForm) -> list[Tensor]:
     return [*start[:2], *move, *data, start[2], loading, mask]
 
 
-def growth_in_gap(transition: Tensor, mask: np.ndarray) -> Tensor | None:
-    """The factor by which each state grows in the longest gap before a datum, if that is long."""
-    last_seen = np.maximum.accumulate(mask.any(-1) * np.arange(mask.shape[1]), 1)
-    lengths = np.diff(last_seen, axis=1).max(0)
-    if (count := int(lengths.max(initial=0))) < _LONG_GAP:
-        return None
+def growth_in_gaps(transition: Tensor, mask: np.ndarray) -> list[Tensor]:
+    """The factors by which the states grow in the long gaps of any column of the data."""
+    _, steps, d, _ = shape = tn.shape_of(transition)
+    seen = mask if d > 1 else mask.any(-1, keepdims=True)
+    last_seen = np.maximum.accumulate(seen * np.arange(mask.shape[1])[:, None], 1)
+    lengths = np.diff(last_seen, axis=1).max((0, 2), initial=0)
+    if not len(ends := np.flatnonzero(lengths >= _LONG_GAP)):
+        return []
+    if steps == 1:
+        return [_growth(transition, int(lengths.max()))]
+    found, identity, sizes = [], as_float(np.eye(d)[None, None]), np.log2(lengths[ends]) // 1
+    for own in (ends[sizes == size] for size in np.unique(sizes)):  # gaps of like lengths together
+        back = np.arange(count := int(lengths[own].max()))[::-1]
+        places = tn.numbers(shape)[:, np.maximum(own[:, None] - back, 0)].reshape(-1, count, d, d)
+        inside = np.tile(back < lengths[own, None], (shape[0], 1))[..., None, None]
+        moves = tn.entrywise(
+            at.switch, constant(inside), tn.at_positions(transition, places), identity
+        )
+        found.append(_growth(moves, count))
+    return found
+
+
+def _growth(moves: Tensor, count: int) -> Tensor:
+    """The diagonal of the product of so many `moves`. Its other entries depend on the units."""
 
     def steps(x: Tensor, *span: int) -> Tensor:
         shape = tn.shape_of(x)
         return x if shape[1] == 1 else tn.at_positions(x, tn.numbers(shape)[:, slice(*span)])
 
-    end = int(lengths.argmax()) + 1
-    identity = as_float(np.eye(tn.shape_of(transition)[-1])[None, None])
-    moves, total = steps(transition, end - count, end), identity
+    total = identity = as_float(np.eye(tn.shape_of(moves)[-1])[None, None])
     while count:  # neighbours are multiplied in pairs
         total = _product(total, steps(moves, count - 1, count)) if count % 2 else total
         if count := count // 2:
             moves = _product(steps(moves, 1, 2 * count, 2), steps(moves, 0, 2 * count, 2))
-    return tn.entrywise(at.mul, total, identity)  # the other entries depend on the states' units
+    return tn.entrywise(at.mul, total, identity)
 
 
 def _start(form: ChainForm) -> _Update:
