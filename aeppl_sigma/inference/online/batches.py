@@ -19,6 +19,7 @@ from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.inference.validity import check_before
 from aeppl_sigma.model.reader import Source
 from aeppl_sigma.model.reader.flat import Loop
+from aeppl_sigma.model.reader.lengths import lengths_in
 from aeppl_sigma.model.reader.naming import has_labelled_constants
 from aeppl_sigma.model.reader.translate import is_random
 
@@ -239,6 +240,8 @@ class Carried:
                 read = postorder(source.flatten([variable]), arguments)
             require(all(x in source.uncertain for x in read if is_random(x)))
             require(all(x in source.free or x.owner or hasattr(x, "data") for x in read))
+            shapes = {shape for x in read for shape, _ in lengths_in(x)}
+            require(not any(x.type.shape in shapes for x in self.data.changing))
             return key, set(read), fit.problem.model.translate(key), fit.name_of(key)
 
         _, read, x, name = self._keys(lambda known: known[0] is key, build)

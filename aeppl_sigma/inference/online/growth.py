@@ -327,6 +327,13 @@ def resized(axes: Axes, growth: Mapping[Any, int]) -> Source:
                     own = changes.setdefault(node, {})
                     array = own.get(position, item.variable)
                     own[position] = _stretched(source, node, array, item, amount)
+    if source.outgrown is not None:
+        grown = [x for x, amount in growth.items() if amount and isinstance(x, Axis)]
+        grown.sort(key=lambda x: x.variable in source.names)
+        source.outgrown = source.outgrown | {
+            (x.type.shape, axis): source.name_of(x) for x, axis in grown if all(x.type.shape)
+        }
+        source.require_no_old_length(source.roots)
     return source
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -228,6 +229,8 @@ def _replayed(call: Call, key: Any, need: NeedsReplay) -> Marginal:
         if line.is_aligned:
             length = min(len(values[position]) for position in line.keys)
             cut = max(length - max(rows_needed(line.axes, line.growth)[1] + 1, _FIRST_STEPS), 0)
+            line.axes.source = copy(source)
+            line.axes.source.outgrown = None
             source, values = shortened(line.axes, dict.fromkeys(line.growth, cut))
     except NeedsRefit:
         pass

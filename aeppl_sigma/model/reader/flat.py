@@ -15,6 +15,7 @@ from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.walks import age, arguments, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.model.laws.stable import stable_form
+from aeppl_sigma.model.reader.lengths import with_own_length
 from aeppl_sigma.model.reader.running import with_running_any
 from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
 
@@ -162,7 +163,7 @@ class Flattener:
             node = twin(node, inputs)
         better = _without_initial_states(node) or stable_form(node.outputs[0])
         better = with_running_any(node) if better is None else better
-        better = _with_own_length(node) if better is None else better
+        better = with_own_length(node) if better is None else better
         return self._own(node.outputs if better is None else [better])
 
     def _own(self, variables: Sequence[Variable]) -> Sequence[Variable]:
@@ -245,24 +246,6 @@ def _initial_states(buffer: Variable, depth: int) -> Variable:
         if isinstance(maker(empty), AllocEmpty):
             return states
     return buffer[:depth]
-
-
-def _with_own_length(node: Apply) -> Variable | None:
-    """A mean that reads its length off what it sums, which may grow. Aesara folds a static one."""
-    if not isinstance(maker(node.outputs[0]), aes.TrueDivide):
-        return None
-    total, *others = node.inputs
-    while isinstance(maker(total), (aes.TrueDivide, DimShuffle)):
-        total = total.owner.inputs[0]
-    if not (others[0].owner and isinstance(maker(total), Sum)):
-        return None
-    (x,), read = total.owner.inputs, graphs.leaves(others)
-    if not all(isinstance(v, Constant) for v in read):
-        return None
-    own = Shape()(x)
-    changes = {v: own for v in read if v.type == own.type and (*v.data,) == x.type.shape}
-    inputs = [node.inputs[0], *graphs.replace(others, changes)]
-    return twin(node, inputs).outputs[0] if changes else None
 
 
 def _without_initial_states(node: Apply) -> Variable | None:

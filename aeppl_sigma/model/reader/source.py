@@ -14,11 +14,13 @@ from aeppl_sigma.model.converter import Converter, is_pytensor
 from aeppl_sigma.model.laws.regression import FlatRV
 from aeppl_sigma.model.reader.flat import Flattener, Loop, is_draw, per_step
 from aeppl_sigma.model.reader.interventions import flat_roots
+from aeppl_sigma.model.reader.lengths import Length, lengths_in
 
 import aesara.tensor as at
 from aesara.graph.basic import Apply, Constant, Variable
 from aesara.tensor.elemwise import DimShuffle, Elemwise
-from aesara.tensor.shape import Shape, Shape_i
+from aesara.tensor.extra_ops import BroadcastTo
+from aesara.tensor.shape import Reshape, Shape, Shape_i, SpecifyShape
 from aesara.tensor.type import DenseTensorType, TensorType
 
 
@@ -85,6 +87,9 @@ class Source:
     resized : dict
         For nodes of the flat graph, the leaves that take the place of some inputs, by position.
         They hold the sizes of a model that has grown.
+    outgrown : dict or None
+        For each literal length that no longer holds, the name of a variable that had it. None if
+        the model stands for the first steps of a longer one, whose lengths it is meant to read.
     """
 
     def __init__(
@@ -100,6 +105,7 @@ class Source:
         for table, known in zip(self.tables, after.tables if after else ()):
             table.update(known)
         self.resized: dict[Apply, dict[int, Variable]] = after.resized if after else {}
+        self.outgrown: dict[Length, str] | None = after.outgrown if after else {}
         # What lookups have converted from PyMC, so that their new draws are the same ones here.
         self._converted: dict[Any, Any] = dict(after._converted) if after else {}
         self.reported, self.observed, self.given = map(_tensors, (reported, observed, given))
@@ -132,6 +138,7 @@ class Source:
         self.improper = next((self.names[v] for v in flat), None)
         self._check_keys()
         self._check_generators()
+        self.require_no_old_length(self.roots)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_converted": {}}
@@ -158,6 +165,25 @@ class Source:
             hint = suggestion(name, self.variables)
             raise ModelError(f"The model has no variable named {name!r}. {hint}".rstrip())
         return self.variables[name]
+
+    def require_no_old_length(self, roots: Sequence[Variable]) -> None:
+        """Raise `ModelError` if flat variables read an `outgrown` length other than as a size."""
+
+        def read(x: Variable) -> list[Variable]:
+            if not x.owner or isinstance(x.owner.op, (BroadcastTo, Reshape, SpecifyShape)):
+                return arguments(x)[:1]  # a wrong size for these would not fit
+            sizes = self.resized.get(x.owner, ())
+            return [v for i, v in enumerate(x.owner.inputs) if i not in sizes and not is_rng(v)]
+
+        if not self.outgrown:
+            return
+        for x in postorder(roots, read, self.boundary):
+            for shape, axis in lengths_in(x) & self.outgrown.keys():
+                raise ModelError(
+                    f"{self.outgrown[shape, axis]!r} grows with the data, but its literal size "
+                    f"{shape[axis]} is read as a number, as its `shape` does. Take that size from "
+                    "an input, or write a plain number for one that is to stay."
+                )
 
     @property
     def tables(self) -> list[dict[Any, Any]]:

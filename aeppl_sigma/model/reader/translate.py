@@ -84,6 +84,7 @@ class Translator:
         snapshot = Snapshot([variable], source.flatten.flat, source.free)
         with forgetting(*source.tables):
             (flat,) = source.flatten([variable])
+            source.require_no_old_length([flat])
             result = self.known([flat])[0] if flat in self.new else self._rebuild(flat)
         self._recent[variable] = result, snapshot
         return result
