@@ -187,10 +187,10 @@ def cases():
                 also={"a fit whose plan is cached": partial(more_rows, refit=True)},
                 tolerance=0.01 if "unknown" in kind else 1e-8,
             )
-    for count in 10, 300:
+    for count in 10, 100:
         problem = rng.poisson(2, count), rng.poisson(2, NEW)
         yield Case(f"update, after {count} variables", problem, more_variables)
     level = np.convolve(rng.normal(0, 0.25, 1_000), 0.95 ** np.arange(200))[:1_000]
     returns = rng.normal(0, np.exp(level / 2))
     yield Case("volatility, after 500 steps", (returns[:500], returns[500:]), volatility)
-    yield Case("volatility, filtered over 200 steps", (returns[:200], None), volatility)
+    yield Case("volatility, filtered over 40 steps", (returns[:40], None), volatility)

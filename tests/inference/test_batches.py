@@ -216,3 +216,32 @@ def test_rows_keep_their_labels():
     for new in post.extend({y: data[6:]}, {X: data[6:]}), post.update({srng.normal(w[0]): 1}):
         assert list(new[w].coords[0]) == ["level", "slope"] and not is_fitted(new)
         assert list(new[y].coords[0]) == list(data.index)[: len(new[y].mean)]
+
+
+@pytest.mark.parametrize("how", ["extend", "update"])
+def test_outliers_that_move_the_posterior_to_another_mode(how):
+    srng, rng, x = at.random.RandomStream(0), np.random.default_rng(1), at.dmatrix()
+    w, rows = srng.normal(0, 5, size=3), np.c_[np.ones(40), rng.normal(size=(40, 2))]
+    y, data = srng.cauchy(x @ w, X), np.r_[rng.normal(-4, 1, 24), rng.normal(8, 0.01, 16)]
+    post = sg.infer(realized={y: data[:24]}, inputs={x: rows[:24], X: np.ones(24)}, seed=0)
+    if how == "extend":
+        post = post.extend({y: data[24:]}, {x: rows[24:], X: np.full(16, 0.02)})
+    else:
+        post = post.update({srng.cauchy(rows[24:] @ w, 0.02): data[24:]})
+    assert_allclose(post[w].mean, [8, 0, 0], atol=0.05)
+
+
+def test_a_literal_size_that_is_read_as_a_number_cannot_grow():
+    srng = at.random.RandomStream(0)
+    w = srng.normal()
+    y, other = srng.normal(w, 1, size=(4, 2), name="y"), srng.normal(w, 1)
+    data, row = {y: np.ones((4, 2)), other: 0}, {y: [1, 1]}
+    post, refused = sg.infer(realized=data).extend(row), "'y' grows.* literal size 4"
+    assert_allclose(post[w * y.shape[1]].mean, 2 * 10 / 12)
+    for key in w * y.shape[0], w / y.size, y[y.shape[0] - 1]:
+        with pytest.raises(sg.ModelError, match=refused):
+            post[key]
+    with pytest.raises(sg.ModelError, match=refused):
+        post.update({srng.normal(w, y.shape[0]): 0})
+    with pytest.raises(sg.ModelError, match=refused):
+        sg.infer(realized=data, potentials=[-y.shape[0] * w**2]).extend(row)

@@ -27,7 +27,7 @@ from aeppl_sigma.inference.estimates.weights import effective_size, normalised
 from aeppl_sigma.inference.exact import Exact
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.online.filters import Arrays, require
-from aeppl_sigma.inference.online.stream import LEAST_SHARE, Fit, within
+from aeppl_sigma.inference.online.stream import LEAST_SHARE, MOST_REGRET, Fit, within
 from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.inference.results.marginal import Marginal
 from aeppl_sigma.model.closed_forms.conjugate import Conjugate
@@ -41,7 +41,7 @@ from aeppl_sigma.model.reader.flat import is_draw
 import aesara.tensor as at
 import numpy as np
 from aesara.graph.basic import Variable
-from scipy import linalg
+from scipy import linalg, special
 
 _DRAWS, _MOST_DRAWS, _LOCAL_PARTICLES = 8192, 1 << 17, 32
 _MOST_NORMALS, _MOST_CELLS = 150, 4e6
@@ -49,6 +49,9 @@ _MOST_NORMALS, _MOST_CELLS = 150, 4e6
 
 _SPARE_ENTRIES = 16
 """So many are kept beside those that the first new data read, as later data may read them."""
+
+_SCOUTS, _FARTHEST = 512, 4096
+"""The points that lie far out, and the most posterior sds by which they do."""
 
 _EXACT = Exact()
 
@@ -136,7 +139,11 @@ def _side_by_side(arrays: Arrays, count: int) -> np.ndarray:
 
 
 class Reweighted(Parameters):
-    """The fit's weighted rows, each with several draws of the parameters that it summed out."""
+    """The fit's weighted rows, each with several draws of the parameters that it summed out.
+
+    The weights cannot show a mode that no draw is near. So each replicate also has scouts, which
+    weigh nothing and lie far out. New data that favour one of those call for a fit.
+    """
 
     def __init__(self, result: Any, sites: Mapping[Variable, Any], tolerance: float) -> None:
         super().__init__(result, sites, tolerance)
@@ -154,15 +161,25 @@ class Reweighted(Parameters):
         for part in np.array_split(chosen, math.ceil(self.count * own.entries / _MOST_CELLS) or 1):
             draws = draw_lattice(density, rows.particles.points, part, rng, latents)
             parts.append(complete(own.core, forward, own.values, draws, len(part), rng, latents))
-        self.points = {x: np.concatenate([d[s.latent] for d in parts]) for x, s in sites.items()}
-        self._flat = Reading(_side_by_side([*self.points.values()], self.count))
+        self._draws = {x: np.concatenate([d[s.latent] for d in parts]) for x, s in sites.items()}
+        self._flat = Reading(_side_by_side([*self._draws.values()], self.count))
         self._weights = normalised(np, self.log_weights)
+        more = math.ceil(_SCOUTS / self.replicates)
+        places = np.repeat(np.arange(self.replicates) * self.count // self.replicates, more)
+        self._is_scout = np.insert(np.zeros(self.count, bool), places, True)
+        starts = rng.choice(self.count, (2, len(places)), p=self._weights)
+        reach, shares = _FARTHEST ** rng.random(len(places)), rng.random(len(places))
+        self.count, self.points = len(self._is_scout), {}
+        for x, own in self._draws.items():
+            a, b = own[starts]
+            moves = rng.random(a.T.shape) < shares  # some scouts move only a few entries
+            self.points[x] = np.insert(own, places, _beyond(sites[x], a, b, (moves * reach).T), 0)
 
     def _terms(self, found: np.ndarray, core: Core, sites: Any, values: Arrays) -> Arrays:
         # Where the density vanishes, a check may have failed, and that takes a fit to tell.
-        is_lost = ~np.isfinite(found)
-        require(self._weights @ is_lost < 1e-12)
-        return [np.where(is_lost, -np.inf, found)]
+        own = found[~self._is_scout]
+        require(self._weights @ ~np.isfinite(own) < 1e-12)
+        return [np.where(np.isfinite(own), own, -np.inf), found[self._is_scout]]
 
     def after(self, totals: Arrays) -> tuple[float, float, Any]:
         """The gain in log evidence, its error, and the new log weights."""
@@ -174,6 +191,7 @@ class Reweighted(Parameters):
         require(error < self.tolerance / math.sqrt(2))
         self._estimate(self._flat, log_weights)
         gain = np.logaddexp.reduce(log_weights) - np.logaddexp.reduce(self.log_weights)
+        require(totals[1].max(initial=-np.inf, where=np.isfinite(totals[1])) < gain + MOST_REGRET)
         return float(gain), error, log_weights
 
     def _estimate(self, reading: Reading, log_weights: np.ndarray) -> Estimate:
@@ -184,10 +202,22 @@ class Reweighted(Parameters):
     def marginal(self, name: str, x: Any, log_weights: Any) -> Marginal:
         """The marginal of a smooth function of the parameters."""
         require("float" in x.dtype and not is_piecewise(self.result.design.core, x))
-        values = self._at_points(x, self.points)
+        values = self._at_points(x, self._draws)
         estimate = self._estimate(Reading(values), log_weights)
         require(np.all(estimate.kurtosis < HEAVY) and np.isfinite(estimate.sd).all())
         return ContinuousMarginal(name, estimate, partial(_weighted, values, log_weights))
+
+
+def _beyond(site: Site, a: np.ndarray, b: np.ndarray, reach: np.ndarray) -> np.ndarray:
+    """The draws `a`, moved `reach` times their distance from `b`, in logs or logits if bounded."""
+    support = site.law.support()
+    if support.kind != "real":
+        return a
+    if support.lower is None or np.any(a <= 0):
+        return a + reach * (a - b)
+    is_share = support.upper is not None and np.all(a < 1)
+    free, back = (special.logit, special.expit) if is_share else (np.log, np.exp)
+    return back(free(a) + (reach * (free(a) - free(b))).clip(-20, 20))
 
 
 def _weighted(values: np.ndarray, log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

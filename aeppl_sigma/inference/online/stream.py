@@ -44,6 +44,9 @@ _ROWS, _ROWS_WITH_GRIDS, _MOST_ROWS = 4096, 1024, 1 << 16
 LEAST_SHARE = 1 / 8
 """Particles have degenerated once they are worth a smaller share of their number."""
 
+MOST_REGRET = 7.0
+"""New data that some point explains better by so much, in log density, may favour another mode."""
+
 _FIRST_SHARE = 0.7
 """New particles are doubled while their errors are above this share of the tolerance."""
 
@@ -384,6 +387,10 @@ class Position:
             require(self.count <= stream.length)
             require(effective_size(np, self.log_weights) > LEAST_SHARE * len(self.log_weights))
             require(self.error_share() <= 1)
+            if self.count:
+                first = stream.start
+                gains = (self.log_weights - first.log_weights)[first.log_weights > -np.inf]
+                require(gains.max() < self.log_evidence - first.log_evidence + MOST_REGRET)
         return self
 
     def error_share(self) -> float:
