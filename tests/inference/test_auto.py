@@ -5,6 +5,7 @@ import itertools
 import aeppl_sigma as sg
 from aeppl_sigma.backend import progress
 from aeppl_sigma.inference import auto, watch
+from aeppl_sigma.inference.gaussian import approximation
 from aeppl_sigma.inference.gaussian.approximation import Approximation
 from aeppl_sigma.inference.sampler import modes, tuning
 from aeppl_sigma.inference.sampler.chains import Chains
@@ -115,15 +116,15 @@ def test_the_estimate_so_far_is_not_that_of_one_mode(monkeypatch):
 
 
 def test_the_time_limit_ends_a_long_draw_from_gaussian_messages(monkeypatch):
-    given, draw, late = Approximation._given, Approximation.draw, []
+    given, draw, late = approximation._field, Approximation.weighed, []
 
     def drawing(self, count, copies, rng):
         if copies > 1:
             watch._current.get().watch.deadline = -np.inf
-            monkeypatch.setattr(Approximation, "_given", lambda *x: late.append(x) or given(*x))
+            monkeypatch.setattr(approximation, "_field", lambda *x: late.append(x) or given(*x))
         return draw(self, count, copies, rng)
 
-    monkeypatch.setattr(Approximation, "draw", drawing)
+    monkeypatch.setattr(Approximation, "weighed", drawing)
     monkeypatch.setattr(auto, "_attempts", lambda *_: [("gaussian", np.inf)])
     srng = at.random.RandomStream(0)
     levels = at.cumsum(srng.normal(0, 0.1, size=50))
@@ -143,3 +144,18 @@ def test_a_few_effects_keep_the_heavy_tail_of_their_scale():
     mean, square = (weights @ scales**power / weights.sum() for power in (1, 2))
     assert abs(post[scale].mean - mean) < 3 * post[scale].mcse
     assert post[scale].sd == pytest.approx(np.sqrt(square - mean**2), rel=0.04)
+
+
+@pytest.mark.parametrize("centred", [True, False])
+def test_a_large_funnel_of_heavy_tailed_effects_goes_straight_to_chains(monkeypatch, centred):
+    for pilot in "fit_gaussian", "fit_particles":
+        monkeypatch.delattr(auto, pilot)
+    srng, data = at.random.RandomStream(0), np.random.default_rng(0).poisson(2, 14)
+    scale = srng.halfnormal(0, 1)
+    x = srng.logistic(0, scale, size=14) if centred else scale * srng.logistic(0, 1, size=14)
+    tie = 1e-9 * at.tanh(x.sum())
+    post = sg.infer(realized={srng.poisson(at.exp(x)): data}, potentials=[tie], seed=0)
+    scales, z = np.linspace(0.005, 2, 200), np.linspace(-15, 15, 601)
+    each = stats.poisson.pmf(data[:, None, None], np.exp(scales[:, None] * z))
+    weights = softmax(np.log(each @ stats.logistic.pdf(z)).sum(0) - scales**2 / 2)
+    assert abs(post[scale].mean - weights @ scales) < 4 * post[scale].mcse
