@@ -218,16 +218,19 @@ def test_rows_keep_their_labels():
         assert list(new[y].coords[0]) == list(data.index)[: len(new[y].mean)]
 
 
-@pytest.mark.parametrize("how", ["extend", "update"])
+@pytest.mark.parametrize("how", ["rows", "steps", "update"])
 def test_outliers_that_move_the_posterior_to_another_mode(how):
     srng, rng, x = at.random.RandomStream(0), np.random.default_rng(1), at.dmatrix()
     w, rows = srng.normal(0, 5, size=3), np.c_[np.ones(40), rng.normal(size=(40, 2))]
-    y, data = srng.cauchy(x @ w, X), np.r_[rng.normal(-4, 1, 24), rng.normal(8, 0.01, 16)]
+    z = sg.markov_chain(lambda z: srng.bernoulli(0.2 + 0.5 * z), 0, 24)
+    y = srng.cauchy(x @ w + (0.01 * z if how == "steps" else 0), X)
+    data = np.r_[rng.normal(-4, 1, 24), rng.normal(8, 0.01, 16)]
     post = sg.infer(realized={y: data[:24]}, inputs={x: rows[:24], X: np.ones(24)}, seed=0)
-    if how == "extend":
-        post = post.extend({y: data[24:]}, {x: rows[24:], X: np.full(16, 0.02)})
-    else:
-        post = post.update({srng.cauchy(rows[24:] @ w, 0.02): data[24:]})
+    for part in slice(24, 32), slice(32, 40):
+        if how == "update":
+            post = post.update({srng.cauchy(rows[part] @ w, 0.02): data[part]})
+        else:
+            post = post.extend({y: data[part]}, {x: rows[part], X: np.full(8, 0.02)})
     assert_allclose(post[w].mean, [8, 0, 0], atol=0.05)
 
 
@@ -245,3 +248,20 @@ def test_a_literal_size_that_is_read_as_a_number_cannot_grow():
         post.update({srng.normal(w, y.shape[0]): 0})
     with pytest.raises(sg.ModelError, match=refused):
         sg.infer(realized=data, potentials=[-y.shape[0] * w**2]).extend(row)
+
+
+def test_new_games_and_players_under_ep_equal_a_refit():
+    rng, srng, teams = np.random.default_rng(0), at.random.RandomStream(0), at.lmatrix("teams")
+    games = np.r_[[rng.permutation(6)[:2] for _ in range(40)], [[0, 1], [6, 2], [3, 7]]]
+    wins, fits = rng.random(43) < 0.5, []
+    for players, n in (6, 40), (8, 43):
+        skill = srng.normal(0, 1, size=players, name="skill")
+        won = srng.normal(skill[teams[:, 0]] - skill[teams[:, 1]], 1) > 0
+        won.name = "won"
+        fits.append(sg.infer(realized={won: wins[:n]}, inputs={teams: games[:n]}, method=sg.EP()))
+    post, refit = fits
+    for part in slice(40, 41), slice(41, 43):
+        post.extend({"won": ~wins[part]}, {teams: games[part]})
+        post = post.extend({"won": wins[part]}, {teams: games[part]})
+    assert_allclose(post["skill"].mean, refit["skill"].mean, atol=1e-4)
+    assert_allclose(post.log_evidence, refit.log_evidence, rtol=1e-6)
