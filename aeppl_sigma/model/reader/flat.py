@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from aeppl_sigma.backend import graphs
 from aeppl_sigma.backend.evaluator import toposort
 from aeppl_sigma.backend.walks import age, arguments, is_rng, maker, twin
 from aeppl_sigma.errors import ModelError
@@ -19,7 +18,6 @@ from aeppl_sigma.model.reader.lengths import with_own_length
 from aeppl_sigma.model.reader.running import with_running_any
 from aeppl_sigma.model.reader.snapshot import holds_array, private_copy
 
-import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
 from aesara.compile.builders import OpFromGraph
@@ -27,10 +25,7 @@ from aesara.graph.basic import Apply, Constant, Variable
 from aesara.graph.op import Op
 from aesara.scan.op import Scan
 from aesara.tensor.basic import AllocEmpty, Join
-from aesara.tensor.elemwise import DimShuffle
-from aesara.tensor.math import Sum
 from aesara.tensor.random.op import RandomVariable
-from aesara.tensor.shape import Shape
 from aesara.tensor.subtensor import IncSubtensor, Subtensor, indices_from_subtensor
 from aesara.tensor.type import TensorType
 
