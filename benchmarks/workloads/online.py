@@ -193,4 +193,4 @@ def cases():
     level = np.convolve(rng.normal(0, 0.25, 1_000), 0.95 ** np.arange(200))[:1_000]
     returns = rng.normal(0, np.exp(level / 2))
     yield Case("volatility, after 500 steps", (returns[:500], returns[500:]), volatility)
-    yield Case("volatility, filtered over 40 steps", (returns[:40], None), volatility)
+    yield Case("volatility, filtered over 16 steps", (returns[:16], None), volatility)
