@@ -216,3 +216,52 @@ def test_rows_keep_their_labels():
     for new in post.extend({y: data[6:]}, {X: data[6:]}), post.update({srng.normal(w[0]): 1}):
         assert list(new[w].coords[0]) == ["level", "slope"] and not is_fitted(new)
         assert list(new[y].coords[0]) == list(data.index)[: len(new[y].mean)]
+
+
+@pytest.mark.parametrize("how", ["rows", "steps", "update"])
+def test_outliers_that_move_the_posterior_to_another_mode(how):
+    srng, rng, x = at.random.RandomStream(0), np.random.default_rng(1), at.dmatrix()
+    w, rows = srng.normal(0, 5, size=3), np.c_[np.ones(40), rng.normal(size=(40, 2))]
+    z = sg.markov_chain(lambda z: srng.bernoulli(0.2 + 0.5 * z), 0, 24)
+    y = srng.cauchy(x @ w + (0.01 * z if how == "steps" else 0), X)
+    data = np.r_[rng.normal(-4, 1, 24), rng.normal(8, 0.01, 16)]
+    post = sg.infer(realized={y: data[:24]}, inputs={x: rows[:24], X: np.ones(24)}, seed=0)
+    for part in slice(24, 32), slice(32, 40):
+        if how == "update":
+            post = post.update({srng.cauchy(rows[part] @ w, 0.02): data[part]})
+        else:
+            post = post.extend({y: data[part]}, {x: rows[part], X: np.full(8, 0.02)})
+    assert_allclose(post[w].mean, [8, 0, 0], atol=0.05)
+
+
+def test_a_literal_size_that_is_read_as_a_number_cannot_grow():
+    srng = at.random.RandomStream(0)
+    w = srng.normal()
+    y, other = srng.normal(w, 1, size=(4, 2), name="y"), srng.normal(w, 1)
+    data, row = {y: np.ones((4, 2)), other: 0}, {y: [1, 1]}
+    post, refused = sg.infer(realized=data).extend(row), "'y' grows.* literal size 4"
+    assert_allclose(post[w * y.shape[1]].mean, 2 * 10 / 12)
+    for key in w * y.shape[0], w / y.size, y[y.shape[0] - 1]:
+        with pytest.raises(sg.ModelError, match=refused):
+            post[key]
+    with pytest.raises(sg.ModelError, match=refused):
+        post.update({srng.normal(w, y.shape[0]): 0})
+    with pytest.raises(sg.ModelError, match=refused):
+        sg.infer(realized=data, potentials=[-y.shape[0] * w**2]).extend(row)
+
+
+def test_new_games_and_players_under_ep_equal_a_refit():
+    rng, srng, teams = np.random.default_rng(0), at.random.RandomStream(0), at.lmatrix("teams")
+    games = np.r_[[rng.permutation(6)[:2] for _ in range(40)], [[0, 1], [6, 2], [3, 7]]]
+    wins, fits = rng.random(43) < 0.5, []
+    for players, n in (6, 40), (8, 43):
+        skill = srng.normal(0, 1, size=players, name="skill")
+        won = srng.normal(skill[teams[:, 0]] - skill[teams[:, 1]], 1) > 0
+        won.name = "won"
+        fits.append(sg.infer(realized={won: wins[:n]}, inputs={teams: games[:n]}, method=sg.EP()))
+    post, refit = fits
+    for part in slice(40, 41), slice(41, 43):
+        post.extend({"won": ~wins[part]}, {teams: games[part]})
+        post = post.extend({"won": wins[part]}, {teams: games[part]})
+    assert_allclose(post["skill"].mean, refit["skill"].mean, atol=1e-4)
+    assert_allclose(post.log_evidence, refit.log_evidence, rtol=1e-6)
