@@ -127,7 +127,7 @@ class _Probes:
         return found
 
     def aim(self, pilots: dict[int, _Probed]) -> dict[int, _Probed]:
-        """Fit the maps to the highest far probes of each zone. Gives new pilots where they moved."""
+        """Fit the maps to the highest far probes of each zone. Gives pilots of the new maps."""
         columns, zones = np.array(list(product(pilots, range(len(_ZONES) + 1)))).T
         starts, ends, needed = [], [], []
         for column, zone in zip(columns, zones):
