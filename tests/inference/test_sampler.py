@@ -461,6 +461,21 @@ def test_an_sd_that_an_empty_component_dominates_is_right_or_refused(seed):
         assert post[mean].sd == pytest.approx(sd, rel=0.15)
 
 
+def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place():
+    """Out there the two levels are not told apart, so the ridge is far wider than the mode."""
+    srng, x = at.random.RandomStream(0), np.linspace(0, 10, 30)
+    data = 2.15 * expit(3 * (x - 5)) + stats.norm.ppf((np.arange(30) * 7 % 30 + 0.5) / 30)
+    base, rise, place = srng.normal(0, 3), srng.normal(0, 3), srng.normal(5, 100)
+    y = srng.normal(base + rise * at.sigmoid(3 * (x - place)), 1)
+    grid = 5 + np.sinh(np.linspace(-7, 7, 401))
+    covariances = (np.eye(30) + 9 + 9 * np.outer(f, f) for f in expit(3 * (x - grid[:, None])))
+    joint = [stats.multivariate_normal.logpdf(data, cov=own) for own in covariances]
+    _, sd = moments_on(grid, joint + stats.norm.logpdf(grid, 5, 100) + np.log(np.gradient(grid)))
+    # The potential is negligible, but leaves the levels to the chains.
+    post = sampled(realized={y: data}, potentials=[-1e-9 * (base**4 + rise**4)])
+    assert post[place].sd == pytest.approx(sd, rel=0.1)
+
+
 def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "RIDGE", 0)
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)

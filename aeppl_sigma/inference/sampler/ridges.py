@@ -7,6 +7,7 @@ weight min(R, c), for the Metropolis ratio R and a cap c. A draw out there loses
 min(1, c / R), averaged over x. Both have the same expectation, so no estimate is biased.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import Any, NamedTuple
@@ -20,23 +21,24 @@ from aeppl_sigma.inference.sampler.scores import as_rows
 from aeppl_sigma.inference.sampler.start import finite
 
 import numpy as np
+from scipy.linalg import LinAlgError, eigh
 
 _CAP = 16
 
 _LEAST = 1e-5
 """Lighter rows get this weight or none, at random."""
 
-_ZONES = -2, -0.75, 0, 0.75, 2
+_ZONES = -4, -2, -0.75, 0, 0.75, 2, 4
 """Between these distances past the range, in ranges, each zone has a map of its own."""
 
 _FAR, _CLIMBERS, _CLIMBS, _AIMS = 0.25, 16, 10, 2
 """Of the probes so many ranges out, so many climb for so many steps. That is done so many times."""
 
-_WIDER, _WIDEST = 1.3, 8
-"""The least and the most by which a map widens a coordinate."""
+_WIDER, _WIDEST = 1.3, 30
+"""The least and the most by which a map widens a direction."""
 
-_PROMISING = 1e-3
-"""A map is fitted if it may give a single probe this share of the variance."""
+_PROMISING, _SPARE = 1e-3, 8
+"""A map is fitted if a probe may get this share of a variance; far off, so many nats less."""
 
 
 class _Probed(NamedTuple):
@@ -62,7 +64,7 @@ class _Probes:
 
     Attributes
     ----------
-    scales, shifts
+    matrices, shifts
         For each coordinate and each zone beyond its range, how a probe maps the other coordinates.
     metric
         The inverse of the density's mean curvature.
@@ -86,7 +88,7 @@ class _Probes:
         flatness = 1 / (1 + (finite(target.force(scores)) * scores.std(0) / 3) ** 2) + 1e-100
         self.promise = flatness + flatness.mean(0) / 8
         self.shifts = np.zeros((len(high), len(_ZONES) + 1, len(high)))
-        self.scales = np.ones_like(self.shifts)
+        self.matrices = np.tile(np.eye(len(high)), (*self.shifts.shape[:2], 1, 1))
         some = points[:: -(-len(points) // tuning.METRIC_DRAWS)]
         slopes = finite(target.density.value_and_gradient(some)[1]) * self.width
         curvature = slopes.T @ slopes / len(some) + np.eye(len(high))
@@ -97,13 +99,18 @@ class _Probes:
 
     def _moved(self, rows: np.ndarray, column: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
         """These rows at new `places`, their log densities, and the log of the Metropolis ratio."""
-        old = self.places[rows, column]
-        (old_scales, old_shifts), (scales, shifts) = (self._map(column, x) for x in (old, places))
-        points = (self.points[rows] - old_shifts) * (scales := scales / old_scales) + shifts
+        old, points = self.places[rows, column], self.points[rows]
+        ratios = _log_proposal(old) - _log_proposal(places) - self.levels[rows]
+        # A move leads out of the range or into it, so only one of its ends has an offset.
+        outward, inward = (x - x.clip(0, 1) for x in (places, old))
+        zones = np.digitize(outward + inward, _ZONES)
+        for zone, (matrix, shift) in enumerate(zip(self.matrices[column], self.shifts[column])):
+            leaves, returns = ((zones == zone) & (x != 0) for x in (outward, inward))
+            points[leaves] = points[leaves] @ matrix + shift
+            points[returns] = (points[returns] - shift) @ np.linalg.inv(matrix)
+            ratios += (1.0 * leaves - returns) * np.linalg.slogdet(matrix)[1]
         points[:, column] = self.low[column] + places * self.width[column]
-        levels = self.target.density.log_density(points)
-        ratios = levels - self.levels[rows] + _log_proposal(old) - _log_proposal(places)
-        ratios += np.log(scales).sum(1)
+        ratios += (levels := self.target.density.log_density(points))
         return points, levels, np.where(ratios < np.inf, ratios, -np.inf)
 
     def outward(self, column: int, count: int) -> _Probed:
@@ -136,24 +143,24 @@ class _Probes:
             highest = np.argsort(np.where(is_far, -own.levels, np.inf))[:_CLIMBERS]
             starts.append(self.points[own.rows[highest]])
             ends.append(own.points[highest])
-            needed.append(np.log(_PROMISING) - own.log_shares[highest].max())
+            # A ridge that lies far off may be far wider than the draws, which no height shows.
+            spare = _SPARE * (abs(own.offsets[highest]).min() > 2 * _FAR)
+            needed.append(np.log(_PROMISING) - spare - own.log_shares[highest].max())
         # A little is gained by fitting the noise in the climbers.
         least = np.maximum(needed, 0.1 + 2 * len(self.width) / _CLIMBERS)
         ridges, is_found = self._climbed(np.array(ends), columns, least)
         if not is_found.any():
             return {}
-        ridges, own = ridges[is_found], (columns[is_found], zones[is_found])
+        ridges, moved = ridges[is_found], (columns[is_found], zones[is_found])
         # The highest probes left from one flank of the draws, so their starts climb too.
-        tops = self._climbed(np.array(starts)[is_found], own[0], -np.inf)[0]
-        here, there = (self._measured(x)[1].std(1) for x in (tops, ridges))
-        scales = np.sqrt(self.scales[own] * here / there).clip(max=_WIDEST)
-        scales[~(scales > _WIDER) | np.eye(len(self.width), dtype=bool)[own[0]]] = 1
-        old_scales, old_shifts, found = self.scales.copy(), self.shifts.copy(), {}
-        self.scales[own], self.shifts[own] = scales, ridges.mean(1) - scales * tops.mean(1)
-        for column in np.unique(own[0]):
+        tops = self._climbed(np.array(starts)[is_found], moved[0], -np.inf)[0]
+        old_matrices, old_shifts, found = self.matrices.copy(), self.shifts.copy(), {}
+        self.matrices[moved] = matrices = list(map(self._widening, tops, ridges, *moved))
+        self.shifts[moved] = (ridges - tops @ matrices).mean(1)
+        for column in np.unique(moved[0]):
             before, after = pilots[column], self.outward(column, tuning.PILOT_PROBES)
             worse = column, after.shares() < before.shares() / 2
-            self.scales[worse], self.shifts[worse] = old_scales[worse], old_shifts[worse]
+            self.matrices[worse], self.shifts[worse] = old_matrices[worse], old_shifts[worse]
             found[column] = after
         return found
 
@@ -185,11 +192,23 @@ class _Probes:
                 break
         return groups + shifts[:, None], levels > goals
 
-    def _map(self, column: int, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The scales and shifts of the other coordinates at these `places` of `column`."""
-        offsets = places - places.clip(0, 1)
-        own, is_out = (column, np.digitize(offsets, _ZONES)), offsets[:, None] != 0
-        return self.scales[own] ** is_out, self.shifts[own] * is_out
+    def _widening(self, top: np.ndarray, ridge: np.ndarray, column: int, zone: int) -> np.ndarray:
+        """The matrix that gives points like those of `top` the spread of the `ridge`."""
+        matrix, own = np.eye(len(self.width)), np.arange(len(self.width)) != column
+        if self.target.symmetry:  # the points differ in their labels, so they share no curvature
+            here, there = self._measured(np.array([top, ridge]))[1].std(1)
+            scales = np.sqrt(np.diag(self.matrices[column, zone]) * here / there).clip(max=_WIDEST)
+            return np.diag(np.where(own & (scales > _WIDER), scales, 1))
+        sds = np.sqrt(np.diag(self.metric))
+        steps = np.vstack([0 * sds, np.diag(sds / 10)[own]])
+        slopes = self._measured(np.array([top.mean(0) + steps, ridge.mean(0) + steps]))[1]
+        here, there = (x + x.T for x in (slopes[:, :1] - slopes[:, 1:])[..., own] * sds[own])
+        with suppress(LinAlgError, ValueError):
+            ratios, axes = eigh(there, here)
+            scales = np.minimum(abs(ratios) ** -0.5, _WIDEST)
+            white = np.linalg.solve(axes.T, np.where(scales > _WIDER, scales, 1)[:, None] * axes.T)
+            matrix[np.ix_(own, own)] = white * sds[own] / sds[own, None]
+        return matrix
 
 
 def _log_proposal(places: np.ndarray) -> np.ndarray:
