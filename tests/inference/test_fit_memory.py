@@ -41,6 +41,18 @@ def test_particles_and_draws_that_would_not_fit_are_refused(method):
         sg.infer(realized=laplace_plate(5000)[1], method=method(memory=20_000_000), seed=0)
 
 
+def test_the_search_for_invalid_parameters_holds_few_copies_of_a_large_input():
+    srng, x, values = at.random.RandomStream(0), at.dmatrix(), np.ones((2000, 1500))
+    y = srng.poisson(srng.exponential(1) * x.mean(1), name="y")
+    tracemalloc.start()
+    try:
+        with pytest.raises(sg.ModelError, match="'y'"):
+            sg.infer(realized={y: np.ones(2000, int)}, inputs={x: -values}, seed=0)
+        assert tracemalloc.get_traced_memory()[1] < 12 * values.nbytes
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_plate_with_kinks_gets_finer_particles_and_not_chains():
     data, realized = laplace_plate(1500, unknown=True)
     post, centres = sg.infer(realized=realized, seed=0), np.linspace(0, 1, 201)

@@ -280,6 +280,21 @@ def test_the_gradient_in_a_scale_of_coupled_effects_vanishes_with_it():
         assert function(x)[1] == pytest.approx(curvature * x, abs=0.005)
 
 
+def test_the_gradient_in_many_tiny_scales_and_in_a_mean_of_zero():
+    srng, mean, sds = at.random.RandomStream(0), at.dscalar(), at.dvector()
+    i, j = np.indices((20, 10)).reshape(2, -1)
+    y = np.random.default_rng(0).poisson(1.2, 200)
+    u, v = srng.normal(mean, sds, size=20), srng.normal(0, 0.3, size=10)
+    value = sg.log_evidence(realized={srng.poisson(at.exp(u[i] + v[j])): y}, seed=0)
+    function = aesara.function([mean, sds], aesara.grad(value, [mean, sds]), "FAST_COMPILE")
+    in_mean, in_sds = function(0, np.full(20, 1e-6))
+    # Without those scales, each column is an integral over its own effect.
+    totals, logs = np.bincount(j, y)[:, None], 0.3 * NODES
+    weights = softmax(totals * logs - 20 * np.exp(logs) + LOG_WEIGHTS, 1)
+    assert in_mean == pytest.approx((weights * (totals - 20 * np.exp(logs))).sum(), abs=0.1)
+    assert_allclose(in_sds, 0, atol=0.005)
+
+
 def test_a_symbolic_evidence_with_a_hyperparameter_or_a_poor_fit():
     srng, y = at.random.RandomStream(0), np.random.default_rng(6).poisson(20, 110)
     rotation, scale = stats.ortho_group(110, 0).rvs(), srng.uniform(0.01, 0.2)

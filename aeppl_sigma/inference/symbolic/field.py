@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from aeppl_sigma.errors import NotConverged, TooLarge
+from aeppl_sigma.errors import ModelError, NotConverged, TooLarge
 from aeppl_sigma.inference.density.backends import Arrays, Host
 from aeppl_sigma.inference.density.coordinates import latent_shape
 from aeppl_sigma.inference.density.density import Density
@@ -29,8 +29,11 @@ import numpy as np
 _FEW_DIMENSIONS = 8
 """Up to so many global coordinates, joint particles are the more precise."""
 
-_MAX_NOISE, _MAX_DIFFERENCES = 0.01, 16
-"""The noise allowed in a gradient's entry, as a share of it or of 1; and how many are retaken."""
+_SLIGHT_NOISE, _GROSS_NOISE, _MAX_SLIGHT = 0.01, 0.2, 16
+"""Errors of a gradient's entry, as a share of it or of 1. Only so many slight ones are retaken."""
+
+_GROUPS = 32
+"""So many groups of draws understate an error fivefold with a chance below 1e-15."""
 
 
 def integral_of(problem: ModelProblem, method: Method, seed: int, gradients: Gradients) -> Integral:
@@ -70,13 +73,12 @@ class FieldIntegral(Integral):
         rng = np.random.default_rng([self.seed, 1])
         return found.with_trend(rng) if found.mixture else found.with_skew(rng)
 
-    def _drawn(self, found: Approximation, values: Sequence[Any], size: int, sets: int) -> Attempt:
-        """The integral at `values`, on one or two `sets` of `size` draws with fixed noise."""
+    def _drawn(self, found: Approximation, values: Sequence[Any], size: int) -> Attempt:
+        """The integral at `values`, on two sets of `size` draws with fixed noise."""
         old, rng = found.marginal, np.random.default_rng([self.seed, 2])
         joint = Density(old.layout, values, Host())
         found = replace(found, marginal=Marginal(old.surrogate, joint, old.around, old.magnitude))
-        drawn = (x[: len(x) * sets // 2] for x in found.draw(size, 2, rng))
-        rows = JointParticles.of(next(drawn), next(drawn), 1, rng)
+        rows = JointParticles.of(*found.draw(size, 2, rng), 1, rng)
         return Attempt(old.layout, values, Host(), self.quadrature, self.seed, particles=rows)
 
     def _attempt(self, found: Approximation, values: Sequence[Any]) -> Attempt | None:
@@ -85,7 +87,7 @@ class FieldIntegral(Integral):
         for size in (int(factor * needed) for factor in (2, 8, 32)):
             if 2 * size * found.marginal.surrogate.n > MAX_ENTRIES:
                 break
-            attempt = self._drawn(found, values, size, 2)
+            attempt = self._drawn(found, values, size)
             effective = effective_size(np, attempt.log_weights)
             if effective > 2 * needed and not has_heavy_tail(attempt.log_weights):
                 return attempt
@@ -94,35 +96,41 @@ class FieldIntegral(Integral):
         return None
 
     def _steadied(self, found: Approximation, attempt: Attempt, gradients: Arrays) -> Arrays:
-        """With its noisiest entries taken again, by differences in which the draws move along.
+        """With its noisy entries taken again, by differences in which the draws move along.
 
-        At fixed draws, the noise of the gradient in a scale grows without bound as that shrinks.
+        At fixed draws, the noise of the gradient in the mean or the scale of some effects grows
+        without bound as that scale shrinks.
         """
-        values, size = attempt.density.values, len(attempt.weights) // 2
-        # Two smaller sets measure the noise, as one of them may agree with the whole by chance.
-        halves, eighths = (
-            Gradient(self._drawn(found, values, own, 1), self.wrt).arrays([False] * len(self.wrt))
-            for own in (size, size // 4)
-        )
+        pairs = np.arange(len(attempt.weights)).reshape(-1, 2, found.pairs).swapaxes(1, 2)
+        groups = np.array_split(pairs.reshape(-1, 2), max(_GROUPS, 2 * len(attempt.chunks)))
+        errors = Gradient(attempt, self.wrt).errors([x.ravel() for x in groups if x.size])
         gradients, noisy = list(map(np.array, gradients)), []
-        for i, (whole, half, eighth) in enumerate(zip(gradients, halves, eighths)):
-            gaps = np.fmax(abs(half - whole), abs(eighth - whole) / 4)
-            beats_rounding = abs(gaps * values[self.wrt[i]]) > 1e-11 * abs(attempt.value)
-            noise = gaps / np.maximum(abs(whole), 1) * beats_rounding
-            chosen = np.flatnonzero(noise > _MAX_NOISE)
-            noisy += [(noise.flat[j], i, j, gaps.flat[j]) for j in chosen]
-        for _, i, entry, gap in sorted(noisy)[-_MAX_DIFFERENCES:]:
-            ends, moved, position = [], list(values), self.wrt[i]
-            # A large input, such as a year, may matter on a far finer scale. Its noise shows which.
-            step = min(1e-3 * abs(values[position].flat[entry]), 1e-4 / gap)
-            for sign in 1, -1:
-                moved[position] = np.array(values[position])
-                moved[position].flat[entry] += sign * step
-                ends.append([moved[position].flat[entry], self._drawn(found, moved, size, 2).value])
-            run, rise = np.subtract(ends[0], ends[1])
-            if run and np.isfinite(slope := rise / run):
+        for i, (whole, error) in enumerate(zip(gradients, errors)):
+            noise = error / np.maximum(abs(whole), 1)
+            noisy += [(noise.flat[j], i, j) for j in np.flatnonzero(noise > _SLIGHT_NOISE)]
+        for rank, (noise, i, entry) in enumerate(sorted(noisy, reverse=True)):
+            if rank >= _MAX_SLIGHT and noise < _GROSS_NOISE:
+                break
+            # An input may matter on a scale that has nothing to do with its size. Noise shows it.
+            step = min(1e-3, 1e-4 / errors[i].flat[entry])
+            if np.isfinite(slope := self._slope(found, attempt, self.wrt[i], entry, step)):
                 gradients[i].flat[entry] = slope
         return gradients
+
+    def _slope(
+        self, found: Approximation, attempt: Attempt, position: int, entry: int, step: float
+    ) -> float:
+        """A central difference in one entry of an input. NaN if the step leaves its domain."""
+        ends, moved, size = [], list(attempt.density.values), len(attempt.weights) // 2
+        for sign in 1, -1:
+            moved[position] = np.array(attempt.density.values[position])
+            moved[position].flat[entry] += sign * step
+            try:
+                ends.append([moved[position].flat[entry], self._drawn(found, moved, size).value])
+            except ModelError:
+                return np.nan
+        run, rise = np.subtract(*ends)
+        return rise / run if run else np.nan
 
     def _smooth(self, found: Approximation) -> Approximation | None:
         """With one component for the hyperparameters, wherever the searches have ended."""

@@ -78,12 +78,12 @@ class Gradient:
         self.rough_locally = matters & (local_roughness > _ROUGH)
         self.rough_globally = matters & (roughness > _ROUGH)
 
-    def _sums(self, weights: Any) -> tuple[Arrays, Any, Any]:
-        """`_program` for all rows. The gradients in the points are None if it has none."""
+    def _sums(self, weights: Any, chunks: Any = None) -> tuple[Arrays, Any, Any]:
+        """`_program` for all rows, or these `chunks`. Its gradients in the points may be None."""
         attempt, count = self._attempt, len(self._wrt)
         xp, in_points = attempt.xp, []
         totals: list[Any] = [0] * (count + 1)
-        for chunk in attempt.chunks:
+        for chunk in chunks or attempt.chunks:
             own = weights[chunk].astype(float_dtype())
             # A row without weight may hold overflows, so a sound one stands in for it.
             sound = xp.where(own != 0, xp.arange(len(own)), abs(own).argmax())
@@ -92,6 +92,14 @@ class Gradient:
             totals = [total + xp.where(own.any(), x, 0) for total, x in zip(totals, found)]
             in_points += found[count + 1 :]
         return totals[:count], totals[count].max(), xp.concatenate(in_points) if in_points else None
+
+    def errors(self, groups: Sequence[np.ndarray]) -> Arrays:
+        """The standard error of each entry, from its spread among independent `groups` of rows."""
+        weights, squares = self._attempt.weights, [0] * len(self._wrt)
+        for own in groups:
+            parts = zip(squares, self._sums(weights, [own])[0], self._totals)
+            squares = [sum_ + (x - weights[own].sum() * whole) ** 2 for sum_, x, whole in parts]
+        return [np.asarray(np.sqrt(x)) for x in squares]
 
     def contradicted(self) -> Arrays:
         """For each input, whether differences of the value show its gradient to be wrong."""

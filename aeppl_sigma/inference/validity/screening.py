@@ -35,6 +35,9 @@ _PAIRS = (8, 256)
 _CELLS_ONCE, _CELLS_EACH_CALL = 5e5, 3e3
 """The work of a search that serves all inputs, and of one that is repeated for each."""
 
+_INPUT_CELLS, _PERIOD = 10_000_000, 100_003
+"""The most random entries of inputs that are held at once, and after how many they repeat."""
+
 _OVERFLOWING = (aes.Exp, aes.Exp2, aes.Expm1, aes.Pow, aes.Gamma, aes.Sinh, aes.Cosh, type(None))
 _LIMITS = {aes.Exp: [0], aes.Softplus: [0], aes.Sigmoid: [0, 1], aes.Erfc: [0, 2]}
 _LIMITS |= {aes.Tanh: [1], aes.Erf: [1], aes.Expm1: [1]}
@@ -84,11 +87,14 @@ class _Range(NamedTuple):
             return None
         return cls((low > 0) - (low < 0), low >= 0 and high < 1)
 
-    def scatter(self, noise: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """`noise`, brought into the range, with some exact zeros and ones if it has those."""
+    def scatter(self, shape: Any, stretch: np.ndarray, count: int, rng: Any) -> np.ndarray:
+        """Arrays in the range, each of some `stretch`, with exact zeros and ones if it has those."""
+        noise = rng.standard_normal((count, min(math.prod(shape), _PERIOD)))
+        noise *= rng.permutation(np.tile(stretch, 2))[:count, None]
         noise = noise if self.sign < 0 else abs(noise)
         noise = noise if self.sign > 0 else noise * (rng.random(noise.shape) > 0.05)
-        return noise / (1 + noise) if self.is_fraction else np.where(abs(noise - 1) < 0.2, 1, noise)
+        rows = noise / (1 + noise) if self.is_fraction else np.where(abs(noise - 1) < 0.2, 1, noise)
+        return rows.take(np.arange(math.prod(shape)) % _PERIOD, 1).reshape(count, *shape)
 
 
 class Screen:
@@ -218,23 +224,25 @@ class Screen:
             sizes.append((largest_array(conditions, [site.latent for site in sites]) // 16,))
         pairs = int(np.clip(cells / max(1, *map(math.prod, sizes)), *_PAIRS))
         stretch = np.exp(np.linspace(-3.5, 7, pairs))
-        # A chain reads itself, for which any valid value will do.
-        draws = {s.latent: core.model.examples.value(s.latent)[None] for s in sites}
-        for x, own in ranges.items():
-            noise = rng.standard_normal((2 * pairs, *x.type.shape))
-            draws[x] = own.scatter((noise.T * rng.permutation(np.tile(stretch, 2))).T, rng)
-        with np.errstate(all="ignore"):
-            for site in sites:
-                # What is searched once must not depend on the inputs of that call.
-                blind = once and bool(self._reads_inputs(*site.law.params))
-                draws[site.latent] = self._scatter(site, values, draws, stretch, rng, blind)
-            results = self._forward.evaluate(values, draws, conditions)
-            return [
-                named
-                for named, x, holds in zip(checks, conditions, results)
-                if not holds.all()
-                and failures_without_overflow(core, self._forward, values, draws, x, holds).any()
-            ]
+        # Each point holds its own copy of the inputs, so large ones allow few points at a time.
+        turns = 1 + 2 * pairs * sum(math.prod(x.type.shape) for x in ranges) // _INPUT_CELLS
+        failed: set[NamedCheck] = set()
+        for own in np.array_split(stretch, min(turns, pairs)):
+            # A chain reads itself, for which any valid value will do.
+            draws = {s.latent: core.model.examples.value(s.latent)[None] for s in sites}
+            for x, within in ranges.items():
+                draws[x] = within.scatter(x.type.shape, stretch, 2 * len(own), rng)
+            with np.errstate(all="ignore"):
+                for site in sites:
+                    # What is searched once must not depend on the inputs of that call.
+                    blind = once and bool(self._reads_inputs(*site.law.params))
+                    draws[site.latent] = self._scatter(site, values, draws, own, rng, blind)
+                arguments = core, self._forward, values, draws
+                results = self._forward.evaluate(values, draws, conditions)
+                for named, x, holds in zip(checks, conditions, results):
+                    if not holds.all() and failures_without_overflow(*arguments, x, holds).any():
+                        failed.add(named)
+        return [named for named in checks if named in failed]
 
     def _scatter(
         self, site: Site, values: Any, draws: Draws, stretch: np.ndarray, rng: Any, blind: bool
