@@ -62,12 +62,9 @@ MODELS = {
 def test_posteriors_agree(name, device, table):
     realized = MODELS[name](table)
     cpu, other = (sg.infer(realized=realized, seed=0, device=d) for d in ("cpu", device))
-    # Gaussian messages make other draws on a device, so the errors are independent.
-    error = np.hypot(cpu.log_evidence_se, other.log_evidence_se)
-    assert other.log_evidence == pytest.approx(cpu.log_evidence, abs=1e-8 + 3 * error)
+    assert other.log_evidence == pytest.approx(cpu.log_evidence, abs=1e-8 + cpu.log_evidence_se)
     for key in cpu:
-        error = np.hypot(cpu[key].mcse, other[key].mcse)
-        assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + 4.5 * error)
+        assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + 2 * cpu[key].mcse)
         assert other[key].mean.dtype == np.float64
     assert other.sample(3, seed=0)[cpu.names[-1]].shape == (3, *np.shape(cpu[cpu.names[-1]].mean))
 
