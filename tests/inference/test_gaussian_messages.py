@@ -375,3 +375,18 @@ def test_the_gradient_in_a_large_input_that_matters_on_a_fine_scale():
     function = aesara.function([year], [value, aesara.grad(value, year)])
     slope = (function(1999.921)[0] - function(1999.919)[0]) / 0.002
     assert function(1999.92)[1] == pytest.approx(slope, abs=0.03)
+
+
+def test_the_proposal_covers_a_scale_that_may_be_near_zero():
+    rng, srng = np.random.default_rng(60), at.random.RandomStream(0)
+    y, scale = rng.poisson(np.exp(rng.normal(-0.5, 0.6, 60))), srng.halfnormal(0, 1)
+    realized = {srng.poisson(at.exp(srng.normal(srng.normal(0, 3), scale, size=60))): y}
+    means, scales = np.arange(-3, 1, 0.05)[:, None], np.arange(0.01, 3, 0.02)
+    rates = np.exp(means[..., None] + scales[:, None] * NODES)
+    log_joint = stats.norm.logpdf(means, 0, 3) + stats.halfnorm.logpdf(scales) + np.log(0.001)
+    for value, count in enumerate(np.bincount(y)):
+        log_joint += count * logsumexp(stats.poisson.logpmf(value, rates) + LOG_WEIGHTS, -1)
+    for seed in range(3):
+        post = sg.infer(realized=realized, seed=seed)
+        assert "weighted draws" in str(post.plan)
+        check(post, logsumexp(log_joint, 0), {scale: scales})

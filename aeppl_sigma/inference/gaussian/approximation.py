@@ -32,6 +32,9 @@ import numpy as np
 
 _ALTERNATIONS, _SKEW_PAIRS = 12, 32
 
+_KNOTS = (0, 1, 2.5, 7)
+"""Where the skew is fitted along each axis. Beside more than two axes, the last is left out."""
+
 _MANY_EFFECTS, _NARROW = 200, 0.75
 """Beside so many, Laplace's estimate misplaces a scale, and rows are too dear for a wider law."""
 
@@ -67,15 +70,21 @@ def gaussian_design(problem: ModelProblem, memory: int | None) -> GaussianDesign
 
 
 class Trend(NamedTuple):
-    """What a skew gains at offsets ``axes @ u`` of the hyperparameters: a parabola in each u."""
+    """What a skew gains at offsets ``axes @ u`` of the hyperparameters: a broken line in each u.
+
+    It has the `rises` between `knots` on either side of 0, and is level beyond them. A skew levels
+    off as a scale vanishes, and a curve that went on would hide that part of the posterior.
+    """
 
     axes: np.ndarray
-    coefficients: np.ndarray
+    knots: np.ndarray
+    rises: np.ndarray
 
     def __call__(self, offsets: np.ndarray) -> np.ndarray:
         xp = arrays_of(offsets).xp
-        u = xp.linalg.solve(self.axes, offsets.T).T.clip(-3, 3)
-        return xp.hstack([u, u * u]) @ self.coefficients
+        u = xp.linalg.solve(self.axes, offsets.T).T
+        shares = (xp.hstack([u, -u])[..., None] - self.knots[:-1]) / xp.diff(self.knots)
+        return shares.clip(0, 1).reshape(len(u), -1) @ self.rises
 
 
 class _Hypercubes:
@@ -235,11 +244,11 @@ class Approximation:
         axes = 1.5 * self.mixture.factors[self.mixture.shares.argmax()]
         # All fits use the same draws, so that their errors cancel in these differences.
         skew = self._skew_at(self.mode, w)
-        up, down = (
-            np.stack([self._skew_at(self.mode + x, w) - skew for x in y.T], 1)
-            for y in (axes, -axes)
-        )
-        return replace(self, skew=skew, trend=Trend(axes, np.hstack([up - down, up + down]) / 2))
+        knots, rises = np.array(_KNOTS if len(axes) <= 2 else _KNOTS[:3]), []
+        for axis in *axes.T, *-axes.T:
+            fits = [skew, *(self._skew_at(self.mode + knot * axis, w) for knot in knots[1:])]
+            rises += list(np.diff(fits, axis=0))
+        return replace(self, skew=skew, trend=Trend(axes, knots, np.stack(rises, 1)))
 
 
 def _field(

@@ -18,7 +18,7 @@ _USUAL_ROWS = 8
 _HEAVY_ROWS = 40
 """Over the squared tolerance: the most that are drawn for the sake of a heavy tail."""
 
-_FEW_EFFECTS = 128
+_FEW_EFFECTS = 32
 """Over so few, a change in the skew adds up to little. Adapting brings it in where it counts."""
 
 _REPLICATES, _PILOT_ROWS, _HOPELESS_SPREAD, _MAX_TAIL_INDEX = 32, 256, 2.5, 0.7
