@@ -12,8 +12,9 @@ import cloudpickle
 import jax.export
 import numpy as np
 import pytest
+from scipy import stats
 
-from tests.models import EFFECTS, radon, schools
+from tests.models import EFFECTS, assert_evidence, radon, schools
 
 DEVICES = ["jax", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -33,14 +34,6 @@ def faithful_2d(table):
     return {y: np.c_[data["eruptions"], data["waiting"]]}
 
 
-def volatility(table):
-    returns = 100 * np.diff(np.log(table("gbp_usd")["gbp_per_usd"]))
-    srng = at.random.RandomStream(0)
-    first = srng.normal(-1.02, 0.178 / np.sqrt(1 - 0.9702**2))
-    rest = sg.markov_chain(lambda x: srng.normal(-1.02 + 0.9702 * (x + 1.02), 0.178), first, 749)
-    return {srng.normal(0, at.exp(at.concatenate([first[None], rest]) / 2)): returns}
-
-
 def surgical(table):
     data, srng = table("surgical"), at.random.RandomStream(0)
     logits = srng.normal(srng.normal(0, 10), srng.halfnormal(0, 1), size=12)
@@ -52,7 +45,6 @@ MODELS = {
     "radon": lambda table: {radon(table("radon_mn")): table("radon_mn")["log_radon"]},
     "faithful": faithful,
     "faithful-2d": faithful_2d,
-    "volatility": volatility,
     "surgical": surgical,
 }
 
@@ -67,6 +59,32 @@ def test_posteriors_agree(name, device, table):
         assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + 2 * cpu[key].mcse)
         assert other[key].mean.dtype == np.float64
     assert other.sample(3, seed=0)[cpu.names[-1]].shape == (3, *np.shape(cpu[cpu.names[-1]].mean))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_volatility_agrees_with_a_smoother_on_a_grid(device, table):
+    # A device makes other draws of this path than the CPU does, so the two cannot be compared.
+    returns = 100 * np.diff(np.log(table("gbp_usd")["gbp_per_usd"]))
+    srng, sd = at.random.RandomStream(0), 0.178 / np.sqrt(1 - 0.9702**2)
+    first = srng.normal(-1.02, sd)
+    rest = sg.markov_chain(lambda x: srng.normal(-1.02 + 0.9702 * (x + 1.02), 0.178), first, 749)
+    y = srng.normal(0, at.exp(at.concatenate([first[None], rest]) / 2))
+    post = sg.infer(realized={y: returns}, seed=0, device=device)
+
+    grid = np.arange(-6, 4, 0.05)
+    step = 0.05 * stats.norm.pdf(grid, -1.02 + 0.9702 * (grid[:, None] + 1.02), 0.178)
+    beliefs = stats.norm.pdf(returns[:, None], 0, np.exp(grid / 2))
+    ahead, log_evidence = [0.05 * stats.norm.pdf(grid, -1.02, sd)], 0
+    for belief in beliefs:
+        belief *= ahead[-1]
+        log_evidence += np.log(belief.sum())
+        belief /= belief.sum()
+        ahead.append(belief @ step)
+    for t in range(748, -1, -1):
+        beliefs[t] *= step @ (beliefs[t + 1] / ahead[t + 1])
+    assert_evidence(post, log_evidence)
+    scores = (post[rest].mean - beliefs[1:] @ grid) / post[rest].mcse
+    assert np.mean(scores**2) < 1.5 and abs(scores).max() < 4.5
 
 
 @pytest.mark.parametrize("device", DEVICES)

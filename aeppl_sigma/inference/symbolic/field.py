@@ -118,7 +118,7 @@ class FieldIntegral(Integral):
         return gradients
 
     def _slope(
-        self, found: Approximation, attempt: Attempt, position: int, entry: int, step: float
+        self, found: Approximation, attempt: Attempt, position: int, entry: Any, step: float
     ) -> float:
         """A central difference in one entry of an input. NaN if the step leaves its domain."""
         ends, moved, size = [], list(attempt.density.values), len(attempt.weights) // 2
@@ -129,7 +129,7 @@ class FieldIntegral(Integral):
                 ends.append([moved[position].flat[entry], self._drawn(found, moved, size).value])
             except ModelError:
                 return np.nan
-        run, rise = np.subtract(*ends)
+        run, rise = np.subtract(ends[0], ends[1])
         return rise / run if run else np.nan
 
     def _smooth(self, found: Approximation) -> Approximation | None:

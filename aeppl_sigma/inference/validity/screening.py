@@ -88,7 +88,7 @@ class _Range(NamedTuple):
         return cls((low > 0) - (low < 0), low >= 0 and high < 1)
 
     def scatter(self, shape: Any, stretch: np.ndarray, count: int, rng: Any) -> np.ndarray:
-        """Arrays in the range, each of some `stretch`, with exact zeros and ones if it has those."""
+        """`count` arrays in the range, of some `stretch`, with zeros and ones if it has those."""
         noise = rng.standard_normal((count, min(math.prod(shape), _PERIOD)))
         noise *= rng.permutation(np.tile(stretch, 2))[:count, None]
         noise = noise if self.sign < 0 else abs(noise)
