@@ -461,7 +461,8 @@ def test_an_sd_that_an_empty_component_dominates_is_right_or_refused(seed):
         assert post[mean].sd == pytest.approx(sd, rel=0.15)
 
 
-def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place():
+@pytest.mark.parametrize("seed", [0, 3])
+def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(seed):
     """Out there the two levels are not told apart, so the ridge is far wider than the mode."""
     srng, x = at.random.RandomStream(0), np.linspace(0, 10, 30)
     data = 2.15 * expit(3 * (x - 5)) + stats.norm.ppf((np.arange(30) * 7 % 30 + 0.5) / 30)
@@ -472,7 +473,8 @@ def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(
     joint = [stats.multivariate_normal.logpdf(data, cov=own) for own in covariances]
     _, sd = moments_on(grid, joint + stats.norm.logpdf(grid, 5, 100) + np.log(np.gradient(grid)))
     # The potential is negligible, but leaves the levels to the chains.
-    post = sampled(realized={y: data}, potentials=[-1e-9 * (base**4 + rise**4)])
+    potentials = [-1e-9 * (base**4 + rise**4)]
+    post = sg.infer(realized={y: data}, potentials=potentials, method=sg.Sampler(), seed=seed)
     assert post[place].sd == pytest.approx(sd, rel=0.1)
 
 

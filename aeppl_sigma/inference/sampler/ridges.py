@@ -226,13 +226,18 @@ def with_ridges(sample: Sample) -> WeightedRows:
         return weighted
     probes, staying = _Probes(sample), np.ones(count)
     fresh = {c: probes.outward(c, tuning.PILOT_PROBES) for c in range(dimension)}
-    shares = np.array([own.shares().sum() for own in fresh.values()])
+    by_zone = np.array([own.shares() for own in fresh.values()])
     for _ in range(_AIMS):
         fresh = fresh and probes.aim(fresh)
-        shares[[*fresh]] = [max(own.shares().sum(), shares[c]) for c, own in fresh.items()]
+        for column, own in fresh.items():
+            by_zone[column] = np.maximum(by_zone[column], own.shares())
+    shares, middle = by_zone.sum(1), len(_ZONES) // 2
     columns = np.argsort(-shares)[: min((shares > tuning.RIDGE).sum(), int(2 * room / count))]
     if not len(columns):
         return weighted
+    # A ridge is out along several coordinates, and must belong to the one that leads far along it.
+    far = np.delete(by_zone, [middle, middle + 1], 1).sum(1)
+    columns = columns[np.argsort(-(far + shares / 100)[columns])]
     efforts = np.sqrt(shares[columns].clip(max=1e100))
     parts: list[tuple[np.ndarray, ...]] = [
         (np.arange(count), probes.points, probes.levels, staying)
