@@ -136,7 +136,8 @@ def _as_seen(
         for other in (*node.inputs[:position], *node.inputs[position + 1 :]):
             is_single = math.prod(core.model.examples.shape(other)) == 1
             is_known = (is_single or is_aligned) and set() < core.reads(other) <= known
-            other = reshaped(other, ()) if is_known and is_single else other
+            if is_known:
+                other = _ordinary(reshaped(other, ()) if is_single else other)
             if isinstance(op, aes.Mul) and is_known:
                 factor, offset = factor * other, offset * other
             elif is_known and is_whole:
@@ -144,6 +145,11 @@ def _as_seen(
             is_whole &= is_known or not isinstance(op, aes.Mul)
         is_whole &= not (isinstance(op, aes.Sub) and position)
     return factor, offset
+
+
+def _ordinary(x: Variable) -> Variable:
+    """`x`, with zero where it is NaN or so large that it masks an entry, as ``log(0)`` does."""
+    return at.switch(abs(x := as_float(x)) < 1e12, x, 0)
 
 
 class ScoreGraphs:
