@@ -74,11 +74,11 @@ class Chains:
         self.pace = self.pace._replace(**fields)
 
     def _advance(self, length: int, tunes: bool = False) -> list[np.ndarray]:
-        """The records of `advance`, for at most `length` transitions."""
+        """The records of `advance`, for `length` transitions or, unless it `tunes`, fewer."""
         target, rows = self.target, int(self.count * (self.steps + 1))
         slots = int(min(tuning.LAUNCH_LENGTH, self._room))
-        most = max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), tuning.STEP_TRIALS)
-        length = int(min(length, slots, most))
+        if not tunes:
+            length = min(length, slots, target.launch_length(self.count, self.steps + 1))
         # NumPy's numbers are arguments of a device's program, and Python's integers are not.
         pace, schedule = Pace._make(map(np.array, self.pace)), map(np.array, (tunes, length))
         arguments = self.state, target.fixed(self.metric), pace, *schedule, slots

@@ -27,7 +27,6 @@ def log_evidence(
     target, scores = chains.target, sample.draws.scores
     room = max(tuning.KEPT_NUMBERS[0] * 2 / target.density.dimension, tuning.RUNS)
     count = int(min(scores[..., 0].size, room)) // tuning.GROUPS * tuning.GROUPS
-
     steps = int(np.clip(min(chains.pace.time, np.pi / 2) / chains.pace.step_size, 1, 32))
 
     def estimate(path: _Path, draws: np.ndarray) -> tuple[float, float]:
@@ -36,10 +35,9 @@ def log_evidence(
         normals = path.centre + path.metric.colour(rng.standard_normal(starts.shape))
         x = np.concatenate([normals, starts])
         path, total = path._replace(metric=target.fixed(path.metric)), np.zeros(len(x))
-        rows = len(x) * (steps + 2)
-        most = int(max(tuning.LAUNCH_CELLS / (rows * target.density.layout.cells), 1))
-        for done in range(0, stages - 1, most):
-            length = min(most, stages - 1 - done)
+        rows, at_once = len(x) * (steps + 2), target.launch_length(len(x), steps + 2)
+        for done in range(0, stages - 1, at_once):
+            length = min(at_once, stages - 1 - done)
             schedule = np.array([chains.pace.step_size, steps, stages, done, length])
             x, total = target.launch(_anneal, rng, rows * length, path, x, total, schedule)
         total = total + path._replace(target=target).log_ratio(x)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from copy import copy
 from functools import cache, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.inference import sharing
-from aeppl_sigma.inference.density.backends import Staged
+from aeppl_sigma.inference.density.backends import Host, Staged
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.symmetry import Symmetry
 from aeppl_sigma.inference.sampler import tuning
@@ -91,6 +91,21 @@ class Scores(Staged):
     @property
     def on_device(self) -> bool:
         return self.density.backend.has_stages
+
+    @property
+    def idle_cells(self) -> float:
+        """The work that a step of all chains can do in the time that it takes anyway."""
+        platform, backend = "cpu", cast(Host, self.density.backend)
+        if self.on_device:
+            from aeppl_sigma.ops.jax.devices import find_device
+
+            platform = find_device(backend.device).platform
+        return tuning.IDLE_CELLS.get(platform, tuning.IDLE_CELLS["gpu"])
+
+    def launch_length(self, rows: int, steps: float) -> int:
+        """How many transitions of so many `rows` and `steps` one `launch` may take."""
+        load = max(rows * self.density.layout.cells / self.idle_cells, 1)
+        return max(int(tuning.LAUNCH_STEPS / (steps * load)), 1)
 
     def launch(self, stage: Callable, rng: np.random.Generator, rows: int, *arguments: Any) -> Any:
         """``stage(self, loops, *arguments)``, which takes about so many `rows` of the force."""

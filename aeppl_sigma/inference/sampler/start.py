@@ -1,10 +1,9 @@
 """From points scattered over the prior to the typical set of the posterior."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.gradients import NoDerivative
-from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import power_of_two
 from aeppl_sigma.inference.estimates.weighted import WeightedRows
 from aeppl_sigma.inference.particles.modes import scatter
@@ -43,10 +42,7 @@ def find_start(
     cells = density.layout.cells + tuning.CELLS_PER_COORDINATE * density.dimension
     scouts, count = next(own for most, own in tuning.SCOUTS_AND_CHAINS.items() if cells < most)
     if target.on_device:
-        from aeppl_sigma.ops.jax.devices import find_device
-
-        idle = tuning.IDLE_CELLS.get(find_device(cast(Host, density.backend).device).platform, 0)
-        count = max(count, power_of_two(min(idle / cells, tuning.DEVICE_CHAINS)))
+        count = max(count, power_of_two(min(target.idle_cells / cells, tuning.DEVICE_CHAINS)))
         scouts = max(scouts, 2 * count)
     if (points := _scattered(target, scouts, hints, rng)) is None:
         return None
@@ -67,10 +63,8 @@ def find_start(
     target.choose_frame(points[:, kept], values[:, kept])
     points = target.aligned(points[:, kept])
     chosen = far_apart(points.mean(0) / scales, count)
-    state, kept = State.at(points[-1, chosen], target), kept[chosen]
-    return Start(
-        state, Metric.diagonal(scales), min(np.median(sizes[kept]), 1), target.points(points[-1])
-    )
+    state, step_size = State.at(points[-1, chosen], target), np.median(sizes[kept[chosen]])
+    return Start(state, Metric.diagonal(scales), min(step_size, 1.0), target.points(points[-1]))
 
 
 def _scout(

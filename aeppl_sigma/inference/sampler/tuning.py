@@ -5,10 +5,12 @@ SCOUTS_AND_CHAINS = {1e3: (256, 32), 3e4: (64, 16), float("inf"): (32, 8)}
 CELLS_PER_COORDINATE = 10
 
 # On a device.
-DEVICE_CHAINS, IDLE_CELLS = 128, {"cpu": 0, "gpu": 4e6}
-"""It gets up to so many chains, as long as a step of them all is too small to occupy it."""
-LAUNCH_LENGTH, LAUNCH_CELLS = 64, 2e11
-"""The most transitions and work of one program. Ctrl-C and deadlines wait for its end."""
+IDLE_CELLS = {"cpu": 4e3, "gpu": 4e6}
+"""On each platform, a leapfrog step of less work takes just as long."""
+DEVICE_CHAINS = 128
+"""A device gets up to so many chains, as long as a step of them all is too small to occupy it."""
+LAUNCH_LENGTH, LAUNCH_STEPS = 64, 1e4
+"""The most transitions of a program, and its work in idle steps. Ctrl-C and deadlines await it."""
 
 # The search for the posterior.
 SCOUT_ROUNDS, SCOUT_LENGTH, SCOUT_STEPS = 50, 6, (3, 8)
