@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference import auto
+from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.estimates import tails
 from aeppl_sigma.inference.particles import fit_particles
-from aeppl_sigma.inference.sampler import tuning
+from aeppl_sigma.inference.sampler import method, tuning
 from aeppl_sigma.inference.sampler.hmc import State, transition
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
@@ -71,22 +73,31 @@ def test_the_metric_finds_a_few_directions_among_a_thousand():
     assert sds.max() / sds.min() < np.sqrt(400 / 0.002) / 10
 
 
-def test_retries_keep_the_density_and_move_chains_in_the_neck_of_a_funnel():
+def moved_in_a_funnel(backend, rng, points, retries):
+    xp, loops = backend.xp, Loops(rng, backend)
+
     def value(x):
-        return -(x[:, 0] ** 2 + (x[:, 1] * np.exp(-2 * x[:, 0])) ** 2) / 2 - 2 * x[:, 0]
+        return -(x[:, 0] ** 2 + (x[:, 1] * xp.exp(-2 * x[:, 0])) ** 2) / 2 - 2 * x[:, 0]
 
     def force(x):
-        slope = x[:, 1] * np.exp(-4 * x[:, 0])
-        return np.stack([2 * slope * x[:, 1] - x[:, 0] - 2, -slope], 1)
+        slope = x[:, 1] * xp.exp(-4 * x[:, 0])
+        return xp.stack([2 * slope * x[:, 1] - x[:, 0] - 2, -slope], 1)
 
-    funnel, rng, moved = target(value, force), np.random.default_rng(0), []
+    funnel = target(value, force)
+    fixed = funnel, Metric.diagonal(np.ones(2)), xp.full(len(points), 0.5), 6, loops, None, retries
+    return loops.repeat(10, lambda _, old: transition(old, *fixed)[0], State.at(points, funnel))
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_retries_keep_the_density_and_move_chains_in_the_neck_of_a_funnel(device):
+    if device == "jax":
+        pytest.importorskip("jax")
+    backend, memo, rng, moved = Host(device), Memo(), np.random.default_rng(0), []
     v, z = rng.normal(size=(2, 40000))
-    for retries in False, True:
-        state = State.at(np.stack([v, z * np.exp(2 * v)], 1), funnel)
-        for _ in range(10):
-            arguments = Metric.diagonal(np.ones(2)), np.full(len(v), 0.5), 6, Loops(rng)
-            with np.errstate(all="ignore"):
-                state, _ = transition(state, funnel, *arguments, retries=retries)
+    for retries in np.False_, np.True_:
+        arguments = backend, rng, np.stack([v, z * np.exp(2 * v)], 1), retries
+        with np.errstate(all="ignore"):
+            state = backend.fetch(backend.run(memo, moved_in_a_funnel, *arguments))
         assert stats.kstest(state.points[:, 0], "norm").pvalue > 0.01
         moved.append((state.points[:, 0] != v)[(v > -1.5) & (v < -1.2)].mean())
     assert moved[0] < 0.3 and moved[1] > 0.6
@@ -156,6 +167,32 @@ def test_adapted_coordinates_keep_the_density():
     differences = (adapted.value(scores + steps) - adapted.value(scores - steps)) / 2e-5
     np.testing.assert_allclose(gradient, differences, atol=1e-4)
     np.testing.assert_allclose(adapted.of(adapted.points(scores)), scores)
+
+
+def test_an_effect_may_be_added_to_a_mask_or_a_comparison():
+    """The mask rules out the second choice where `a` is negative, but not `a` itself."""
+    srng, grid = at.random.RandomStream(0), np.linspace(-5, 5, 200)
+    a, scale, u = srng.normal(), srng.halfnormal(), srng.normal(size=2)
+    logits = scale * u - (a > 0) + at.switch(a < [-np.inf, 0], -np.inf, 0)
+    post = sampled(a, realized={srng.categorical(at.exp(logits) / at.exp(logits).sum()): 0})
+    joint = stats.norm.logpdf(grid) + np.log(0.5) * (grid > 0)
+    assert_moments(post[a], *moments_on(grid, joint))
+
+
+def test_a_symmetry_that_a_constraint_breaks_is_dropped_after_the_warm_up(monkeypatch):
+    symmetries, sample = [], method.sample
+
+    def noted(chains, tolerance):
+        symmetries.append(chains.target.symmetry)
+        return sample(chains, tolerance)
+
+    monkeypatch.setattr(method, "sample", noted)
+    srng = at.random.RandomStream(0)
+    x = srng.normal(0, srng.halfnormal(), size=3)
+    is_ordered = at.switch(at.all(x[1:] > x[:-1]), 0, -np.inf)
+    data = {srng.logistic(x, 0.5): [0.3, 0, 1]}
+    sg.infer(realized=data, potentials=[is_ordered], method=sg.Sampler(0.1), seed=1)
+    assert symmetries == [None]
 
 
 def test_effects_that_are_correlated_by_hand_do_not_slow_their_correlation():

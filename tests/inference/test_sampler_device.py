@@ -17,6 +17,14 @@ from tests.inference.test_sampler import assert_moments, moments_on
 jax = pytest.importorskip("jax")
 
 
+@pytest.fixture(autouse=True)
+def quick_compiler():
+    """Compiling is most of the time of these tests."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def test_a_device_runs_each_stage_as_one_program_that_is_compiled_once(count_device, monkeypatch):
     """With as many chains as a GPU gets, a funnel, a sign that flips, and a constant matrix."""
     monkeypatch.setitem(tuning.IDLE_CELLS, jax.default_backend(), 4e6)

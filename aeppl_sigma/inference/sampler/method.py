@@ -100,6 +100,10 @@ def _sample_design(
                     continue
                 raise impossible(design.core, values)
             chains = Chains(target, start, tolerance, rng)
+            # A constraint may break a symmetry just where the posterior lies.
+            if symmetry and not is_symmetric(density, target.points(chains.state.points), symmetry):
+                may_fold = False
+                continue
             if windows.cut and windows.hold(rows_of(chains, chains.run(2)).state_probs()):
                 continue
             if (found := sample(chains, tolerance)).valley:
