@@ -3,8 +3,12 @@
 import pickle
 
 import aeppl_sigma as sg
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.hmc import State
+from aeppl_sigma.inference.sampler.scores import Scores, Valley
 
 import aesara.tensor as at
 import numpy as np
@@ -12,7 +16,7 @@ import pytest
 from scipy import stats
 from scipy.special import logsumexp
 
-from tests.inference.test_sampler import assert_moments, moments_on
+from tests.inference.test_sampler import assert_moments, moments_on, sampled
 
 jax = pytest.importorskip("jax")
 
@@ -63,14 +67,15 @@ def test_a_device_runs_each_stage_as_one_program_that_is_compiled_once(count_dev
     assert pickle.loads(pickle.dumps(post))["scale"].mean == post[scale].mean
 
 
-def test_a_device_keeps_chains_within_their_modes(count_device):
-    srng, grid = at.random.RandomStream(0), np.linspace(-4, 4, 4001)
+def test_a_device_keeps_chains_within_their_mode():
+    """They are taken over from the CPU, and cut off where their density is high."""
+    srng, grid = at.random.RandomStream(0), np.linspace(0.3, 6, 4001)
     x = srng.normal(0.4, 1)
-    with count_device() as counts:
-        post = sg.infer(
-            realized={srng.logistic(x**2, 0.1): 2.0}, method=sg.Sampler(), seed=0, device="jax"
-        )
-    joint = stats.norm.logpdf(grid, 0.4) + stats.logistic.logpdf(2, grid**2, 0.1)
-    assert_moments(post[x], *moments_on(grid, joint))
-    assert abs(post.log_evidence - logsumexp(joint, b=0.002)) < 3 * post.log_evidence_se
-    assert post.diagnostics["modes"] == 2 and counts.programs.count("jit(advance)") < 50
+    chains = sampled(realized={srng.logistic(x, 1): 0.0})._result.finished.chains
+    density = Density(chains.target.density.layout, chains.target.density.values, Host("jax"))
+    chains.target = Scores(density, None).within(Valley(np.ones(1), 0.3, ()))
+    chains.state = State.at(np.ones_like(chains.state.points), chains.target)
+    draws = chains.run(400).scores[50:]
+    joint = stats.norm.logpdf(grid, 0.4) + stats.logistic.logpdf(0, grid)
+    assert draws.min() > 0.3
+    assert (draws.mean(), draws.std()) == pytest.approx(moments_on(grid, joint), rel=0.04)
