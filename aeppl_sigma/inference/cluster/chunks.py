@@ -90,7 +90,7 @@ class Chunks:
             for future in kept:
                 future.release()
 
-    def map(self, function: Callable, common: Any, each: Any = None, **options: Any) -> list[Any]:
+    def map(self, function: Callable, common: Any, **options: Any) -> list[Any]:
         """``function(common, columns, number, **options)`` for each chunk, in their order."""
         with self.opened(), Progress("chunks"):
             tasks = (
@@ -112,14 +112,15 @@ def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[
 
     The columns of a chunk are made in one task, and so never travel. What it cannot make is kept.
     """
-    from dask._task_spec import Alias, Task, convert_legacy_graph
+    from dask.core import get_dependencies, istask
 
     held = {future.key: future for future in futures}
-    graph = convert_legacy_graph({k: x for own in arrays for k, x in own.__dask_graph__().items()})
-    made = {key: x for key, x in graph.items() if isinstance(x, (Alias, Task)) and key not in held}
+    graph = {key: x for own in arrays for key, x in own.__dask_graph__().items()} | held
 
     def needs(key: Any) -> Any:
-        return sorted(made[key].dependencies, key=str) if key in made else ()
+        return () if key in held else sorted(get_dependencies(graph, key), key=str)
+
+    made = {key: x for key, x in graph.items() if key not in held and (istask(x) or needs(key))}
 
     parts = []
     for keys in chunks:
@@ -128,7 +129,7 @@ def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[
         is_short = len(reached) <= _OWN_TASKS
         parts.append((own, [x for x in reached if x not in own]) if is_short else ({}, keys))
     new = list(dict.fromkeys(key for _, keys in parts for key in keys if key not in held))
-    needed = {key: held.get(key) or graph[key] for key in postorder(new, needs)}
+    needed = {key: graph[key] for key in postorder(new, needs)}
     kept = client.get(needed, new, sync=False) if new else []
     held |= zip(new, kept)
     pairs = zip(parts, chunks)
@@ -138,10 +139,9 @@ def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[
 
 
 def _load(graph: Any, keys: Any, given: Any, *values: Any) -> Any:
-    from dask._task_spec import DataNode
-    from dask.core import get
+    from dask.core import get, literal
 
-    return get(graph | {key: DataNode(key, x) for key, x in zip(given, values)}, keys)
+    return get(graph | {key: (literal(x),) for key, x in zip(given, values)}, keys)
 
 
 def _arguments(load: Callable, function: Any, number: int, options: Any, *values: Any) -> Any:

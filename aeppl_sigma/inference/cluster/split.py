@@ -69,7 +69,8 @@ class Split:
         reads = [(node, i) for node, i in plate.reads if node.outputs[0] in self.scored]
         plate.reads = reads
         is_labelled = all(self._is_label(node.inputs[i]) for node, i in reads)
-        return is_apart and is_labelled and plate.length > _FEW_GROUPS
+        is_drawn = any(map(is_random, plate.axes))
+        return is_apart and is_labelled and is_drawn and plate.length > _FEW_GROUPS
 
     def prove(self, outline: Outline, lengths: Sequence[int]) -> None:
         """Raise `ModelError` unless chunks of these `lengths` can be taken one at a time."""
@@ -83,6 +84,8 @@ class Split:
         """
         source, kept, spare = self.source, [], []
         for plate, own in zip(self.groups, zip(*used)):
+            if any(plate.ties(outline, map(len, own), indexed=True)):
+                continue
             counts = np.bincount(np.concatenate(own), minlength=plate.length)
             if 0 < (shared := (counts > 1).sum()) < (counts == 1).sum():
                 name = next(source.name_of(x) for x in plate.axes if is_random(x))
@@ -91,12 +94,14 @@ class Split:
                     f"{name!r} has rows in several of them. Sort the rows by group, and `rechunk` "
                     "at the ends of groups."
                 )
-            if not (shared or any(plate.ties(outline, map(len, own), indexed=True))):
+            if not shared:
                 kept.append(plate)
                 spare.append(np.flatnonzero(counts == 0))
         self.groups = kept
         cut = [x for plate in (self.rows, *kept) for x in plate.axes]
         self.local = {y for x in cut for y in (x.owner.outputs if x.owner else [x])}
+        # A loop along the rows may have another output, which must count only once.
+        self.local -= {*self.keys, *self.terms}.difference(cut)
 
         def is_given(x: Variable) -> bool:
             return is_random(x) and x not in self.local

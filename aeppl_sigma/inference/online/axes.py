@@ -65,7 +65,7 @@ class Axes:
         self.passed: set[tuple[Apply, Hashable]] = set()
         self.offsets: dict[Axis, int] = {}
         self.positions: set[Variable] = set()
-        self.counts: set[Variable | None] = set()
+        self.counts: set[Variable | None] = {*map(_range_of, self.source.roots)}
         self._shifts: list[tuple[Hashable, Hashable, int]] = []
         order = [*self.source.order, *postorder(others, arguments)]
         for node in dict.fromkeys(v.owner for v in order if arguments(v)):
@@ -75,6 +75,8 @@ class Axes:
                 self._literals.update(node.outputs)
             if not isinstance(node.op, (Loop, Shape, *READS)):
                 self.counts.update(map(_range_of, node.inputs))
+            elif isinstance(node.op, READS) and not isinstance(node.op, subtensor.Subtensor):
+                self.counts.add(_range_of(node.inputs[0]))
             with suppress(ModelError):  # as in a branch of `ifelse`, whose shapes are not kept
                 self._tie_shapes(node, node.op, node.inputs, node.outputs[-1])
                 self._tie_sizes(node, maker(node.outputs[0]), node.outputs[0])
