@@ -16,25 +16,28 @@ import numpy as np
 from benchmarks.harness import Unavailable
 from benchmarks.output import duration, show, show_header
 
-ROWS, SMALL_ROWS = (10**4, 10**5, 10**6, 10**7), (10**4, 10**5)
-FILE_ROWS, MOST_ALONE = 125_000, 10**6
+SIZES = (10**4, 8), (10**5, 8), (10**6, 8), (10**6, 80), (10**7, 80)
+"""Rows and files. The first few are also fitted on one machine."""
+ALONE, SMALL = 3, 2
+NEAR = 0.12
+"""By how many sds two fits may differ: four times the default tolerance."""
 TRUTH = np.linspace(-1, 1, 12)
 COLUMNS = [f"x{i}" for i in range(len(TRUTH))]
 MEMORY, AIM = 750e6, 1.6
 """The cap of each worker in bytes, and how many times quicker two should be than one."""
 
 
-def _write(folder, rows):
+def _write(folder, rows, files):
     import pandas as pd
 
-    size = min(FILE_ROWS, rows // 8)
     folder.mkdir()
-    for number in range(rows // size):
+    for number in range(files):
         rng = np.random.default_rng(number)
-        design = rng.normal(size=(size, len(TRUTH)))
+        design = rng.normal(size=(rows // files, len(TRUTH)))
         frame = pd.DataFrame(design, columns=COLUMNS)
         frame["y"] = rng.logistic(size=len(design)) < design @ TRUTH
         frame.to_parquet(folder / f"{number:04}.parquet", compression=None, use_dictionary=False)
+    return folder
 
 
 def _fit(folder, client=None):
@@ -54,20 +57,21 @@ def _fit(folder, client=None):
     return time.perf_counter() - start, found
 
 
-def _on_workers(count, folder, sizes):
-    """For each size: the seconds, the marginal, the bytes sent, and the workers' peak memory."""
+def _on_workers(count, first, folders):
+    """For each folder: the seconds, the marginal, the bytes sent, and the workers' peak memory."""
     import psutil
     from distributed import Client, LocalCluster
 
     options = {"host": "127.0.0.1", "dashboard_address": None, "memory_limit": MEMORY}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(n_workers=count, threads_per_worker=1, **options) as cluster,
         Client(cluster) as client,
     ):
-        _fit(folder / str(ROWS[0]), client)
-        for rows in sizes:
+        _fit(first, client)
+        for folder in folders:
             before = psutil.net_io_counters().bytes_sent
-            seconds, found = _fit(folder / str(rows), client)
+            seconds, found = _fit(folder, client)
             sent = psutil.net_io_counters().bytes_sent - before
             yield seconds, found, sent, max(client.run(_peak_memory).values())
 
@@ -79,25 +83,23 @@ def _peak_memory():
 def report(options):
     if not all(map(importlib.util.find_spec, ("distributed", "pyarrow"))):
         raise Unavailable("it needs the extra `dask`, and pyarrow")
-    sizes, agreed = SMALL_ROWS if "small" in options.matches else ROWS, True
+    sizes, agreed = SIZES[:SMALL] if "small" in options.matches else SIZES, True
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for rows in sizes:
-            _write(folder / str(rows), rows)
-        two = list(_on_workers(2, folder, sizes))
-        ((one, same, _, _),) = _on_workers(1, folder, sizes[-1:])
+        folders = [_write(Path(name) / str(i), *size) for i, size in enumerate(sizes)]
+        two = list(_on_workers(2, folders[0], folders))
+        ((one, same, _, _),) = _on_workers(1, folders[0], folders[-1:])
         show_header(
             "Rows (chunks)", "Data", "One machine", "Two workers", "Bytes sent", "A worker's peak"
         )
-        _fit(folder / str(ROWS[0]))
-        for rows, (seconds, found, sent, peak) in zip(sizes, two):
+        _fit(folders[0])
+        for (rows, files), folder, (seconds, found, sent, peak) in zip(sizes, folders, two):
             alone = ""
-            if rows <= MOST_ALONE:
-                taken, other = _fit(folder / str(rows))
-                is_near = abs(found.mean - other.mean) < 4 * np.hypot(found.mcse, other.mcse)
+            if folder in folders[:ALONE]:
+                taken, other = _fit(folder)
+                is_near = abs(found.mean - other.mean) < NEAR * found.sd
                 alone, agreed = duration(taken), agreed and is_near.all()
             data, *rest = (f"{x / 1e6:.3g} MB" for x in (8 * rows * len(TRUTH), sent, peak))
-            show(f"{rows:,} ({max(rows // FILE_ROWS, 8)})", data, alone, duration(seconds), *rest)
+            show(f"{rows:,} ({files})", data, alone, duration(seconds), *rest)
     agreed = agreed and np.array_equal(same.mean, found.mean)
     agreed = agreed and (abs(found.mean - TRUTH) < 5 * found.sd).all()
     print(

@@ -1,6 +1,5 @@
 """`infer` with a Dask client, against closed forms and against one machine."""
 
-import gc
 import os
 import pickle
 import time
@@ -10,7 +9,9 @@ from contextlib import contextmanager
 import aeppl_sigma as sg
 from aeppl_sigma.inference import sharing
 
+import aesara
 import aesara.tensor as at
+import cloudpickle
 import numpy as np
 import pandas as pd
 import pytest
@@ -120,9 +121,14 @@ def groups_in_all_chunks(rng, srng):
 
 def panel(rng, srng):
     step = srng.halfnormal(0, 1)
-    level = sg.markov_chain(lambda x: srng.normal(x, step, size=N), srng.normal(0, 1, size=N), 4)
+
+    def advance(x):
+        x = srng.normal(x, step)
+        return x, srng.normal(x, 1)
+
+    (level, y), _ = aesara.scan(advance, outputs_info=[srng.normal(0, 1, size=N), None], n_steps=4)
     data = rng.normal(rng.normal(0, 0.5, (N, 4)).cumsum(1))
-    return {srng.normal(level.T, 1): data}, {}, [step, level]
+    return {y.T: data}, {}, [step, level]
 
 
 def hidden_markov_panel(rng, srng):
@@ -149,6 +155,14 @@ def test_chunks_agree_with_one_machine(client, model, rng, srng):
     assert_agree(on_chunks(client, realized, inputs), alone, keys)
 
 
+def test_chains_on_chunks_match_the_closed_form(rng, srng):
+    rate, data = srng.gamma(30, 10), rng.poisson(0.5, 40)
+    with started(1, processes=False) as own:
+        realized = {srng.poisson(rate, size=40): data}
+        found = on_chunks(own, realized, chunks=(25, 15), method=sg.Sampler(0.1))[rate]
+    assert abs(found.mean - (30 + data.sum()) / 50) < 4 * found.mcse
+
+
 def test_priors_potentials_and_other_data_count_once(client, rng, srng):
     x, mean, data, more = at.dvector(), srng.normal(1, 0.1), rng.normal(size=N), rng.normal(size=N)
     realized = {srng.normal(mean, 1, size=N): data, srng.normal(mean, 0.1): 0.5}
@@ -163,6 +177,23 @@ def test_priors_potentials_and_other_data_count_once(client, rng, srng):
     evidence = np.logaddexp.reduce(logs) + np.log(0.0005)
     assert abs(post.log_evidence - evidence) < 3 * post.log_evidence_se
     assert abs(post[mean].mean - np.exp(logs - evidence) @ grid * 0.0005) < 3 * post[mean].mcse
+
+
+def test_a_global_output_of_a_loop_along_the_rows_counts_once(client, rng, srng):
+    x, k = at.dvector(), srng.bernoulli(0.5)
+    (rows, own), _ = aesara.scan(
+        lambda a, b: (a / 2 + b, b / 2), outputs_info=[x, k.astype(x.dtype)], n_steps=2
+    )
+    values, data = rng.normal(size=(2, N))
+    post = on_chunks(client, {srng.normal(rows[-1], 9): data}, {x: values}, potentials=[own])
+    logs = [stats.norm.logpdf(data, values / 4 + i, 9).sum() + 0.75 * i for i in (0, 1)]
+    assert post.log_evidence == pytest.approx(np.logaddexp(*logs) - np.log(2), abs=1e-6)
+
+
+def test_a_table_of_global_latents_may_be_read_in_any_chunk(client, rng, srng):
+    k, index = srng.bernoulli(0.5), np.arange(N) // 20
+    realized = {srng.normal((k * rng.normal(0, 0.1, 30))[index], 1): rng.normal(size=N)}
+    assert_agree(on_chunks(client, realized), sg.infer(realized=realized), [k])
 
 
 def test_finite_latents_stay_exact(client, rng, srng):
@@ -182,6 +213,7 @@ TIES = {
     "reversal": lambda x, srng: x[::-1],
     "first row": lambda x, srng: x - x[0],
     "row number": lambda x, srng: x + at.arange(N),
+    "row number by an index": lambda x, srng: (lambda i: x[i] + i[i])(at.arange(x.shape[0])),
     "softmax": lambda x, srng: at.special.softmax(x, axis=0),
     "sort": lambda x, srng: at.sort(x),
     "mask": lambda x, srng: x * x[x > 0].sum(),
@@ -339,14 +371,29 @@ def test_the_answer_is_the_same_on_one_worker_and_outlives_it(client, rng, srng)
 
 
 def test_nothing_is_left_on_the_cluster(client, rng, srng):
+    def tasks():
+        return client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
+
     realized, inputs, (*_, effect) = normal_groups(rng, srng)
-    on_chunks(client, realized, inputs)[effect]
-    for _ in range(50):
-        gc.collect()  # an earlier posterior holds the arrays that its test persisted
-        if not client.cluster.scheduler.tasks:
-            break
-        time.sleep(0.2)
-    assert not client.cluster.scheduler.tasks
+    others, post = tasks(), on_chunks(client, realized, inputs)
+    assert post[effect].mean.shape == (62,)
+    deadline = time.monotonic() + 60  # the scheduler hears of a release some time after it
+    while left := tasks() - others:
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
+
+
+def test_rows_from_the_client_travel_once(client, rng, srng, monkeypatch):
+    sizes, submit = [], client.submit
+
+    def measured(*arguments, **options):
+        sizes.append(len(cloudpickle.dumps(arguments[:1])))
+        return submit(*arguments, **options)
+
+    monkeypatch.setattr(client, "submit", measured)
+    data, k = 2 * da.from_array(rng.normal(size=40_000), 20_000), srng.bernoulli(0.5)
+    assert sg.infer(realized={srng.normal(0, 1 + k, size=40_000): data}, client=client)[k].mean == 1
+    assert max(sizes) < 20_000
 
 
 @pytest.fixture

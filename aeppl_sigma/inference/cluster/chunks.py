@@ -13,8 +13,11 @@ from aeppl_sigma.inference.sharing import Workers
 
 import numpy as np
 
-_OWN_TASKS = 32
-"""A chunk that takes no more tasks than these, such as reading a file, is made where it is used."""
+_OWN_TASKS, _OWN_BYTES = 32, 1 << 15
+"""A chunk that takes no more tasks than these, such as reading a file, is made where it is used.
+
+But tasks of more bytes than these, and than it has rows, are taken to hold it, and are run once.
+"""
 
 
 def is_chunked(value: Any) -> bool:
@@ -62,10 +65,7 @@ class Chunks:
         arrays = [x if is_chunked(x) else cut(x, (rows, *x.shape[1:])) for x in arrays]
         self._futures = futures_of(list(arrays))  # the optimised graphs may only name them
         self._arrays = arrays = dask.optimize(*arrays)
-        self._keys = [
-            [(x.name, i, *[0] * (x.ndim - 1)) for x in arrays]
-            for i in np.flatnonzero(rows).tolist()
-        ]
+        self._numbers = np.flatnonzero(rows).tolist()
         self.lengths, self._workers = [n for n in rows if n], Workers(client)
         self._tasks: list[Any] = []
         self._sums: list[Any] = []
@@ -81,7 +81,7 @@ class Chunks:
         if self._tasks:
             yield
             return
-        self._tasks, kept = _loaders(self._arrays, self._futures, self._keys, self._workers.client)
+        self._tasks, kept = self._loaders()
         try:
             yield
         finally:
@@ -106,36 +106,33 @@ class Chunks:
             )
         return list(found)
 
+    def _loaders(self) -> tuple[list[Any], list[Any]]:
+        """For each chunk, a function that gives its columns, with its futures; and the new futures.
 
-def _loaders(arrays: Any, futures: Any, chunks: Any, client: Any) -> tuple[list[Any], list[Any]]:
-    """For the keys of each chunk, a function that gives them and its futures; and any new futures.
+        The columns are made in one task, and so never travel. What that cannot make is kept.
+        """
+        import cloudpickle
+        from dask.core import get_dependencies, istask
 
-    The columns of a chunk are made in one task, and so never travel. What it cannot make is kept.
-    """
-    from dask.core import get_dependencies, istask
+        held = {future.key: future for future in self._futures}
+        graph = {k: x for own in self._arrays for k, x in own.__dask_graph__().items()} | held
 
-    held = {future.key: future for future in futures}
-    graph = {key: x for own in arrays for key, x in own.__dask_graph__().items()} | held
+        def needs(key: Any) -> Any:
+            return () if key in held else sorted(get_dependencies(graph, key), key=str)
 
-    def needs(key: Any) -> Any:
-        return () if key in held else sorted(get_dependencies(graph, key), key=str)
-
-    made = {key: x for key, x in graph.items() if key not in held and (istask(x) or needs(key))}
-
-    parts = []
-    for keys in chunks:
-        reached = postorder(keys, needs)
-        own = {key: made[key] for key in reached if key in made}
-        is_short = len(reached) <= _OWN_TASKS
-        parts.append((own, [x for x in reached if x not in own]) if is_short else ({}, keys))
-    new = list(dict.fromkeys(key for _, keys in parts for key in keys if key not in held))
-    needed = {key: graph[key] for key in postorder(new, needs)}
-    kept = client.get(needed, new, sync=False) if new else []
-    held |= zip(new, kept)
-    pairs = zip(parts, chunks)
-    return [
-        (partial(_load, own, x, given), *map(held.get, given)) for (own, given), x in pairs
-    ], kept
+        parts = []
+        for number, length in zip(self._numbers, self.lengths):
+            keys = [(x.name, number, *[0] * (x.ndim - 1)) for x in self._arrays]
+            reached = postorder(keys, needs)
+            own = {k: graph[k] for k in reached if k not in held and (istask(graph[k]) or needs(k))}
+            if len(reached) > _OWN_TASKS or len(cloudpickle.dumps(own)) > max(_OWN_BYTES, length):
+                own, reached = {}, keys
+            parts.append((own, keys, [key for key in reached if key not in own]))
+        new = list(dict.fromkeys(key for *_, given in parts for key in given if key not in held))
+        needed = {key: graph[key] for key in postorder(new, needs)}
+        kept = self._workers.client.get(needed, new, sync=False) if new else []
+        held |= zip(new, kept)
+        return [(partial(_load, *part), *map(held.get, part[-1])) for part in parts], kept
 
 
 def _load(graph: Any, keys: Any, given: Any, *values: Any) -> Any:

@@ -77,9 +77,9 @@ class ChunkedResult(WeightedResult):
     def _local(self, key: Any) -> Any:
         """The flat form of `key`, if it is one of the chunks' own unknown variables."""
         source, split = self._split.source, self._split
-        key = source.variables.get(key) if isinstance(key, str) else key
-        flat = source.flatten.flat.get(key) if isinstance(key, TensorVariable) else None
-        is_local = flat in split.local and flat in split.scored and flat in source.uncertain
+        flat = next(iter(split.flat(key)), None)
+        is_cut = any(flat in plate.axes for plate in (split.rows, *split.groups))
+        is_local = is_cut and flat in split.scored and flat in source.uncertain
         return flat if is_local and key not in self._expressions else None
 
     def marginal(self, key: Any) -> Marginal:

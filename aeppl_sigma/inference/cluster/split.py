@@ -1,6 +1,6 @@
 """A model in two parts: its global latents, and what one chunk of the rows says given those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -36,6 +36,8 @@ class Split:
     ----------
     columns
         The flat inputs, constants and observed variables that have an entry for each row.
+    scored
+        The flat variables behind the data and the potentials.
     groups
         The plates of latents that the rows index. After `settle`, those that are local to chunks.
     local, given
@@ -46,7 +48,7 @@ class Split:
         self.source = source = outline.source
         self.rows = rows = Plate(outline, [Axis(x, 0) for x in chunked])
         self.keys, self.terms = source.flatten(source.observed), source.flatten(source.potentials)
-        self.scored = set(postorder([*self.keys, *self.terms], arguments))
+        self.scored = _with_siblings(postorder([*self.keys, *self.terms], arguments))
         self.groups: list[Plate] = []
         for axis, index in outline.indexed:
             is_new = not any(axis in plate.items for plate in (rows, *self.groups))
@@ -99,7 +101,7 @@ class Split:
                 spare.append(np.flatnonzero(counts == 0))
         self.groups = kept
         cut = [x for plate in (self.rows, *kept) for x in plate.axes]
-        self.local = {y for x in cut for y in (x.owner.outputs if x.owner else [x])}
+        self.local = _with_siblings(cut)
         # A loop along the rows may have another output, which must count only once.
         self.local -= {*self.keys, *self.terms}.difference(cut)
 
@@ -125,13 +127,15 @@ class Split:
         self.fixed |= {use: outline.value(*use).astype("int64") for use in self.uses}
         return spare
 
+    def flat(self, key: Any) -> list[Variable]:
+        """The flat form of a variable or of its name, or nothing for any other key."""
+        key = self.source.variables.get(key) if isinstance(key, str) else key
+        with forgetting(*self.source.tables):
+            return self.source.flatten([key]) if isinstance(key, Variable) else []
+
     def behind(self, key: Any, parents: Any = arguments) -> list[Variable]:
         """The `local` variables that a variable, or its name, follows from."""
-        source = self.source
-        key = source.find(key) if isinstance(key, str) else key
-        with forgetting(*source.tables):
-            roots = source.flatten([key]) if isinstance(key, Variable) else []
-        return [x for x in postorder(roots, parents) if x in self.local]
+        return [x for x in postorder(self.flat(key), parents) if x in self.local]
 
     def part(self, keys: Any, terms: Any, given: Any = (), reported: Any = ()) -> Source:
         """The source of these flat variables, with an input for all that differs between chunks."""
@@ -186,6 +190,11 @@ class Split:
 def values_for(source: Source, known: Mapping[Any, Any]) -> list[Any]:
     """The values of the source's inputs, from those of flat variables."""
     return [known[x] for x in source.flatten([*source.free, *source.observed])]
+
+
+def _with_siblings(variables: Iterable[Variable]) -> set[Variable]:
+    """These and the other outputs of their nodes, such as the states of a loop."""
+    return {y for x in variables for y in (x.owner.outputs if x.owner else [x])}
 
 
 def _loose(x: Variable) -> Variable:
