@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.harness import Unavailable
 from benchmarks.output import duration, show, show_header
 
-SIZES = (10**4, 8), (10**5, 8), (10**6, 8), (10**6, 80), (10**7, 80)
+SIZES = (10**4, 8), (10**5, 8), (3 * 10**5, 8), (10**6, 80), (10**7, 80)
 """Rows and files. The first few are also fitted on one machine."""
 ALONE, SMALL = 3, 2
 NEAR = 0.12
