@@ -1,9 +1,11 @@
 """The loops of EP and VMP on a device, and the Op that solves their normal laws."""
 
 import pickle
+import tracemalloc
 
 import aeppl_sigma as sg
-from aeppl_sigma.inference.approximate.loops import repeat, require, run, when, xp
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import repeat, require, when, xp
 from aeppl_sigma.inference.ep import solvers
 
 import aesara.tensor as at
@@ -27,11 +29,7 @@ def mixture(rng):
 
 
 @pytest.mark.parametrize(("model", "method"), [(ratings, sg.EP), (mixture, sg.VMP)])
-def test_all_sweeps_are_one_program_for_any_values(model, method, count_device, monkeypatch):
-    # The fast path of a compiled program would hide its later launches.
-    monkeypatch.setattr(
-        "jax._src.interpreters.pxla.MeshExecutable.create_cpp_call", lambda *_: None
-    )
+def test_all_sweeps_are_one_program_for_any_values(model, method, count_device):
     transfers = set()
     for seed in range(2):
         x, posed = model(np.random.default_rng(seed))
@@ -66,10 +64,18 @@ def test_loops_change_attributes_and_raise_errors(device):
     if device == "jax":
         pytest.importorskip("jax")
     counter = Counter()
-    n, last = run(device, lambda: counter.add_odd_numbers(6), [counter])
+    n, last = Host(device).run_on([counter], lambda: counter.add_odd_numbers(6))
     assert (n, last.tolist(), counter.total) == (6, [5, 5], 9)
     with pytest.raises(ValueError, match="too much"):
-        run(device, lambda: counter.add_odd_numbers(np.inf), [counter])
+        Host(device).run_on([counter], lambda: counter.add_odd_numbers(np.inf))
+
+
+def test_programs_that_read_other_arguments_are_not_confused():
+    pytest.importorskip("jax")
+    counters = Counter(), Counter()
+    counters[1].total = 5
+    found = [Host("jax").run_on(counters, lambda own=own: own.total + 1) for own in counters]
+    assert found == [1, 6]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -96,3 +102,24 @@ def test_random_sparse_laws_match_dense_algebra(seed, monkeypatch):
     np.testing.assert_allclose(found, (others @ covariance * others).sum(1), atol=1e-10)
     with np.errstate(all="ignore"):
         assert np.isnan(solver.solve(-precisions, shifts).log_determinant)
+
+
+@pytest.mark.parametrize(("count", "share"), [(30, 1), (2000, 0.1)])
+def test_long_rows_stay_joint_in_the_memory_of_their_dense_form(count, share):
+    reads = sparse.random(count, 400, share, random_state=0)
+    rows = sparse.vstack([sparse.identity(400), reads], "csr")
+    tracemalloc.start()
+    solver = solvers.joint_solver(rows, 40 * 400**2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    law = solver.solve(np.ones(count + 400), np.ones(count + 400))
+    np.testing.assert_allclose(law.diagonal, np.linalg.inv((rows.T @ rows).toarray()).diagonal())
+    assert peak < 100 * 400 * (count + 400)
+
+
+def test_a_small_machine_does_not_change_the_answer(monkeypatch):
+    monkeypatch.setattr(solvers, "memory_limit", lambda memory: memory or 100)
+    _, posed = ratings(np.random.default_rng(0))
+    with pytest.raises(sg.TooLarge, match="independent normals"):
+        sg.infer(**posed, method=sg.EP())
+    assert "independent normals" in str(sg.infer(**posed, method=sg.EP(memory=100)).plan)

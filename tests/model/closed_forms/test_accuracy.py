@@ -655,3 +655,53 @@ def test_the_gradient_in_a_variance_component_near_zero(centred, mode):
         precision = np.linalg.inv(100 + np.tensordot(point, parts, 1))
         score = np.outer(precision @ data, precision @ data) - precision
         assert_allclose(gradient(point), (score * parts).sum((1, 2)) / 2, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("drift", [0, 1e-4])
+def test_a_chain_that_explodes_in_a_gap_is_right_or_refused(drift):
+    srng, rate, times = at.random.RandomStream(0), at.dscalar(), np.arange(60)
+    rates = rate * (1 + drift * times)
+    if drift:
+        x, _ = aesara.scan(lambda a, x: srng.normal(a * x, 1.0), rates, srng.normal(0.0, 1.0))
+    else:
+        x = sg.markov_chain(lambda x: srng.normal(rate * x, 1.0), srng.normal(0.0, 1.0), 60)
+    data = np.ma.array(3 + np.sin(times), mask=(times > 4) & (times < 55))
+    realized, mean, variance, expected = {srng.normal(x, 1.0): data}, 0, 1, 0
+    for a, datum in zip(rates.eval({rate: 1.4}), data):
+        mean, variance = a * mean, a**2 * variance + 1
+        if datum is not np.ma.masked:
+            expected += stats.norm(mean, np.sqrt(variance + 1)).logpdf(datum)
+            mean, variance = (mean + variance * datum) / (variance + 1), variance / (variance + 1)
+    assert_allclose(sg.infer(realized=realized, inputs={rate: 1.4}).log_evidence, expected)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized=realized, inputs={rate: 3.0})
+    evidence = sg.log_evidence(realized=realized)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        aesara.function([rate], evidence, "FAST_COMPILE")(3.0)
+
+
+def test_a_prior_on_explosive_rates_is_no_fault_if_the_data_rule_them_out():
+    srng, times = at.random.RandomStream(0), np.arange(70)
+    rate = srng.normal(4.0, 2.0)
+    x = sg.markov_chain(lambda x: srng.normal(rate * x, 1.0), srng.normal(0.0, 1.0), 70)
+    data = np.ma.array(np.sin(times), mask=(times > 9) & (times < 60))
+    assert 0 < sg.infer(realized={srng.normal(x, 1.0): data}, seed=0)[rate].mean < 1
+
+
+def test_a_state_that_explodes_in_a_gap_of_its_own_column_is_refused():
+    srng, times = at.random.RandomStream(0), np.arange(60)
+    moves, start = np.array([[3.0, 0.1], [0.0, 0.5]]), srng.normal(0.0, 1.0, size=2)
+    x = sg.markov_chain(lambda x: srng.normal(at.dot(moves, x), 1.0), start, 60)
+    data = np.stack([np.where((times > 4) & (times < 55), np.nan, 3.0), np.sin(times)], 1)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized={srng.normal(x, 1.0): data})
+
+
+def test_a_chain_that_explodes_in_a_gap_other_than_the_longest_is_refused():
+    srng, times, rate = at.random.RandomStream(0), np.arange(140), at.dscalar()
+    rates = at.switch(times < 60, rate, 0.9)
+    x, _ = aesara.scan(lambda a, x: srng.normal(a * x, 1.0), rates, srng.normal(0.0, 1.0))
+    realized = {srng.normal(x, 1.0): np.where(np.isin(times, [0, 4, 55, 62, 125, 139]), 3, np.nan)}
+    assert np.isfinite(sg.infer(realized=realized, inputs={rate: 1.6}).log_evidence)
+    with pytest.raises(sg.ModelError, match="grows more than"):
+        sg.infer(realized=realized, inputs={rate: 1.7})
