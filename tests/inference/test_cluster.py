@@ -236,6 +236,13 @@ def test_ties_between_chunks_are_refused(client, tie, rng, srng):
         on_chunks(client, {y: rng.normal(size=N)}, {x: rng.normal(size=N)})
 
 
+def test_row_numbers_as_a_potential_are_refused(client, rng, srng):
+    x, data = at.dvector(), rng.normal(size=N)
+    rows = at.arange(x.shape[0])
+    with pytest.raises(sg.ModelError, match="counts the rows"):
+        on_chunks(client, {srng.normal(x[rows], 1): data}, {x: data}, potentials=[rows])
+
+
 def test_work_within_a_row_is_no_tie(client, rng, srng):
     x, slope = at.dmatrix(), srng.normal(0, 1)
     rows = at.arange(x.shape[0])
