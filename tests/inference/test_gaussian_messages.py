@@ -280,6 +280,21 @@ def test_the_gradient_in_a_scale_of_coupled_effects_vanishes_with_it():
         assert function(x)[1] == pytest.approx(curvature * x, abs=0.005)
 
 
+def test_the_gradient_in_many_tiny_scales_and_in_a_mean_of_zero():
+    srng, mean, sds = at.random.RandomStream(0), at.dscalar(), at.dvector()
+    i, j = np.indices((20, 10)).reshape(2, -1)
+    y = np.random.default_rng(0).poisson(1.2, 200)
+    u, v = srng.normal(mean, sds, size=20), srng.normal(0, 0.3, size=10)
+    value = sg.log_evidence(realized={srng.poisson(at.exp(u[i] + v[j])): y}, seed=0)
+    function = aesara.function([mean, sds], aesara.grad(value, [mean, sds]), "FAST_COMPILE")
+    in_mean, in_sds = function(0, np.full(20, 1e-6))
+    # Without those scales, each column is an integral over its own effect.
+    totals, logs = np.bincount(j, y)[:, None], 0.3 * NODES
+    weights = softmax(totals * logs - 20 * np.exp(logs) + LOG_WEIGHTS, 1)
+    assert in_mean == pytest.approx((weights * (totals - 20 * np.exp(logs))).sum(), abs=0.1)
+    assert_allclose(in_sds, 0, atol=0.005)
+
+
 def test_a_symbolic_evidence_with_a_hyperparameter_or_a_poor_fit():
     srng, y = at.random.RandomStream(0), np.random.default_rng(6).poisson(20, 110)
     rotation, scale = stats.ortho_group(110, 0).rvs(), srng.uniform(0.01, 0.2)
@@ -360,3 +375,18 @@ def test_the_gradient_in_a_large_input_that_matters_on_a_fine_scale():
     function = aesara.function([year], [value, aesara.grad(value, year)])
     slope = (function(1999.921)[0] - function(1999.919)[0]) / 0.002
     assert function(1999.92)[1] == pytest.approx(slope, abs=0.03)
+
+
+def test_the_proposal_covers_a_scale_that_may_be_near_zero():
+    rng, srng = np.random.default_rng(60), at.random.RandomStream(0)
+    y, scale = rng.poisson(np.exp(rng.normal(-0.5, 0.6, 60))), srng.halfnormal(0, 1)
+    realized = {srng.poisson(at.exp(srng.normal(srng.normal(0, 3), scale, size=60))): y}
+    means, scales = np.arange(-3, 1, 0.05)[:, None], np.arange(0.01, 3, 0.02)
+    rates = np.exp(means[..., None] + scales[:, None] * NODES)
+    log_joint = stats.norm.logpdf(means, 0, 3) + stats.halfnorm.logpdf(scales) + np.log(0.001)
+    for value, count in enumerate(np.bincount(y)):
+        log_joint += count * logsumexp(stats.poisson.logpmf(value, rates) + LOG_WEIGHTS, -1)
+    for seed in range(3):
+        post = sg.infer(realized=realized, seed=seed)
+        assert "weighted draws" in str(post.plan)
+        check(post, logsumexp(log_joint, 0), {scale: scales})
