@@ -153,12 +153,12 @@ def test_threadpoolctl_limits_kernels_that_are_loaded_in_its_block():
     script = f"""
 import aeppl_sigma, os, threadpoolctl
 def threads():
-    return len(os.listdir("/proc/self/task"))
+    return set(os.listdir("/proc/self/task"))
 with threadpoolctl.threadpool_limits(1):
     before = threads()
     exec({LOAD!r})
-    assert works() and threads() == before
-assert works() and threads() > before
+    assert works() and not threads() - before
+assert works() and threads() - before
 """
     assert_succeeds_silently(start(script, aesara.config.base_compiledir))
 

@@ -7,7 +7,7 @@ from functools import partial
 import aeppl_sigma as sg
 from aeppl_sigma.inference.approximate.beliefs import Independent
 from aeppl_sigma.inference.approximate.result import ApproximateResult, Link, Report
-from aeppl_sigma.inference.approximate.sweeps import Sweeping
+from aeppl_sigma.inference.approximate.sweeps import Sweeping, Sweeps
 
 import aesara.tensor as at
 import numpy as np
@@ -29,7 +29,7 @@ class Given(Sweeping):
         found = {name: sg.Message.from_family(*own) for name, own in MESSAGES.items()}
         beliefs = [Independent(sites[name], own, "by hand") for name, own in found.items()]
         links = [Link(name, "all", own, sg.Message.identity()) for name, own in found.items()]
-        report = Report(self.repeat(lambda: 0.0), -3.0, partial(list, links))
+        report = Report(Sweeps(np.zeros(1), self.epsilon, True), -3.0, partial(list, links))
         return ApproximateResult(problem, beliefs, report, options.seed)
 
 

@@ -20,10 +20,18 @@ from aeppl_sigma.inference.sampler.start import are_strays
 import aesara.tensor as at
 import numpy as np
 import pytest
+import threadpoolctl
 from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
 from tests.models import assert_mean
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    """Beside other tests, BLAS's threads would wait for each other at every small product."""
+    with threadpoolctl.threadpool_limits(1):
+        yield
 
 
 def sampled(*model, **arguments):
