@@ -68,15 +68,18 @@ def _anneal(
     """
     step_size, steps, stages, done, length = schedule
     rising = np.arange(len(x)) < len(x) // 2
+    path = path._replace(target=target)
 
     def stage(i: Any, carry: Any) -> Any:
-        (x, total), share = carry, (done + i + 1) / stages
-        between = path._replace(target=target, shares=loops.xp.where(rising, share, 1 - share))
+        (x, total, ratio), share = carry, (done + i + 1) / stages
+        between = path._replace(shares=loops.xp.where(rising, share, 1 - share))
         sizes = step_size * (1 + loops.uniform(total.shape)) / 2
-        state, _ = transition(State.at(x, between), between, path.metric, sizes, steps, loops)
-        return state.points, total + between.log_ratio(x)
+        state = State(x, path.log_normal(x) + between.shares * ratio, between.force(x))
+        state, _ = transition(state, between, path.metric, sizes, steps, loops)
+        ratio = (state.values - path.log_normal(state.points)) / between.shares
+        return state.points, total + ratio, ratio
 
-    return loops.repeat(length, stage, (x, total))
+    return loops.repeat(length, stage, (x, total, path.log_ratio(x)))[:2]
 
 
 class _Path(NamedTuple):
@@ -92,7 +95,8 @@ class _Path(NamedTuple):
     target: Any = None
     shares: Any = None
 
-    def _log_normal(self, x: np.ndarray) -> np.ndarray:
+    def log_normal(self, x: np.ndarray) -> np.ndarray:
+        """The log density of the normal law."""
         white = self.metric.whiten(x - self.centre)
         return -(white * white).sum(1) / 2 - self.metric.log_volume
 
@@ -104,10 +108,10 @@ class _Path(NamedTuple):
             is_aligned = symmetry.in_domain(target.points(x), *target.frame)
             folded = xp.where(is_aligned, values + symmetry.log_order, -np.inf)
             values = xp.where(self.is_folded, folded, values)
-        return values - self._log_normal(x)
+        return values - self.log_normal(x)
 
     def value(self, x: np.ndarray) -> np.ndarray:
-        return self._log_normal(x) + self.shares * self.log_ratio(x)
+        return self.log_normal(x) + self.shares * self.log_ratio(x)
 
     def force(self, x: np.ndarray) -> np.ndarray:
         normal = -self.metric.momentum(self.metric.whiten(x - self.centre))
