@@ -5,6 +5,7 @@ import pickle
 import time
 import tracemalloc
 from contextlib import contextmanager
+from unittest import mock
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference import sharing
@@ -28,6 +29,7 @@ def started(workers, processes):
     options = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": None}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
     with (
+        mock.patch.dict(os.environ),  # Dask sets the limits of its workers' threads there
         distributed.LocalCluster(
             n_workers=workers, threads_per_worker=1, processes=processes, **options
         ) as cluster,
