@@ -99,9 +99,11 @@ def _check_draws(
     draws, core = expectations.drawn(expression), expectations.core
     if len(doubtful := np.flatnonzero(orders == 1)):
         own = draws.reshape(len(draws), -1)[:, doubtful].astype(float)
-        top = np.sort(abs(own - np.median(own, 0)), 0)[-int(2 * math.sqrt(len(own))) :]
+        sizes, count = np.sort(abs(own - np.median(own, 0)), 0), int(2 * math.sqrt(len(own)))
+        # Just beside an atom, as of a hinge, every tail looks heavy.
+        top, is_clear = sizes[-count:], sizes[-min(4 * count, len(own) // 2)] > 0
         with np.errstate(all="ignore"):  # Hill's estimate, which is 1 for a Cauchy law
-            is_wild = (top[0] > 0) & (np.log(top[1:] / top[0]).mean(0) > 0.8)
+            is_wild = is_clear & (np.log(top[1:] / top[0]).mean(0) > 0.8)
         orders[doubtful] -= is_wild.any() and not _is_bounded(expectations, expression) and is_wild
     entrywise, shape = Entrywise.of(expectations, expression), estimate.mean.shape
     is_heavy = np.broadcast_to(estimate.kurtosis > 2 * HEAVY, shape)
