@@ -74,7 +74,7 @@ PILOT_PROBES, PROBE_SHARE = 512, 0.15
 """The first probes along each coordinate, and the most rows as a share of the chains' gradients."""
 MOST_PROBED = 32
 """In more dimensions, nothing is probed."""
-NEAR_MISS, CLOSER, EXTENSIONS = 0.2, 1.4, 3
+NEAR_MISS, CLOSER, EXTENSIONS = 0.4, 1.4, 5
 """For an unreadable sd with a smaller error, chains run on to so much less error, so many times."""
 
 # Separate modes.
