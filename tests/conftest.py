@@ -65,3 +65,12 @@ def table(data_dir):
         return np.genfromtxt(path, delimiter=",", names=True, dtype=None, encoding="utf-8")
 
     return read
+
+
+@pytest.fixture
+def quick_compiler():
+    """XLA without most of its optimisations, for tests that spend their time compiling."""
+    jax = pytest.importorskip("jax")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

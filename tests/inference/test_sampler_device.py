@@ -19,14 +19,7 @@ from scipy.special import logsumexp
 from tests.inference.test_sampler import assert_moments, moments_on, sampled
 
 jax = pytest.importorskip("jax")
-
-
-@pytest.fixture(autouse=True)
-def quick_compiler():
-    """Compiling is most of the time of these tests."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def test_a_device_runs_each_stage_as_one_program_that_is_compiled_once(count_device, monkeypatch):

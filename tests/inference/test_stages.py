@@ -26,13 +26,7 @@ jax = pytest.importorskip("jax")
 
 DEVICE = Host("jax")
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(80)
-
-
-@pytest.fixture(autouse=True)
-def quick_compiler():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 def moments_on(grid, log_joint):
