@@ -24,7 +24,7 @@ def log_evidence(
 ) -> tuple[float, float]:
     """The estimate and its error. Annealing slows until that meets `tolerance`, or costs much."""
     chains, most, stages = sample.chains, effort * sample.draws.transitions, 1
-    target, scores = chains.target, sample.draws.scores
+    target, scores = chains.target.within(), sample.draws.scores
     room = max(tuning.KEPT_NUMBERS[0] * 2 / target.density.dimension, tuning.RUNS)
     count = int(min(scores[..., 0].size, room)) // tuning.GROUPS * tuning.GROUPS
     steps = int(np.clip(min(chains.pace.time, np.pi / 2) / chains.pace.step_size, 1, 32))
@@ -34,13 +34,17 @@ def log_evidence(
         starts = draws[np.linspace(0, len(draws) - 1, count).astype(int)]
         normals = path.centre + path.metric.colour(rng.standard_normal(starts.shape))
         x = np.concatenate([normals, starts])
-        path, total = path._replace(metric=target.fixed(path.metric)), np.zeros(len(x))
+        total = ratio = path._replace(target=target).log_ratio(x)
+        if stages > 1:
+            target.simplify(np.array([x, x[::-1]]))
+            target.round_force(x, path.metric)
+        path = path._replace(metric=target.fixed(path.metric))
         rows, at_once = len(x) * (steps + 2), target.launch_length(len(x), steps + 2)
         for done in range(0, stages - 1, at_once):
             length = min(at_once, stages - 1 - done)
             schedule = np.array([chains.pace.step_size, steps, stages, done, length])
-            x, total = target.launch(_anneal, rng, rows * length, path, x, total, schedule)
-        total = total + path._replace(target=target).log_ratio(x)
+            runs = x, total, ratio
+            x, total, ratio = target.launch(_anneal, rng, rows * length, path, runs, schedule)
         return bennett(*np.split(total / stages, 2))
 
     with np.errstate(all="ignore"):
@@ -59,15 +63,13 @@ def log_evidence(
     return best
 
 
-def _anneal(
-    target: Scores, loops: Loops, path: "_Path", x: Any, total: Any, schedule: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Runs at `x`, and the `total` of their log ratios, after some more stages.
+def _anneal(target: Scores, loops: Loops, path: "_Path", runs: Any, schedule: Any) -> Any:
+    """The `runs` after some more stages: their points, their sum of log ratios, and the last one.
 
     The first half of them go up from the normal law, and the others down from the posterior.
     """
     step_size, steps, stages, done, length = schedule
-    rising = np.arange(len(x)) < len(x) // 2
+    rising = np.arange(len(runs[0])) < len(runs[0]) // 2
     path = path._replace(target=target)
 
     def stage(i: Any, carry: Any) -> Any:
@@ -79,7 +81,7 @@ def _anneal(
         ratio = (state.values - path.log_normal(state.points)) / between.shares
         return state.points, total + ratio, ratio
 
-    return loops.repeat(length, stage, (x, total, path.log_ratio(x)))[:2]
+    return loops.repeat(length, stage, runs)
 
 
 class _Path(NamedTuple):
@@ -104,7 +106,7 @@ class _Path(NamedTuple):
         """The log of the posterior over the normal law."""
         target, xp = self.target, arrays_of(x).xp
         values = xp.nan_to_num(target.value(x), nan=-np.inf, neginf=-np.inf)
-        if symmetry := target.symmetry:
+        if (symmetry := target.symmetry) and (xp is not np or self.is_folded):
             is_aligned = symmetry.in_domain(target.points(x), *target.frame)
             folded = xp.where(is_aligned, values + symmetry.log_order, -np.inf)
             values = xp.where(self.is_folded, folded, values)
