@@ -161,7 +161,10 @@ class Chains:
         is_exact = self.pace.acceptance >= tuning.MAX_ACCEPTANCE or len(scores) < 2
         target.simplify(None if is_exact else scores[:: max(len(scores) // 4, 1)])
         self.state, self.centre = State.at(scores[-1], target), scores.mean((0, 1))
-        self.metric = self.metric.refitted(as_rows(scores), as_rows(self._forces(scores)))
+        forces = self._forces(scores)
+        if target.is_walled:  # no force shows how a wall narrows the density
+            forces = forces - finite((scores - self.centre) / (3 * scores.var((0, 1))))
+        self.metric = self.metric.refitted(as_rows(scores), as_rows(forces))
         # A quarter of a period of the widest coordinate, unless that is the gap between two modes.
         white = self.metric.whiten(scores - self.centre)
         widths = np.minimum(white.std((0, 1)), 3 * np.sqrt(white.var(0).mean(0)))

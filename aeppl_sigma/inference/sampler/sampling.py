@@ -21,6 +21,7 @@ class Sample:
     """Chains that have finished, their last `draws`, and those as weighted rows.
 
     If there is a `valley` between the chains, they were stopped, and the rows name a failure.
+    Probes are to weigh the ridges of the `ridged` columns. If modes were joined, they are `parts`.
     """
 
     chains: Chains
@@ -28,6 +29,8 @@ class Sample:
     weighted: WeightedRows
     diagnostics: dict[str, float]
     valley: Valley | None = None
+    ridged: tuple[int, ...] = ()
+    parts: "tuple[Sample, ...]" = ()
 
 
 class _Quality(NamedTuple):

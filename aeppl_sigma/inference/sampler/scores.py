@@ -71,12 +71,15 @@ class Scores(Staged):
         With a `symmetry`: the mean and the sds of the points in the labelling that is fitted.
     valleys
         Beyond any of them the density is zero.
+    is_walled
+        Whether the force is zero there too, as steps that suit a ridge would diverge in a mode.
     """
 
     def __init__(self, density: Density, symmetry: Symmetry | None) -> None:
         self.density, self.symmetry, layout = density, symmetry, density.layout
         self.frame: tuple[np.ndarray, ...] = ()
         self.valleys: list[Valley] = []
+        self.is_walled = False
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, Any] = {}
 
@@ -141,8 +144,10 @@ class Scores(Staged):
     def is_within(self, scores: np.ndarray) -> np.ndarray:
         """Which rows lie on the near side of all the `valleys`."""
         points, found = self.points(scores), np.ones(len(scores), bool)
+        own, last = points, None
         for normal, level, frame in self.valleys:
-            own = self.symmetry.aligned(points, *frame) if self.symmetry else points
+            if self.symmetry and frame is not last:
+                own, last = self.symmetry.aligned(points, *frame), frame
             found = found & (own @ normal > level)
         return found
 
@@ -155,9 +160,11 @@ class Scores(Staged):
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
         if (program := self._forces.get(len(scores))) is None:
-            return self._run("gradient", scores)[0]
-        self.density.count(len(scores))
-        return program(*self._arguments(scores))[0].astype(float, copy=False)
+            found = self._run("gradient", scores)[0]
+        else:
+            self.density.count(len(scores))
+            found = program(*self._arguments(scores))[0].astype(float, copy=False)
+        return found * self.is_within(scores)[:, None] if self.is_walled else found
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
