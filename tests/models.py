@@ -4,6 +4,7 @@ import aeppl_sigma  # noqa: F401
 
 import aesara.tensor as at
 import numpy as np
+from scipy.special import softmax
 
 EFFECTS = np.array([28.0, 8, -3, 7, -1, 1, 18, 12])
 SIGMA = np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -24,6 +25,12 @@ def radon(data):
     return srng.normal(
         alpha[data["county_idx"] - 1] + beta * data["floor_measure"], sigma, name="y"
     )
+
+
+def moments_on(grid, log_weights):
+    weights = softmax(log_weights, -1)
+    mean = (weights * grid).sum(-1)
+    return mean, np.sqrt((weights * grid**2).sum(-1) - mean**2)
 
 
 def assert_evidence(posterior, truth):

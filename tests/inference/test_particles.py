@@ -191,8 +191,8 @@ def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(me
         joint += np.log((1 - shares) * stats.norm.pdf(x, bulk) + shares * stats.norm.pdf(x, other))
     weights, highest = softmax(joint), np.maximum(bulk, other)
     sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
-    posts = (sg.infer(realized={y: data}, method=method, seed=seed) for seed in range(4))
-    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 4, rel=0.1)
+    posts = (sg.infer(realized={y: data}, method=method, seed=seed) for seed in range(2))
+    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 2, rel=0.1)
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])

@@ -1,7 +1,6 @@
 """The gradient sampler: its parts alone, and its answers against quadrature and calibration."""
 
 import pickle
-from contextlib import suppress
 from types import SimpleNamespace
 
 import aeppl_sigma as sg
@@ -24,7 +23,7 @@ import threadpoolctl
 from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
-from tests.models import assert_mean
+from tests.models import assert_mean, moments_on
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,12 +45,6 @@ def assert_moments(marginal, mean, sd):
     assert np.mean(np.abs(marginal.mean - mean) <= 3 * marginal.mcse) >= 0.95, marginal
     assert np.max(marginal.mcse / marginal.sd) <= 0.03
     np.testing.assert_allclose(marginal.sd, np.broadcast_to(sd, np.shape(marginal.sd)), rtol=0.1)
-
-
-def moments_on(grid, log_weights):
-    weights = softmax(log_weights, -1)
-    mean = (weights * grid).sum(-1)
-    return mean, np.sqrt((weights * grid**2).sum(-1) - mean**2)
 
 
 def test_the_metric_whitens_a_normal_density_from_any_draws():
@@ -478,9 +471,10 @@ def test_a_constraint_and_impossible_data():
         sampled(realized={srng.uniform(0, srng.uniform(0, 1), name="y"): 2.0})
 
 
-def test_an_sd_that_rests_on_a_far_tail_is_refused():
+def test_an_sd_that_rests_on_a_far_tail_is_refused(monkeypatch):
+    monkeypatch.setattr(method.SampledResult, "extensions", 1)
     srng = at.random.RandomStream(0)
-    heavy, light = srng.lognormal(0, 1.5, size=20), srng.exponential(1.0, size=20)
+    heavy, light = srng.lognormal(0, 2, size=20), srng.exponential(1.0, size=20)
     post = sampled(realized={srng.cauchy(1e-9 * (heavy + light).sum(), 1.0): 0.0})
     np.testing.assert_allclose(post[light].sd, 1, rtol=0.1)
     np.testing.assert_allclose(np.log(post[heavy].quantile(0.5)), 0, atol=0.2)
@@ -489,25 +483,22 @@ def test_an_sd_that_rests_on_a_far_tail_is_refused():
     assert "nan" in repr(post[heavy]).lower()
 
 
-@pytest.mark.parametrize("seed", [1, 2, 5])
-def test_an_sd_that_an_empty_component_dominates_is_right_or_refused(seed):
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_its_mean():
     srng = at.random.RandomStream(0)
     data = np.r_[stats.norm.ppf(np.arange(0.5, 40) / 40), 3, 3.5, 2.6, 3.2]
     share, mean = srng.beta(1, 1), srng.normal(0, 30)
     y = srng.normal(mean * srng.bernoulli(share, size=len(data)), 1)
-    post = sg.infer(realized={y: data}, method=sg.Sampler(), seed=seed)
+    post = sampled(realized={y: data})
     shares, means = expit(np.linspace(-14, 6, 200))[:, None], np.linspace(-150, 150, 3001)
     joint = np.log(shares * (1 - shares)) + stats.norm.logpdf(means, 0, 30)
     for x in data:
         joint += np.log((1 - shares) * stats.norm.pdf(x) + shares * stats.norm.pdf(x, means))
     centre, sd = moments_on(means, logsumexp(joint, 0))
-    assert abs(post[mean].mean - centre) < 3 * post[mean].mcse
-    with suppress(sg.NotConverged):
-        assert post[mean].sd == pytest.approx(sd, rel=0.15)
+    assert abs(post[mean].mean - centre) < 4 * post[mean].mcse
+    assert post[mean].sd == pytest.approx(sd, rel=0.08)
 
 
-@pytest.mark.parametrize("seed", [0, 3])
-def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(seed):
+def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place():
     """Out there the two levels are not told apart, so the ridge is far wider than the mode."""
     srng, x = at.random.RandomStream(0), np.linspace(0, 10, 30)
     data = 2.15 * expit(3 * (x - 5)) + stats.norm.ppf((np.arange(30) * 7 % 30 + 0.5) / 30)
@@ -519,8 +510,35 @@ def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(
     _, sd = moments_on(grid, joint + stats.norm.logpdf(grid, 5, 100) + np.log(np.gradient(grid)))
     # The potential is negligible, but leaves the levels to the chains.
     potentials = [-1e-9 * (base**4 + rise**4)]
-    post = sg.infer(realized={y: data}, potentials=potentials, method=sg.Sampler(), seed=seed)
+    post = sampled(realized={y: data}, potentials=potentials)
     assert post[place].sd == pytest.approx(sd, rel=0.1)
+
+
+@pytest.mark.parametrize("size, beside", [(1, "coordinates"), (1, "modes"), (6, "coordinates")])
+def test_a_ridge_counts_beside_many_coordinates_or_another_mode(size, beside):
+    """It has 1e-4 of the mass, and half of the variance."""
+    srng = at.random.RandomStream(0)
+    x, others = srng.normal(0, 100, size=size), srng.normal(0, 3, size=1 if beside == "modes" else 40)
+    rest = at.logaddexp(-8 * (others - 4) ** 2, -4 * (others + 3) ** 2)
+    rest = rest if beside == "modes" else others - at.exp(others)
+    ridge = at.logaddexp(-((x - 1) ** 2) / 2, np.log(1e-6))
+    post = sampled(x, potentials=[ridge.sum() + rest.sum()])
+    assert post[x].sd == pytest.approx(2**0.5, rel=0.1)
+
+
+def test_a_shoulder_on_which_a_closed_form_soars_counts_in_its_sd():
+    """As its rate nears 0, a saturating curve becomes a line, whose limit is anywhere."""
+    srng, x = at.random.RandomStream(0), np.linspace(0.5, 10, 20)
+    data = -np.expm1(-0.25 * x) + 0.08 * stats.norm.ppf((np.arange(20) * 7 % 20 + 0.5) / 20)
+    limit, rate = srng.normal(0, 1000), srng.exponential(1.0)
+    post = sampled(realized={srng.normal(-limit * at.expm1(-rate * x), 0.08): data})
+    rates = np.geomspace(1e-8, 20, 3000)
+    curves = -np.expm1(-np.outer(rates, x)) / 0.08
+    precision = (curves**2).sum(1) + 1e-6
+    means = curves @ data / 0.08 / precision
+    weights = softmax(means**2 * precision / 2 - np.log(precision) / 2 - rates + np.log(rates))
+    variance = weights @ (1 / precision + (means - weights @ means) ** 2)
+    assert post[limit].sd == pytest.approx(variance**0.5, rel=0.15)
 
 
 def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):

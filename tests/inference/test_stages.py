@@ -22,16 +22,13 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import logsumexp
 
+from tests.models import moments_on
+
 jax = pytest.importorskip("jax")
 
 DEVICE = Host("jax")
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(80)
 pytestmark = pytest.mark.usefixtures("quick_compiler")
-
-
-def moments_on(grid, log_joint):
-    weights = np.exp(log_joint - logsumexp(log_joint))
-    return weights @ grid, np.sqrt(weights @ (grid - weights @ grid) ** 2)
 
 
 def scale_of_counts(y):

@@ -1,8 +1,7 @@
 """The method that runs gradient chains, and its result."""
 
 from collections.abc import Sequence
-from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,8 +24,7 @@ from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains
 from aeppl_sigma.inference.sampler.evidence import log_evidence
-from aeppl_sigma.inference.sampler.modes import weigh_modes
-from aeppl_sigma.inference.sampler.ridges import with_ridges
+from aeppl_sigma.inference.sampler.modes import run_on, weigh_modes
 from aeppl_sigma.inference.sampler.sampling import Sample, rows_of, sample
 from aeppl_sigma.inference.sampler.scores import Scores
 from aeppl_sigma.inference.sampler.start import find_start
@@ -106,10 +104,7 @@ def _sample_design(
                 continue
             if windows.cut and windows.hold(rows_of(chains, chains.run(2)).state_probs()):
                 continue
-            if (found := sample(chains, tolerance)).valley:
-                found = weigh_modes(found, tolerance)
-            else:
-                found = replace(found, weighted=with_ridges(found))
+            found = weigh_modes(sample(chains, tolerance), tolerance)
         if symmetry and not is_symmetric(density, found.weighted.particles.points, symmetry):
             may_fold = False
         elif not windows.grow(layout, 0.0, found.weighted.state_probs):
@@ -133,30 +128,22 @@ class SampledResult(WeightedResult):
         return marginal
 
     @cached_property
-    def _longer(self) -> Any:
-        """The result of a copy of the chains that runs on. Those in several modes start anew."""
+    def _longer(self) -> "SampledResult | None":
+        """The result of a copy of the chains that runs on, unless that fails."""
         assert self.finished is not None
-        own, chains = self.expectations, copy(self.finished.chains)
-        tolerance, options = own.tolerance / tuning.CLOSER, Options(own.seed, own.backend.device)
-        if "modes" in self.diagnostics:
-            method = Sampler(tolerance, memory=self.design.planning.memory)
-            result: Any = method.solve(self.problem, options, own.weighted)
-        else:
-            chains.target, chains.rng = chains.target.within(), deepcopy(chains.rng)
-            with np.errstate(all="ignore"):
-                found = sample(chains, tolerance, self.finished.draws)
-                rows = with_ridges(found)
-            if isinstance(own.weighted, UnmergedRows):
-                rows = unmerged(own.weighted.merged, rows)
-            result = SampledResult(
-                self.problem, self.design, rows, own.backend, own.seed, tolerance
-            )
-            result.finished = found
-        result.extensions = self.extensions - 1
+        own = self.expectations
+        with np.errstate(all="ignore"):
+            found = run_on(self.finished, tolerance := own.tolerance / tuning.CLOSER)
+        if not found or (rows := found.weighted).failure:
+            return None
+        if isinstance(own.weighted, UnmergedRows):
+            rows = unmerged(own.weighted.merged, rows)
+        result = SampledResult(self.problem, self.design, rows, own.backend, own.seed, tolerance)
+        result.finished, result.extensions = found, self.extensions - 1
         return result
 
     def _longer_marginal(self, name: str, expression: TensorVariable) -> Marginal:
-        if (longer := self._longer).failure:
+        if not (longer := self._longer):
             return self.ask(lambda: WeightedResult.marginal_of(self, name, expression))
         return longer.ask(lambda: longer.marginal_of(name, expression))
 

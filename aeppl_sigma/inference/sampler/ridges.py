@@ -1,266 +1,194 @@
-"""Weighted rows for the far ridges along single coordinates, which chains visit too seldom.
+"""Finds far ridges, which chains visit too seldom, and gives each one chains of its own.
 
 A parameter that others can switch off, such as the mean of an empty component, then has the width
-of its prior. So draws are probed with one coordinate moved past the range of the chains, and the
-others mapped to where a climb from the first probes finds the ridge. A probe y from x gets the
-weight min(R, c), for the Metropolis ratio R and a cap c. A draw out there loses the share
-min(1, c / R), averaged over x. Both have the same expectation, so no estimate is biased.
+of its prior. So the density levels off along its coordinate, and little mass makes much variance.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
-from itertools import product
-from typing import Any, NamedTuple
+from functools import partial
 
-from aeppl_sigma.inference.estimates.averages import JointParticles
-from aeppl_sigma.inference.estimates.weighted import WeightedRows, weigh
-from aeppl_sigma.inference.estimates.weights import resample
 from aeppl_sigma.inference.sampler import tuning
-from aeppl_sigma.inference.sampler.sampling import Sample
-from aeppl_sigma.inference.sampler.scores import as_rows
-from aeppl_sigma.inference.sampler.start import finite
+from aeppl_sigma.inference.sampler.chains import Chains
+from aeppl_sigma.inference.sampler.hmc import State
+from aeppl_sigma.inference.sampler.sampling import Sample, sample
+from aeppl_sigma.inference.sampler.scores import Scores, Valley, as_rows
+from aeppl_sigma.inference.sampler.start import Start, finite
 
 import numpy as np
-from scipy.linalg import LinAlgError, eigh
 
-_CAP = 16
+Ridge = tuple[Valley, np.ndarray]
+"""The plane that cuts it off, and the scores of some points beyond that."""
 
-_LEAST = 1e-5
-"""Lighter rows get this weight or none, at random."""
+_SCREEN, _BENT, _LADDER = (7, 18, 45), 25, np.array([5, 7.5, 11, 17, 25, 38, 60, 150, 600, 3000])
+"""In sds: where a straight ridge is looked for, where a bent one is, and where both are followed."""
 
-_ZONES = -4, -2, -0.75, 0, 0.75, 2, 4
-"""Between these distances past the range, in ranges, each zone has a map of its own."""
+_LEVEL, _SHOULDER = 1.5, 3
+"""A density levels off if it falls as a lower power of distance, or so many times below before."""
 
-_FAR, _CLIMBERS, _CLIMBS, _AIMS = 0.25, 16, 10, 2
-"""Of the probes so many ranges out, so many climb for so many steps. That is done so many times."""
+_FEW, _SUSPECTS = 2, 256
+"""So few plain ridges get chains too. At most so many sides of columns are followed."""
 
-_WIDER, _WIDEST = 1.3, 30
-"""The least and the most by which a map widens a direction."""
-
-_PROMISING, _SPARE = 1e-3, 8
-"""A map is fitted if a probe may get this share of a variance; far off, so many nats less."""
+_CLIMBS, _LEAST_LOG_SHARE, _SPARE = 8, -11, 6
+"""The least share of a variance after so many steps uphill. So much allows for a wider ridge."""
 
 
-class _Probed(NamedTuple):
-    """The rows that probes left from, their points, log densities and weights.
+def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
+    """The ridges that may hold a share of a variance; and the columns of those left to probes.
 
-    `offsets` are their distances past the range, and `log_shares` their parts of the variance.
+    Of many ridges, probes take the plain ones, on which no other coordinate changes.
     """
+    chains = copy(found.chains)
+    chains.target = target = chains.target.within()
+    target.simplify(None)  # which held only near the draws
+    draws = as_rows(found.draws.scores)
+    draws = target.aligned(draws[chains.rng.integers(len(draws), size=tuning.MESSAGE_DRAWS)])
+    centre, sds = _bulk(draws)
+    rise = partial(_climbed, chains, draws, centre, sds)
+    is_suspect = _levelling(chains, draws, centre, sds)
+    # A ridge that bends shows only after a climb, which the shortest latents get.
+    latents = sorted(target.density.layout.columns.values(), key=lambda own: own.stop - own.start)
+    order = np.r_[tuple(latents)]
+    first = order[: int(np.clip(_room(chains) / _CLIMBS, 8, 32))]
+    margins = rise(first.repeat(2), np.tile([[_BENT], [-_BENT]], (len(first), 1)))[1]
+    is_suspect[first] |= margins.reshape(-1, 2) > 0
+    places, sides = (x[:_SUSPECTS] for x in np.nonzero(is_suspect[order]))
+    if not len(places):
+        return [], ()
+    ends, margins, is_level, is_plain = rise(order[places], np.outer(1 - 2 * sides, _LADDER))
+    columns = order[places].repeat(len(_LADDER))[is_level]
+    ends, margins, is_plain = ends[is_level], margins[is_level], is_plain[is_level]
+    ridged = np.unique(columns[margins > 0])
+    ridged = np.setdiff1d(ridged, columns[(margins > 0) & ~is_plain])
+    most = min(tuning.KEPT_NUMBERS[1] / (3 * found.draws.scores.size), _SUSPECTS / 2)
+    ridged = tuple(ridged) if _FEW < len(ridged) < most else ()
+    margins[np.isin(columns, ridged)] = -np.inf
+    if not (count := (margins > 0).sum()):
+        return [], ridged
+    ends = ends[np.argsort(-margins)]
+    # Under another labelling, a ridge may lie along another coordinate.
+    centre, sds = _bulk(target.points(draws))
+    offsets = (target.points(target.aligned(ends)) - centre) / sds
+    sides, ridges = np.hstack([offsets, -offsets]).argmax(1), []
+    for side in dict.fromkeys(sides[:count]):
+        normal = (np.arange(len(sds)) == side % len(sds)) * (1 if side < len(sds) else -1) / sds
+        level = normal @ centre + max(abs(offsets[sides == side]).max(1).min() * 0.99, _LADDER[0])
+        own = ends[:count][sides[:count] == side]
+        ridges.append((Valley(normal, level, target.frame), own))
+    return ridges, ridged
 
-    rows: np.ndarray
-    points: np.ndarray
-    levels: np.ndarray
-    weights: np.ndarray
-    offsets: np.ndarray
-    log_shares: np.ndarray
 
-    def shares(self) -> np.ndarray:
-        """The share of the variance in each zone."""
-        return np.bincount(np.digitize(self.offsets, _ZONES), np.exp(self.log_shares))
+def _bulk(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the sd of each coordinate, whatever some draws on a ridge do."""
+    low, centre, high = np.quantile(draws, [0.16, 0.5, 0.84], 0)
+    return centre, (high - low) / 2 + 1e-300
 
 
-class _Probes:
-    """Moves between an even law on each coordinate's range, and a Cauchy law beyond it.
+def _room(chains: Chains) -> float:
+    """How many gradients each side of a search may take."""
+    return tuning.SCREEN_SHARE * chains.work * chains.count / 2
 
-    Attributes
-    ----------
-    matrices, shifts
-        For each coordinate and each zone beyond its range, how a probe maps the other coordinates.
-    metric
-        The inverse of the density's mean curvature.
+
+def _levelling(
+    chains: Chains, draws: np.ndarray, centre: np.ndarray, sds: np.ndarray
+) -> np.ndarray:
+    """For each column: whether the density levels off above the draws, and below them.
+
+    Several entries of a long vector move at once, and each is judged by its own gradient.
     """
-
-    def __init__(self, sample: Sample) -> None:
-        self.target, self.rng = target, rng = sample.chains.target, sample.chains.rng
-        self.points = points = sample.weighted.particles.points
-        self.levels = target.density.log_density(points)
-        self.low, high = np.quantile(points, [tuning.TAIL, 1 - tuning.TAIL], 0)
-        self.width = high - self.low
-        self.places = (points - self.low) / self.width
-        self.is_out = self.are_out(points)
-        # The spread of a coordinate is that within one labelling.
-        offsets = target.symmetry.aligned(points, *target.frame) if target.symmetry else points
-        offsets = offsets - np.median(offsets, 0)
-        offsets = target.symmetry.scattered(offsets, rng) if target.symmetry else offsets
-        self.spreads = 1.5 * np.median(abs(offsets), 0) / self.width
-        # Probes get far only from rows in which the density is flat along their coordinate.
-        scores = target.of(points)
-        flatness = 1 / (1 + (finite(target.force(scores)) * scores.std(0) / 3) ** 2) + 1e-100
-        self.promise = flatness + flatness.mean(0) / 8
-        self.shifts = np.zeros((len(high), len(_ZONES) + 1, len(high)))
-        self.matrices = np.tile(np.eye(len(high)), (*self.shifts.shape[:2], 1, 1))
-        some = points[:: -(-len(points) // tuning.METRIC_DRAWS)]
-        slopes = finite(target.density.value_and_gradient(some)[1]) * self.width
-        curvature = slopes.T @ slopes / len(some) + np.eye(len(high))
-        self.metric = np.linalg.pinv(curvature) * np.outer(self.width, self.width)
-
-    def are_out(self, points: np.ndarray) -> np.ndarray:
-        return abs((points - self.low) / self.width - 0.5) > 0.5
-
-    def _moved(self, rows: np.ndarray, column: int, places: np.ndarray) -> tuple[np.ndarray, ...]:
-        """These rows at new `places`, their log densities, and the log of the Metropolis ratio."""
-        old, points = self.places[rows, column], self.points[rows]
-        ratios = _log_proposal(old) - _log_proposal(places) - self.levels[rows]
-        # A move leads out of the range or into it, so only one of its ends has an offset.
-        outward, inward = (x - x.clip(0, 1) for x in (places, old))
-        zones = np.digitize(outward + inward, _ZONES)
-        for zone, (matrix, shift) in enumerate(zip(self.matrices[column], self.shifts[column])):
-            leaves, returns = ((zones == zone) & (x != 0) for x in (outward, inward))
-            points[leaves] = points[leaves] @ matrix + shift
-            points[returns] = (points[returns] - shift) @ np.linalg.inv(matrix)
-            ratios += (1.0 * leaves - returns) * np.linalg.slogdet(matrix)[1]
-        points[:, column] = self.low[column] + places * self.width[column]
-        ratios += (levels := self.target.density.log_density(points))
-        return points, levels, np.where(ratios < np.inf, ratios, -np.inf)
-
-    def outward(self, column: int, count: int) -> _Probed:
-        """So many probes past the range of `column`."""
-        chances = self.promise[:, column] * ~self.is_out[:, column]
-        rows = resample(chances := chances / chances.sum(), count, self.rng)
-        offsets = np.tan(np.pi * (self.rng.permutation(count) + self.rng.random()) / count) / 2
-        points, levels, ratios = self._moved(rows, column, offsets + (offsets > 0))
-        weights = np.exp(ratios.clip(max=np.log(_CAP))) / (count * chances[rows])
-        leverages = (3 + abs(offsets) / self.spreads[column]) ** 2 / len(chances)
-        log_shares = ratios.clip(max=np.log(_CAP)) + np.log(leverages / (count * chances[rows]))
-        return _Probed(rows, points, levels, weights, offsets, log_shares)
-
-    def staying(self, is_free: np.ndarray, column: int) -> np.ndarray:
-        """For each row, the share of its weight that probes along `column` do not replace."""
-        rows, found = is_free & self.is_out[:, column], np.ones(len(self.points))
-        tries = np.repeat(np.flatnonzero(rows), 16)
-        if len(tries):
-            ratios = self._moved(tries, column, self.rng.random(len(tries)))[2]
-            found[rows] -= np.exp((ratios + np.log(_CAP)).clip(max=0)).reshape(-1, 16).mean(1)
-        return found
-
-    def aim(self, pilots: dict[int, _Probed]) -> dict[int, _Probed]:
-        """Fit the maps to the highest far probes of each zone. Gives pilots of the new maps."""
-        columns, zones = np.array(list(product(pilots, range(len(_ZONES) + 1)))).T
-        starts, ends, needed = [], [], []
-        for column, zone in zip(columns, zones):
-            own = pilots[column]
-            is_far = (np.digitize(own.offsets, _ZONES) == zone) & (abs(own.offsets) > _FAR)
-            highest = np.argsort(np.where(is_far, -own.levels, np.inf))[:_CLIMBERS]
-            starts.append(self.points[own.rows[highest]])
-            ends.append(own.points[highest])
-            # A ridge that lies far off may be far wider than the draws, which no height shows.
-            spare = _SPARE * (abs(own.offsets[highest]).min() > 2 * _FAR)
-            needed.append(np.log(_PROMISING) - spare - own.log_shares[highest].max())
-        # A little is gained by fitting the noise in the climbers.
-        least = np.maximum(needed, 0.1 + 2 * len(self.width) / _CLIMBERS)
-        ridges, is_found = self._climbed(np.array(ends), columns, least)
-        if not is_found.any():
-            return {}
-        ridges, moved = ridges[is_found], (columns[is_found], zones[is_found])
-        # The highest probes left from one flank of the draws, so their starts climb too.
-        tops = self._climbed(np.array(starts)[is_found], moved[0], -np.inf)[0]
-        old_matrices, old_shifts, found = self.matrices.copy(), self.shifts.copy(), {}
-        self.matrices[moved] = matrices = list(map(self._widening, tops, ridges, *moved))
-        self.shifts[moved] = (ridges - tops @ matrices).mean(1)
-        for column in np.unique(moved[0]):
-            before, after = pilots[column], self.outward(column, tuning.PILOT_PROBES)
-            worse = column, after.shares() < before.shares() / 2
-            self.matrices[worse], self.shifts[worse] = old_matrices[worse], old_shifts[worse]
-            found[column] = after
-        return found
-
-    def _measured(self, groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean log density of each group of points, and all their gradients."""
-        levels, slopes = self.target.density.value_and_gradient(as_rows(groups))
-        return levels.reshape(len(groups), -1).mean(1), finite(slopes).reshape(groups.shape)
-
-    def _climbed(self, groups: np.ndarray, columns: np.ndarray, least: Any) -> tuple[Any, Any]:
-        """Each group of points, shifted uphill but for its column; and which gain the `least`."""
-        held = self.metric[columns] / np.diag(self.metric)[columns, None]
-        shifts, steps = np.zeros((2, *held.shape))
-        levels, live = np.full(len(groups), -np.inf), np.arange(len(groups))
-        sizes, hopes = np.ones((2, len(groups)))
-        for done in range(_CLIMBS):
-            trial = shifts[live] + sizes[live, None] * steps[live]
-            found, slopes = self._measured(groups[live] + trial[:, None])
-            slopes = slopes.mean(1)
-            if not done:
-                goals = found + least
-            newton = slopes @ self.metric
-            newton -= held[live] * newton[np.arange(len(live)), columns[live], None]
-            is_better = found > levels[live]
-            sizes[live] *= np.where(is_better, 1.5 if done else 1, 0.3)
-            own = live[is_better]
-            shifts[own], steps[own], levels[own] = (x[is_better] for x in (trial, newton, found))
-            hopes[own] = (newton * slopes).sum(1)[is_better]
-            if not len(live := live[(levels + hopes + 3 > goals)[live]]):
-                break
-        return groups + shifts[:, None], levels > goals
-
-    def _widening(self, top: np.ndarray, ridge: np.ndarray, column: int, zone: int) -> np.ndarray:
-        """The matrix that gives points like those of `top` the spread of the `ridge`."""
-        matrix, own = np.eye(len(self.width)), np.arange(len(self.width)) != column
-        if self.target.symmetry:  # the points differ in their labels, so they share no curvature
-            here, there = self._measured(np.array([top, ridge]))[1].std(1)
-            scales = np.sqrt(np.diag(self.matrices[column, zone]) * here / there).clip(max=_WIDEST)
-            return np.diag(np.where(own & (scales > _WIDER), scales, 1))
-        sds = np.sqrt(np.diag(self.metric))
-        steps = np.vstack([0 * sds, np.diag(sds / 10)[own]])
-        slopes = self._measured(np.array([top.mean(0) + steps, ridge.mean(0) + steps]))[1]
-        here, there = (x + x.T for x in (slopes[:, :1] - slopes[:, 1:])[..., own] * sds[own])
-        with suppress(LinAlgError, ValueError):
-            ratios, axes = eigh(there, here)
-            scales = np.minimum(abs(ratios) ** -0.5, _WIDEST)
-            white = np.linalg.solve(axes.T, np.where(scales > _WIDER, scales, 1)[:, None] * axes.T)
-            matrix[np.ix_(own, own)] = white * sds[own] / sds[own, None]
-        return matrix
+    latents, groups = chains.target.density.layout.columns.values(), np.zeros(len(sds), int)
+    most = max(int(_room(chains) / len(_SCREEN) / len(latents)), 4)
+    for own in latents:
+        groups[own] = own.start + np.arange(own.stop - own.start) % most
+    is_moved = np.unique(groups)[:, None] == groups
+    powers, rows = [], np.resize(draws, is_moved.shape)
+    for offsets in np.outer(np.outer([1, -1], _SCREEN), sds):
+        forces = chains.target.force(np.where(is_moved, centre + offsets, rows))
+        powers.append(-forces.T[is_moved.T] * offsets)
+    return _are_level(np.reshape(powers, (2, len(_SCREEN), -1))).any(1).T
 
 
-def _log_proposal(places: np.ndarray) -> np.ndarray:
-    """The log density of both laws, in units of the range."""
-    beyond = abs(places - 0.5) - 0.5
-    return np.where(beyond > 0, -np.log(np.pi / 2 * (1 + 4 * beyond**2)), 0)
+def _are_level(powers: np.ndarray) -> np.ndarray:
+    """Where a density is level, by the `powers` of the distance at which it falls along axis 1."""
+    before, least = np.fmax.accumulate(powers, 1), np.fmin.reduce(powers, 1, keepdims=True)
+    return powers < np.fmax(np.fmin(before / _SHOULDER, 2 * least), _LEVEL)
 
 
-def with_ridges(sample: Sample) -> WeightedRows:
-    """The rows of `sample`, with probes along the coordinates in which a pilot finds a ridge."""
-    chains, weighted = sample.chains, sample.weighted
-    (count, dimension), rng = weighted.particles.points.shape, chains.rng
-    room = tuning.PROBE_SHARE * chains.work * chains.count
-    if weighted.failure or dimension > min(room / tuning.PILOT_PROBES, tuning.MOST_PROBED):
-        return weighted
-    probes, staying = _Probes(sample), np.ones(count)
-    fresh = {c: probes.outward(c, tuning.PILOT_PROBES) for c in range(dimension)}
-    by_zone = np.array([own.shares() for own in fresh.values()])
-    for _ in range(_AIMS):
-        fresh = fresh and probes.aim(fresh)
-        for column, own in fresh.items():
-            by_zone[column] = np.maximum(by_zone[column], own.shares())
-    shares, middle = by_zone.sum(1), len(_ZONES) // 2
-    columns = np.argsort(-shares)[: min((shares > tuning.RIDGE).sum(), int(2 * room / count))]
-    if not len(columns):
-        return weighted
-    # A ridge is out along several coordinates, and must belong to the one that leads far along it.
-    far = np.delete(by_zone, [middle, middle + 1], 1).sum(1)
-    columns = columns[np.argsort(-(far + shares / 100)[columns])]
-    efforts = np.sqrt(shares[columns].clip(max=1e100))
-    parts: list[tuple[np.ndarray, ...]] = [
-        (np.arange(count), probes.points, probes.levels, staying)
-    ]
-    for i, size in enumerate(np.clip(room * efforts / efforts.sum(), count / 4, 4 * count)):
-        # A point that is out along two coordinates belongs to the first.
-        own, earlier = probes.outward(columns[i], int(size)), columns[:i]
-        is_free = ~probes.are_out(own.points)[:, earlier].any(1)
-        parts.append((own.rows, own.points, own.levels, own.weights * is_free))
-        staying *= probes.staying(~probes.is_out[:, earlier].any(1), columns[i])
-    parents, points, levels, weights = map(np.concatenate, zip(*parts))
+def _climbed(
+    chains: Chains,
+    draws: np.ndarray,
+    centre: np.ndarray,
+    sds: np.ndarray,
+    columns: np.ndarray,
+    distances: np.ndarray,
+) -> tuple[np.ndarray, ...]:
+    """Moves one of the `draws` to each row of `distances` along its column, and then uphill.
 
-    # Each replicate keeps its own draws and their probes. Rows without weight make them as long.
-    replicates = len(weighted.particles.seeds)
-    is_kept = weights > _LEAST * rng.random(len(weights))
-    weights = np.maximum(weights, _LEAST)
-    owners = np.where(is_kept, parents // (count // replicates), -1)
-    members = [np.flatnonzero(owners == i) for i in range(replicates)]
-    sizes = np.array(list(map(len, members)))
-    rows = np.concatenate([np.resize(own, sizes.max()) for own in members])
-    log_weights = np.log(weights[rows])
-    log_proposal = levels[rows] - log_weights
-    log_weights[(np.arange(sizes.max()) >= sizes[:, None]).ravel()] = -np.inf
-    particles = JointParticles.of(points[rows], log_proposal, replicates, rng)
-    found = weigh(chains.target.density, particles, log_weights=log_weights)
-    return replace(found, bias=weighted.bias, efficiency=weighted.efficiency)
+    Gives the ends, their heights over that of a ridge that matters, and which are level and plain.
+    They follow only what has changed in the gradient, and so stay like typical draws.
+    """
+    target, metric, (count, rungs) = chains.target, chains.metric, distances.shape
+    ends = np.resize(draws, (count, len(sds)))
+    ends, usual, needed, columns = (
+        x.repeat(rungs, 0) for x in (ends, target.force(ends), target.value(ends), columns)
+    )
+    offsets, is_free = distances.ravel() * sds[columns], np.arange(len(sds)) != columns[:, None]
+    ends[~is_free] = centre[columns] + offsets
+    needed += _LEAST_LOG_SHARE - 3 * np.log(abs(distances.ravel()))
+    margins = np.nan_to_num(target.value(ends) - needed, nan=-np.inf, neginf=-np.inf)
+    powers = -(forces := target.force(ends))[~is_free] * offsets
+    slopes = metric.whiten_gradients(finite(forces - usual) * is_free)
+    is_plain, first = (hopes := (slopes**2).sum(1)) < 0.1, ends.copy()
+    live, sizes = np.flatnonzero(np.isfinite(margins) & ~is_plain), 3 / (3 + hopes**0.5)
+    gains = hopes.copy()
+    for left in range(_CLIMBS, 0, -1):
+        if not len(live := live[((margins + left * gains + 3 > 0) & (hopes > 0.1))[live]]):
+            break
+        trial = ends[live] + sizes[live, None] * metric.colour(slopes[live]) * is_free[live]
+        # What the start would have gained by the same move is no gain.
+        owed = np.maximum(((trial - first[live]) * usual[live]).sum(1), 0)
+        found = target.value(trial) - needed[live] - owed
+        new = metric.whiten_gradients(finite(target.force(trial) - usual[live]) * is_free[live])
+        is_better = (found > margins[live]) & (found < np.inf)
+        # The next step suits the curvature along this one.
+        fall = 1 - (new * slopes[live]).sum(1) / hopes[live]
+        sizes[live] /= np.maximum(fall, np.where(is_better, 0.1, 3)).clip(max=1e3)
+        gains[live] = np.where(is_better, found - margins[live], gains[live] / 10)
+        own = live[is_better]
+        ends[own], margins[own], slopes[own] = (x[is_better] for x in (trial, found, new))
+        hopes[own] = (slopes[own] ** 2).sum(1)
+        gains = np.minimum(gains, hopes)
+    powers, heights = powers.reshape(count, rungs), margins.reshape(count, rungs)
+    # A mere shoulder holds less, but the mean of a closed form may soar there.
+    is_high = heights > _SPARE * (not target.density.layout.core.closed_entries)
+    is_level = _are_level(powers) & is_high & (np.diff(heights, prepend=np.inf) > -1)
+    is_level |= powers < _LEVEL
+    heights = np.where(hopes.reshape(count, rungs) < 4, heights, np.nan)
+    heights -= (3 - _LEVEL) * np.log(abs(distances))
+    is_level[:, :-2] |= heights[:, 2:] > heights[:, :-2]
+    return ends, margins, is_level.ravel(), is_plain
+
+
+def cut_off(found: Sample, ridges: list[Ridge], tolerance: float) -> Iterator[Sample]:
+    """A sample of each of the `ridges`, to this `tolerance`, and last one of the rest."""
+    chains, rest = found.chains, found.chains.target
+
+    def anew(target: Scores, scores: np.ndarray) -> Sample:
+        target.simplify(None)
+        state = State.at(np.resize(scores, chains.state.points.shape), target)
+        start = Start(state, chains.metric, chains.pace.step_size, target.points(scores))
+        return sample(Chains(target, start, chains.tolerance, chains.rng), tolerance)
+
+    for valley, scores in ridges:
+        if (is_own := (target := rest.within(valley)).is_within(scores)).any():
+            target.is_walled = True
+            yield anew(target, scores[is_own])
+            rest = rest.within(Valley(-valley.normal, -valley.level, valley.frame))
+    draws = np.vstack([chains.state.points, as_rows(found.draws.scores)])
+    if (is_own := rest.is_within(draws)).all():
+        chains = copy(chains)
+        chains.target = rest
+        yield replace(found, chains=chains)
+    else:
+        yield replace(anew(rest, draws[is_own][: 2 * chains.count]), ridged=found.ridged)

@@ -67,7 +67,9 @@ BATCHES = 64
 KEPT_NUMBERS = (1e6, 6e7)
 """Draws are thinned to the first so many coordinates, or up to the second if errors need more."""
 
-# Far ridges.
+# Far ridges and tails.
+SCREEN_SHARE = 0.01
+"""The rows that look for ridges, as a share of the chains' gradients."""
 TAIL, RIDGE = 0.002, 0.02
 """The share of the draws at each end of a coordinate, and the share of its variance that counts."""
 PILOT_PROBES, PROBE_SHARE = 512, 0.15
@@ -80,8 +82,10 @@ NEAR_MISS, CLOSER, EXTENSIONS = 0.4, 1.4, 5
 # Separate modes.
 VALLEY = 12
 """Draws are so many times sparser between two modes than in either."""
-MAX_MODES, ROUGH_TOLERANCE, NEGLIGIBLE_SHARE = 16, 0.1, 1e-4
-"""So many are sampled, at first to this tolerance. One of less mass than that need not converge."""
+MAX_MODES, ROUGH_TOLERANCE = 16, 0.1
+"""So many are sampled, at first to this tolerance."""
+LIGHT = 0.05
+"""A part of less mass matters mainly to sds."""
 
 # The evidence.
 RUNS, GROUPS, EFFORT = 128, 16, 2
