@@ -13,6 +13,7 @@ from aeppl_sigma.inference.density.backends import Backend
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
+from aeppl_sigma.inference.sampler.scores import Scores
 from aeppl_sigma.ops.arrays import arrays_of
 
 import aesara.tensor as at
@@ -63,14 +64,15 @@ class Outcome(NamedTuple):
 
 
 @cache
-def _leapfrog(backend: Backend) -> Any:
+def _leapfrog(backend: Backend, is_diagonal: bool) -> Any:
     """The program that turns the velocity for one time, and then moves the point for another.
 
-    It also keeps up the energy that the turns took, and the largest square of their strengths.
+    It also keeps up the energy that the turns took, and the largest square of their strengths:
+    of all, and of the first, which takes half the time.
     """
-    x, velocity, force, variances, correction = (at.dmatrix() for _ in range(5))
-    (turning, moving, spent, hardest), size = (at.dvector() for _ in range(4)), at.dscalar()
-    pull = variances * force + correction
+    x, velocity, force, variances, *factors = (at.dmatrix() for _ in range(6 - 2 * is_diagonal))
+    (turning, moving, spent, hardest, first), size = (at.dvector() for _ in range(5)), at.dscalar()
+    pull = variances * force + (force.dot(factors[0]).dot(factors[1]) if factors else 0)
     length = at.sqrt((force * pull).sum(1) * size)
     is_felt = (length > 0) & (length < np.inf)
     strength, cosine = turning * length / (size - 1), (force * velocity).sum(1) / length
@@ -81,9 +83,9 @@ def _leapfrog(backend: Backend) -> Any:
     turned = at.switch(is_felt[:, None], turned, velocity)
     energy = (size - 1) * (strength + at.log(norm / 2))
     energy, kick = (at.switch(is_felt, y, 0) for y in (energy, size * strength**2))
-    inputs = [x, velocity, spent, hardest, force, variances, correction, turning, moving, size]
+    inputs = [x, velocity, spent, hardest, first, force, turning, moving, variances, size, *factors]
     outputs = [x + moving[:, None] * turned, turned, spent + energy, at.maximum(hardest, kick)]
-    return backend.compile(inputs, outputs)
+    return backend.compile(inputs, [*outputs, at.switch(turning < moving, kick, first)])
 
 
 def transition(
@@ -141,21 +143,28 @@ def _trajectory(
     step_sizes: np.ndarray,
 ) -> tuple[State, np.ndarray, Outcome]:
     """Where it ends, and with what velocity."""
-    xp, leapfrog, zeros = loops.xp, _leapfrog(loops.backend), loops.xp.zeros(len(velocity))
-    size, variances = np.float64(velocity.shape[1] + _IDLE_DIMENSIONS), metric.scales**2
-    variances, factors = xp.atleast_2d(variances), metric.stretch.size and metric.factors()
+    xp, factors = loops.xp, metric.factors() if metric.stretch.size else ()
+    leapfrog, zeros = _leapfrog(loops.backend, not factors), xp.zeros(len(velocity))
+    size = np.float64(velocity.shape[1] + _IDLE_DIMENSIONS)
+    motion = [state.points, velocity, zeros, zeros, zeros, state.gradients, step_sizes / 2]
+    fixed = [step_sizes, xp.atleast_2d(metric.scales**2), size, *factors]
 
-    def advance(motion: Any, force: np.ndarray, turning: np.ndarray) -> Any:
-        correction = force @ factors[0] @ factors[1] if factors else zeros[:1, None]
-        return leapfrog(*motion, force, variances, correction, turning, step_sizes, size)
+    def step(call: Callable, force: Callable, *arrays: Any) -> list[Any]:
+        moved = call(leapfrog, *arrays)
+        return [*moved, force(moved[0]), arrays[len(motion)]]
 
-    first = advance([state.points, velocity, zeros, zeros], state.gradients, step_sizes / 2)
-    motion = loops.repeat(steps - 1, lambda _, m: advance(m, target.force(m[0]), step_sizes), first)
-    end = State.at(motion[0], target)
-    _, velocity, energy, hardest = advance(motion, end.gradients, step_sizes / 2)
+    by_row = len(motion) + metric.scales.ndim
+    if taped := isinstance(target, Scores) and target.taped(step, [*motion, *fixed], by_row):
+        motion = taped(int(steps), *motion, *fixed)
+        target.density.count(int(steps) * len(velocity))
+    else:
+        plain = partial(step, lambda function, *arrays: function(*arrays), target.force)
+        motion = loops.repeat(steps, lambda _, own: plain(*own, *fixed), motion)
+    end, first = State(motion[0], target.value(motion[0]), motion[5]), motion[4]
+    _, velocity, energy, hardest, _ = leapfrog(*motion[:-1], step_sizes / 2, *fixed)
     error, inside = energy + state.values - end.values, xp.isfinite(end.values)
     # The hardest kick bounds the error that leapfrog makes on a smooth density.
-    is_calm = hardest < 16 * first[3] + tuning.DIVERGENCE
+    is_calm = hardest < 16 * first + tuning.DIVERGENCE
     blocked = xp.where(inside, error > 4 * hardest, is_calm)
     diverged = ~blocked & ~(inside & (error < tuning.DIVERGENCE))
     acceptance = xp.where(inside & ~diverged, xp.exp(xp.minimum(-error, 0)), 0)

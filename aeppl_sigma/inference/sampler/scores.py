@@ -16,6 +16,7 @@ from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.ops.arrays import arrays_of
+from aeppl_sigma.ops.fusion.tape import Loop, can_tape, is_native
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -33,6 +34,14 @@ class Valley(NamedTuple):
     normal: np.ndarray
     level: float
     frame: tuple[np.ndarray, ...]
+
+
+class _Force(NamedTuple):
+    """A simplified `program` for one of so many `groups` of rows, and its loops by their shapes."""
+
+    program: Evaluator
+    groups: int
+    loops: dict[Any, Loop] | None
 
 
 class _Programs:
@@ -78,7 +87,7 @@ class Scores(Staged):
         self.frame: tuple[np.ndarray, ...] = ()
         self.valleys: list[Valley] = []
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
-        self._forces: dict[int, Any] = {}
+        self._forces: dict[int, _Force] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_forces": {}}
@@ -154,10 +163,23 @@ class Scores(Staged):
 
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
-        if (program := self._forces.get(len(scores))) is None:
+        if (own := self._forces.get(len(scores))) is None:
             return self._run("gradient", scores)[0]
         self.density.count(len(scores))
-        return program(*self._arguments(scores))[0].astype(float, copy=False)
+        groups = scores.reshape(own.groups, -1, scores.shape[1])
+        return np.concatenate([own.program(*self._arguments(x))[0] for x in groups], dtype=float)
+
+    def taped(self, step: Callable, arrays: list[Any], by_row: int) -> Loop | None:
+        """The native loop of ``step(call, force, *arrays)``, if the force is simple and small."""
+        if (own := self._forces.get(len(arrays[0]))) is None or own.loops is None:
+            return None
+
+        def recorded(call: Callable, *arrays: Any) -> Any:
+            return step(call, lambda x: call(own.program, *self._arguments(x))[0], *arrays)
+
+        if (shapes := tuple(x.shape for x in arrays)) not in own.loops:
+            own.loops[shapes] = Loop(recorded, arrays, by_row, own.groups)
+        return own.loops[shapes]
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
@@ -166,16 +188,23 @@ class Scores(Staged):
             return
         if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
             return  # a simplified force takes all the chains at once
-        if next(self.density.chunks(rows := samples.shape[1])).stop >= rows:
-            self._forces[rows] = typical(program, list(map(self._arguments, samples)))
+        rows, layout = samples.shape[1], self.density.layout
+        is_small = rows * layout.cells < tuning.TAPED_CELLS and layout.points.dtype == "float64"
+        is_taped = is_small and can_tape()
+        groups = max(rows // tuning.GROUP_ROWS, 2) if is_taped and is_native(program) else 1
+        if self.density.chunk_size() >= rows // groups:
+            samples = samples.reshape(-1, rows // groups, samples.shape[2])
+            lean = typical(program, list(map(self._arguments, samples)))
+            self._forces[rows] = _Force(lean, groups, {} if is_taped else None)
 
     def round_force(self, scores: np.ndarray, metric: Metric) -> None:
         """Take the simplified `force` in single precision, if that hardly turns it at `scores`."""
-        if program := self._forces.get(len(scores)):
-            single, force = in_single_precision(program), self.force(scores)
-            error = single(*self._arguments(scores))[0] - force
-            if np.abs(metric.whiten_gradients(error)).max() < tuning.FORCE_ERROR:
-                self._forces[len(scores)] = single
+        if own := self._forces.get(len(scores)):
+            force = self.force(scores)
+            self._forces[len(scores)] = own._replace(program=in_single_precision(own.program))
+            error = metric.whiten_gradients(self.force(scores) - force)
+            if not np.abs(error).max() < tuning.FORCE_ERROR:
+                self._forces[len(scores)] = own
 
     def fixed(self, metric: Metric) -> Metric:
         """`metric`, in the shapes that a device's programs have."""

@@ -3,6 +3,7 @@
 #include "interpreter.h"
 #include "recurrence.h"
 #include "segments.h"
+#include "tape.h"
 #include "triangular.h"
 
 using namespace sigma;
@@ -92,4 +93,5 @@ static PyObject* segment_sum(Arguments args) {
 }
 
 SIGMA_MODULE(SIGMA_FUNCTION(run), SIGMA_FUNCTION(describe), SIGMA_FUNCTION(segment_sum),
-             SIGMA_FUNCTION(recur), SIGMA_FUNCTION(cholesky), SIGMA_FUNCTION(solve_triangular))
+             SIGMA_FUNCTION(recur), SIGMA_FUNCTION(cholesky), SIGMA_FUNCTION(solve_triangular),
+             SIGMA_FUNCTION(replay))

@@ -17,6 +17,7 @@ from aeppl_sigma.ops.fusion.op import Fused
 from aeppl_sigma.ops.fusion.program import Program, needed
 from aeppl_sigma.ops.fusion.speculation import folded, rewritten
 from aeppl_sigma.ops.fusion.terms import Term, apply, number
+from aeppl_sigma.ops.gather import SegmentSum, Take
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
@@ -109,14 +110,14 @@ def in_single_precision(function: Evaluator) -> Evaluator:
 
     Other kernels keep their precision. The results may have either.
     """
-    new: dict[Variable, Variable] = {}
+    new: dict[Variable, Variable] = {x: Cast("float32")(x) for x in function.inputs if _is_real(x)}
 
     def cast(x: Variable, dtype: str) -> Variable:
-        if not getattr(x, "dtype", "").startswith("float"):
+        if not _is_real(x):
             return x
         if isinstance(x, Constant):
             return x.type.clone(dtype).make_constant(x.data.astype(dtype))
-        return _Cast(dtype)(new.get(x, x))
+        return Cast(dtype)(new.get(x, x))
 
     for node in toposort(function.outputs, function.inputs):
         inputs = [new.get(x, x) for x in node.inputs]
@@ -128,13 +129,17 @@ def in_single_precision(function: Evaluator) -> Evaluator:
             continue
         if isinstance(node.op, Dot):
             inputs = [cast(x, "float32") for x in node.inputs]
-        elif isinstance(node.op, KernelOp):
+        elif isinstance(node.op, KernelOp) and not isinstance(node.op, (Take, SegmentSum)):
             inputs = [cast(x, getattr(x, "dtype", "")) for x in node.inputs]
         new.update(zip(node.outputs, twin(node, inputs).outputs))
     return Evaluator(function.inputs, [new.get(x, x) for x in function.outputs])
 
 
-class _Cast(KernelOp):
+def _is_real(x: Variable) -> bool:
+    return getattr(x, "dtype", "").startswith("float")
+
+
+class Cast(KernelOp):
     """A cast by the dtype of the value, which after `in_single_precision` its type may not tell."""
 
     __props__ = ("dtype",)
