@@ -89,6 +89,8 @@ class Chains:
 
     def _warm_up(self) -> None:
         """Adapt to ever longer runs. Trajectories stay short while the metric is poor."""
+        scouts = self.target.aligned(self.target.of(self._scouts))
+        self.target.simplify(self.rng.choice(scouts, (4, self.count)))
         self._tune_step()
         for length, steps in zip(tuning.WARM_UP, (*tuning.WARM_UP[1:], tuning.MAX_STEPS)):
             draws = self.run(length)

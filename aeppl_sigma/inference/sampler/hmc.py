@@ -153,13 +153,10 @@ def _trajectory(
         moved = call(leapfrog, *arrays)
         return [*moved, force(moved[0]), arrays[len(motion)]]
 
-    by_row = len(motion) + metric.scales.ndim
-    if taped := isinstance(target, Scores) and target.taped(step, [*motion, *fixed], by_row):
-        motion = taped(int(steps), *motion, *fixed)
-        target.density.count(int(steps) * len(velocity))
-    else:
-        plain = partial(step, lambda function, *arrays: function(*arrays), target.force)
-        motion = loops.repeat(steps, lambda _, own: plain(*own, *fixed), motion)
+    plain = partial(step, lambda function, *arrays: function(*arrays), target.force)
+    arrays, by_row = [*motion, *fixed], len(motion) + metric.scales.ndim
+    replayed = isinstance(target, Scores) and target.replayed(step, steps, arrays, by_row)
+    motion = replayed or loops.repeat(steps, lambda _, own: plain(*own, *fixed), motion)
     end, first = State(motion[0], target.value(motion[0]), motion[5]), motion[4]
     _, velocity, energy, hardest, _ = leapfrog(*motion[:-1], step_sizes / 2, *fixed)
     error, inside = energy + state.values - end.values, xp.isfinite(end.values)

@@ -1,12 +1,14 @@
 """A density in the coordinates that the chains move, and how those are fitted to draws."""
 
+from collections import Counter
 from collections.abc import Callable
 from copy import copy
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, cast
 
-from aeppl_sigma.backend.evaluator import Evaluator
+from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.inference import sharing
 from aeppl_sigma.inference.density.backends import Host, Staged
 from aeppl_sigma.inference.density.density import Density
@@ -16,7 +18,8 @@ from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.ops.arrays import arrays_of
-from aeppl_sigma.ops.fusion.tape import Loop, can_tape, is_native
+from aeppl_sigma.ops.fusion.op import Fused
+from aeppl_sigma.ops.fusion.tape import Loop
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -36,12 +39,12 @@ class Valley(NamedTuple):
     frame: tuple[np.ndarray, ...]
 
 
-class _Force(NamedTuple):
-    """A simplified `program` for one of so many `groups` of rows, and its loops by their shapes."""
+class _Force:
+    """A simplified gradient for one of so many `groups` of rows. `program` may be its `single`."""
 
-    program: Evaluator
-    groups: int
-    loops: dict[Any, Loop] | None
+    def __init__(self, double: Evaluator, groups: int) -> None:
+        self.program, self.double, self.groups = double, double, groups
+        self.single = cache(partial(in_single_precision, double))
 
 
 class _Programs:
@@ -88,9 +91,11 @@ class Scores(Staged):
         self.valleys: list[Valley] = []
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, _Force] = {}
+        self._loops: dict[Any, Loop] = {}
+        self._steps = Counter[Any]()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_forces": {}}
+        return vars(self) | {"_forces": {}, "_loops": {}, "_steps": Counter()}
 
     @property
     def _programs(self) -> _Programs:
@@ -169,42 +174,61 @@ class Scores(Staged):
         groups = scores.reshape(own.groups, -1, scores.shape[1])
         return np.concatenate([own.program(*self._arguments(x))[0] for x in groups], dtype=float)
 
-    def taped(self, step: Callable, arrays: list[Any], by_row: int) -> Loop | None:
-        """The native loop of ``step(call, force, *arrays)``, if the force is simple and small."""
-        if (own := self._forces.get(len(arrays[0]))) is None or own.loops is None:
+    def _may_replay(self, rows: int) -> bool:
+        """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
+        cells, is_plain = self.density.layout.cells, self._messages.dtype == "float64"
+        is_plain &= isinstance(self._programs.gradient, Evaluator) and sharing.fan_out() == 1
+        is_small = rows * cells < tuning.REPLAYED_CELLS and rows <= self.density.chunk_size()
+        return is_plain and is_small and load_kernel(Fused.source) is not None
+
+    def replayed(self, step: Callable, count: Any, arrays: list[Any], by_row: int) -> Any:
+        """The state of a `Loop` of ``step(call, force, *arrays)``, or None if that would not pay."""
+        if not self._may_replay(rows := len(arrays[0])):
             return None
+        own, values, arrays = self._forces.get(rows), self.density.values, [*arrays, *self._messages]
+        program = own.program if own else self._programs.gradient
 
         def recorded(call: Callable, *arrays: Any) -> Any:
-            return step(call, lambda x: call(own.program, *self._arguments(x))[0], *arrays)
+            return step(call, lambda x: call(program, *values, x, *arrays[-2:])[0], *arrays[:-2])
 
-        if (shapes := tuple(x.shape for x in arrays)) not in own.loops:
-            own.loops[shapes] = Loop(recorded, arrays, by_row, own.groups)
-        return own.loops[shapes]
+        if (key := (program, *(x.shape for x in arrays))) not in self._loops:
+            self._steps[key] += count
+            if not own and self._steps[key] < tuning.RECORDING_STEPS:
+                return None
+            self._loops[key] = Loop(recorded, arrays, by_row, own.groups if own else 1)
+        self.density.count(int(count) * rows)
+        return self._loops[key](int(count), *arrays)
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
-        self._forces = {}
+        if samples is not None and (own := self._forces.get(samples.shape[1])):
+            own.program, exact = own.double, np.nan_to_num(self._run("gradient", as_rows(samples))[0])
+            errors = np.nan_to_num(np.concatenate(list(map(self.force, samples)))) - exact
+            if (abs(errors) <= 1e-6 * (abs(exact) + np.median(abs(exact), 0))).all():
+                return
+        self._forces, self._loops = {}, {}
         if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
             return
-        if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
+        if sharing.pieces(rows := samples.shape[1], self.density.layout.cells) > 1:
             return  # a simplified force takes all the chains at once
-        rows, layout = samples.shape[1], self.density.layout
-        is_small = rows * layout.cells < tuning.TAPED_CELLS and layout.points.dtype == "float64"
-        is_taped = is_small and can_tape()
-        groups = max(rows // tuning.GROUP_ROWS, 2) if is_taped and is_native(program) else 1
-        if self.density.chunk_size() >= rows // groups:
-            samples = samples.reshape(-1, rows // groups, samples.shape[2])
-            lean = typical(program, list(map(self._arguments, samples)))
-            self._forces[rows] = _Force(lean, groups, {} if is_taped else None)
+        if not np.ptp(as_rows(samples), 0).all():
+            return  # what never moved would become a constant
+        # Other kernels share out their rows themselves.
+        sources = {getattr(node.op, "source", None) for node in toposort(program.outputs)}
+        is_split = sources <= {None, Fused.source} and self._may_replay(rows)
+        groups = max(rows // tuning.GROUP_ROWS, 2) if is_split else 1
+        if self.density.chunk_size() >= rows:
+            first, *others = map(self._arguments, samples.reshape(-1, rows // groups, samples.shape[2]))
+            first[-2:] = self._messages * 1.001 + 1e-9  # so that they do not become constants
+            self._forces[rows] = _Force(typical(program, [first, *others]), groups)
 
     def round_force(self, scores: np.ndarray, metric: Metric) -> None:
         """Take the simplified `force` in single precision, if that hardly turns it at `scores`."""
         if own := self._forces.get(len(scores)):
-            force = self.force(scores)
-            self._forces[len(scores)] = own._replace(program=in_single_precision(own.program))
+            force, own.program = self.force(scores), own.single()
             error = metric.whiten_gradients(self.force(scores) - force)
             if not np.abs(error).max() < tuning.FORCE_ERROR:
-                self._forces[len(scores)] = own
+                own.program = own.double
 
     def fixed(self, metric: Metric) -> Metric:
         """`metric`, in the shapes that a device's programs have."""
@@ -271,7 +295,7 @@ class Scores(Staged):
 
     def refit(self, scores: np.ndarray) -> np.ndarray:
         """Estimate the children's messages from the chains' draws. Gives their new scores."""
-        self._forces, every = {}, -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
+        every = -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
         some = as_rows(scores[::every].swapaxes(0, 1))  # so that its halves share no chain
         points, gradients, x = self.points(scores), self.force(some), self.points(some)
         messages = self._messages.copy()  # a device keeps the array that it was shown

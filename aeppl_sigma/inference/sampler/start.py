@@ -73,6 +73,7 @@ def _scout(
     """The last round of the scouts' draws, and the scales and the step size of each."""
     scales = np.maximum((np.abs(finite(state.gradients)) + widest**-2) ** -0.5, widest / 100)
     sizes, noise = np.full(len(scales), 0.2), np.sqrt(len(widest)) + 2
+    target.simplify(np.array([state.points, state.points[::-1]]))
     for done in range(tuning.SCOUT_ROUNDS):
         rows = len(sizes) * tuning.SCOUT_LENGTH * tuning.SCOUT_STEPS[1]
         draws, sizes = target.launch(_round, rng, rows, state, scales, sizes, widest, noise)

@@ -6,10 +6,10 @@
 
 namespace sigma {
 
-// A step is the position of its function in `step_functions`, and then that function's words.
 struct Step {
-  int64_t function;
+  int64_t function;  // its position in `step_functions`
   const void* words;
+  int64_t ns;
 };
 
 struct Stages {
@@ -73,11 +73,11 @@ static void (*const step_functions[])(const void*) = {
     move_runs<double, double, true>, move_runs<double, float, true>,
     move_runs<float, double, true>, move_runs<float, float, true>};
 
-// replay(steps, count, ns) runs each row of `steps` so many times, as a task of its own.
+// replay(steps, ns, count) runs each row of `steps` so many times, as a task of its own.
 static PyObject* replay(Arguments args) {
   Array steps = contiguous<int64_t>(args[0]);
-  int64_t count = args.integer(1), length = steps.shape(1);
-  double total_ns = count * args.real(2);
+  int64_t count = args.integer(2), length = steps.shape(1);
+  double total_ns = count * args.real(1);
   auto task = [&](int64_t tape, int) {
     const Step* first = steps.data<Step>() + tape * length;
     for (int64_t i = 0; i < count; i++, check_interrupt())
