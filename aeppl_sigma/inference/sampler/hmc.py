@@ -155,7 +155,7 @@ def _trajectory(
 
     plain = partial(step, lambda function, *arrays: function(*arrays), target.force)
     arrays, by_row = [*motion, *fixed], len(motion) + metric.scales.ndim
-    replayed = isinstance(target, Scores) and target.replayed(step, steps, arrays, by_row)
+    replayed = isinstance(target, Scores) and target.replayed(None, step, steps, arrays, by_row)
     motion = replayed or loops.repeat(steps, lambda _, own: plain(*own, *fixed), motion)
     end, first = State(motion[0], target.value(motion[0]), motion[5]), motion[4]
     _, velocity, energy, hardest, _ = leapfrog(*motion[:-1], step_sizes / 2, *fixed)

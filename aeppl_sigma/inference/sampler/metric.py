@@ -10,7 +10,6 @@ from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
-from scipy.linalg import lu
 
 
 class Metric(NamedTuple):
@@ -97,7 +96,7 @@ def _stretched_subspace(points: np.ndarray, gradients: np.ndarray) -> np.ndarray
     for x in points, gradients:
         span = x[:: max(len(x) // tuning.MAX_RANK, 1)][: tuning.MAX_RANK].T
         for _ in range(2):
-            span = x.T @ (x @ lu(span, permute_l=True, check_finite=False)[0])
+            span = x.T @ (x @ np.linalg.qr(span)[0])
         spans.append(span)
     return np.linalg.qr(np.concatenate(spans, 1))[0]
 

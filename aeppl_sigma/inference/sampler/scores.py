@@ -1,6 +1,6 @@
 """A density in the coordinates that the chains move, and how those are fitted to draws."""
 
-from collections import Counter
+import math
 from collections.abc import Callable
 from copy import copy
 from functools import cache, partial, wraps
@@ -48,7 +48,11 @@ class _Force:
 
 
 class _Programs:
-    """The compiled functions of the model's inputs, some rows, and the messages."""
+    """The compiled functions of the model's inputs, some rows, and the messages.
+
+    The gradient `is_fused` if it has no other kernels, which share out their rows themselves.
+    `largest` is the size of its largest constant, or of a row of its largest array.
+    """
 
     def __init__(self, density: Density) -> None:
         self.graphs = own = density.layout.memo("scores", lambda: ScoreGraphs(density.layout))
@@ -58,6 +62,12 @@ class _Programs:
             density.backend.compile(inputs, outputs)
             for outputs in ([own.value], [slopes], [own.points], own.funnels)
         )
+        is_cpu = isinstance(self.gradient, Evaluator)
+        nodes = toposort(self.gradient.outputs) if is_cpu else []
+        self.is_native = is_cpu and load_kernel(Fused.source) is not None
+        self.is_fused = {getattr(node.op, "source", None) for node in nodes} <= {None, Fused.source}
+        shapes = (getattr(x.type, "shape", ()) for node in nodes for x in node.inputs)
+        self.largest = max((math.prod(filter(None, shape)) for shape in shapes), default=0)
 
 
 def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> list[np.ndarray]:
@@ -65,6 +75,10 @@ def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> li
     program, rows = getattr(target._programs, name), [x.astype(target._messages.dtype, copy=False)]
     found = sharing.on_rows(program, density.values, rows, target._messages, density.layout.cells)
     return [density.backend.xp.broadcast_to(found[0], (len(x),))] if name == "value" else found
+
+
+def _once(call: Callable, function: Callable, old: Any, scores: Any) -> list[Any]:
+    return [function(scores)]
 
 
 @cache
@@ -91,11 +105,10 @@ class Scores(Staged):
         self.valleys: list[Valley] = []
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, _Force] = {}
-        self._loops: dict[Any, Loop] = {}
-        self._steps = Counter[Any]()
+        self._loops: dict[Any, Any] = {}  # or, until one is recorded, its steps so far
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_forces": {}, "_loops": {}, "_steps": Counter()}
+        return vars(self) | {"_forces": {}, "_loops": {}}
 
     @property
     def _programs(self) -> _Programs:
@@ -149,7 +162,10 @@ class Scores(Staged):
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         """The log density."""
-        xp, (values,) = self.density.backend.xp, self._run("value", scores)
+        xp, arrays = self.density.backend.xp, [np.zeros(len(scores)), scores]
+        is_split = (own := self._forces.get(len(scores))) and own.groups > 1
+        found = is_split and self.replayed(self._programs.value, _once, 1, arrays, 2)
+        (values,) = found or self._run("value", scores)
         return xp.where(self.is_within(scores), values, -np.inf) if self.valleys else values
 
     def is_within(self, scores: np.ndarray) -> np.ndarray:
@@ -176,50 +192,57 @@ class Scores(Staged):
 
     def _may_replay(self, rows: int) -> bool:
         """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
-        cells, is_plain = self.density.layout.cells, self._messages.dtype == "float64"
-        is_plain &= isinstance(self._programs.gradient, Evaluator) and sharing.fan_out() == 1
-        is_small = rows * cells < tuning.REPLAYED_CELLS and rows <= self.density.chunk_size()
-        return is_plain and is_small and load_kernel(Fused.source) is not None
+        density, programs = self.density, self._programs
+        if not programs.is_native or self._messages.dtype != "float64" or sharing.fan_out() > 1:
+            return False
+        largest = max([programs.largest, *map(np.size, density.values)])
+        work = max(rows * density.layout.cells, 8 * largest)
+        return work < tuning.REPLAYED_CELLS and rows <= density.chunk_size()
 
-    def replayed(self, step: Callable, count: Any, arrays: list[Any], by_row: int) -> Any:
-        """The state of a `Loop` of ``step(call, force, *arrays)``, or None if that would not pay."""
+    def replayed(self, program: Any, step: Callable, count: Any, arrays: list, by_row: int) -> Any:
+        """The state of a `Loop` of ``step(call, function, *arrays)``, or None if none would pay.
+
+        The function is that of `program`, or else the `force`.
+        """
         if not self._may_replay(rows := len(arrays[0])):
             return None
-        own, values, arrays = self._forces.get(rows), self.density.values, [*arrays, *self._messages]
-        program = own.program if own else self._programs.gradient
+        own, values = self._forces.get(rows), self.density.values
+        program = program or (own.program if own else self._programs.gradient)
 
         def recorded(call: Callable, *arrays: Any) -> Any:
             return step(call, lambda x: call(program, *values, x, *arrays[-2:])[0], *arrays[:-2])
 
-        if (key := (program, *(x.shape for x in arrays))) not in self._loops:
-            self._steps[key] += count
-            if not own and self._steps[key] < tuning.RECORDING_STEPS:
+        key, arrays = (program, *(x.shape for x in arrays)), [*arrays, *self._messages]
+        if not isinstance(loop := self._loops.get(key, 0), Loop):
+            self._loops[key] = loop + count
+            if loop + count < (0 if own else tuning.RECORDING_STEPS):
                 return None
-            self._loops[key] = Loop(recorded, arrays, by_row, own.groups if own else 1)
+            self._loops[key] = loop = Loop(recorded, arrays, by_row, own.groups if own else 1)
         self.density.count(int(count) * rows)
-        return self._loops[key](int(count), *arrays)
+        return loop(int(count), *arrays)
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
         if samples is not None and (own := self._forces.get(samples.shape[1])):
-            own.program, exact = own.double, np.nan_to_num(self._run("gradient", as_rows(samples))[0])
-            errors = np.nan_to_num(np.concatenate(list(map(self.force, samples)))) - exact
-            if (abs(errors) <= 1e-6 * (abs(exact) + np.median(abs(exact), 0))).all():
+            own.program, exact = own.double, self._run("gradient", as_rows(samples))[0]
+            exact, found = np.nan_to_num([exact, np.concatenate(list(map(self.force, samples)))])
+            if (abs(found - exact) <= 1e-6 * (abs(exact) + np.median(abs(exact), 0))).all():
                 return
-        self._forces, self._loops = {}, {}
-        if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
+        self._forces, self._loops, program = {}, {}, self._programs.gradient
+        # A coordinate that never moved would become a constant.
+        if samples is None or not np.ptp(samples, (0, 1)).all():
             return
-        if sharing.pieces(rows := samples.shape[1], self.density.layout.cells) > 1:
+        _, rows, dimension = samples.shape
+        if (
+            not isinstance(program, Evaluator)
+            or sharing.pieces(rows, self.density.layout.cells) > 1
+        ):
             return  # a simplified force takes all the chains at once
-        if not np.ptp(as_rows(samples), 0).all():
-            return  # what never moved would become a constant
-        # Other kernels share out their rows themselves.
-        sources = {getattr(node.op, "source", None) for node in toposort(program.outputs)}
-        is_split = sources <= {None, Fused.source} and self._may_replay(rows)
+        is_split = self._programs.is_fused and self._may_replay(rows)
         groups = max(rows // tuning.GROUP_ROWS, 2) if is_split else 1
         if self.density.chunk_size() >= rows:
-            first, *others = map(self._arguments, samples.reshape(-1, rows // groups, samples.shape[2]))
-            first[-2:] = self._messages * 1.001 + 1e-9  # so that they do not become constants
+            first, *others = map(self._arguments, samples.reshape(-1, rows // groups, dimension))
+            first[-2:] = self._messages * 1.001 + 1e-9  # so that they stay arguments
             self._forces[rows] = _Force(typical(program, [first, *others]), groups)
 
     def round_force(self, scores: np.ndarray, metric: Metric) -> None:

@@ -3,8 +3,8 @@
 SCOUTS_AND_CHAINS = {1e3: (256, 32), 3e4: (64, 16), float("inf"): (32, 8)}
 """How many look for modes, and how many sample, if a row is less work than so many cells."""
 CELLS_PER_COORDINATE = 10
-REPLAYED_CELLS, GROUP_ROWS = 2e6, 32
-"""Steps of less work run natively, in groups of at most so many rows. Larger kernels use threads."""
+REPLAYED_CELLS, GROUP_ROWS = 1e6, 32
+"""Steps of less work run natively, in groups of at most so many rows. Large kernels use threads."""
 RECORDING_STEPS = 100
 """Steps under the exact force, as those of retries are, run natively once there were so many."""
 

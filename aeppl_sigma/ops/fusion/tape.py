@@ -167,17 +167,23 @@ class _Tape:
         return outputs
 
     def _program(self, program: Program, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        packed = plan(program, tuple((x.dtype.char, x.shape, x.strides) for x in inputs), self.kernel)
+        packed = plan(
+            program, tuple((x.dtype.char, x.shape, x.strides) for x in inputs), self.kernel
+        )
         words, outputs = np.frombuffer(packed, "int64"), self.kernel.run((packed,), tuple(inputs))
         outputs = list(outputs) if len(program.outputs) > 1 else [outputs]
         is_single, _, _, constants, stages, size, ns = words[:7].tolist()
         signature = sum(2 + 2 * x.ndim for x in inputs) + sum(1 + x.ndim for x in outputs)
         first, scratch = words[7 + constants + signature :], np.empty(size + 128, "uint8")
         arrays = scratch[-_address(scratch) % 64 :], words[7:], *inputs, *outputs
-        self._add(_STAGES + is_single, [_address(first), stages, *map(_address, arrays)], ns, arrays)
+        self._add(
+            _STAGES + is_single, [_address(first), stages, *map(_address, arrays)], ns, arrays
+        )
         return outputs
 
-    def move(self, sources: Any, dtype: Any, out: Any, index: Any = ..., adds: bool = False) -> None:
+    def move(
+        self, sources: Any, dtype: Any, out: Any, index: Any = ..., adds: bool = False
+    ) -> None:
         """Copy or add the values of `dtype` at the addresses `sources` to ``out[index]``."""
         ends = np.reshape(np.broadcast_arrays(sources, _addresses(out)[index]), (2, -1))
         jumps = np.diff(ends, prepend=0) != [[dtype.itemsize], [out.itemsize]]
