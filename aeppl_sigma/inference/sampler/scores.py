@@ -213,13 +213,17 @@ class Scores(Staged):
             return step(call, lambda x: call(program, *values, x, *arrays[-2:])[0], *arrays[:-2])
 
         key, arrays = (program, *(x.shape for x in arrays)), [*arrays, *self._messages]
-        if not isinstance(loop := self._loops.get(key, 0), Loop):
-            self._loops[key] = loop + count
-            if loop + count < (0 if own else tuning.RECORDING_STEPS):
-                return None
-            self._loops[key] = loop = Loop(recorded, arrays, by_row, own.groups if own else 1)
-        self.density.count(int(count) * rows)
-        return loop(int(count), *arrays)
+        try:
+            if not isinstance(loop := self._loops.get(key, 0), Loop):
+                self._loops[key] = loop + count
+                if loop + count < (0 if own else tuning.RECORDING_STEPS):
+                    return None
+                self._loops[key] = loop = Loop(recorded, arrays, by_row, own.groups if own else 1)
+            self.density.count(int(count) * rows)
+            return loop(int(count), *arrays)
+        except NotImplementedError:
+            self._loops[key] = -np.inf
+            return None
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""

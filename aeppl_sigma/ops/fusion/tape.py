@@ -41,6 +41,7 @@ class Loop:
 
     `step` itself may only pass arrays on. The state is the first few `arrays`. The first `by_row`
     have independent rows, which are cut into so many `groups`. Every call needs the same shapes.
+    It raises `NotImplementedError` if those of any results change.
     """
 
     def __init__(self, step: Callable, arrays: Sequence[Any], by_row: int, groups: int) -> None:
@@ -161,8 +162,11 @@ class _Tape:
 
         def refill(_: int) -> None:
             for own, x in zip(outputs, function(*inputs)):
+                if getattr(x, "shape", None) != own.shape:
+                    raise NotImplementedError(f"{op} gives no array of a fixed shape.")
                 own[...] = x
 
+        refill(1)
         self.steps.append(refill)
         return outputs
 
