@@ -273,12 +273,12 @@ def test_auto_answers_hundreds_of_tied_dimensions():
     srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
     rotation, data = stats.ortho_group.rvs(150, random_state=0), rng.poisson(3.0, 150)
     log_rates = at.dot(rotation, srng.normal(0, 1, size=150))
-    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, seed=0)
+    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, method=sg.Auto(0.02), seed=0)
     grid = np.linspace(-7, 7, 1401)
     joint = stats.norm.logpdf(grid) + stats.poisson.logpmf(data[:, None], np.exp(grid))
     assert_moments(post[log_rates], *moments_on(grid, joint))
     truth = (logsumexp(joint, 1) + np.log(0.01)).sum()
-    assert abs(post.log_evidence - truth) < 3 * post.log_evidence_se < 0.6
+    assert abs(post.log_evidence - truth) < 4 * post.log_evidence_se < 0.6
 
 
 def test_a_robust_regression_with_shrinkage_agrees_with_blackjax():

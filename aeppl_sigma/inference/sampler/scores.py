@@ -1,12 +1,14 @@
 """A density in the coordinates that the chains move, and how those are fitted to draws."""
 
+import math
 from collections.abc import Callable
 from copy import copy
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, NamedTuple, cast
 
-from aeppl_sigma.backend.evaluator import Evaluator
+from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.gradients import gradient
+from aeppl_sigma.backend.native import load_kernel
 from aeppl_sigma.inference import sharing
 from aeppl_sigma.inference.density.backends import Host, Staged
 from aeppl_sigma.inference.density.density import Density
@@ -16,6 +18,8 @@ from aeppl_sigma.inference.sampler.funnels import Funnel, ScoreGraphs
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.ops.arrays import arrays_of
+from aeppl_sigma.ops.fusion.op import Fused
+from aeppl_sigma.ops.fusion.tape import Loop
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 
 import aesara.tensor as at
@@ -35,8 +39,20 @@ class Valley(NamedTuple):
     frame: tuple[np.ndarray, ...]
 
 
+class _Force:
+    """A simplified gradient for one of so many `groups` of rows. `program` may be its `single`."""
+
+    def __init__(self, double: Evaluator, groups: int) -> None:
+        self.program, self.double, self.groups = double, double, groups
+        self.single = cache(partial(in_single_precision, double))
+
+
 class _Programs:
-    """The compiled functions of the model's inputs, some rows, and the messages."""
+    """The compiled functions of the model's inputs, some rows, and the messages.
+
+    The gradient `is_fused` if it has no other kernels, which share out their rows themselves.
+    `largest` is the size of its largest constant, or of a row of its largest array.
+    """
 
     def __init__(self, density: Density) -> None:
         self.graphs = own = density.layout.memo("scores", lambda: ScoreGraphs(density.layout))
@@ -46,6 +62,12 @@ class _Programs:
             density.backend.compile(inputs, outputs)
             for outputs in ([own.value], [slopes], [own.points], own.funnels)
         )
+        is_cpu = isinstance(self.gradient, Evaluator)
+        nodes = toposort(self.gradient.outputs) if is_cpu else []
+        self.is_native = is_cpu and load_kernel(Fused.source) is not None
+        self.is_fused = {getattr(node.op, "source", None) for node in nodes} <= {None, Fused.source}
+        shapes = (getattr(x.type, "shape", ()) for node in nodes for x in node.inputs)
+        self.largest = max((math.prod(filter(None, shape)) for shape in shapes), default=0)
 
 
 def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> list[np.ndarray]:
@@ -53,6 +75,10 @@ def _results(density: Density, x: np.ndarray, target: "Scores", name: str) -> li
     program, rows = getattr(target._programs, name), [x.astype(target._messages.dtype, copy=False)]
     found = sharing.on_rows(program, density.values, rows, target._messages, density.layout.cells)
     return [density.backend.xp.broadcast_to(found[0], (len(x),))] if name == "value" else found
+
+
+def _once(call: Callable, function: Callable, old: Any, scores: Any) -> list[Any]:
+    return [function(scores)]
 
 
 @cache
@@ -81,10 +107,11 @@ class Scores(Staged):
         self.valleys: list[Valley] = []
         self.is_walled = False
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
-        self._forces: dict[int, Any] = {}
+        self._forces: dict[int, _Force] = {}
+        self._loops: dict[Any, Any] = {}  # or, until one is recorded, its steps so far
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_forces": {}}
+        return vars(self) | {"_forces": {}, "_loops": {}}
 
     @property
     def _programs(self) -> _Programs:
@@ -138,7 +165,10 @@ class Scores(Staged):
 
     def value(self, scores: np.ndarray) -> np.ndarray:
         """The log density."""
-        xp, (values,) = self.density.backend.xp, self._run("value", scores)
+        xp, arrays = self.density.backend.xp, [np.zeros(len(scores)), scores]
+        is_split = (own := self._forces.get(len(scores))) and own.groups > 1
+        found = is_split and self.replayed(self._programs.value, _once, 1, arrays, 2)
+        (values,) = found or self._run("value", scores)
         return xp.where(self.is_within(scores), values, -np.inf) if self.valleys else values
 
     def is_within(self, scores: np.ndarray) -> np.ndarray:
@@ -159,30 +189,80 @@ class Scores(Staged):
 
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
-        if (program := self._forces.get(len(scores))) is None:
+        if (own := self._forces.get(len(scores))) is None:
             found = self._run("gradient", scores)[0]
         else:
             self.density.count(len(scores))
-            found = program(*self._arguments(scores))[0].astype(float, copy=False)
+            groups = map(self._arguments, scores.reshape(own.groups, -1, scores.shape[1]))
+            found = np.concatenate([own.program(*x)[0] for x in groups], dtype=float)
         return found * self.is_within(scores)[:, None] if self.is_walled else found
+
+    def _may_replay(self, rows: int) -> bool:
+        """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
+        density, programs = self.density, self._programs
+        if not programs.is_native or self._messages.dtype != "float64" or sharing.fan_out() > 1:
+            return False
+        largest = max([programs.largest, *map(np.size, density.values)])
+        work = max(rows * density.layout.cells, 8 * largest)
+        return work < tuning.REPLAYED_CELLS and rows <= density.chunk_size()
+
+    def replayed(self, program: Any, step: Callable, count: Any, arrays: list, by_row: int) -> Any:
+        """The state of a `Loop` of ``step(call, function, *arrays)``, or None if none would pay.
+
+        The function is that of `program`, or else the `force`.
+        """
+        if not self._may_replay(rows := len(arrays[0])) or self.is_walled:
+            return None
+        own, values = self._forces.get(rows), self.density.values
+        program = program or (own.program if own else self._programs.gradient)
+
+        def recorded(call: Callable, *arrays: Any) -> Any:
+            return step(call, lambda x: call(program, *values, x, *arrays[-2:])[0], *arrays[:-2])
+
+        key, arrays = (program, *(x.shape for x in arrays)), [*arrays, *self._messages]
+        try:
+            if not isinstance(loop := self._loops.get(key, 0), Loop):
+                self._loops[key] = loop + count
+                if loop + count < (0 if own else tuning.RECORDING_STEPS):
+                    return None
+                self._loops[key] = loop = Loop(recorded, arrays, by_row, own.groups if own else 1)
+            self.density.count(int(count) * rows)
+            return loop(int(count), *arrays)
+        except NotImplementedError:
+            self._loops[key] = -np.inf
+            return None
 
     def simplify(self, samples: np.ndarray | None) -> None:
         """Make the `force` cheap near `samples` ``(batches, rows, dimension)``, or exact again."""
-        self._forces = {}
-        if samples is None or not isinstance(program := self._programs.gradient, Evaluator):
+        if samples is not None and (own := self._forces.get(samples.shape[1])):
+            own.program, exact = own.double, self._run("gradient", as_rows(samples))[0]
+            exact, found = np.nan_to_num([exact, np.concatenate(list(map(self.force, samples)))])
+            if (abs(found - exact) <= 1e-6 * (abs(exact) + np.median(abs(exact), 0))).all():
+                return
+        self._forces, self._loops, program = {}, {}, self._programs.gradient
+        # A coordinate that never moved would become a constant.
+        if samples is None or not np.ptp(samples, (0, 1)).all():
             return
-        if sharing.pieces(samples.shape[1], self.density.layout.cells) > 1:
+        _, rows, dimension = samples.shape
+        if (
+            not isinstance(program, Evaluator)
+            or sharing.pieces(rows, self.density.layout.cells) > 1
+        ):
             return  # a simplified force takes all the chains at once
-        if next(self.density.chunks(rows := samples.shape[1])).stop >= rows:
-            self._forces[rows] = typical(program, list(map(self._arguments, samples)))
+        is_split = self._programs.is_fused and self._may_replay(rows)
+        groups = max(rows // tuning.GROUP_ROWS, 2) if is_split else 1
+        if self.density.chunk_size() >= rows:
+            first, *others = map(self._arguments, samples.reshape(-1, rows // groups, dimension))
+            first[-2:] = self._messages * 1.001 + 1e-9  # so that they stay arguments
+            self._forces[rows] = _Force(typical(program, [first, *others]), groups)
 
     def round_force(self, scores: np.ndarray, metric: Metric) -> None:
         """Take the simplified `force` in single precision, if that hardly turns it at `scores`."""
-        if program := self._forces.get(len(scores)):
-            single, force = in_single_precision(program), self.force(scores)
-            error = single(*self._arguments(scores))[0] - force
-            if np.abs(metric.whiten_gradients(error)).max() < tuning.FORCE_ERROR:
-                self._forces[len(scores)] = single
+        if own := self._forces.get(len(scores)):
+            force, own.program = self.force(scores), own.single()
+            error = metric.whiten_gradients(self.force(scores) - force)
+            if not np.abs(error).max() < tuning.FORCE_ERROR:
+                own.program = own.double
 
     def fixed(self, metric: Metric) -> Metric:
         """`metric`, in the shapes that a device's programs have."""
@@ -249,7 +329,7 @@ class Scores(Staged):
 
     def refit(self, scores: np.ndarray) -> np.ndarray:
         """Estimate the children's messages from the chains' draws. Gives their new scores."""
-        self._forces, every = {}, -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
+        every = -(-scores[..., 0].size // tuning.MESSAGE_DRAWS)
         some = as_rows(scores[::every].swapaxes(0, 1))  # so that its halves share no chain
         points, gradients, x = self.points(scores), self.force(some), self.points(some)
         messages = self._messages.copy()  # a device keeps the array that it was shown
