@@ -27,15 +27,16 @@ from aesara.graph.basic import Apply, Variable
 from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.var import TensorVariable
 
+_POSITIVE = "lognormal", "weibull", "gamma"
 _FAMILIES = (
     "normal",
-    "lognormal",
     "t",
     "cauchy",
     "laplace",
     "logistic",
     "gumbel",
     "multivariate_normal",
+    *_POSITIVE,
 )
 """Those whose coordinates have a location and a scale. Any such map keeps the density."""
 
@@ -95,7 +96,7 @@ def find_funnels(layout: Layout) -> dict[Site, Funnel | None]:
     """Every global latent, after all that its funnel reads."""
     core, sites = layout.core, layout.global_sites
     vectors = {s for s in sites if _is_shifted(s) and math.prod(s.value.type.shape) > 1}
-    vectors = {s for s in vectors if s.law.family != "lognormal"}
+    vectors = {s for s in vectors if s.law.family not in _POSITIVE}
     scales = [s for s in sites if vectors.isdisjoint(core.ancestors(s.latent))]
     users: dict[Variable, list[Apply]] = defaultdict(list)
     params = [x for site in core.reduced.sites for x in site.law.params]
