@@ -541,6 +541,20 @@ def test_a_shoulder_on_which_a_closed_form_soars_counts_in_its_sd():
     assert post[limit].sd == pytest.approx(variance**0.5, rel=0.15)
 
 
+def test_the_latent_shape_of_weibull_effects_has_honest_errors():
+    """Under a large shape the effects crowd together, as in the neck of any funnel."""
+    srng, data = at.random.RandomStream(0), 0.9 + 0.55 * stats.norm.ppf(np.arange(0.5, 12) / 12)
+    shape = srng.lognormal(0.7, 0.6)
+    y = srng.t(30, srng.weibull(shape, size=12), 0.5)
+    scores, logs = np.linspace(-6, 6, 121), np.linspace(-20, 4, 400)[:, None, None]
+    shapes = np.exp(0.7 + 0.6 * scores)
+    terms = logs - np.exp(logs) + stats.t.logpdf(data[:, None], 30, np.exp(logs / shapes), 0.5)
+    mean, sd = moments_on(shapes, logsumexp(terms, 0).sum(0) - scores**2 / 2)
+    found = [sg.infer(realized={y: data}, method=sg.Sampler(), seed=i)[shape] for i in range(6)]
+    assert np.mean([((x.mean - mean) / x.mcse) ** 2 for x in found]) < 5
+    assert [x.sd for x in found] == pytest.approx([sd] * 6, rel=0.15)
+
+
 def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "RIDGE", 0)
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)

@@ -64,18 +64,18 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
     most = min(tuning.KEPT_NUMBERS[1] / (3 * found.draws.scores.size), _SUSPECTS / 2)
     ridged = tuple(ridged) if _FEW < len(ridged) < most else ()
     margins[np.isin(columns, ridged)] = -np.inf
-    if not (count := (margins > 0).sum()):
+    if not len(ends := ends[np.argsort(-margins)[: (margins > 0).sum()]]):
         return [], ridged
-    ends = ends[np.argsort(-margins)]
     # Under another labelling, a ridge may lie along another coordinate.
     centre, sds = _bulk(target.points(draws))
     offsets = (target.points(target.aligned(ends)) - centre) / sds
     sides, ridges = np.hstack([offsets, -offsets]).argmax(1), []
-    for side in dict.fromkeys(sides[:count]):
+    for side in dict.fromkeys(sides):
         normal = (np.arange(len(sds)) == side % len(sds)) * (1 if side < len(sds) else -1) / sds
-        level = normal @ centre + max(abs(offsets[sides == side]).max(1).min() * 0.99, _LADDER[0])
-        own = ends[:count][sides[:count] == side]
-        ridges.append((Valley(normal, level, target.frame), own))
+        # The near quarter of a ridge holds little of its variance, and is not always level.
+        distances = abs(offsets[is_own := sides == side]).max(1)
+        cut = max(0.99 * distances.min(), distances.max() / 4, _LADDER[0])
+        ridges.append((Valley(normal, normal @ centre + cut, target.frame), ends[is_own]))
     return ridges, ridged
 
 
