@@ -518,7 +518,8 @@ def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(
 def test_a_ridge_counts_beside_many_coordinates_or_another_mode(size, beside):
     """It has 1e-4 of the mass, and half of the variance."""
     srng = at.random.RandomStream(0)
-    x, others = srng.normal(0, 100, size=size), srng.normal(0, 3, size=1 if beside == "modes" else 40)
+    x = srng.normal(0, 100, size=size)
+    others = srng.normal(0, 3, size=1 if beside == "modes" else 40)
     rest = at.logaddexp(-8 * (others - 4) ** 2, -4 * (others + 3) ** 2)
     rest = rest if beside == "modes" else others - at.exp(others)
     ridge = at.logaddexp(-((x - 1) ** 2) / 2, np.log(1e-6))

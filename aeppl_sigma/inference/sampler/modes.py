@@ -78,7 +78,7 @@ def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
             evidences[i, 1] += 1
         else:
             failure = failure or parts[i].weighted.failure
-    return _joined(parts, evidences[:, 0], evidences[:, 1], failure, tolerance)
+    return _joined(parts, evidences, failure, tolerance)
 
 
 def _parts(whole: Sample, tolerance: float) -> list[Sample]:
@@ -114,9 +114,10 @@ def _leverage(part: Sample, main: Sample) -> float:
 
 
 def _joined(
-    parts: list[Sample], values: np.ndarray, errors: np.ndarray, failure: str | None, tolerance: float
+    parts: list[Sample], evidences: np.ndarray, failure: str | None, tolerance: float
 ) -> Sample:
     """One sample whose every replicate has rows of each part, weighted by its log evidence."""
+    values, errors = evidences.T
     rows, chains, shares = [part.weighted for part in parts], parts[0].chains, softmax(values)
     replicates = math.gcd(*(len(own.particles.seeds) for own in rows))
     size, levels = sum(len(x.log_weights) for x in rows), np.arange(0.5, replicates) / replicates

@@ -104,9 +104,10 @@ def with_tails(sample: Sample) -> WeightedRows:
     parts = [(np.arange(count), probes.points, probes.levels, staying)]
     for i, size in enumerate(np.clip(room * efforts / efforts.sum(), count / 4, 4 * count)):
         # A point that is out along two coordinates belongs to the first.
-        (rows, points, levels, weights), earlier = probes.outward(columns[i], int(size)), columns[:i]
-        parts.append((rows, points, levels, weights * ~probes.are_out(points)[:, earlier].any(1)))
-        staying *= probes.staying(~probes.is_out[:, earlier].any(1), columns[i])
+        rows, points, levels, weights = probes.outward(columns[i], int(size))
+        is_free = ~probes.are_out(points)[:, columns[:i]].any(1)
+        parts.append((rows, points, levels, weights * is_free))
+        staying *= probes.staying(~probes.is_out[:, columns[:i]].any(1), columns[i])
     parents, points, levels, weights = map(np.concatenate, zip(*parts))
 
     # Each replicate keeps its own draws and their probes. Rows without weight make them as long.

@@ -22,7 +22,7 @@ Ridge = tuple[Valley, np.ndarray]
 """The plane that cuts it off, and the scores of some points beyond that."""
 
 _SCREEN, _BENT, _LADDER = (7, 18, 45), 25, np.array([5, 7.5, 11, 17, 25, 38, 60, 150, 600, 3000])
-"""In sds: where a straight ridge is looked for, where a bent one is, and where both are followed."""
+"""In sds: where straight ridges are looked for, where bent ones are, and where all are followed."""
 
 _LEVEL, _SHOULDER = 1.5, 3
 """A density levels off if it falls as a lower power of distance, or so many times below before."""
