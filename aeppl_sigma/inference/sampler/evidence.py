@@ -49,8 +49,9 @@ def log_evidence(
 
     with np.errstate(all="ignore"):
         paths = [(_Path(chains.centre, chains.metric, np.True_), target.aligned(scores))]
-        if target.symmetry:  # labellings that overlap are better taken all together
-            images = target.symmetry.scattered(as_rows(target.points(scores)), rng)
+        if (symmetry := target.symmetry) and target.switches(scores[:: len(scores) // 8 + 1]):
+            # Labellings that overlap are better taken all together.
+            images = symmetry.scattered(as_rows(target.points(scores)), rng)
             early, late = np.array_split(target.of(images).reshape(scores.shape), 2)
             early = as_rows(early[:: -(-early[..., 0].size // tuning.METRIC_DRAWS)])
             metric = chains.metric.refitted(early, finite(target.force(early)))

@@ -59,10 +59,9 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
     ends, margins, is_level, is_plain = rise(order[places], np.outer(1 - 2 * sides, _LADDER))
     columns = order[places].repeat(len(_LADDER))[is_level]
     ends, margins, is_plain = ends[is_level], margins[is_level], is_plain[is_level]
-    ridged = np.unique(columns[margins > 0])
-    ridged = np.setdiff1d(ridged, columns[(margins > 0) & ~is_plain])
+    plain = np.setdiff1d(columns[margins > 0], columns[(margins > 0) & ~is_plain])
     most = min(tuning.KEPT_NUMBERS[1] / (3 * found.draws.scores.size), _SUSPECTS / 2)
-    ridged = tuple(ridged) if _FEW < len(ridged) < most else ()
+    ridged = tuple(plain) if _FEW < len(plain) < most else ()
     margins[np.isin(columns, ridged)] = -np.inf
     if not len(ends := ends[np.argsort(-margins)[: (margins > 0).sum()]]):
         return [], ridged
