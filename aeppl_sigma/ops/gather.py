@@ -75,7 +75,7 @@ class Take(KernelOp):
     """``np.take`` with a vector of indices. It keeps static shapes."""
 
     __props__ = ("axis",)
-    disconnected = (1,)
+    disconnected, takes_any_precision = (1,), True
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
@@ -99,7 +99,7 @@ class SegmentSum(KernelOp):
 
     source = "interpreter.cpp"
     __props__ = ("axis",)
-    disconnected = (1, 2)
+    disconnected, takes_any_precision = (1, 2), True
 
     def __init__(self, axis: int) -> None:
         self.axis = axis
