@@ -2,9 +2,9 @@
 
 from aeppl_sigma.backend.gradients import gradient
 from aeppl_sigma.ops import compile_graph
-from aeppl_sigma.ops.fusion.tape import Loop
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 from aeppl_sigma.ops.gather import segment_sum, take
+from aeppl_sigma.ops.tape import Loop
 
 import aesara.tensor as at
 import numpy as np

@@ -19,8 +19,8 @@ from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
 from aeppl_sigma.ops.arrays import arrays_of
 from aeppl_sigma.ops.fusion.op import Fused
-from aeppl_sigma.ops.fusion.tape import Loop
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
+from aeppl_sigma.ops.tape import Loop, splits_well
 
 import aesara.tensor as at
 import numpy as np
@@ -50,8 +50,7 @@ class _Force:
 class _Programs:
     """The compiled functions of the model's inputs, some rows, and the messages.
 
-    The gradient `is_fused` if it has no other kernels, which share out their rows themselves.
-    `largest` is the size of its largest constant, or of a row of its largest array.
+    `largest` is the size of the gradient's largest constant, or of a row of its largest array.
     """
 
     def __init__(self, density: Density) -> None:
@@ -65,7 +64,7 @@ class _Programs:
         is_cpu = isinstance(self.gradient, Evaluator)
         nodes = toposort(self.gradient.outputs) if is_cpu else []
         self.is_native = is_cpu and load_kernel(Fused.source) is not None
-        self.is_fused = {getattr(node.op, "source", None) for node in nodes} <= {None, Fused.source}
+        self.splits_well = all(splits_well(node.op) for node in nodes)
         shapes = (getattr(x.type, "shape", ()) for node in nodes for x in node.inputs)
         self.largest = max((math.prod(filter(None, shape)) for shape in shapes), default=0)
 
@@ -193,7 +192,8 @@ class Scores(Staged):
     def _may_replay(self, rows: int) -> bool:
         """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
         density, programs = self.density, self._programs
-        if not programs.is_native or self._messages.dtype != "float64" or sharing.fan_out() > 1:
+        is_plain = self._messages.dtype == "float64" and not self.valleys and sharing.fan_out() == 1
+        if not (programs.is_native and is_plain):
             return False
         largest = max([programs.largest, *map(np.size, density.values)])
         work = max(rows * density.layout.cells, 8 * largest)
@@ -242,7 +242,7 @@ class Scores(Staged):
             or sharing.pieces(rows, self.density.layout.cells) > 1
         ):
             return  # a simplified force takes all the chains at once
-        is_split = self._programs.is_fused and self._may_replay(rows)
+        is_split = self._programs.splits_well and self._may_replay(rows)
         groups = max(rows // tuning.GROUP_ROWS, 2) if is_split else 1
         if self.density.chunk_size() >= rows:
             first, *others = map(self._arguments, samples.reshape(-1, rows // groups, dimension))

@@ -1,4 +1,4 @@
-// Replays the steps that fusion/tape.py recorded. They hold the addresses of their arrays.
+// Replays the steps that tape.py recorded. They hold the addresses of their arrays.
 #pragma once
 
 #include "binding.h"

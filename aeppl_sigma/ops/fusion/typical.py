@@ -17,7 +17,6 @@ from aeppl_sigma.ops.fusion.op import Fused
 from aeppl_sigma.ops.fusion.program import Program, needed
 from aeppl_sigma.ops.fusion.speculation import folded, rewritten
 from aeppl_sigma.ops.fusion.terms import Term, apply, number
-from aeppl_sigma.ops.gather import SegmentSum, Take
 from aeppl_sigma.ops.kernel_op import KernelOp
 
 import numpy as np
@@ -129,7 +128,7 @@ def in_single_precision(function: Evaluator) -> Evaluator:
             continue
         if isinstance(node.op, Dot):
             inputs = [cast(x, "float32") for x in node.inputs]
-        elif isinstance(node.op, KernelOp) and not isinstance(node.op, (Take, SegmentSum)):
+        elif isinstance(node.op, KernelOp) and not hasattr(node.op, "takes_any_precision"):
             inputs = [cast(x, getattr(x, "dtype", "")) for x in node.inputs]
         new.update(zip(node.outputs, twin(node, inputs).outputs))
     return Evaluator(function.inputs, [new.get(x, x) for x in function.outputs])

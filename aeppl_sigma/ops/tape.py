@@ -19,10 +19,14 @@ from aeppl_sigma.ops.fusion.program import Output, Program
 from aeppl_sigma.ops.fusion.staging import plan
 from aeppl_sigma.ops.fusion.typical import Cast
 from aeppl_sigma.ops.gather import SegmentSum, Take
+from aeppl_sigma.ops.kernel_op import KernelOp, PassThrough
+from aeppl_sigma.ops.pick import Pick, PickGradient
+from aeppl_sigma.ops.reshaping import CheckedReshape
 
 import aesara.scalar as aes
 import numpy as np
 from aesara.graph.basic import Apply
+from aesara.graph.op import HasInnerGraph, Op
 from aesara.tensor.basic import Alloc, Join, Split
 from aesara.tensor.elemwise import Elemwise
 from aesara.tensor.math import Dot
@@ -34,6 +38,13 @@ _STAGES, _PRODUCT, _COPY, _ADD = 0, 2, 4, 8
 
 _MOVES = (Join, Split, Alloc, Reshape, Take, AdvancedSubtensor)
 _ARITHMETIC = {aes.Add: "add", aes.Sub: "subtract", aes.Mul: "multiply", aes.Neg: "negative"}
+
+
+def splits_well(op: Op) -> bool:
+    """Whether `op` is native or cheap. Other kernels and loops are better given all their rows."""
+    is_light = isinstance(op, (Fused, SegmentSum, Take, Pick, PickGradient, BroadcastShape))
+    is_light |= isinstance(op, (CheckedReshape, PassThrough))
+    return is_light or not isinstance(op, (KernelOp, HasInnerGraph))
 
 
 class Loop:
@@ -222,5 +233,5 @@ def _address(x: np.ndarray) -> int:
 
 def _addresses(x: np.ndarray) -> np.ndarray:
     """That of each entry."""
-    offsets = (i * stride for i, stride in zip(np.indices(x.shape, sparse=True), x.strides))
+    offsets = map(np.multiply, np.indices(x.shape, sparse=True), x.strides)
     return np.asarray(sum(offsets, _address(x)))
