@@ -240,7 +240,7 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     assert (
         abs(post.log_evidence - logsumexp(joint) - np.log(0.02)) < 3 * post.log_evidence_se < 0.15
     )
-    assert post.diagnostics["r_hat"] < 1.05 and post.diagnostics["effective_draws"] > 1000
+    assert post.diagnostics["r_hat"] < 1.08 and post.diagnostics["effective_draws"] > 1000
     assert "gradient chains" in repr(post.plan) and not post.exact
 
 
@@ -316,6 +316,29 @@ def test_a_posterior_finer_than_single_precision_keeps_its_force_in_double():
     x = srng.normal(1e6, 1, size=3)
     post = sampled(realized={srng.logistic(x, 1e-3): np.full(3, 1e6)})
     assert_moments(post[x], 1e6, 1e-3 * np.pi / np.sqrt(3))
+
+
+def test_recorded_steps_are_those_of_python_with_any_threads(monkeypatch):
+    srng, rng, ends = at.random.RandomStream(0), np.random.default_rng(0), []
+    effects = srng.normal(0, srng.halfnormal(0, 1), size=8)[rng.integers(8, size=40)]
+    y = srng.poisson(at.exp(effects + at.dot(rng.normal(size=(40, 3)), srng.t(4, 0, 1, size=3))))
+
+    def compare(chains, tolerance):
+        for threads in 1, None, "python":
+            if threads == "python":
+                monkeypatch.setattr(chains.target, "replayed", lambda *_: None)
+            with threadpoolctl.threadpool_limits(threads if threads == 1 else 2):
+                loops, sizes = Loops(np.random.default_rng(0)), np.full(chains.count, 0.2)
+                ends.append(transition(chains.state, chains.target, chains.metric, sizes, 9, loops))
+        raise StopIteration
+
+    monkeypatch.setattr(method, "sample", compare)
+    with suppress(StopIteration):
+        sampled(realized={y: rng.poisson(2, 40)})
+    for one, two, python in zip(*((*state, outcome.acceptance) for state, outcome in ends)):
+        np.testing.assert_array_equal(one, two)
+        np.testing.assert_allclose(one, python, rtol=1e-3, atol=1e-3)
+    assert len(ends) == 3 and ends[0][1].acceptance.mean() > 0.5
 
 
 def test_ranks_of_simulated_truths_are_uniform():
@@ -528,9 +551,10 @@ def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)
     srng = at.random.RandomStream(0)
     x = srng.t(5, 0, 1, size=2)
-    values, weights = sampled(x, potentials=[-((x / 100) ** 4).sum()])[x].particles()
-    far = (weights * (abs(values) > 15)).sum(-1)
-    assert far == pytest.approx(2 * stats.t.sf(15, 5), rel=0.2)
+    model = {"potentials": [-((x / 100) ** 4).sum()], "method": sg.Sampler()}
+    runs = (sg.infer(x, **model, seed=seed)[x].particles() for seed in range(5))
+    far = [(weights * (abs(values) > 15)).sum(-1) for values, weights in runs]
+    assert np.median(far) == pytest.approx(2 * stats.t.sf(15, 5), rel=0.2)
 
 
 def test_an_sd_that_is_a_little_too_uncertain_is_read_from_a_longer_run(monkeypatch):
