@@ -1,6 +1,7 @@
 """The gradient sampler: its parts alone, and its answers against quadrature and calibration."""
 
 import pickle
+from contextlib import suppress
 from types import SimpleNamespace
 
 import aeppl_sigma as sg
