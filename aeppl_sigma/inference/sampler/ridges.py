@@ -65,15 +65,16 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
     margins[np.isin(columns, ridged)] = -np.inf
     if not len(ends := ends[np.argsort(-margins)[: (margins > 0).sum()]]):
         return [], ridged
-    # Under another labelling, a ridge may lie along another coordinate.
+    # Under another labelling, a ridge may lie along another coordinate, or not be far at all.
     centre, sds = _bulk(target.points(draws))
     offsets = (target.points(target.aligned(ends)) - centre) / sds
+    ends, offsets = (x[abs(offsets).max(1) > _SCREEN[0]] for x in (ends, offsets))
     sides, ridges = np.hstack([offsets, -offsets]).argmax(1), []
     for side in dict.fromkeys(sides):
         normal = (np.arange(len(sds)) == side % len(sds)) * (1 if side < len(sds) else -1) / sds
         # The near quarter of a ridge holds little of its variance, and is not always level.
         distances = abs(offsets[is_own := sides == side]).max(1)
-        cut = max(0.99 * distances.min(), distances.max() / 4, _LADDER[0])
+        cut = max(0.99 * distances.min(), distances.max() / 4)
         ridges.append((Valley(normal, normal @ centre + cut, target.frame), ends[is_own]))
     return ridges, ridged
 
