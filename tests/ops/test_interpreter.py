@@ -141,3 +141,28 @@ def test_large_results_that_reuse_memory_never_share_it():
         kept += [(turn, results[0])] * (turn % 3 == 0)
     for turn, result in kept:
         np.testing.assert_allclose(result, np.exp(turn + 1), rtol=1e-14)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize("seed", range(12))
+def test_a_large_total_with_branches_extremes_and_far_terms(kernel, seed, dtype):
+    """The planner drops branches that no cell takes, and the kernel skips negligible terms."""
+    rng = np.random.default_rng(seed)
+    shape = (70, rng.integers(520, 1400))
+    arrays = [rng.normal(size=shape[i % 2]).astype(dtype) for i in range(8)]
+    arrays[0] *= rng.choice([1, 100])
+    for x in (x for x in arrays if seed % 3 and rng.random() < 0.25):
+        x[rng.integers(len(x))] = rng.choice([0, np.inf, -np.inf, np.nan])
+    code = [("input", i, (i % 2,)) for i in range(8)]
+    code += [("constant", "-inf"), ("multiply", 0, 1), ("multiply", 2, 3), ("switch", 4, 9, 6)]
+    code += [("add", 11, 10), ("subtract", 12, 6), ("equal", 5, 5), ("equal", 14, 8)]
+    code += [("switch", 15, 8, 13), ("switch", 5, 16, 8), ("less_equal", 2, 3)]
+    code += [("less_equal", 3, 4), ("multiply", 18, 19), ("switch", 20, 17, 8)]
+    code += [("logadd", 17, 7), ("logadd", 21, 7)]
+    outputs = [
+        Output(root, "logsumexp", (axis,), tuple(range(8))) for root in (22, 23) for axis in (0, 1)
+    ]
+    program = Program(tuple(code), tuple(outputs), 2, dtype)
+    for native, expected in both_forms(kernel, program, arrays):
+        tolerance = 100 * TOLERANCE[dtype]
+        np.testing.assert_allclose(native, expected, rtol=tolerance, atol=tolerance)

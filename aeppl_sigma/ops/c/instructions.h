@@ -17,9 +17,9 @@ struct Operand {
   X(add) X(subtract) X(multiply) X(divide) X(negative) X(abs) X(sign) X(floor) X(sqrt)           \
   X(maximum) X(minimum) X(equal) X(not_equal) X(less) X(less_equal) X(switch) X(logadd)          \
   X(scale) X(shrink) X(share) X(exp) X(log) X(log1p) X(multiply_add) X(multiply_subtract)        \
-  X(subtract_product) X(squared_score) X(squared_product) X(keep_below) X(expit) X(softplus)     \
-  X(power) X(expm1) X(tanh) X(log1mexp) X(gammaln) X(digamma) X(erf) X(erfc) X(erfcx) X(sin)     \
-  X(cos) X(arctan)
+  X(subtract_product) X(squared_score) X(squared_product) X(keep_below) X(between) X(expit)      \
+  X(softplus) X(power) X(expm1) X(tanh) X(log1mexp) X(gammaln) X(digamma) X(erf) X(erfc)         \
+  X(erfcx) X(sin) X(cos) X(arctan)
 
 #define SIGMA_OPCODE(name) op_##name,
 enum Opcode : int64_t { SIGMA_INSTRUCTIONS(SIGMA_OPCODE) };
@@ -133,6 +133,7 @@ Operand execute(int64_t opcode, const Operand& first, const Operand& second, con
     SIGMA_CASE(subtract_product, c - a * b)
     SIGMA_CASE(squared_product, ((a - b) * c) * ((a - b) * c))
     SIGMA_CASE(keep_below, a < b ? a : c)
+    SIGMA_CASE(between, a <= b ? b <= c ? one : zero : zero)
     SIGMA_CASE(power, in_doubles(a, b, special::power))
     SIGMA_CASE(expit, special::expit(a))
     SIGMA_CASE(expm1, special::expm1(a))

@@ -103,8 +103,9 @@ template <class T> __attribute__((noinline)) void add_to(Operand x, Window to, b
 // The running logsumexp of one tile of results: peak + log(total).
 template <class T> struct LogSumExp {
   typedef Vec<T> V;
-  static constexpr int registers = 4;
-  T *peak, *total, *row_peak, *row_total;
+  static constexpr int registers = 5;
+  static constexpr T depth = 50;  // a tile of terms so far below the peak is lost in its rounding
+  T *peak, *total, *row_peak, *row_total, *kept;
   const char* ahead;  // memory to prefetch while the exps keep the core busy
 
   LogSumExp(T* memory, int64_t size, const char* ahead)
@@ -112,6 +113,7 @@ template <class T> struct LogSumExp {
         total(peak + size),
         row_peak(total + size),
         row_total(row_peak + size),
+        kept(row_total + size),
         ahead(ahead) {}
 
   static SIGMA_INLINE void prefetch(const char*& next) {
@@ -131,6 +133,21 @@ template <class T> struct LogSumExp {
     store(peak + i, new_peak), store(total + i, new_total);
   }
 
+  // If a sample of a long row shows that many of its vectors lie wholly below `floor`, moves the
+  // others to `kept`. The last always stays, as it may be partial.
+  void skip_below(T floor, const char*& row, int64_t& n) const {
+    const T* from = (const T*)row;
+    int hits = 0;
+    for (int i = 0; i < 8; i++) hits += any_lane(load(from + n / 8 * i) >= floor);
+    if (hits > 5) return;
+    T* to = kept;
+    for (; n > lanes<T>; n -= lanes<T>, from += lanes<T>) {
+      V v = load(from);
+      store(to, v), to += any_lane(!(v < floor)) * lanes<T>;  // with no branch to mispredict
+    }
+    store(to, load(from)), n += to - kept, row = (const char*)kept;
+  }
+
   // Along the rows: each row's maximum, and then its sum.
   void add_rows(const Operand& x, const Window& to, bool fresh) {
     const T none = -infinity<T>;
@@ -146,11 +163,13 @@ template <class T> struct LogSumExp {
     for (int64_t r = 0; r < to.rows; r++) {
       const char* row = x.start + r * x.row_step;
       T top = row_peak[r];
+      int64_t n = to.columns;
+      if (n >= 64 * lanes<T> && x.vector_step) skip_below(top - depth, row, n);
       auto term = [&](V v) { return prefetch(next), vexp<true>(v - top); };
       auto nan_or_one = [](V v) { return v != v ? v : splat(T(1)); };
       row_total[r] = sum_lanes(
-          top - top == 0 ? fold_row(row, x.vector_step, to.columns, none, V{}, term, plus)
-                         : fold_row(row, x.vector_step, to.columns, none, V{}, nan_or_one, plus));
+          top - top == 0 ? fold_row(row, x.vector_step, n, none, V{}, term, plus)
+                         : fold_row(row, x.vector_step, n, none, V{}, nan_or_one, plus));
     }
     int64_t step = to.row_step ? lanes<T> : 1;
     for (int64_t r = 0; r < to.rows; r += step) {

@@ -64,6 +64,12 @@ def compound(steps: Steps, roots: Sequence[int], shapes: Sequence[Shape]) -> Ste
                 if private(a, kind, position, 2) and private(steps[a][1], "subtract", position):
                     _, difference, scale = steps.pop(a)
                     steps[position] = (joined, *steps.pop(difference)[1:], scale)
+        elif name == "multiply" and all(private(x, "less_equal", position) for x in operands):
+            for first, second in (steps[a], steps[b]), (steps[b], steps[a]):
+                if first[2] == second[1]:
+                    steps[position] = ("between", *first[1:], second[2])
+            if steps[position][0] == "between":
+                del steps[a], steps[b]
         elif name == "switch" and private(a, "less", position) and steps[a][1] == operands[1]:
             steps[position] = ("keep_below", *steps.pop(a)[1:], b)
         elif name in ("add", "subtract") and private(a, "multiply", position):

@@ -5,8 +5,9 @@ computed by earlier, smaller stages, and the partial results of tasks are joined
 """
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial, reduce
 from types import ModuleType
 
 from aeppl_sigma.ops.fusion import assembler, factoring, tiling
@@ -19,6 +20,9 @@ import numpy as np
 
 FEW_CELLS = 1024
 """Below this, another stage costs more than it saves."""
+
+_LOGSUMEXP_ROWS, _FEW_REGISTERS = 8, 6
+"""A tile of a logsumexp ends in a long wait, which costs more than a few large registers do."""
 
 _NS_PER_CYCLE = 0.3
 _ALWAYS = -1
@@ -97,7 +101,8 @@ class _Planner:
         worthwhile = math.prod(cells) >= max(32 * FEW_CELLS, 8 * math.prod(shape))
         parts = factoring.two_tables(values, store.value, cells) if worthwhile else None
         if parts is None:
-            return self.stage(cells, [store])
+            is_total = worthwhile and values.code[store.value][0] == "logadd"
+            return self._total(cells, store) if is_total else self.stage(cells, [store])
         apply, zero = values.apply, values.constant(0.0)
         tables = [self._reduced(x, "sum", values.shapes[x], values.shapes[x]) for x in parts]
         peaks = [self._reduced(x, "max", values.shapes[x], shape) for x in tables]
@@ -110,9 +115,35 @@ class _Planner:
         flag = values.temporary((1,) * values.ndim)
         result = store._replace(value=apply("logadd", apply("log", total), shift), reduction="sum")
         self.stage(shape, [result, Store(lost, "max", flag)])
-        certain, self.condition = dict(values.stored), flag.offset
-        self.stage(cells, [store._replace(value=apply("logadd", *tables))])
-        values.stored, self.condition = certain, _ALWAYS
+        with self._only_if(flag):
+            self.stage(cells, [store._replace(value=apply("logadd", *tables))])
+
+    def _total(self, cells: Shape, store: Store) -> None:
+        """The logsumexp of a total, in fewer passes if its small addends prove to be finite."""
+        values, shape, one = self.values, store.view.shape(cells), (1,) * len(cells)
+        large, groups = factoring.by_size(values, store.value)
+        if not groups or large[0] in values.stored:
+            return self.stage(cells, [store])
+        add = partial(reduce, partial(values.apply, "add"))
+        small = [self._reduced(add(group), "sum", own, own) for own, group in groups.items()]
+        total = add([self._reduced(x, "sum", values.shapes[x], one) for x in small])
+        nan_or_zero = values.apply("subtract", total, total)
+        tests = (values.apply(name, nan_or_zero, nan_or_zero) for name in ("equal", "not_equal"))
+        finite, not_finite = (values.stored[self._reduced(x, "sum", one, one)] for x in tests)
+        with self._only_if(finite):
+            outside = [x for x in small if factoring.constant_along_sum(values, x, shape)]
+            inside = [x for x in small if x not in outside]
+            core = self._reduced(add([*inside, *large]), "logsumexp", cells, shape)
+            self.stage(shape, [Store(add([core, *outside]), "sum", store.view)])
+        with self._only_if(not_finite):
+            self.stage(cells, [store])
+
+    @contextmanager
+    def _only_if(self, flag: View) -> Iterator[None]:
+        """The stages of this block are skipped where `flag` is 0."""
+        certain, self.condition = dict(self.values.stored), flag.offset
+        yield
+        self.values.stored, self.condition = certain, _ALWAYS
 
     def _reduced(self, value: int, reduction: str, cells: Shape, kept: Shape) -> int:
         """A new value in memory: `value`, reduced along the axes on which `kept` is 1."""
@@ -149,7 +180,9 @@ class _Planner:
         busy -= sum(column.stride(view) == 0 for view in loads.values())
         repeats = [values.shapes[position] for position in steps]
         vector = (self.lanes, values.itemsize)
-        loops, row, at = tiling.tile(loops, column, views, repeats, busy, vector)
+        is_computed = work.logsumexp and cells not in map(values.shapes.__getitem__, sources)
+        rows = _LOGSUMEXP_ROWS if is_computed and busy <= _FEW_REGISTERS else 1
+        loops, row, at = tiling.tile(loops, column, views, repeats, busy, vector, rows)
         total_ns = (
             (work.cycles + len(sources)) * _NS_PER_CYCLE * size / min(self.lanes, column.extent)
         )

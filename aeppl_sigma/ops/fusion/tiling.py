@@ -114,11 +114,13 @@ def tile(
     repeats: Sequence[Shape],
     registers: int,
     vector: tuple[int, int],
+    rows: int = 1,
 ) -> tuple[list[Loop], int, int]:
     """The loops with their blocks, and the positions of the row and the column loop.
 
     `repeats` are the shapes of computed values; one that is constant along the rows of a tile is
-    computed once for the tile. `vector` is the number of lanes, and the bytes in each.
+    computed once for the tile. `vector` is the number of lanes, and the bytes in each. A tile
+    takes so many `rows` even if they exceed its room.
     """
     lanes, itemsize = vector
     room = min(max(CACHE_BYTES // registers, TILE_BYTES[0]), TILE_BYTES[1]) // itemsize
@@ -141,7 +143,7 @@ def tile(
     vectors = _even_block(-(-column.extent // lanes), max(1, room // least_rows // lanes))
     loops = list(loops)
     loops[at] = column._replace(block=min(vectors * lanes, column.extent))
-    rows = _even_block(loops[row].extent, max(1, room // (vectors * lanes)))
+    rows = _even_block(loops[row].extent, max(rows, room // (vectors * lanes)))
     loops[row] = loops[row]._replace(block=rows)
     return loops, row, at
 
