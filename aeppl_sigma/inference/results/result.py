@@ -58,6 +58,17 @@ class Values(Mapping[str, np.ndarray]):
         return dict, (dict(self),)
 
 
+class Deferred(NamedTuple):
+    """Draws that `compute` gives on request. The `example` has the shape and dtype of one."""
+
+    example: np.ndarray
+    compute: Callable[[], np.ndarray]
+
+    def then(self, function: Callable[[np.ndarray], np.ndarray]) -> "Deferred":
+        """The same after a `function` that treats all draws alike."""
+        return Deferred(function(self.example), lambda: function(self.compute()))
+
+
 class Pointwise(NamedTuple):
     """An observed variable at some joint draws.
 
@@ -70,8 +81,8 @@ class Pointwise(NamedTuple):
     """
 
     data: np.ndarray
-    predicted: np.ndarray
-    log_likelihood: np.ndarray
+    predicted: Deferred
+    log_likelihood: Deferred
 
 
 class Result(ABC):
