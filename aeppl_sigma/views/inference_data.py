@@ -8,7 +8,7 @@ from typing import Any
 from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.memory import require_room_for_draws
 from aeppl_sigma.inference.posterior import Posterior, arviz_name
-from aeppl_sigma.inference.results.result import Values
+from aeppl_sigma.inference.results.result import Deferred, Pointwise, Values
 from aeppl_sigma.views.extras import require
 from aeppl_sigma.views.reading import shown_names
 from aeppl_sigma.views.text import label_text
@@ -16,7 +16,7 @@ from aeppl_sigma.views.text import label_text
 import numpy as np
 
 _DRAWN_GROUPS = ("posterior", "posterior_predictive", "log_likelihood", "prior", "prior_predictive")
-_Groups = dict[str, dict[str, np.ndarray]]
+_Groups = dict[str, dict[str, Any]]
 
 
 def to_arviz(
@@ -24,6 +24,8 @@ def to_arviz(
 ) -> Any:
     """See `Posterior.to_arviz`."""
     arviz = require("arviz", "arviz")
+    from aeppl_sigma.views.deferred import DeferredArray
+
     if not all(isinstance(n, numbers.Integral) and n > 0 for n in (draws, chains)):
         raise ModelError(f"`draws` and `chains` must be positive, not {draws!r} and {chains!r}.")
     rng = np.random.default_rng(seed)
@@ -32,15 +34,20 @@ def to_arviz(
     )
     sample, result = posterior.sample(draws * chains, rng), posterior._result
     groups, present = _groups(posterior, sample, rng, predictive and by is None)
-    labels = _labels(posterior, groups, present)
+    deferred = {}
     for group in groups.keys() & _DRAWN_GROUPS:
-        groups[group] = {
-            name: values.reshape(chains, draws, *values.shape[1:])
-            for name, values in groups[group].items()
-        }
+        for name, x in groups[group].items():
+            if isinstance(x, Deferred):  # ArviZ may read what it is given, so it gets a stand-in
+                deferred[group, arviz_name(name)] = x.compute
+                x = np.broadcast_to(x.example, (chains * draws, *x.example.shape[1:]))
+            groups[group][name] = x.reshape(chains, draws, *x.shape[1:])
+    labels = _labels(posterior, groups, present)
     groups = {name: _renamed(group) for name, group in groups.items() if group}
     old = arviz.__version__.startswith("0.")
     data = arviz.from_dict(**groups, **labels) if old else arviz.from_dict(groups, **labels)
+    for (group, name), compute in deferred.items():
+        variable = data[group].variables[name]
+        variable.data = DeferredArray(compute, variable.shape, variable.dtype, posterior._progress)
     if by is not None:
         name, units, found = result.by_group(sample, by)
         coords = {"chain": range(chains), "draw": range(draws), "group": _storable(units)}
@@ -65,7 +72,7 @@ def _groups(
         prior = {name: sample[name] for name in names if name not in predicted}
         return {"prior": prior, "prior_predictive": {name: sample[name] for name in predicted}}, {}
     found = posterior._result.pointwise(sample, rng) if predictive else {}
-    observed = {name: _without_gaps(*map(np.asarray, parts)) for name, parts in found.items()}
+    observed = {name: _without_gaps(parts) for name, parts in found.items()}
     hidden = {*observed, *posterior._result.observed_names}
     groups = {"posterior": {name: sample[name] for name in names if name not in hidden}}
     for position, group in enumerate(("observed_data", "posterior_predictive", "log_likelihood")):
@@ -78,7 +85,7 @@ def _labels(posterior: Posterior, groups: _Groups, present: Mapping[str, np.ndar
     coords: dict[str, np.ndarray] = {}
     dims: dict[str, list[str]] = {}
     drawn = [x for name, x in groups.items() if name not in ("observed_data", "log_likelihood")]
-    shapes = {name: x.shape[1:] for group in drawn for name, x in group.items()}
+    shapes = {name: x.shape[2:] for group in drawn for name, x in group.items()}
     taken = {"chain", "draw", "sample", *map(arviz_name, shapes)}
     for name, shape in shapes.items() if posterior._labels else ():
         own = dims[arviz_name(name)] = []
@@ -114,18 +121,16 @@ def _storable(labels: Any) -> np.ndarray | None:
     return values if len(np.unique(values)) == len(values) else None
 
 
-def _without_gaps(
-    data: np.ndarray, predicted: np.ndarray, log_likelihood: np.ndarray
-) -> tuple[np.ndarray, ...]:
+def _without_gaps(parts: Pointwise) -> tuple[Any, ...]:
     """The observations of which something is there, along one axis if any is missing.
 
     Last comes a flag for each of all the observations: whether it is there.
     """
-    n_batch = log_likelihood.ndim - 1
-    present = ~np.isnan(data).all(tuple(range(n_batch, data.ndim)))
+    n_batch = parts.log_likelihood.example.ndim - 1
+    present = ~np.isnan(parts.data).all(tuple(range(n_batch, parts.data.ndim)))
     if present.all() and n_batch:
-        return data, predicted, log_likelihood, present
-    return data[present], predicted[:, present], log_likelihood[:, present], present
+        return *parts, present
+    return parts.data[present], *(x.then(lambda x: x[:, present]) for x in parts[1:]), present
 
 
 def _renamed(group: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

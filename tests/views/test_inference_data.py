@@ -1,6 +1,14 @@
-from aeppl_sigma import Posterior
-from aeppl_sigma.errors import ModelError, TooLarge
+import copy
+import pickle
+from unittest import mock
 
+from aeppl_sigma import Posterior, infer
+from aeppl_sigma.errors import ModelError, TooLarge
+from aeppl_sigma.inference.estimates.predictive import Predictive
+from aeppl_sigma.inference.results.result import Deferred, Pointwise
+
+import aesara
+import aesara.tensor as at
 import numpy as np
 import pytest
 from scipy import stats
@@ -22,7 +30,8 @@ class NormalMean(Independent):
 
     def pointwise(self, draws, rng):
         mu = draws["mu"][:, None]
-        return {"y": (DATA, rng.normal(mu, 1, (len(mu), 6)), stats.norm.logpdf(DATA, mu))}
+        arrays = rng.normal(mu, 1, (len(mu), 6)), stats.norm.logpdf(DATA, mu)
+        return {"y": Pointwise(DATA, *(Deferred(x[:1], x.copy) for x in arrays))}
 
 
 def test_arviz_summarises_checks_and_cross_validates():
@@ -51,3 +60,49 @@ def test_seeds_and_refusals():
         Posterior(NormalMean()).to_arviz(0)
     with pytest.raises(TooLarge, match="fewer"):
         Posterior(NormalMean()).to_arviz(10**14)
+
+
+def regression():
+    """Its posterior, and the arrays that the user still holds."""
+    srng, x, y = at.random.RandomStream(0), np.linspace(-1, 1, 6), DATA.copy()
+    mean = srng.normal(name="slope") * aesara.shared(x, borrow=True)
+    realized = {srng.normal(mean, name="y"): y, srng.poisson(2, size=2, name="n"): [1, 4]}
+    return infer(realized=realized), x, y
+
+
+def test_groups_wait_until_they_are_read(monkeypatch):
+    (post, x, y), rng = regression(), np.random.default_rng(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictive, "predicted", later := mock.Mock(wraps=Predictive.predicted))
+        data = post.to_arviz(seed=rng)
+    az.summary(data), repr(data), repr(data.posterior_predictive)
+    assert not later.called
+    expected = stats.norm.logpdf(SEEN, data.posterior["slope"].values[..., None] * np.delete(x, 1))
+    for held in (x, y, data.posterior["slope"].values, *data.observed_data.values()):
+        held[...] = 9
+    rng.random()
+    np.testing.assert_allclose(data.log_likelihood["y"], expected)
+    again = regression()[0].to_arviz(seed=np.random.default_rng(0))
+    for name, other in zip("yn", [again.posterior_predictive[name].values for name in "ny"][::-1]):
+        np.testing.assert_array_equal(data.posterior_predictive[name], other)
+        assert data.posterior_predictive[name].dtype == other.dtype
+    assert later.call_count == 2
+
+
+def test_unread_groups_act_as_arrays(tmp_path):
+    post = regression()[0]
+
+    def unread():
+        return post.to_arviz(20, 2, seed=0)
+
+    whole = unread().log_likelihood["y"].values
+    picked = unread().log_likelihood["y"].isel(chain=1, draw=[3, 1]).T
+    np.testing.assert_array_equal(picked, whole[1, [3, 1]].T)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(unread())).log_likelihood["y"], whole)
+    twin = copy.deepcopy(data := unread())
+    data.log_likelihood["y"][0] = 0
+    assert not data.log_likelihood["y"][0].any()
+    np.testing.assert_array_equal(twin.log_likelihood["y"], whole)
+    pytest.importorskip("h5netcdf"), pytest.importorskip("h5py")
+    unread().to_netcdf(path := str(tmp_path / "data.nc"), engine="h5netcdf")
+    np.testing.assert_array_equal(az.from_netcdf(path).log_likelihood["y"], whole)

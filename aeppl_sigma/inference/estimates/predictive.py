@@ -1,8 +1,9 @@
 """Predictive draws and the log-likelihood of the observed variables, at joint draws."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.categories import Coded, in_order
@@ -17,7 +18,7 @@ from aeppl_sigma.inference.estimates.draws import Draws
 from aeppl_sigma.inference.estimates.likelihood import FAILURES, Likelihood, Own, Part
 from aeppl_sigma.inference.estimates.model_result import JointValues, ModelResult
 from aeppl_sigma.inference.memory import require_room_for_draws
-from aeppl_sigma.inference.results.result import Pointwise, Values
+from aeppl_sigma.inference.results.result import Deferred, Pointwise, Values
 from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.laws import Noiseless
 from aeppl_sigma.model.laws.categorical import coincide
@@ -66,12 +67,32 @@ def observed_keys(result: ModelResult) -> dict[TensorVariable, int]:
     return {key: position for position, key in keys if not np.isnan(values[position]).all()}
 
 
+def pointwise(result: ModelResult, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
+    """See `Result.pointwise`. A refusal comes at once, and the arrays when they are read."""
+
+    def ask(question: Callable[..., Any], *arguments: Any) -> Any:
+        return result.ask(lambda: question(Predictive(result, draws), *arguments))
+
+    keys, found = ask(lambda predictive: predictive.keys), {}
+    densities = cache(partial(ask, Predictive.log_likelihoods))
+    if any(each.lawless.any() for each in keys.values()):
+        densities()  # only an attempt shows whether such data have any
+    for key, each in keys.items():
+        draw = partial(ask, Predictive.predicted, key, rng.integers(1 << 62))
+        predicted = Deferred(np.zeros((1, each.values.size), each.expression.dtype), draw)
+        events = each.events()
+        own = Deferred(np.zeros((1, events.max() + 1)), lambda key=key: densities()[key])  # type: ignore[misc]
+        ndim = max((site.law.event_ndim for site in each.origins), default=0)
+        found[each.name] = _by_event(Pointwise(each.values, predicted, own), events, ndim)
+    return found
+
+
 class Predictive:
     """What some joint `draws` of the latents say about the observed variables."""
 
-    def __init__(self, result: ModelResult, draws: Values, rng: np.random.Generator) -> None:
+    def __init__(self, result: ModelResult, draws: Values) -> None:
         assert isinstance(draws, JointValues) and draws.count is not None
-        self.problem, self.design, self.rng = result.problem, result.design, rng
+        self.problem, self.design = result.problem, result.design
         self.draws, self.count, source = draws.draws, draws.count, result.problem.source
         self.keys: dict[TensorVariable, _Key] = {}
         unnamed = {source.names[variable] for variable in source.unnamed}
@@ -95,21 +116,19 @@ class Predictive:
             self.keys[key] = _Key(name, result.translate(key), data, values, origins, lawless)
         require_room_for_draws(self.count, 2 * sum(k.values.size for k in self.keys.values()))
 
-    def pointwise(self) -> dict[str, Pointwise]:
-        """Each key, with the latents of each observation alone summed out, where they can be."""
+    def log_likelihoods(self) -> dict[TensorVariable, np.ndarray]:
+        """``(count, events)`` for each key, without each event's own latents where possible."""
+        likelihood, own, starts = self._of_events()
+        return dict(zip(self.keys, np.split(self._without_most(likelihood, own), starts[1:-1], 1)))
+
+    def _of_events(self) -> tuple[Likelihood, Own, np.ndarray]:
+        """The `_likelihood` with a unit for each observation, and where those of each key start."""
         events = {key: each.events() for key, each in self.keys.items()}
         starts = np.cumsum([0, *(own.max() + 1 for own in events.values())])
         units = {
             k: np.where(x < 0, NONE, x + start) for (k, x), start in zip(events.items(), starts)
         }
-        likelihood, own = self._likelihood(units, starts[-1])
-        found = self._without_most(likelihood, own)
-        results = {}
-        for (key, each), start, stop in zip(self.keys.items(), starts, starts[1:]):
-            ndim = max((site.law.event_ndim for site in each.origins), default=0)
-            parts = each.values, self._predicted(each, own), found[:, start:stop], events[key], ndim
-            results[each.name] = Pointwise(*_by_event(*parts))
-        return results
+        return *self._likelihood(units, starts[-1]), starts
 
     def by_group(self, by: Any) -> tuple[str, list[Any], np.ndarray]:
         """See `Result.by_group`. The keys that `by` leaves out belong to no group."""
@@ -216,16 +235,17 @@ class Predictive:
         absent = NONE if site.gaps is None else SHARED
         return Part(density, np.where(is_known.any(axes), whole.squeeze(axes), absent), site)
 
-    def _predicted(self, key: _Key, own: Own) -> np.ndarray:
+    def predicted(self, variable: TensorVariable, seed: int) -> np.ndarray:
         """New draws ``(count, entries)``, given the latents other than a lawless entry's own."""
-        draws = self.draws
+        key, draws, rng = self.keys[variable], self.draws, np.random.default_rng(seed)
+        forward, values = self.design.forward, self.problem.values
         if key.lawless.any():
+            _, own, _ = self._of_events()
             given = {v: x for v, x in draws.items() if self.design.core.site_of.get(v) not in own}
-            arguments = self.problem.values, given, self.count, self.rng, [key.expression]
-            draws = self.design.forward.draw(*arguments)
+            draws = forward.draw(values, given, self.count, rng, [key.expression])
         predicted = self._at(key.expression, draws).reshape(self.count, -1)
         for site, origin in key.origins.items():
-            fresh = self._fresh(site)
+            fresh = forward.fresh(site, forward.batched(values, self.draws), self.count, rng)
             if site.data is key.data:
                 predicted = np.require(fresh, predicted.dtype).reshape(self.count, -1)
             else:
@@ -259,12 +279,6 @@ class Predictive:
             origin[site.gaps] = -1
         return origin
 
-    def _fresh(self, site: Site) -> np.ndarray:
-        """New draws of `site`, given the draws of its parents."""
-        forward = self.design.forward
-        compute = forward.batched(self.problem.values, self.draws)
-        return np.asarray(forward.fresh(site, compute, self.count, self.rng))
-
 
 def _no_pointwise_likelihood(name: str) -> ModelError:
     return ModelError(
@@ -278,18 +292,19 @@ def _split_vector(site: Site) -> ModelError:
     return ModelError(f"Each vector of {site.name!r} must lie in one group, and in one key.")
 
 
-def _by_event(
-    data: np.ndarray, predicted: np.ndarray, densities: np.ndarray, event: np.ndarray, ndim: int
-) -> tuple[np.ndarray, ...]:
-    """In the shape of `data` if its last `ndim` axes are its events, and else a row for each."""
+def _by_event(flat: Pointwise, event: np.ndarray, ndim: int) -> Pointwise:
+    """In the shape of the data if their last `ndim` axes are events, and else a row for each."""
+    data, predicted, densities = flat
     plate = data.shape[: max(data.ndim - ndim, 0)]
     rows = event.reshape(np.prod(plate, dtype=int), -1)
     last, present = rows.max(1), np.flatnonzero(event >= 0)
     events, which = np.unique(event[present], return_inverse=True)
     if ((rows < 0) | (rows == last[:, None])).all() and (last >= 0).sum() == len(events):
-        return data, predicted.reshape(-1, *data.shape), densities.take(last, 1).reshape(-1, *plate)
+        order: Any = slice(None) if np.array_equal(last, events) else last
+        densities = densities.then(lambda x: x[:, order].reshape(-1, *plate))
+        return Pointwise(data, predicted.then(lambda x: x.reshape(-1, *data.shape)), densities)
     sizes = np.bincount(which)
     places = np.full((len(events), sizes.max()), -1)
     places[np.arange(sizes.max()) < sizes[:, None]] = present[np.argsort(which, kind="stable")]
-    padded_data = np.where(places < 0, np.nan, data.ravel()[places])
-    return padded_data, np.where(places < 0, np.nan, predicted[:, places]), densities[:, events]
+    predicted = predicted.then(lambda x: np.where(places < 0, np.nan, x[:, places]))
+    return Pointwise(np.where(places < 0, np.nan, data.ravel()[places]), predicted, densities)

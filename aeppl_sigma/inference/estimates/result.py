@@ -17,7 +17,7 @@ from aeppl_sigma.inference.estimates.filtering import filtered_marginal
 from aeppl_sigma.inference.estimates.joint_mode import joint_mode, marginal_mode
 from aeppl_sigma.inference.estimates.marginals import marginal_of
 from aeppl_sigma.inference.estimates.model_result import JointValues, ModelResult
-from aeppl_sigma.inference.estimates.predictive import Predictive, observed_keys
+from aeppl_sigma.inference.estimates.predictive import Predictive, observed_keys, pointwise
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
 from aeppl_sigma.inference.memory import require_room_for_draws
 from aeppl_sigma.inference.problem import ModelProblem, TableProblem
@@ -139,10 +139,10 @@ class WeightedResult(ModelResult):
         return self.ask(lambda: marginal_mode(self, self.expectations, keys))
 
     def pointwise(self, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
-        return self.ask(lambda: Predictive(self, draws, rng).pointwise())
+        return pointwise(self, draws, rng)
 
     def by_group(self, draws: Values, by: Any) -> tuple[str, list[Any], np.ndarray]:
-        return self.ask(lambda: Predictive(self, draws, np.random.default_rng(0)).by_group(by))
+        return self.ask(lambda: Predictive(self, draws).by_group(by))
 
     @property
     def prior_predictions(self) -> list[str] | None:
