@@ -105,12 +105,17 @@ class WeightedRows:
 
         The variance of those lies mostly within a row, so few rows often serve to read them.
         """
-        particles, count = self.particles, len(self.log_weights)
+        count = len(self.log_weights)
         if not self.layout.dimension or self.layout.core.closed_entries * count < _LARGE_CELLS:
             return None
-        rows = np.arange(count).reshape(len(particles.seeds), -1)
+        return self.thinned_by(effective_size(np, self.log_weights) / _THINNED_ROWS)
+
+    def thinned_by(self, factor: float) -> "WeightedRows":
+        """Every k-th row of each replicate, for a k of at most `factor`."""
+        particles = self.particles
+        rows = np.arange(len(self.log_weights)).reshape(len(particles.seeds), -1)
         # Every k-th point of a lattice rule is such a rule too, if k divides their number.
-        most = min(effective_size(np, self.log_weights) / _THINNED_ROWS, rows.shape[1])
+        most = min(factor, rows.shape[1])
         step = max((k for k in range(1, int(most) + 1) if not rows.shape[1] % k), default=1)
         kept = (rows[:, ::step] + particles.seeds[:, None] % step).ravel()
         fewer = JointParticles(

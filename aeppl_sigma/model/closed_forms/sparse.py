@@ -251,7 +251,7 @@ class SparseSystem:
     def draw(self, given: Batched, n: int, rng: np.random.Generator) -> np.ndarray:
         """`n` draws of all columns."""
         fixed, varying = given([self.fixed, self.varying])
-        noise = rng.standard_normal((n, self.n)).astype(float_dtype())
+        noise = rng.standard_normal((n, self.n)).astype(float_dtype(), copy=False)
         if len(fixed) == 1:
             return self._draws(fixed[0], varying, noise)[0]
         varying = np.broadcast_to(varying, (n, varying.shape[1]))
