@@ -207,10 +207,13 @@ class Expectations:
         moments = self.moments(expression)
         if moments is None:
             return None
-        if (fewer := self.thinned(expression)) and (found := fewer.expect(moments)):
+        fewer, count = self.thinned(expression), len(self.weighted.log_weights)
+        while fewer and (found := fewer.expect(moments)):
             errors = np.maximum(found.error, 0 if found.sd_error is None else found.sd_error)
-            if largest_share(errors, found) <= self.tolerance / 2:
+            excess = 2 * largest_share(errors, found) / self.tolerance
+            if excess <= 1 or (step := count / len(fewer.weighted.log_weights)) == 1:
                 return found
+            fewer = replace(self, weighted=self.weighted.thinned_by(step / max(excess * excess, 2)))
         return self.expect(moments)
 
     def expect(self, moments: Moments) -> Estimate | None:
