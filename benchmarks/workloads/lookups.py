@@ -19,6 +19,13 @@ LOOKUPS = {
     "`summary`": lambda post, model: str(post.summary()),
     "`to_arviz`": lambda post, model: post.to_arviz(),
 }
+READING = "And reading all its groups"
+"""This has no aim: it makes thousands of draws of every datum, whatever the fit took."""
+
+
+def read_all(post, model):
+    data = post.to_arviz()
+    return data.posterior_predictive.load(), data.log_likelihood.load()
 
 
 def trend_and_seasons(m, months=180):
@@ -45,28 +52,32 @@ def entries():
 
 
 def time_lookups(entry):
-    """The seconds of a warm fit, and those of each lookup on a posterior that has had no other."""
+    """The seconds of a warm fit, and those of each lookup on a posterior that has had no other.
+
+    All are medians over the same seeds, as a seed that needs more particles slows both.
+    """
     from benchmarks.gallery.with_aesara import AesaraModel
 
-    model, fits, times = AesaraModel(entry), [], []
-    post = model.infer(0)
-    for seed, lookup in enumerate(LOOKUPS.values(), 1):
+    model, lookups = AesaraModel(entry), [*LOOKUPS.values(), read_all]
+    post, fits, times = model.infer(0), [], np.empty((len(lookups), 3))
+    for row, lookup in zip(times, lookups):
         # The first posterior takes the imports and the building of graphs off the clock.
         lookup(post, model)
-        start = time.perf_counter()
-        fresh = model.infer(seed)
-        fitted = time.perf_counter()
-        lookup(fresh, model)
-        fits.append(fitted - start)
-        times.append(time.perf_counter() - fitted)
-    return float(np.median(fits)), times
+        for position in range(len(row)):
+            start = time.perf_counter()
+            fresh = model.infer(1 + position)
+            fitted = time.perf_counter()
+            lookup(fresh, model)
+            fits.append(fitted - start)
+            row[position] = time.perf_counter() - fitted
+    return float(np.median(fits)), np.median(times, 1)
 
 
 def report(options):
-    show_header("Model", "Fit", *LOOKUPS)
+    show_header("Model", "Fit", *LOOKUPS, READING)
     for entry in entries():
         if options.selects(entry.name):
-            fit, times = time_lookups(entry)
+            fit, (*times, reading) = time_lookups(entry)
             cells = [duration(x) + " (missed)" * (x > max(fit, QUICK)) for x in times]
-            show(entry.name, duration(fit), *cells)
+            show(entry.name, duration(fit), *cells, duration(reading))
     return True
