@@ -91,6 +91,18 @@ def _python_form_where_c_fails(module: Any) -> Iterator[None]:
     module.COp.make_c_thunk, cmodule.print = tried, quiet_print
 
 
+@patch("tensor.random.op")
+def _constant_shapes_are_static(module: Any) -> Iterator[None]:
+    """Rewriting its shape takes half the time of making a random variable."""
+    yield
+    infer = module.infer_static_shape
+
+    def quickly(shape: Any) -> Any:
+        return (None, tuple(shape.data.tolist())) if hasattr(shape, "data") else infer(shape)
+
+    module.infer_static_shape = quickly
+
+
 @patch("link.utils")
 def _others_excepthook(module: Any) -> Iterator[None]:
     hook = sys.excepthook
