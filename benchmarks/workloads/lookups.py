@@ -70,7 +70,7 @@ def time_lookups(entry):
             lookup(fresh, model)
             fits.append(fitted - start)
             row[position] = time.perf_counter() - fitted
-    return float(np.median(fits)), np.median(times, 1)
+    return float(np.median(fits)), np.median(times, 1).tolist()
 
 
 def report(options):

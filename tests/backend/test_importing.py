@@ -109,3 +109,10 @@ mean = sg.infer(x, device="jax")[x].mean
 print(abs(mean - 0.1) < 1e-15, jax.numpy.ones(1).dtype)
 """
     assert run(script, JAX_ENABLE_X64="0") == "True float32"
+
+
+def test_random_variables_keep_their_static_shapes():
+    sizes = {None: (), 1: (1,), (4, 0): (4, 0), (at.lscalar(), 3): (None, 3)}
+    for size, shape in sizes.items():
+        assert at.random.normal(size=size).type.shape == shape
+        assert at.random.dirichlet([1.0, 1.0], size=size).type.shape == (*shape, 2)
