@@ -10,42 +10,50 @@ from functools import cache, partial, reduce
 from typing import Any
 
 from aeppl_sigma.backend.evaluator import value_of
-from aeppl_sigma.backend.graphs import as_float, leaves, rebuild, replace
+from aeppl_sigma.backend.graphs import as_float, leaves, replace
 from aeppl_sigma.backend.shapes import pinned
 from aeppl_sigma.backend.walks import maker, postorder
 from aeppl_sigma.model.indexing import READS, WRITES
 from aeppl_sigma.model.laws import polynomials as pl
 from aeppl_sigma.model.laws import scaled as sc
 from aeppl_sigma.model.laws.patterns import (
-    CLIPS,
     COMPARISONS,
     Originals,
-    is_scalar,
-    literal,
     unshuffled,
 )
 from aeppl_sigma.model.laws.polynomials import ONE, Polynomial
 from aeppl_sigma.model.laws.scaled import Scaled
-from aeppl_sigma.model.laws.special import LOG_2, is_finite, log0, log_sigmoid, precision
+from aeppl_sigma.model.laws.special import is_finite, log0, log_sigmoid, precision
+from aeppl_sigma.model.laws.spellings import (
+    ARITHMETIC,
+    CLASSES,
+    ORDERING,
+    cuts_of,
+    denominator,
+    entries_of,
+    followed,
+    remade,
+    respelled,
+    share_axes,
+    shares_of,
+    spread_like,
+)
 from aeppl_sigma.ops.fusion.speculation import rarely
 
 import aesara.scalar as aes
 import aesara.tensor as at
 import numpy as np
-from aesara.gradient import DisconnectedGrad
 from aesara.graph.basic import Constant
 from aesara.tensor.basic import Alloc, Join, MakeVector
 from aesara.tensor.elemwise import DimShuffle
 from aesara.tensor.extra_ops import CumOp
-from aesara.tensor.math import Dot, MaxAndArgmax, Prod, Sum
+from aesara.tensor.math import Dot, Prod, Sum
 from aesara.tensor.shape import Reshape, SpecifyShape
-from aesara.tensor.sort import SortOp
 from aesara.tensor.special import LogSoftmax, Softmax
-from aesara.tensor.subtensor import Subtensor, get_idx_list
+from aesara.tensor.subtensor import Subtensor
 from aesara.tensor.var import TensorVariable as Tensor
 
 _MAX_DEPTH = 40
-_CLASSES = range(1, 101)  # the lengths of an axis that is read entry by entry
 SHALLOW = 5  # the risk of a difference of two complements; a recurrence soon has more
 
 # Each of these Ops of t is ``offset + scale * cdf(stretch * t)``, for the law with this tail.
@@ -63,129 +71,7 @@ _COMPLEMENTS: dict[type, Callable[..., Tensor]] = {
 }
 SATURATING = (*_LINKS, *_COMPLEMENTS, aes.Exp, aes.Exp2, aes.Expm1, Softmax)
 _SUBTRACTING = (aes.Sub, aes.Neg, aes.Pow, aes.Tanh, aes.Erf, aes.ArcTan, aes.Expm1, Prod)
-_ORDERING = (MaxAndArgmax, SortOp)
 _MOVES = (*READS, *WRITES, Join, MakeVector, Reshape, aes.Switch)
-
-
-_ARITHMETIC: dict[type, Callable[..., Polynomial]] = {
-    aes.Add: pl.plus,
-    aes.Sub: pl.minus,
-    aes.Neg: partial(pl.minus, {}),
-    aes.Mul: lambda *factors: reduce(pl.times, factors),
-    aes.Sqr: lambda x: pl.times(x, x),
-    aes.TrueDivide: pl.ratio,
-    aes.Reciprocal: partial(pl.ratio, ONE),
-}
-
-
-def followed_inputs(x: Tensor) -> slice:
-    """The inputs through which the rules follow `x`."""
-    op = maker(x) if "float" in x.dtype else None
-    if isinstance(op, (*_ARITHMETIC, *CLIPS, Dot, MakeVector)):
-        return slice(None)
-    if isinstance(op, (aes.Switch, Join)):
-        return slice(1, None)
-    if isinstance(op, WRITES):
-        return slice(2 * op.set_instead_of_inc)
-    shaping = (*READS, Alloc, DimShuffle, Reshape, SpecifyShape, *_ORDERING)
-    return slice(int(isinstance(op, (*shaping, Sum, Prod, CumOp, aes.Pow, aes.Sqrt, aes.Abs))))
-
-
-def followed(x: Tensor) -> list[Tensor]:
-    return x.owner.inputs[followed_inputs(x)] if x.owner else []
-
-
-def denominator(x: Tensor) -> Tensor | None:
-    """If `x` is a ratio to a sum, that sum."""
-    if not isinstance(maker(x), (aes.TrueDivide, aes.Reciprocal)):
-        return None
-    bottom = unshuffled(x.owner.inputs[-1])
-    return bottom if isinstance(maker(bottom), (aes.Add, Sum)) else None
-
-
-def shares_of(x: Tensor) -> Sum | None:
-    """The Op that adds up w, if `x` is ``w / w.sum(axis, keepdims=True)``."""
-    total = denominator(x)
-    if total is None or not isinstance(total.owner.op, Sum) or x.owner.nin == 1:
-        return None
-    top, bottom = x.owner.inputs
-    kept = top.sum(total.owner.op.axis, keepdims=True) if total.owner.inputs[0] is top else None
-    return total.owner.op if kept is not None and kept.owner.op == maker(bottom) else None
-
-
-def share_axes(x: Tensor) -> list[int]:
-    """The axes along which `x` adds up to 1, if it is a softmax or ``w / w.sum()``."""
-    if (op := maker(x) if isinstance(maker(x), Softmax) else shares_of(x)) is None:
-        return []
-    return [a % x.ndim for a in (range(x.ndim) if op.axis is None else np.ravel(op.axis).tolist())]
-
-
-def _cuts(x: Tensor) -> dict[int, Any]:
-    if not isinstance(maker(x), Subtensor) or None in map(literal, x.owner.inputs[1:]):
-        return {}
-    index = get_idx_list(list(map(literal, x.owner.inputs)), x.owner.op.idx_list)
-    return {axis: i for axis, i in enumerate(index) if i != slice(None)}
-
-
-def _entries(x: Tensor, axis: int, depth: int = 5) -> list[Tensor]:
-    """`x` along `axis`, from the arrays that were cut, joined or subtracted, so that they meet."""
-    op, length = maker(x), x.type.shape[axis]
-    if isinstance(x, Constant) or isinstance(op, MakeVector):
-        return x.owner.inputs if op else list(map(as_float, np.moveaxis(x.data, axis, 0)))
-    parts = followed(x) if isinstance(op, (Join, aes.Sub, Subtensor)) else []
-    if depth and parts and all(v.ndim == x.ndim and v.type.shape[axis] in _CLASSES for v in parts):
-        below = [_entries(v, axis, depth - 1) for v in parts]
-        if isinstance(op, Join) and sum(map(len, below)) == length:
-            return [entry for part in below for entry in part]
-        if isinstance(op, aes.Sub) and len(below[0]) == len(below[1]):
-            return list(map(at.sub, *below))
-        if list(_cuts(x)) == [axis]:
-            return below[0][_cuts(x)[axis]]
-    cut = (x[(slice(None),) * axis + (k,)] for k in range(length))
-    return list(cut) if length > 1 else [x.dimshuffle([a for a in range(x.ndim) if a != axis])]
-
-
-def _respelled(x: Tensor, op: Any) -> Tensor | None:
-    """`x` in terms of Ops that have rules."""
-    first, last = x.owner.inputs[0], x.owner.inputs[-1]
-    if isinstance(op, aes.Clip):
-        low = x.owner.inputs[1]
-        return at.switch(first < low, low, at.switch(first > last, last, first))
-    if isinstance(op, CLIPS):
-        # A tie may come from rounding, so it goes against a constant bound.
-        y, bound = (last, first) if literal(first) is not None else (first, last)
-        return at.switch(y < bound if isinstance(op, aes.ScalarMaximum) else y > bound, bound, y)
-    if isinstance(op, aes.Switch) and isinstance(maker(x.owner.inputs[1]), DisconnectedGrad):
-        # The gate of an `ifelse`. The arguments of the links have their own.
-        return last if x.owner.inputs[1].owner.inputs[0] is last else None
-    if isinstance(op, aes.Pow) and is_scalar(last, 2):
-        return at.square(first)
-    if isinstance(op, aes.Exp2):
-        return at.exp(first * as_float(LOG_2))
-    if isinstance(op, aes.Sqrt):
-        return first**0.5
-    if isinstance(op, Dot) and last.ndim == 1:
-        return (first * last).sum(-1)
-    if isinstance(op, Sum) and denominator(first) is not None and first.owner.nin == 2:
-        top, bottom = first.owner.inputs
-        kept = [a for a in range(first.ndim) if op.axis is not None and a not in op.axis]
-        common = all(length == 1 or a in kept for a, length in enumerate(bottom.type.shape))
-        return op(top) / bottom.dimshuffle(kept) if common and not shares_of(first) else None
-    count = literal(last) if isinstance(op, aes.TrueDivide) else None
-    if count is not None and count.size == 1 and isinstance(maker(first), Sum):  # a mean
-        return first.owner.op(first.owner.inputs[0] / as_float(count.item()))
-    return None
-
-
-def spread_like(x: Tensor, like: Tensor) -> Tensor:
-    return x if x.type == like.type and None not in x.type.shape else at.second(like, x)
-
-
-def _move(x: Tensor, *parts: Tensor) -> Tensor:
-    """The Op that makes `x`, on `parts` in place of the inputs that are followed."""
-    inputs = list(x.owner.inputs)
-    inputs[followed_inputs(x)] = map(spread_like, parts, followed(x))
-    return rebuild(x.owner, inputs)[0]
 
 
 class PolynomialReader:
@@ -273,14 +159,14 @@ class PolynomialReader:
         inputs = x.owner.inputs if op else []
         whole: Any = None
         if isinstance(op, (Sum, Subtensor, DimShuffle)) and self.risk(x) > 1:
-            y, cuts = inputs[0], _cuts(x)
-            kept = tuple(a for a in range(y.ndim) if a not in _cuts(y))
+            y, cuts = inputs[0], cuts_of(x)
+            kept = tuple(a for a in range(y.ndim) if a not in cuts_of(y))
             if isinstance(op, Sum) and isinstance(maker(y), (Join, MakeVector, aes.Sub)):
                 cuts = {op.axis[0] if op.axis else 0: slice(None)}  # an ordinal's classes telescope
             elif isinstance(op, DimShuffle) and op.new_order == kept:
-                cuts = dict.fromkeys(_cuts(y), 0)
-            if len(cuts) == 1 == y.ndim - x.ndim and y.type.shape[axis := min(cuts)] in _CLASSES:
-                terms = list(map(as_float, _entries(y, axis)))
+                cuts = dict.fromkeys(cuts_of(y), 0)
+            if len(cuts) == 1 == y.ndim - x.ndim and y.type.shape[axis := min(cuts)] in CLASSES:
+                terms = list(map(as_float, entries_of(y, axis)))
                 new = reduce(at.add, terms) if isinstance(op, Sum) else terms[cuts[axis]]
                 if self.original(new) is not x and len(pl.atoms_of(self.read(new, order))) <= 2:
                     return self.read(new, order)
@@ -289,7 +175,7 @@ class PolynomialReader:
             return self.read(inputs[0], tuple(a if a == "x" else op.new_order[a] for a in order))
         if isinstance(op, (Alloc, SpecifyShape)) and inputs[0].ndim == x.ndim:
             return self.read(inputs[0], order)
-        if op and self.risk(x) > 1 and (other := _respelled(x, op)) is not None:
+        if op and self.risk(x) > 1 and (other := respelled(x, op)) is not None:
             return self.read(other, order)
         test = maker(inputs[0]) if isinstance(op, aes.Switch) and self.risk(x) > 1 else None
         if isinstance(test, COMPARISONS) and min(map(self.risk, inputs[0].owner.inputs)) > 1:
@@ -298,17 +184,17 @@ class PolynomialReader:
         total = denominator(x) if op else None
         if total is not None and isinstance(maker(inputs[0]), READS):
             top, whole = inputs[0], inputs[0].owner.inputs[0]
-            axes, bottom = (list(_cuts(top)), inputs[-1]) if total.ndim else (None, total)
+            axes, bottom = (list(cuts_of(top)), inputs[-1]) if total.ndim else (None, total)
             own = whole.sum(axes, keepdims=bool(axes) and top.ndim == whole.ndim)
             if self.original(own) is self.original(bottom):  # entries over their sum are shares
-                return self.read(_move(top, whole / whole.sum(axes, keepdims=True)), order)
-        if isinstance(op, _ORDERING) and self.risk(x) > 1:
+                return self.read(remade(top, whole / whole.sum(axes, keepdims=True)), order)
+        if isinstance(op, ORDERING) and self.risk(x) > 1:
             return self._ordered(x, shuffled)
-        if type(op) in _ARITHMETIC and shares_of(x) is None:
+        if type(op) in ARITHMETIC and shares_of(x) is None:
             parts = [self.read(v, order) for v in inputs]
             if isinstance(op, aes.TrueDivide) and pl.minus(*parts).keys() & parts[0].keys() - {()}:
                 self.cancelling.add(x)
-            return _ARITHMETIC[type(op)](*parts)
+            return ARITHMETIC[type(op)](*parts)
         if type(op) in _LINKS:
             offset, scale, link, stretch = _LINKS[type(op)]
             t = shuffled(as_float(inputs[0]) if stretch == 1 else stretch * as_float(inputs[0]))
@@ -331,13 +217,13 @@ class PolynomialReader:
 
         def side(side: bool) -> Scaled:
             direction = sign if side else -sign
-            log = direction * _move(x, direction * self.side(y, side).log())
+            log = direction * remade(x, direction * self.side(y, side).log())
             plain = Scaled(sign * x if side else 1 - sign * x)
             return sc.moved(shuffled, sc.choose(is_finite(log), sc.exponential(log), plain))
 
         link, t = pl.link_of(self.read(y))
         if link:
-            return pl.times({(): sign}, pl.linked(link, shuffled(sign * _move(x, sign * t))))
+            return pl.times({(): sign}, pl.linked(link, shuffled(sign * remade(x, sign * t))))
         return pl.times({(): sign}, pl.atom(partial(side, True), partial(side, False)))
 
     def _moved_link(self, x: Tensor) -> tuple[Any, Tensor] | None:
@@ -351,13 +237,13 @@ class PolynomialReader:
                 link, argument = pl.link_of(part)
                 links.add(link)
                 arguments.append(argument)
-        return (links.pop(), _move(x, *arguments)) if len(links) == 1 and all(links) else None
+        return (links.pop(), remade(x, *arguments)) if len(links) == 1 and all(links) else None
 
     def _side_of_atom(self, x: Tensor, op: Any, side: bool) -> Scaled:
         plain = Scaled(as_float(x) if side else 1 - as_float(x))
         y = x.owner.inputs[0] if op else x
         if isinstance(op, _MOVES) and (parts := followed(x)):
-            return sc.moved(partial(_move, x), *(self.side(v, side) for v in parts))
+            return sc.moved(partial(remade, x), *(self.side(v, side) for v in parts))
         if isinstance(op, aes.Exp):
             return sc.exponential(as_float(y)) if side else self._one_minus_exp(y)
         if isinstance(op, Softmax):
@@ -388,7 +274,7 @@ class PolynomialReader:
             log = power * at.switch(at.eq(power, 0) & at.isinf(log), 0, log)
         else:
             log = (at.sum if isinstance(op, Prod) else at.cumsum)(log, op.axis)
-        value = Scaled(_move(x, factor), log)
+        value = Scaled(remade(x, factor), log)
         return value if side else Scaled((1 - value.factor) - value.factor * at.expm1(log))
 
     def _one_minus_exp(self, t: Tensor) -> Scaled:
@@ -439,7 +325,7 @@ def log_of(x: Tensor, log: Callable[[Tensor], Tensor] = log0) -> Tensor:
     reader = PolynomialReader()
     joined = isinstance(maker(x), Join) and reader.risk(x)
     logs = [reader.side(part, True).log(log) for part in (x.owner.inputs[1:] if joined else [x])]
-    return _move(x, *logs) if joined else spread_like(logs[0], x)
+    return remade(x, *logs) if joined else spread_like(logs[0], x)
 
 
 def log_outcome(p: Tensor, success: Tensor) -> Tensor:

@@ -13,21 +13,18 @@ from aeppl_sigma.backend.walks import arguments, maker, postorder
 from aeppl_sigma.model.indexing import READS
 from aeppl_sigma.model.laws.base import Check, Law
 from aeppl_sigma.model.laws.family import Family
-from aeppl_sigma.model.laws.links import (
-    SATURATING,
-    SHALLOW,
-    PolynomialReader,
+from aeppl_sigma.model.laws.links import SATURATING, SHALLOW, PolynomialReader, log_of
+from aeppl_sigma.model.laws.patterns import is_same, is_scalar, literal, log_argument, unshuffled
+from aeppl_sigma.model.laws.polynomials import atoms_of
+from aeppl_sigma.model.laws.special import precision, shift_for
+from aeppl_sigma.model.laws.spellings import (
     denominator,
     followed,
     followed_inputs,
-    log_of,
     share_axes,
     shares_of,
     spread_like,
 )
-from aeppl_sigma.model.laws.patterns import is_same, is_scalar, literal, log_argument, unshuffled
-from aeppl_sigma.model.laws.polynomials import atoms_of
-from aeppl_sigma.model.laws.special import precision, shift_for
 from aeppl_sigma.ops.recurrence import Recurrence
 
 import aesara.scalar as aes
