@@ -68,6 +68,8 @@ class Site:
         The data as they were given, rearranged to the shape of `value`.
     copies
         If identical entries were merged, how many each stands for, in a flat vector.
+    sampled
+        The states of a finite latent that is not summed. It has coordinates, like a continuous one.
     """
 
     name: str
@@ -81,6 +83,7 @@ class Site:
     checked: bool = True
     data: TensorVariable | None = None
     copies: TensorVariable | None = None
+    sampled: range = range(0)
 
     @cached_property
     def kind(self) -> str:

@@ -22,6 +22,8 @@ Bounds = Sequence[TensorVariable | None]
 class Coordinates:
     """A positive latent is held as its log, a bounded one as its logit, a simplex as log ratios.
 
+    The floor of a sampled finite latent's coordinate numbers its state.
+
     Attributes
     ----------
     free, value
@@ -48,6 +50,11 @@ def coordinates_of(model: Model, site: Site, bounds: Bounds | None = None) -> Co
     With `bounds`, only those shape the coordinates, and the site's density enforces any others.
     """
     law, support, shape = site.law, site.law.support(), latent_shape(site)
+    if states := site.sampled:
+        free, half = placeholder(shape), as_float(len(states) / 2)
+        model.examples.values[free] = np.zeros(shape, free.dtype)
+        value = (states.start + at.floor(free).clip(0, len(states) - 1)).astype("int64")
+        return Coordinates(free, value, as_float(0), log_density_of(model, site), half, half)
     if support.kind == "simplex" and not site.observed:
         shape = (*shape[:-1], shape[-1] - 1)
     elif support.kind == "definite" and not site.observed:

@@ -20,6 +20,7 @@ from aeppl_sigma.model.laws.special import or_impossible
 from aeppl_sigma.model.pooling import pooled_terms
 
 import aesara.scalar as aes
+import numpy as np
 from aesara.graph.basic import Variable
 from aesara.tensor.elemwise import DimShuffle, Elemwise
 from aesara.tensor.math import Sum
@@ -188,6 +189,11 @@ class Core:
         """The log density of each event of `site`, in the shape of its plate."""
         return self.memo(("log density", site), lambda: log_density_of(self.model, site))
 
+    def in_state(self, expression: TensorVariable, site: Site, state: int) -> Any:
+        """The example value of `expression`, with every entry of the site's latent in `state`."""
+        states = graphs.constant(np.full(site.value.type.shape, state))
+        return self.model.examples.value(graphs.replace([expression], {site.latent: states})[0])
+
     def coordinates(self, site: Site) -> Coordinates:
         """The unconstrained coordinates of a continuous latent."""
         if site not in self._coordinates:
@@ -209,5 +215,5 @@ class Core:
 
 
 def is_discrete(site: Site) -> bool:
-    """Whether the site's latent takes whole numbers."""
-    return site.kind == "integer"
+    """Whether the site's latent takes whole numbers, and is summed over them."""
+    return site.kind == "integer" and not site.sampled

@@ -23,6 +23,7 @@ from aeppl_sigma.inference.problem import ModelProblem
 from aeppl_sigma.model.closed_forms.gaussian import GaussianConditional
 from aeppl_sigma.model.forward import Forward
 from aeppl_sigma.model.ir import Model, Site
+from aeppl_sigma.model.lifting import Entangled
 
 import numpy as np
 from aesara.graph.basic import Variable
@@ -42,6 +43,19 @@ _ROW_CELLS = 2e7
 """Past this much work in a row, a small local latent is cheaper as a global one."""
 
 _KEPT_LAYOUTS = 12
+
+_WIDE_SLOTS, _DEAR_SUM = 4, (1e6, 5e3)
+"""A table of more finite entries is worth sampling past so much work in a row: beside up to two
+coordinates, which few particles cover, and beside more."""
+
+_SPIKE = 15
+"""A spike is so many times narrower than its slab."""
+
+_MOST_MOVES, _SWEEP_CELLS = 500, 1e8
+"""A sweep tries each other state of each sampled entry: at most so many, and with so much work."""
+
+_CLOSED_SWEEP = 3e6
+"""Past so much work in a sweep, moving the entries of a closed form is quicker than solving it."""
 
 
 class _BeyondReach(TooLarge):
@@ -65,6 +79,8 @@ class Planning(NamedTuple):
         Whether plates get fewer particles where a table has many axes of them.
     or_global
         Whether a split with too many global coordinates gives way to the default planning.
+    or_sampled
+        Whether finite latents that are too entangled to sum become global, for chains to move.
     untied
         Whether the last closed form is given up, as it may tie the entries of a plate together.
     varying
@@ -78,6 +94,7 @@ class Planning(NamedTuple):
     chain_factor: int = 1
     thinned: bool = False
     or_global: bool = False
+    or_sampled: bool = False
     untied: bool = False
     varying: tuple[Variable, ...] = ()
 
@@ -109,12 +126,18 @@ class Design:
     def redrafted(self, model: Model) -> "Design":
         """The same choices, on another draft of the model."""
         old, whole = self.core, self.planning.continuous == "local"
+        model = _with_sites(model, self.sampled)
         return replace(self, core=Core(model, old.closed_forms, old.skip, whole))
 
     @cached_property
     def discrete(self) -> list[Site]:
         """The discrete latents that bear on the evidence."""
         return [site for site in self.core.sites if is_discrete(site)]
+
+    @cached_property
+    def sampled(self) -> list[Site]:
+        """The finite latents among the global ones."""
+        return [site for site in self.global_sites if site.sampled]
 
     @cached_property
     def local(self) -> list[Site]:
@@ -192,6 +215,8 @@ def plan(problem: ModelProblem, planning: Planning, validate: bool = True) -> De
     """
 
     def build() -> Design:
+        if planning.or_sampled and not planning.varying:
+            return _summed_or_sampled(problem, planning._replace(or_sampled=False), validate)
         if validate:
             problem.check_inputs()
         try:
@@ -203,6 +228,91 @@ def plan(problem: ModelProblem, planning: Planning, validate: bool = True) -> De
         return plan(problem, Planning(planning.memory), validate=False)
 
     return problem.plan(planning, build)
+
+
+def _summed_or_sampled(problem: ModelProblem, planning: Planning, validate: bool) -> Design:
+    """The design that sums all finite latents, unless that is too large or far more work."""
+    sampling, values = Planning(planning.memory, or_sampled=True), problem.values
+    draft = problem.model.draft
+    try:
+        summed = plan(problem, planning, validate)
+    except TooLarge as error:
+        if all(is_discrete(site) for site in problem.model.sites if site.latent is not None):
+            raise
+        return _sampled(draft(values), values, sampling, error)
+    if summed.core.continuous and summed.discrete:
+        layout = summed.layout(summed.first_states(summed.discrete, values))
+        if blocks := (spikes := _spikes(layout)) + _too_wide(layout):
+            with suppress(TooLarge):
+                other = _sampled(draft(values), values, sampling, Entangled("", blocks))
+                return other if spikes or _sweep_cells(other, values) < 8 * layout.cells else summed
+    return summed
+
+
+def _spikes(layout: Layout) -> list[Block]:
+    """The finite blocks that switch a global plate between widths too unlike for one step size."""
+    core, found = layout.core, []
+    for site in (s for s in layout.global_sites if math.prod(batch_shape(s)) > _WIDE_SLOTS):
+        spread = core.coordinates(site).spread
+        for own in (s for s in layout.states if s.latent in core.reads(spread)):
+            first, last = (core.in_state(spread, own, layout.states[own][i]) for i in (0, -1))
+            if np.any(np.maximum(first, last) > _SPIKE * np.minimum(first, last)):
+                found += layout.blocks_of[own]
+    return found
+
+
+def _too_wide(layout: Layout) -> list[Block]:
+    """The finite blocks of which a table reads many entries at once, if that makes rows dear."""
+    finite = {block for site in layout.states for block in layout.blocks_of[site]}
+    scopes = ([s.block for s in table.slots if s.block in finite] for table in layout.tables)
+    is_dear = layout.cells > _DEAR_SUM[layout.dimension > 2]
+    return [block for scope in scopes if is_dear and len(scope) > _WIDE_SLOTS for block in scope]
+
+
+@building()
+def _sampled(model: Model, values: Sequence[Any], planning: Planning, error: TooLarge) -> Design:
+    """The design that samples the finite latents which `error` names, and any others it must."""
+    core = Core(model, closed_forms=False)
+    plain = [site for site in core.sites if is_discrete(site) and not site.law.event_ndim]
+    plain = [site for site in plain if site.time_axis is None and not site.observed]
+    spans = Design(core, planning).spans(_owners(plain, getattr(error, "blocks", ())))
+    if not (sites := [replace(s, sampled=x.whole) for s, x in spans.items() if x.whole]):
+        raise error
+    model = _with_sites(model, sites)
+    try:
+        with limited_to(planning.memory):
+            design = design_for(model, values, planning)
+            core = design.core
+            if _sweep_cells(design, values) * core.closed_entries > _CLOSED_SWEEP:
+                skip = {s.latent for c in core.conditionals if c.is_optional for s in c.sites}
+                design = design_for(model, values, planning, skip)
+    except TooLarge as other:
+        return _sampled(model, values, planning, other)
+    if wide := _too_wide(design.layout(design.first_states(design.discrete, values))):
+        with suppress(TooLarge):
+            return _sampled(model, values, planning, Entangled("", wide))
+    if _moves(design) > _MOST_MOVES or _sweep_cells(design, values) > _SWEEP_CELLS:
+        raise TooLarge(
+            f"The {_dimension(design.core, design.sampled)} entries of {sites[0].name!r} are tied "
+            "together in too many joint states to sum, and are too much work to sample one by one. "
+            "Let each density read fewer of them, or use continuous weights in their place, "
+            "such as those of a horseshoe prior."
+        )
+    return design
+
+
+def _moves(design: Design) -> int:
+    return sum(_dimension(design.core, [site]) * (len(site.sampled) - 1) for site in design.sampled)
+
+
+def _sweep_cells(design: Design, values: Sequence[Any]) -> float:
+    return _moves(design) * design.layout(design.first_states(design.discrete, values)).cells
+
+
+def _with_sites(model: Model, sites: Iterable[Site]) -> Model:
+    """`model` with `sites` in place of those that have their latents."""
+    new = {site.latent: site for site in sites}
+    return replace(model, sites=[new.get(s.latent, s) for s in model.sites]) if new else model
 
 
 @building()
@@ -245,7 +355,7 @@ def design_for(
                     design.windows = states
                 return _cheaper(design, layout, values) or design
         except TooLarge as error:
-            culprits = _owners(design, getattr(error, "blocks", ()))
+            culprits = _owners(design.local, getattr(error, "blocks", ()))
             if not culprits or _dimension(core, [*chosen, _smallest(core, culprits)]) > MAX_GLOBAL:
                 if not _has_optional_closed_form(core):
                     _check_reach(core, [*chosen, *culprits] if split else [])
@@ -270,10 +380,10 @@ def _cheaper(design: Design, layout: Layout, values: Sequence[Any]) -> Design | 
     return None
 
 
-def _owners(design: Design, blocks: Iterable[Block]) -> list[Site]:
-    """The local latents that `blocks` belong to, by the names that `blocks_for` gives."""
+def _owners(sites: Iterable[Site], blocks: Iterable[Block]) -> list[Site]:
+    """Those of `sites` that `blocks` belong to, by the names that `blocks_for` gives."""
     names = {name for block in blocks for name in (block.name, block.name.rpartition("[")[0])}
-    return [site for site in design.local if site.name in names]
+    return [site for site in sites if site.name in names]
 
 
 def _has_optional_closed_form(core: Core) -> bool:

@@ -132,8 +132,9 @@ class Structure:
         return union(b for site in sites if self.size(b := self.bit[site.latent]) > _FEW_ENTRIES)
 
     def finite(self, mask: int) -> int:
-        """Those of these latents that take whole numbers."""
-        return union(self.bit[site.latent] for site in self.sites_in(mask) if site.law.discrete)
+        """Those of these latents that take whole numbers, and are summed."""
+        sites = self.sites_in(mask)
+        return union(self.bit[s.latent] for s in sites if s.law.discrete and not s.sampled)
 
     def has_few_states(self, mask: int) -> bool:
         """Whether one table can hold all joint states of these finite latents."""
