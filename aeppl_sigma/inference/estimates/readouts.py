@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from aeppl_sigma.backend.graphs import as_float
 from aeppl_sigma.inference.density.coordinates import latent_shape
 from aeppl_sigma.inference.density.layout import BeliefGraphs, Layout
 from aeppl_sigma.inference.estimates.moments import Moments
@@ -13,6 +14,7 @@ from aeppl_sigma.model.ir import Site
 from aeppl_sigma.model.lifting import Lifted, Lifter, moves, tabulate
 from aeppl_sigma.ops.arrays import arrays_of
 
+import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
 
@@ -58,8 +60,13 @@ class LatentStates(Readout):
     """The probabilities of a discrete latent."""
 
     def __init__(self, layout: Layout, site: Site, beliefs: BeliefGraphs) -> None:
-        self.outputs = [beliefs.single(block) for block in layout.blocks_of[site]]
-        self.form = (*latent_shape(site), len(layout.states[site])), layout.states[site]
+        if states := site.sampled:
+            marks = at.eq(at.shape_padright(site.latent), np.array(states))
+            self.outputs = [as_float(layout.lifter(marks).value)]
+        else:
+            states = layout.states[site]
+            self.outputs = [beliefs.single(block) for block in layout.blocks_of[site]]
+        self.form = (*latent_shape(site), len(states)), states
 
     def read(self, results: Sequence[np.ndarray]) -> Reading:
         assert self.form is not None

@@ -146,7 +146,7 @@ def _heaviest_columns(expectations: Expectations, expression: TensorVariable) ->
     for site in set(core.ancestors(expression)).intersection(weighted.layout.global_sites):
         part = weighted.layout.columns[core.coordinates(site).free]
         kurtosis = weighted.estimates[site].kurtosis if site in weighted.estimates else 1
-        scores[part] = np.resize(kurtosis, part.stop - part.start)
+        scores[part] = 0 if site.sampled else np.resize(kurtosis, part.stop - part.start)
     columns = _most(scores)
     return columns[scores[columns] > 0]
 

@@ -209,7 +209,7 @@ def reports(layout: Layout) -> dict[Site, Readout]:
         closed = [site for each in core.conditionals for site in each.sites if core.continuous]
         found: dict[Site, Readout] = {}
         for site in [*core.sites, *closed]:
-            if site in layout.states:
+            if site in layout.states or site.sampled:
                 found[site] = LatentStates(layout, site, beliefs)
             elif (moments := moments_of(core, site.latent, ())) is not None:
                 found[site] = MeanAndVariance(layout, moments, beliefs)

@@ -95,6 +95,11 @@ class _Path(NamedTuple):
     target: Any = None
     shares: Any = None
 
+    @property
+    def jump(self) -> Any:
+        """The target's move of its finite latents, if it has any."""
+        return getattr(self.target, "jump", None)
+
     def log_normal(self, x: np.ndarray) -> np.ndarray:
         """The log density of the normal law."""
         white = self.metric.whiten(x - self.centre)

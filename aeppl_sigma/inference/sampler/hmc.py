@@ -105,6 +105,8 @@ def transition(
     end is taken only if the way back from it would also have needed a retry.
     """
     xp, put, (count, dimension) = loops.xp, arrays_of(state.points).put, state.points.shape
+    if jump := getattr(target, "jump", None):  # it has finite latents
+        state, metric = jump(state, target, metric, loops)
     follow = partial(_trajectory, target, metric, steps, loops)
     noise = loops.normal((count, dimension + _IDLE_DIMENSIONS))
     speeds = xp.sqrt(xp.einsum("ij,ij->i", noise, noise) / noise.shape[1])

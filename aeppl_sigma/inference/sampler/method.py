@@ -11,7 +11,7 @@ from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.merging import merge
-from aeppl_sigma.inference.density.planner import Design, plan
+from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.density.windows import Windows
 from aeppl_sigma.inference.estimates.rearranged import UnmergedRows, unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
@@ -25,6 +25,7 @@ from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains
 from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.finite import FiniteScores
 from aeppl_sigma.inference.sampler.modes import weigh_modes
 from aeppl_sigma.inference.sampler.ridges import with_ridges
 from aeppl_sigma.inference.sampler.sampling import Sample, rows_of, sample
@@ -55,13 +56,18 @@ class Sampler(Method):
         super().__post_init__()
         require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
 
+    @cached_property
+    def planning(self) -> Planning:
+        return Planning(self.memory, or_sampled=True)
+
     def solve(
         self, problem: Problem, options: Options, hints: WeightedRows | None = None
     ) -> Result:
         """The chains' result. They also start from `hints`, the rows of an engine that failed."""
         if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
             return sum_out(problem, self, options)
-        design, backend = plan(problem, self.planning), Host(options.device)
+        design = plan(problem, self.planning)
+        backend = Host() if design.sampled else Host(options.device)
         merged = merge(design, problem.values)
 
         def result_of(rows: WeightedRows, found: Sample | None = None) -> SampledResult:
@@ -88,14 +94,14 @@ def _sample_design(
 ) -> Sample:
     """Draws whose errors meet `tolerance`, or else that name their `failure`."""
     windows, rng = Windows.around_prior(design, values), np.random.default_rng(seed)
-    may_fold = True
+    may_fold, scores = not design.sampled, FiniteScores if design.sampled else Scores
     while True:
         density = Density(design.layout(windows.states), values, backend)
         layout = density.layout
         require_room_for_rows(layout.dimension, tolerance, layout.memory)
         symmetry = find_symmetry(density) if may_fold else None
         with np.errstate(all="ignore"):
-            if (start := find_start(target := Scores(density, symmetry), hints, rng)) is None:
+            if (start := find_start(target := scores(density, symmetry), hints, rng)) is None:
                 if windows.grow(layout, -np.inf, dict):
                     continue
                 raise impossible(design.core, values)
@@ -106,14 +112,21 @@ def _sample_design(
                 continue
             if windows.cut and windows.hold(rows_of(chains, chains.run(2)).state_probs()):
                 continue
-            if (found := sample(chains, tolerance)).valley:
+            if (found := sample(chains, tolerance)).valley and not design.sampled:
                 found = weigh_modes(found, tolerance)
             else:
-                found = replace(found, weighted=with_ridges(found))
+                found = replace(found, weighted=_completed(found))
         if symmetry and not is_symmetric(density, found.weighted.particles.points, symmetry):
             may_fold = False
         elif not windows.grow(layout, 0.0, found.weighted.state_probs):
             return found
+
+
+def _completed(found: Sample) -> WeightedRows:
+    """The rows, with what the chains visit too seldom."""
+    if isinstance(target := found.chains.target, FiniteScores) and not found.weighted.failure:
+        return target.with_rare_states(found)
+    return with_ridges(found)
 
 
 class SampledResult(WeightedResult):
@@ -145,7 +158,7 @@ class SampledResult(WeightedResult):
             chains.target, chains.rng = chains.target.within(), deepcopy(chains.rng)
             with np.errstate(all="ignore"):
                 found = sample(chains, tolerance, self.finished.draws)
-                rows = with_ridges(found)
+                rows = _completed(found)
             if isinstance(own.weighted, UnmergedRows):
                 rows = unmerged(own.weighted.merged, rows)
             result = SampledResult(
