@@ -92,7 +92,9 @@ def _by_table(result: ModelResult, keys: Sequence[Any]) -> list[np.ndarray]:
             "joint states. Ask for fewer, or take each one's best state from its marginal."
         )
     entries = [v[i] if i else v for v, shape in zip(variables, shapes) for i in np.ndindex(shape)]
-    table = result.joint(entries)
+    # Draws of one entry may show fewer states than its whole variable has.
+    singles: list[Any] = list(map(result.marginal, entries))
+    table, states = result.joint(entries), [np.asarray(single.states) for single in singles]
     cells = np.transpose(np.unravel_index(np.argsort(-table, None)[:2], table.shape))
     best, *rivals = ([own[i].item() for own, i in zip(states, cell)] for cell in cells)
     for rival in () if result.exact else rivals:
