@@ -5,15 +5,18 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.errors import NotConverged, TooLarge
+from aeppl_sigma.inference.density.coordinates import latent_shape
 from aeppl_sigma.inference.density.impossible import UNEXPLAINED
 from aeppl_sigma.inference.density.layout import Layout
 from aeppl_sigma.inference.density.merging import merge
 from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.estimates.result import WeightedResult
 from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows
+from aeppl_sigma.inference.estimates.weights import normalised
 from aeppl_sigma.inference.exact import Exact, solve_tables, sum_out
 from aeppl_sigma.inference.gaussian import fit_gaussian
 from aeppl_sigma.inference.method import Method, Options, Quadrature, is_positive, require
@@ -27,6 +30,7 @@ from aeppl_sigma.inference.watch import OutOfTime
 from aeppl_sigma.model.closed_forms.selection import is_gaussian
 from aeppl_sigma.model.ir import Site
 
+import numpy as np
 from aesara.tensor.var import TensorVariable
 
 _THOROUGH = 2
@@ -36,6 +40,9 @@ _FEW, _MANY = 12, 32
 """Beyond the first so many global coordinates particles come second, and beyond the other last."""
 
 _FEWEST_EFFECTS = 8
+
+_BENT, _LEAST_SKEW = 8, -0.25
+"""Beyond so many coordinates, a scale with less skewness is left to the chains."""
 
 _MANY_MODES = 4
 """With more, a plate that a closed form ties together is fitted again, entry by entry."""
@@ -96,30 +103,30 @@ class Auto(Method):
     def _fit(self, problem: ModelProblem, design: Design, options: Options) -> Result:
         """The first result that meets the tolerance, or else the failure of a whole attempt."""
         failures: dict[tuple[str, float], WeightedResult] = {}
-        attempts, errors, hints = _attempts(design, problem, self.tolerance), [], None
-        while attempts:
-            engine, work = attempts.pop(0)
+        errors, hints = [], None
+        for engine, work in _attempts(design, problem, self.tolerance):
             try:
                 result = self._run(engine, work, problem, options, hints)
+                if engine == "particles" and self._ties_modes(problem, result):
+                    engine = "untied"
+                    result = _sounder(result, self._run(engine, work, problem, options, None))
             except (*UNEXPLAINED, NoDerivative, TooLarge) as error:
                 # Particles search far more points for a possible one than chains do.
                 if engine == "particles" and isinstance(error, UNEXPLAINED) and not failures:
                     raise
                 errors.append(error)
                 continue
+            if result is None:
+                continue
             if not isinstance(result, WeightedResult):
-                if result:
-                    return result
-                continue
-            if engine == "particles" and self._ties_modes(problem, tied := result):
-                attempts.insert(0, ("untied", work))
-                continue
-            if engine == "untied":
-                result = _sounder(tied, result)
+                return result
             rows = result.expectations.weighted
             if hints and "modes" in result.diagnostics and rows.misses(hints):
                 result.converged = False
                 result.failure = "The chains missed modes in which particles had found weight."
+            if engine == "particles" and work < math.inf and _leans_to_zero(rows):
+                result.converged = False
+                result.failure = result.failure or "Particles miss where a scale goes to zero."
             if not result.failure:
                 return result
             # The next engine starts from these rows too, so as not to overlook their modes.
@@ -135,7 +142,7 @@ class Auto(Method):
         problem: ModelProblem,
         options: Options,
         hints: WeightedRows | None,
-    ) -> Result | None:
+    ) -> Any:
         if engine == "gaussian":
             return fit_gaussian(problem, options, self.tolerance, work, self.memory)
         if engine == "particles":
@@ -158,17 +165,17 @@ class Auto(Method):
 
     @property
     def _untied(self) -> Planning:
-        return self.planning._replace(untied=True)
+        return self.planning._replace(untied=True, or_sampled=False)
 
     @cached_property
     def planning(self) -> Planning:
-        return Planning(
-            self.memory, "split", particles=16, chain_factor=2, thinned=True, or_global=True
-        )
+        planning = Planning(self.memory, "split", particles=16, chain_factor=2, thinned=True)
+        return planning._replace(or_global=True, or_sampled=True)
 
     @property
     def quadrature(self) -> Quadrature:
-        return Quadrature(self.planning._replace(particles=32, or_global=False), self.tolerance)
+        planning = self.planning._replace(particles=32, or_global=False, or_sampled=False)
+        return Quadrature(planning, self.tolerance)
 
     def log_partition(self, tables: Tables, observed: Observed) -> TensorVariable:
         return Exact(memory=self.memory).log_partition(tables, observed)
@@ -183,31 +190,59 @@ def _attempts(design: Design, problem: ModelProblem, tolerance: float) -> list[t
     is_split = design.planning.continuous == "split"
     if is_split and layout.dimension <= _THOROUGH and not layout.locals:
         return [patient]
-    cells = _cells_of_chains(design, layout, problem)
-    work = (_CHAIN_OVERHEAD + _CHAIN_ROWS * cells) * (DEFAULT_TOLERANCE / tolerance) ** 2
+    last = [("chains", math.inf), *([patient] if is_split else [])]
     # Searches for modes and importance weights both fail in a large funnel. Only a normal one has
     # Gaussian messages to take it out.
     effects = _effects(layout) if _FEW < layout.dimension <= _MANY else []
-    if not all(map(is_gaussian, effects)):
-        return [("chains", math.inf), *([patient] if is_split else [])]
+    if design.sampled or not all(map(is_gaussian, effects)):
+        return last
+    cells = _cells_of_chains(design, layout, problem)
+    work = (_CHAIN_OVERHEAD + _CHAIN_ROWS * cells) * (DEFAULT_TOLERANCE / tolerance) ** 2
     is_small = is_split and not effects and layout.dimension <= _MANY
     has_pilot = is_small and _PILOT_ROWS * layout.cells < work
     # A normal draw of each entry is cheaper than its lattice, unless most entries were merged.
     # A few entries leave their scale a heavy tail, in which they are far from normal.
     is_many = sum(local.block.count for local in layout.locals) >= _FEWEST_EFFECTS
-    has_field = is_many and layout.dimension and layout.core is design.core
-    attempts = [("gaussian", work)] if has_field or layout.dimension > _FEW or not has_pilot else []
+    # The steps of a series are too narrow for a lattice even then, as their scale goes to zero.
+    is_series = layout.local_axes > 1 and any(x.site in layout.core.chained for x in layout.locals)
+    has_field = (is_many or is_series) and layout.dimension and layout.core is design.core
+    gaussian = "gaussian", work * min(_longest_correlated(design), _MANY)
+    attempts = [gaussian] if has_field or layout.dimension > _FEW or not has_pilot else []
     # Chains would not cross between the modes of local latents, so a survey looks for those first.
     is_thin = 0 < layout.local_axes <= 2 and layout.dimension <= _THOROUGH + 2
     if has_pilot or (is_split and is_thin and layout.cells < _SURVEYED_CELLS):
         attempts += [("particles" if has_pilot else "survey", work)]
-    return [*attempts, ("chains", math.inf), *([patient] if is_split else [])]
+    return attempts + last
+
+
+def _longest_correlated(design: Design) -> int:
+    """The length of a normal vector with an unknown covariance: a funnel that slows chains so."""
+    vectors = (s for s in design.core.continuous if s.law.family == "multivariate_normal")
+    unknown = (s for s in vectors if design.core.reads(s.law.params[1]))
+    return max((latent_shape(site)[-1] for site in unknown), default=1)
 
 
 def _effects(layout: Layout) -> list[Site]:
     """The large plates among the global latents that other latents shift or scale."""
     funnels = layout.memo("effects", lambda: [s for s, x in find_funnels(layout).items() if x])
     return [site for site in funnels if math.prod(site.value.type.shape) >= _FEWEST_EFFECTS]
+
+
+def _leans_to_zero(rows: WeightedRows) -> bool:
+    """Whether, among many coordinates, a scale is skewed towards zero, as in a factor analysis.
+
+    The other latents then take over its part along a bent ridge, whose start alone particles see.
+    """
+    layout, weights = rows.layout, normalised(np, rows.log_weights)
+    for site in layout.global_sites if layout.dimension > _BENT else ():
+        support = site.law.support()
+        if site.kind == "real" and support.lower is not None and support.upper is None:
+            logs = rows.particles.points[:, layout.columns[layout.core.coordinates(site).free]]
+            x = np.exp(np.minimum(logs - weights @ logs, 30))
+            x -= weights @ x
+            if np.any(weights @ x**3 < _LEAST_SKEW * (weights @ x**2) ** 1.5):
+                return True
+    return False
 
 
 def _sounder(tied: WeightedResult, untied: WeightedResult) -> WeightedResult:

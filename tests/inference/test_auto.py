@@ -159,3 +159,30 @@ def test_a_large_funnel_of_heavy_tailed_effects_goes_straight_to_chains(monkeypa
     each = stats.poisson.pmf(data[:, None, None], np.exp(scales[:, None] * z))
     weights = softmax(np.log(each @ stats.logistic.pdf(z)).sum(0) - scales**2 / 2)
     assert abs(post[scale].mean - weights @ scales) < 4 * post[scale].mcse
+
+
+def test_a_short_series_gets_gaussian_messages():
+    srng, data = at.random.RandomStream(0), np.array([0.4, 1.1, 0.4, -1.7, 1.2])
+    scale = srng.halfnormal(0, 0.5)
+    h = sg.markov_chain(lambda h: srng.normal(0.9 * h, scale), srng.normal(0, 1), 5)
+    post = sg.infer(realized={srng.normal(0, at.exp(h / 2)): data}, seed=0)
+    assert "Gaussian messages" in str(post.plan)
+
+    noise = np.random.default_rng(0).normal(size=(7, 400_000))
+    scales, level, weights = abs(noise[0]) / 2, noise[1], 1
+    for datum, step in zip(data, noise[2:]):
+        level = 0.9 * level + scales * step
+        weights = weights * np.exp(-(level + datum**2 * np.exp(-level)) / 2)
+    assert abs(post[scale].mean - np.average(scales, weights=weights)) < 4 * post[scale].mcse + 2e-3
+
+
+def test_a_noise_that_a_factor_can_take_over_is_left_to_chains():
+    rng, srng = np.random.default_rng(1), at.random.RandomStream(0)
+    loadings = rng.normal(size=(6, 2))
+    data = rng.normal(size=(200, 2)) @ loadings.T + 0.5 * rng.normal(size=(200, 6))
+    W, noise = srng.normal(0, 1, size=(6, 2)) * np.tri(6, 2), srng.halfnormal(0, 1, size=6)
+    y = srng.normal(at.dot(srng.normal(0, 1, size=(200, 2)), W.T), noise)
+    post = sg.infer(realized={y: data}, seed=0)
+    assert "chains" in str(post.plan)
+    # From 25,000 draws of NUTS, with the factors integrated out.
+    assert abs(post[noise].mean[2] - 0.4594) < 5 * post[noise].mcse[2] + 0.003
