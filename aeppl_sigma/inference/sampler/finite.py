@@ -99,6 +99,9 @@ class FiniteScores(Scores):
     def simplify(self, samples: np.ndarray | None) -> None:
         """The force stays exact, as a branch that is rare now may be taken after a jump."""
 
+    def _may_replay(self, rows: int) -> bool:
+        return False  # a recorded loop would skip the map from scores to states
+
     def of(self, points: np.ndarray) -> np.ndarray:
         return self._placed(super().of(points), self._scores(points[..., self._columns]))
 
