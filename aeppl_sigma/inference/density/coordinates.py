@@ -54,7 +54,8 @@ def coordinates_of(model: Model, site: Site, bounds: Bounds | None = None) -> Co
         free, half = placeholder(shape), as_float(len(states) / 2)
         model.examples.values[free] = np.zeros(shape, free.dtype)
         value = (states.start + at.floor(free).clip(0, len(states) - 1)).astype("int64")
-        return Coordinates(free, value, as_float(0), log_density_of(model, site), half, half)
+        within = at.switch(abs(free - half) <= half, as_float(0), as_float(-np.inf))
+        return Coordinates(free, value, within, log_density_of(model, site), half, half)
     if support.kind == "simplex" and not site.observed:
         shape = (*shape[:-1], shape[-1] - 1)
     elif support.kind == "definite" and not site.observed:
