@@ -222,7 +222,8 @@ def _fitted(problem: ModelProblem, product: Product, method: Method, options: Op
     design = with_few_states(plan(problem, method.planning))
     result: Any = None
     rng = np.random.default_rng(options.seed)
-    if isinstance(method, Auto) and design.global_sites and not (design.discrete or design.local):
+    is_smooth = not (design.discrete or design.sampled or design.local)
+    if isinstance(method, Auto) and design.global_sites and is_smooth:
 
         def result_of(rows: Any) -> WeightedResult:
             return WeightedResult(problem, design, rows, Host(), options.seed, method.tolerance)

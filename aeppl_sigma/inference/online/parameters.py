@@ -70,6 +70,7 @@ def parameters_of(fit: Fit, needed: Set[Variable], changing: Set[Variable]) -> "
     """The message to the `needed` draws, and to other small ones that are not `changing`."""
     result, core = fit.result, fit.result.design.core
     rows, source = result.expectations.weighted, result.problem.source
+    require(not result.design.sampled)
     require(result.exact == rows.exact and not (rows.exact and needed and core.sites))
     closed = [site for each in core.conditionals for site in each.sites if not rows.layout.locals]
     held = {site.latent for site in [*rows.layout.global_sites, *closed]}

@@ -40,7 +40,7 @@ _KEPT_PATTERNS = 64
 
 def filter_of(design: Design, values: Arrays, particles: int | None) -> Filter:
     """The filter of a design whose discrete latents are finite."""
-    require(all(span.whole for span in design.spans(design.discrete).values()))
+    require(not design.sampled and all(x.whole for x in design.spans(design.discrete).values()))
     require(set(design.local) <= design.core.chained)
     layout = design.layout(design.first_states(design.discrete, values), particles)
     return layout.memo("filter", partial(Filter, layout))
