@@ -8,6 +8,7 @@ keeps the other scores, so it takes an effect in a funnel to where the new state
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.averages import JointParticles
