@@ -22,7 +22,7 @@ Ridge = tuple[Valley, np.ndarray]
 """The plane that cuts it off, and the scores of some points beyond that."""
 
 _SCREEN, _BENT, _LADDER = (7, 18, 45), 25, np.array([5, 7.5, 11, 17, 25, 38, 60, 150, 600, 3000])
-"""In sds: where a straight ridge is looked for, where a bent one is, and where both are followed."""
+"""In sds: where straight ridges are looked for, where bent ones are, and where all are followed."""
 
 _LEVEL, _SHOULDER = 1.5, 3
 """A density levels off if it falls as a lower power of distance, or so many times below before."""
@@ -59,23 +59,22 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
     ends, margins, is_level, is_plain = rise(order[places], np.outer(1 - 2 * sides, _LADDER))
     columns = order[places].repeat(len(_LADDER))[is_level]
     ends, margins, is_plain = ends[is_level], margins[is_level], is_plain[is_level]
-    ridged = np.unique(columns[margins > 0])
-    ridged = np.setdiff1d(ridged, columns[(margins > 0) & ~is_plain])
+    plain = np.setdiff1d(columns[margins > 0], columns[(margins > 0) & ~is_plain])
     most = min(tuning.KEPT_NUMBERS[1] / (3 * found.draws.scores.size), _SUSPECTS / 2)
-    ridged = tuple(ridged) if _FEW < len(ridged) < most else ()
+    ridged = tuple(plain) if _FEW < len(plain) < most else ()
     margins[np.isin(columns, ridged)] = -np.inf
-    if not (count := (margins > 0).sum()):
+    if not len(ends := ends[np.argsort(-margins)[: (margins > 0).sum()]]):
         return [], ridged
-    ends = ends[np.argsort(-margins)]
     # Under another labelling, a ridge may lie along another coordinate.
     centre, sds = _bulk(target.points(draws))
     offsets = (target.points(target.aligned(ends)) - centre) / sds
     sides, ridges = np.hstack([offsets, -offsets]).argmax(1), []
-    for side in dict.fromkeys(sides[:count]):
+    for side in dict.fromkeys(sides):
         normal = (np.arange(len(sds)) == side % len(sds)) * (1 if side < len(sds) else -1) / sds
-        level = normal @ centre + max(abs(offsets[sides == side]).max(1).min() * 0.99, _LADDER[0])
-        own = ends[:count][sides[:count] == side]
-        ridges.append((Valley(normal, level, target.frame), own))
+        # The near quarter of a ridge holds little of its variance, and is not always level.
+        distances = abs(offsets[is_own := sides == side]).max(1)
+        cut = max(0.99 * distances.min(), distances.max() / 4, _LADDER[0])
+        ridges.append((Valley(normal, normal @ centre + cut, target.frame), ends[is_own]))
     return ridges, ridged
 
 
