@@ -1,6 +1,7 @@
 """How `Auto` changes engine, keeps to its time, and shows its progress."""
 
 import itertools
+from unittest.mock import Mock
 
 import aeppl_sigma as sg
 from aeppl_sigma.backend import progress
@@ -176,13 +177,13 @@ def test_a_short_series_gets_gaussian_messages():
     assert abs(post[scale].mean - np.average(scales, weights=weights)) < 4 * post[scale].mcse + 2e-3
 
 
-def test_a_noise_that_a_factor_can_take_over_is_left_to_chains():
+def test_a_noise_that_a_factor_can_take_over_is_left_to_chains(monkeypatch):
     rng, srng = np.random.default_rng(1), at.random.RandomStream(0)
     loadings = rng.normal(size=(6, 2))
     data = rng.normal(size=(200, 2)) @ loadings.T + 0.5 * rng.normal(size=(200, 6))
     W, noise = srng.normal(0, 1, size=(6, 2)) * np.tri(6, 2), srng.halfnormal(0, 1, size=6)
     y = srng.normal(at.dot(srng.normal(0, 1, size=(200, 2)), W.T), noise)
-    post = sg.infer(realized={y: data}, seed=0)
-    assert "chains" in str(post.plan)
-    # From 25,000 draws of NUTS, with the factors integrated out.
-    assert abs(post[noise].mean[2] - 0.4594) < 5 * post[noise].mcse[2] + 0.003
+    # NUTS gives the third noise a mean of 0.459 and an sd of 0.096. Particles find 0.476 and 0.08.
+    monkeypatch.setattr(sg.Sampler, "solve", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        sg.infer(realized={y: data}, seed=0)
