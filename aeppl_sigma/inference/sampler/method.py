@@ -10,7 +10,7 @@ from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.merging import merge
-from aeppl_sigma.inference.density.planner import Design, plan
+from aeppl_sigma.inference.density.planner import Design, Planning, plan
 from aeppl_sigma.inference.density.windows import Windows
 from aeppl_sigma.inference.estimates.rearranged import UnmergedRows, unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
@@ -24,6 +24,7 @@ from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains
 from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.finite import FiniteScores
 from aeppl_sigma.inference.sampler.modes import run_on, weigh_modes
 from aeppl_sigma.inference.sampler.sampling import Sample, rows_of, sample
 from aeppl_sigma.inference.sampler.scores import Scores
@@ -53,13 +54,18 @@ class Sampler(Method):
         super().__post_init__()
         require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
 
+    @cached_property
+    def planning(self) -> Planning:
+        return Planning(self.memory, or_sampled=True)
+
     def solve(
         self, problem: Problem, options: Options, hints: WeightedRows | None = None
     ) -> Result:
         """The chains' result. They also start from `hints`, the rows of an engine that failed."""
         if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
             return sum_out(problem, self, options)
-        design, backend = plan(problem, self.planning), Host(options.device)
+        design = plan(problem, self.planning)
+        backend = Host() if design.sampled else Host(options.device)
         merged = merge(design, problem.values)
 
         def result_of(rows: WeightedRows, found: Sample | None = None) -> SampledResult:
@@ -86,14 +92,14 @@ def _sample_design(
 ) -> Sample:
     """Draws whose errors meet `tolerance`, or else that name their `failure`."""
     windows, rng = Windows.around_prior(design, values), np.random.default_rng(seed)
-    may_fold = True
+    may_fold, scores = not design.sampled, FiniteScores if design.sampled else Scores
     while True:
         density = Density(design.layout(windows.states), values, backend)
         layout = density.layout
         require_room_for_rows(layout.dimension, tolerance, layout.memory)
         symmetry = find_symmetry(density) if may_fold else None
         with np.errstate(all="ignore"):
-            if (start := find_start(target := Scores(density, symmetry), hints, rng)) is None:
+            if (start := find_start(target := scores(density, symmetry), hints, rng)) is None:
                 if windows.grow(layout, -np.inf, dict):
                     continue
                 raise impossible(design.core, values)

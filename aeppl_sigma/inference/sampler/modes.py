@@ -10,6 +10,7 @@ from aeppl_sigma.inference.estimates.averages import Estimate, JointParticles
 from aeppl_sigma.inference.estimates.weighted import judged, largest_share, weigh
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.finite import FiniteScores
 from aeppl_sigma.inference.sampler.probes import with_tails
 from aeppl_sigma.inference.sampler.ridges import Ridge, cut_off, find_ridges
 from aeppl_sigma.inference.sampler.sampling import Sample, sample
@@ -24,11 +25,13 @@ def weigh_modes(whole: Sample, tolerance: float) -> Sample:
     The space is cut along valleys until the chains in each part agree, and then before each
     ridge. If that fails, `whole` is returned with a failure.
     """
+    if isinstance(whole.chains.target, FiniteScores):  # whose space no plane cuts into modes
+        return _completed(whole)
     # However many draws a part gets, they are no estimate of the whole.
     watch.offer(sys.maxsize, lambda: whole.weighted, lambda: whole.weighted.worst()[0])
     parts = _parts(whole, max(tuning.ROUGH_TOLERANCE, tolerance))
     if len(parts) == 1:
-        return replace(parts[0], weighted=with_tails(parts[0]))
+        return _completed(parts[0])
     if found := parts and _weighed(parts, tolerance):
         return found
     failure = whole.weighted.failure or "the density has more far ridges than chains can weigh"
@@ -45,7 +48,13 @@ def run_on(found: Sample, tolerance: float) -> Sample | None:
 
 
 def _refined(part: Sample, tolerance: float) -> Sample:
-    part = replace(sample(part.chains, tolerance, part.draws), ridged=part.ridged)
+    return _completed(replace(sample(part.chains, tolerance, part.draws), ridged=part.ridged))
+
+
+def _completed(part: Sample) -> Sample:
+    """With rows for what the chains visit too seldom."""
+    if isinstance(target := part.chains.target, FiniteScores) and not part.weighted.failure:
+        return replace(part, weighted=target.with_rare_states(part))
     return replace(part, weighted=with_tails(part))
 
 
