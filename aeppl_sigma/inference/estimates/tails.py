@@ -53,6 +53,8 @@ def readable_orders(
     if is_drawn:
         _check_draws(expectations, expression, estimate, orders.reshape(-1))
     moments = Moments(expression) if moments is None else moments
+    if any(core.site_of[x].name in weighted.unweighed for x in core.reads(moments.mean)):
+        np.minimum(orders, 1, out=orders)
     if weighted.layout.dimension and (np.any(is_heavy) or _may_have_a_pole(expectations, moments)):
         entries = _most(np.broadcast_to(estimate.kurtosis, orders.shape))
         if len(columns := _heaviest_columns(expectations, expression)):

@@ -60,6 +60,8 @@ class WeightedRows:
         Why the tolerance was not met, if it was not.
     efficiency
         What a row is worth as a share of an independent one, if the rows come from chains.
+    unweighed
+        The names of the global latents that have far ridges which the rows leave out.
     """
 
     layout: Layout
@@ -72,6 +74,7 @@ class WeightedRows:
     efficiency: float = 1.0
     predictor: Predictor | None = None
     meshes: Sequence[Mesh] | None = None
+    unweighed: frozenset[str] = frozenset()
 
     @property
     def exact(self) -> bool:

@@ -6,13 +6,13 @@ from copy import copy, deepcopy
 from dataclasses import replace
 
 from aeppl_sigma.inference import watch
-from aeppl_sigma.inference.estimates.averages import Estimate, JointParticles
+from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.weighted import judged, largest_share, weigh
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.evidence import log_evidence
 from aeppl_sigma.inference.sampler.finite import FiniteScores
 from aeppl_sigma.inference.sampler.probes import with_tails
-from aeppl_sigma.inference.sampler.ridges import Ridge, cut_off, find_ridges
+from aeppl_sigma.inference.sampler.ridges import cut_off, find_ridges
 from aeppl_sigma.inference.sampler.sampling import Sample, sample
 
 import numpy as np
@@ -34,7 +34,7 @@ def weigh_modes(whole: Sample, tolerance: float) -> Sample:
         return _completed(parts[0])
     if found := parts and _weighed(parts, tolerance):
         return found
-    failure = whole.weighted.failure or "the density has more far ridges than chains can weigh"
+    failure = whole.weighted.failure or "the density has modes or ridges that chains cannot weigh"
     return replace(whole, weighted=replace(whole.weighted, failure=failure))
 
 
@@ -48,14 +48,18 @@ def run_on(found: Sample, tolerance: float) -> Sample | None:
 
 
 def _refined(part: Sample, tolerance: float) -> Sample:
-    return _completed(replace(sample(part.chains, tolerance, part.draws), ridged=part.ridged))
+    longer = sample(part.chains, tolerance, part.draws)
+    return _completed(replace(longer, ridged=part.ridged, unweighed=part.unweighed))
 
 
 def _completed(part: Sample) -> Sample:
     """With rows for what the chains visit too seldom."""
     if isinstance(target := part.chains.target, FiniteScores) and not part.weighted.failure:
         return replace(part, weighted=target.with_rare_states(part))
-    return replace(part, weighted=with_tails(part))
+    layout, lost = part.weighted.layout, np.array(part.unweighed)
+    spans = {x.name: layout.columns[layout.core.coordinates(x).free] for x in layout.global_sites}
+    names = {name for name, own in spans.items() if ((own.start <= lost) & (lost < own.stop)).any()}
+    return replace(part, weighted=replace(with_tails(part), unweighed=frozenset(names)))
 
 
 def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
@@ -73,57 +77,63 @@ def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
             np.maximum(x, np.minimum(x * leverages, 1) / 4)
             for x in (softmax(values + margins * y) for y in (is_own, 1 - 2 * is_own))
         )
-        needed = 0.7 * tolerance / max(share[i], 1e-12) ** 0.5
-        if needed < rough and not (parts[i].weighted.failure and parts[i].chains.target.is_walled):
-            parts[i] = _refined(parts[i], needed)
+        needed, mass = 0.7 * tolerance / max(share[i], 1e-12) ** 0.5, softmax(values)[i]
+        # Where a part can hardly move a mean, its failure only leaves its weight in doubt.
+        most = softmax(values + margins * is_own)[i]
+        is_harmless = most * min(most * leverages[i], 1) < tolerance**2 / 4
+        is_stuck = parts[i].weighted.failure and parts[i].chains.target.is_walled
+        if not is_harmless if is_stuck else needed < rough:
+            parts[i] = _refined(parts[i], min(needed, rough))
             # The weight of a part that has nearly all the mass is known, whatever its evidence.
             aim = needed / (2 * len(parts) * np.clip(2 * rest @ (1 - is_own), 1e-12, 1)) ** 0.5
-            is_heavy = softmax(values)[i] > tuning.LIGHT
-            effort = tuning.MODE_EFFORT if aim < needed and is_heavy else tuning.EFFORT
-            evidences[i] = log_evidence(parts[i], min(aim, needed), rng, effort)
-        # Where a part can hardly move a mean, its failure only leaves its weight in doubt.
-        mass = softmax(values + margins * is_own)[i]
-        if parts[i].weighted.failure and mass * min(mass * leverages[i], 1) < tolerance**2:
+            is_slight = min(mass, 1 - mass) < tuning.SLIGHT
+            is_decisive = aim < needed and mass > tuning.LIGHT and not is_slight
+            aim = max(min(aim, needed), 1.5 * tolerance * is_slight)
+            if is_stuck or not is_slight or evidences[i, 1] > aim:
+                effort = tuning.MODE_EFFORT if is_decisive else tuning.EFFORT
+                evidences[i] = log_evidence(parts[i], aim, rng, effort)
+        if parts[i].weighted.failure and is_harmless:
             evidences[i, 1] += 1
         else:
             failure = failure or parts[i].weighted.failure
-    return _joined(parts, evidences, failure, tolerance)
+    return _joined(parts, evidences, leverages, failure, tolerance)
 
 
 def _parts(whole: Sample, tolerance: float) -> list[Sample]:
-    """A sample of each mode and of each ridge that leaves one. There are none if too many."""
+    """A sample of each mode and of each ridge that leaves one. Empty if modes are too many."""
     parts: list[Sample] = []
-    waiting = [(whole, True)]
+    waiting, modes, room = [(whole, True)], 1, tuning.MAX_RIDGES
     while waiting:
         own, is_mode = waiting.pop()
-        ridges: list[Ridge] = []
-        if is_mode and not own.valley:
-            ridges, ridged = find_ridges(own)
-            own = replace(own, ridged=ridged)
-        room = tuning.MAX_MODES - len(parts) - len(waiting) - 1
-        if is_mode and len(ridges) + bool(own.valley) > room:
-            return []
-        if own.valley and (is_mode or 2 * room > tuning.MAX_MODES):
-            waiting += [(sample(half, tolerance), is_mode) for half in own.chains.split(own.valley)]
-        elif ridges:
+        if own.valley and (is_mode or room > 0):
+            modes, room = modes + is_mode, room - (not is_mode)
+            if modes > tuning.MAX_MODES:
+                return []
+            budget = None if is_mode else max(own.chains.work, tuning.RIDGE_WORK)
+            halves = own.chains.split(own.valley)
+            waiting += [(sample(half, tolerance, budget=budget), is_mode) for half in halves]
+            continue
+        own, ridges = find_ridges(own, room) if is_mode else (own, [])
+        if ridges:
             waiting += [(part, False) for part in cut_off(own, ridges, tolerance)]
+            room -= len(ridges)
         else:
             parts.append(own)
     return parts
 
 
 def _leverage(part: Sample, main: Sample) -> float:
-    """Its largest mean square distance from the `main` part, in the sds of that."""
-    target, points = main.chains.target, [x.weighted.particles.points for x in (part, main)]
-    if target.symmetry:
-        points = [target.symmetry.aligned(x, *target.frame) for x in points]
-    pairs = [[Estimate(x.mean(0), x.std(0), x[0]) for x in points]]
-    pairs += [[x, main.weighted.estimates[site]] for site, x in part.weighted.estimates.items()]
-    return max(largest_share(np.hypot(a.mean - b.mean, a.sd), b) for a, b in pairs) ** 2
+    """Its largest mean square distance from the `main` part in any latent, in the sds of that."""
+    pairs = [[x, main.weighted.estimates[site]] for site, x in part.weighted.estimates.items()]
+    return max([1, *(largest_share(np.hypot(a.mean - b.mean, a.sd), b) for a, b in pairs)]) ** 2
 
 
 def _joined(
-    parts: list[Sample], evidences: np.ndarray, failure: str | None, tolerance: float
+    parts: list[Sample],
+    evidences: np.ndarray,
+    leverages: np.ndarray,
+    failure: str | None,
+    tolerance: float,
 ) -> Sample:
     """One sample whose every replicate has rows of each part, weighted by its log evidence."""
     values, errors = evidences.T
@@ -148,13 +158,15 @@ def _joined(
     particles = JointParticles.of(points, log_proposal, replicates, chains.rng)
     weighted = weigh(chains.target.density, particles, log_weights=log_weights)
     # However far apart the modes lie, the errors of their weights move no mean by more sds.
-    of_weights = np.sqrt((shares * (1 - shares)) @ errors**2)
+    reach = np.where(shares < tuning.SLIGHT, np.minimum(shares * leverages, 1), 1 - shares)
+    of_weights = np.sqrt((shares * reach) @ errors**2)
     within = shares**2 @ [1 / own.effective_size for own in rows]
     bias = np.hypot(of_weights, np.sqrt(shares @ [own.bias[1] ** 2 for own in rows]))
     efficiency = min(1 / within / weighted.effective_size, 0.99)
     weighted = replace(weighted, bias=(math.hypot(*shares * errors), bias), efficiency=efficiency)
     if not failure and (error := np.hypot(bias, np.sqrt(within))) > tolerance:
         failure = f"the chains are in {len(parts)} modes, whose weights leave {error:.3g} sds open"
+    unweighed = frozenset().union(*(own.unweighed for own in rows))
     diagnostics = {
         "effective_draws": float(1 / within),
         "r_hat": max(part.diagnostics["r_hat"] for part in parts),
@@ -163,7 +175,7 @@ def _joined(
     }
     return replace(
         parts[0],
-        weighted=judged(replace(weighted, failure=failure), tolerance),
+        weighted=judged(replace(weighted, failure=failure, unweighed=unweighed), tolerance),
         diagnostics=diagnostics,
         parts=tuple(parts),
     )

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains
@@ -34,10 +35,15 @@ _CLIMBS, _LEAST_LOG_SHARE, _SPARE = 8, -11, 6
 """The least share of a variance after so many steps uphill. So much allows for a wider ridge."""
 
 
-def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
-    """The ridges that may hold a share of a variance; and the columns of those left to probes.
+_PLAIN = 2
+"""On a plain ridge the other coordinates would move by less than this, in squared sds."""
 
-    Of many ridges, probes take the plain ones, on which no other coordinate changes.
+
+def find_ridges(found: Sample, room: int) -> tuple[Sample, list[Ridge]]:
+    """`found` with the columns that are left to probes, and at most `room` ridges for chains.
+
+    Of many ridges, probes take the plain ones. If too many remain, they take the faint ones too,
+    and at last all. Where they then fall short, the columns are `unweighed`.
     """
     chains = copy(found.chains)
     chains.target = target = chains.target.within()
@@ -55,16 +61,29 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
     is_suspect[first] |= margins.reshape(-1, 2) > 0
     places, sides = (x[:_SUSPECTS] for x in np.nonzero(is_suspect[order]))
     if not len(places):
-        return [], ()
+        return found, []
     ends, margins, is_level, is_plain = rise(order[places], np.outer(1 - 2 * sides, _LADDER))
     columns = order[places].repeat(len(_LADDER))[is_level]
     ends, margins, is_plain = ends[is_level], margins[is_level], is_plain[is_level]
     plain = np.setdiff1d(columns[margins > 0], columns[(margins > 0) & ~is_plain])
     most = min(tuning.KEPT_NUMBERS[1] / (3 * found.draws.scores.size), _SUSPECTS / 2)
-    ridged = tuple(plain) if _FEW < len(plain) < most else ()
-    margins[np.isin(columns, ridged)] = -np.inf
-    if not len(ends := ends[np.argsort(-margins)[: (margins > 0).sum()]]):
-        return [], ridged
+    is_probed = np.isin(columns, plain) & (_FEW < len(plain) < most)
+    for least in 0, _SPARE, np.inf:
+        best = np.argsort(-margins)
+        best = best[((margins > least) & ~is_probed)[best]]
+        if len(ridges := _cuts(target, draws, ends[best])) <= room:
+            break
+    is_left = (margins > 0) & ~np.isin(columns, columns[best])
+    ridged = np.unique(columns[is_left])
+    ridged = ridged[: len(ridged) * (len(ridged) < most)]
+    is_lost = is_left & (margins > _SPARE) & ~(is_plain & np.isin(columns, ridged))
+    return replace(found, ridged=tuple(ridged), unweighed=tuple(set(columns[is_lost]))), ridges
+
+
+def _cuts(target: Scores, draws: np.ndarray, ends: np.ndarray) -> list[Ridge]:
+    """A ridge for each side of a coordinate along which some of the `ends` lie farthest out."""
+    if not len(ends):
+        return []
     # Under another labelling, a ridge may lie along another coordinate, or not be far at all.
     centre, sds = _bulk(target.points(draws))
     offsets = (target.points(target.aligned(ends)) - centre) / sds
@@ -76,7 +95,7 @@ def find_ridges(found: Sample) -> tuple[list[Ridge], tuple[int, ...]]:
         distances = abs(offsets[is_own := sides == side]).max(1)
         cut = max(0.99 * distances.min(), distances.max() / 4)
         ridges.append((Valley(normal, normal @ centre + cut, target.frame), ends[is_own]))
-    return ridges, ridged
+    return ridges
 
 
 def _bulk(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,8 +158,8 @@ def _climbed(
     margins = np.nan_to_num(target.value(ends) - needed, nan=-np.inf, neginf=-np.inf)
     powers = -(forces := target.force(ends))[~is_free] * offsets
     slopes = metric.whiten_gradients(finite(forces - usual) * is_free)
-    is_plain, first = (hopes := (slopes**2).sum(1)) < 0.1, ends.copy()
-    live, sizes = np.flatnonzero(np.isfinite(margins) & ~is_plain), 3 / (3 + hopes**0.5)
+    is_plain, first = (hopes := (slopes**2).sum(1)) < _PLAIN, ends.copy()
+    live, sizes = np.flatnonzero(np.isfinite(margins)), 3 / (3 + hopes**0.5)
     gains = hopes.copy()
     for left in range(_CLIMBS, 0, -1):
         if not len(live := live[((margins + left * gains + 3 > 0) & (hopes > 0.1))[live]]):
@@ -170,20 +189,38 @@ def _climbed(
     return ends, margins, is_level.ravel(), is_plain
 
 
-def cut_off(found: Sample, ridges: list[Ridge], tolerance: float) -> Iterator[Sample]:
-    """A sample of each of the `ridges`, to this `tolerance`, and last one of the rest."""
-    chains, rest = found.chains, found.chains.target
+class _RidgeChains(Chains):
+    """Chains with trajectories of at most `limit` steps, as rounding can make a ridge rough."""
 
-    def anew(target: Scores, scores: np.ndarray) -> Sample:
+    def __init__(self, limit: float, *arguments: Any) -> None:
+        self.limit = limit
+        super().__init__(*arguments)
+
+    def change(self, **fields: Any) -> None:
+        super().change(**fields)
+        super().change(most_steps=int(min(self.pace.most_steps, self.limit)))
+
+
+def cut_off(found: Sample, ridges: list[Ridge], tolerance: float) -> Iterator[Sample]:
+    """A sample of each of the `ridges`, to this `tolerance`, and last one of the rest.
+
+    Together the ridges get about as many leapfrog steps as `found` took, unless those were few.
+    """
+    chains, rest = found.chains, found.chains.target
+    budget = max(chains.work / len(ridges), tuning.RIDGE_WORK)
+    limit = max(budget / tuning.RIDGE_WORK * tuning.RIDGE_STEPS, chains.steps)
+
+    def started(target: Scores, scores: np.ndarray) -> tuple[Any, ...]:
         target.simplify(None)
         state = State.at(np.resize(scores, chains.state.points.shape), target)
         start = Start(state, chains.metric, chains.pace.step_size, target.points(scores))
-        return sample(Chains(target, start, chains.tolerance, chains.rng), tolerance)
+        return target, start, chains.tolerance, chains.rng
 
     for valley, scores in ridges:
         if (is_own := (target := rest.within(valley)).is_within(scores)).any():
             target.is_walled = True
-            yield anew(target, scores[is_own])
+            own = _RidgeChains(limit, *started(target, scores[is_own]))
+            yield sample(own, tolerance, budget=budget)
             rest = rest.within(Valley(-valley.normal, -valley.level, valley.frame))
     draws = np.vstack([chains.state.points, as_rows(found.draws.scores)])
     if (is_own := rest.is_within(draws)).all():
@@ -191,4 +228,5 @@ def cut_off(found: Sample, ridges: list[Ridge], tolerance: float) -> Iterator[Sa
         chains.target = rest
         yield replace(found, chains=chains)
     else:
-        yield replace(anew(rest, draws[is_own][: 2 * chains.count]), ridged=found.ridged)
+        anew = sample(Chains(*started(rest, draws[is_own][: 2 * chains.count])), tolerance)
+        yield replace(anew, ridged=found.ridged, unweighed=found.unweighed)

@@ -21,7 +21,8 @@ class Sample:
     """Chains that have finished, their last `draws`, and those as weighted rows.
 
     If there is a `valley` between the chains, they were stopped, and the rows name a failure.
-    Probes are to weigh the ridges of the `ridged` columns. If modes were joined, they are `parts`.
+    Probes are to weigh the ridges of the `ridged` columns, but fall short in the `unweighed` ones.
+    If modes were joined, they are `parts`.
     """
 
     chains: Chains
@@ -30,6 +31,7 @@ class Sample:
     diagnostics: dict[str, float]
     valley: Valley | None = None
     ridged: tuple[int, ...] = ()
+    unweighed: tuple[int, ...] = ()
     parts: "tuple[Sample, ...]" = ()
 
 
@@ -91,9 +93,11 @@ def _valley(chains: Chains, draws: Draws) -> Valley | None:
     return None
 
 
-def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Sample:
+def sample(
+    chains: Chains, tolerance: float, draws: Draws | None = None, budget: float | None = None
+) -> Sample:
     """Runs get longer until they suffice. One that is far from that only serves to adapt."""
-    budget = tuning.BUDGET * max((DEFAULT_TOLERANCE / tolerance) ** 2, 1)
+    budget = budget or tuning.BUDGET * max((DEFAULT_TOLERANCE / tolerance) ** 2, 1)
     chains.tolerance, before, spent = tolerance, draws, 0
     draws = draws or chains.run(tuning.FIRST_LENGTH)
     while True:

@@ -74,6 +74,10 @@ KEPT_NUMBERS = (1e6, 6e7)
 # Far ridges and tails.
 SCREEN_SHARE = 0.01
 """The rows that look for ridges, as a share of the chains' gradients."""
+MAX_RIDGES = 10
+"""So many get chains of their own."""
+RIDGE_WORK, RIDGE_STEPS = 2500, 8
+"""After a short fit, a ridge's first sample takes so many steps, in trajectories of so many."""
 TAIL, RIDGE = 0.002, 0.02
 """The share of the draws at each end of a coordinate, and the share of its variance that counts."""
 PILOT_PROBES, PROBE_SHARE = 512, 0.15
@@ -82,14 +86,16 @@ MOST_PROBED = 32
 """In more dimensions, nothing is probed."""
 NEAR_MISS, CLOSER, EXTENSIONS = 0.4, 1.4, 5
 """For an unreadable sd with a smaller error, chains run on to so much less error, so many times."""
+SHAKY, SHAKY_EXTENSIONS = 0.05, 2
+"""They also do so, so many times, for an sd that can be read but has a larger error."""
 
 # Separate modes.
 VALLEY = 12
 """Draws are so many times sparser between two modes than in either."""
 MAX_MODES, ROUGH_TOLERANCE = 16, 0.1
 """So many are sampled, at first to this tolerance."""
-LIGHT = 0.05
-"""A part of less mass matters mainly to sds."""
+LIGHT, SLIGHT = 0.05, 0.005
+"""A part of less mass matters mainly to sds; and one of less than this, only to them."""
 
 # The evidence.
 RUNS, GROUPS, EFFORT = 128, 16, 2
