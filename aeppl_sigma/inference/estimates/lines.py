@@ -10,6 +10,7 @@ from aeppl_sigma.backend.evaluator import Evaluator, toposort
 from aeppl_sigma.backend.graphs import as_float, float_dtype, placeholder
 from aeppl_sigma.backend.walks import postorder
 from aeppl_sigma.inference.density.core import Core, is_discrete
+from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.draws import complete, draw_lattice
 from aeppl_sigma.inference.estimates.expectations import Expectations
 from aeppl_sigma.inference.estimates.moments import Moments
@@ -181,6 +182,16 @@ def reads_continuous(core: Core, x: Any) -> bool:
     return not all(is_discrete(core.site_of[latent]) for latent in core.reads(x))
 
 
+def values_at(
+    own: Expectations, density: Density, points: np.ndarray, expressions: Sequence[Tensor]
+) -> list[np.ndarray]:
+    """`expressions` at one draw given each of these `points` of the global latents."""
+    rng, count = np.random.default_rng(own.seed), len(points)
+    draws = draw_lattice(density, points, np.arange(count), rng, expressions)
+    draws = complete(own.core, own.design.forward, own.values, draws, count, rng, expressions)
+    return [x.astype(float) for x in own.evaluate(draws, expressions)]
+
+
 class Axes:
     """Lines along the coordinates of the global latents, through the densest row."""
 
@@ -213,10 +224,7 @@ class Axes:
         least = 3 * math.log(_REMOTE) if is_sampled else 1.5 * math.log(_REMOTE_IN_CLOSED_FORM)
         is_alive = (weights > least) & (weights < np.inf)
         points[~is_alive] = self._centre
-        rng = np.random.default_rng(own.seed)
-        draws = draw_lattice(self._density, points, np.arange(len(points)), rng, expressions)
-        draws = complete(core, own.design.forward, own.values, draws, len(points), rng, expressions)
-        found = [x.reshape(len(x), -1).astype(float) for x in own.evaluate(draws, expressions)]
+        found = [x.reshape(len(x), -1) for x in values_at(own, self._density, points, expressions)]
         logs = np.where(is_alive, logs[:-1], -np.inf)[places]
         return logs, [x[places % len(x)] for x in found]
 

@@ -18,6 +18,7 @@ from aeppl_sigma.inference.estimates.drawn import (
 from aeppl_sigma.inference.estimates.expectations import Expectations
 from aeppl_sigma.inference.estimates.lines import Axes, Entrywise, law_of, reads_continuous
 from aeppl_sigma.inference.estimates.moments import Moments
+from aeppl_sigma.inference.estimates.spikes import with_spikes
 from aeppl_sigma.inference.estimates.tails import HEAVY, readable_orders, with_unseen_tail
 from aeppl_sigma.inference.estimates.weighted import largest_share
 from aeppl_sigma.inference.results.marginal import FiniteMarginal, Marginal, read_only
@@ -43,6 +44,7 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
     if estimate is None:
         estimate = _of_threshold(expectations, expression) or _by_draws(expectations, expression)
     if orders is None:
+        estimate = with_spikes(expectations, expression, estimate)
         orders = readable_orders(expectations, expression, estimate, not on_lattice)
         estimate = with_unseen_tail(estimate, orders)
     marginal: Marginal
@@ -52,8 +54,9 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
         unbounded = on_lattice and expectations.design.is_unbounded(expression)
         marginal = finite_marginal(name, estimate, unbounded)
     marginal._orders = orders
-    if estimate.sd_error is not None and np.min(orders, initial=2) == 1:
-        marginal._sd_doubt = largest_share(np.where(orders == 1, estimate.sd_error, 0), estimate)
+    if estimate.sd_error is not None:
+        is_doubtful = (orders == 1) | on_lattice
+        marginal._sd_doubt = largest_share(np.where(is_doubtful, estimate.sd_error, 0), estimate)
     return marginal
 
 

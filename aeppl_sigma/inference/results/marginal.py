@@ -64,7 +64,7 @@ class Marginal(ReadOnlyArrays, ABC):
     time_axis: int | None = None
     _orders: Any = 2
     _sd_doubt: float = np.inf
-    """The largest relative error of an sd that cannot be read."""
+    """The largest relative error of an sd that a longer run might mend."""
     _from_longer_run: Callable[[], "Marginal"] | None = None
     _progress = True
     _axes: Sequence[Axis | None] = ()

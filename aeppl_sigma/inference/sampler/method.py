@@ -128,8 +128,14 @@ class SampledResult(WeightedResult):
     def marginal_of(self, name: str, expression: TensorVariable) -> Marginal:
         """Where an sd is only a little too uncertain, reading it takes a longer run."""
         marginal = super().marginal_of(name, expression)
-        may_run_on = self.finished and self.extensions and not self.failure
-        if may_run_on and marginal._sd_doubt < tuning.NEAR_MISS:
+        if not (self.finished and self.extensions) or self.failure:
+            return marginal
+        if (order := np.min(marginal._orders, initial=2)) == 2:
+            is_early = tuning.EXTENSIONS - self.extensions < tuning.SHAKY_EXTENSIONS
+            is_worthwhile = is_early and marginal._sd_doubt > tuning.SHAKY
+        else:
+            is_worthwhile = order == 1 and not self.expectations.weighted.unweighed
+        if is_worthwhile and marginal._sd_doubt < tuning.NEAR_MISS:
             marginal._from_longer_run = partial(self._longer_marginal, name, expression)
         return marginal
 
