@@ -10,7 +10,7 @@ from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.estimates import tails
 from aeppl_sigma.inference.particles import fit_particles
-from aeppl_sigma.inference.sampler import method, tuning
+from aeppl_sigma.inference.sampler import method, ridges, tuning
 from aeppl_sigma.inference.sampler.hmc import State, transition
 from aeppl_sigma.inference.sampler.loops import Loops
 from aeppl_sigma.inference.sampler.metric import Metric
@@ -274,12 +274,12 @@ def test_auto_answers_hundreds_of_tied_dimensions():
     srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
     rotation, data = stats.ortho_group.rvs(150, random_state=0), rng.poisson(3.0, 150)
     log_rates = at.dot(rotation, srng.normal(0, 1, size=150))
-    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, method=sg.Auto(0.02), seed=0)
+    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, seed=0)
     grid = np.linspace(-7, 7, 1401)
     joint = stats.norm.logpdf(grid) + stats.poisson.logpmf(data[:, None], np.exp(grid))
     assert_moments(post[log_rates], *moments_on(grid, joint))
     truth = (logsumexp(joint, 1) + np.log(0.01)).sum()
-    assert abs(post.log_evidence - truth) < 4 * post.log_evidence_se < 0.6
+    assert abs(post.log_evidence - truth) < 3 * post.log_evidence_se < 0.6
 
 
 def test_a_robust_regression_with_shrinkage_agrees_with_blackjax():
@@ -507,22 +507,24 @@ def test_an_sd_that_rests_on_a_far_tail_is_refused(monkeypatch):
     assert "nan" in repr(post[heavy]).lower()
 
 
-def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_its_mean():
+@pytest.mark.parametrize("seed", [1, 2, 5])
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_its_mean(seed):
     srng = at.random.RandomStream(0)
     data = np.r_[stats.norm.ppf(np.arange(0.5, 40) / 40), 3, 3.5, 2.6, 3.2]
     share, mean = srng.beta(1, 1), srng.normal(0, 30)
     y = srng.normal(mean * srng.bernoulli(share, size=len(data)), 1)
-    post = sampled(realized={y: data})
+    post = sg.infer(realized={y: data}, method=sg.Sampler(), seed=seed)
     shares, means = expit(np.linspace(-14, 6, 200))[:, None], np.linspace(-150, 150, 3001)
     joint = np.log(shares * (1 - shares)) + stats.norm.logpdf(means, 0, 30)
     for x in data:
         joint += np.log((1 - shares) * stats.norm.pdf(x) + shares * stats.norm.pdf(x, means))
     centre, sd = moments_on(means, logsumexp(joint, 0))
-    assert abs(post[mean].mean - centre) < 4 * post[mean].mcse
+    assert abs(post[mean].mean - centre) < 3 * post[mean].mcse
     assert post[mean].sd == pytest.approx(sd, rel=0.08)
 
 
-def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place():
+@pytest.mark.parametrize("seed", [0, 3])
+def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(seed):
     """Out there the two levels are not told apart, so the ridge is far wider than the mode."""
     srng, x = at.random.RandomStream(0), np.linspace(0, 10, 30)
     data = 2.15 * expit(3 * (x - 5)) + stats.norm.ppf((np.arange(30) * 7 % 30 + 0.5) / 30)
@@ -534,7 +536,7 @@ def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(
     _, sd = moments_on(grid, joint + stats.norm.logpdf(grid, 5, 100) + np.log(np.gradient(grid)))
     # The potential is negligible, but leaves the levels to the chains.
     potentials = [-1e-9 * (base**4 + rise**4)]
-    post = sampled(realized={y: data}, potentials=potentials)
+    post = sg.infer(realized={y: data}, potentials=potentials, method=sg.Sampler(), seed=seed)
     assert post[place].sd == pytest.approx(sd, rel=0.1)
 
 
@@ -564,6 +566,66 @@ def test_a_shoulder_on_which_a_closed_form_soars_counts_in_its_sd():
     weights = softmax(means**2 * precision / 2 - np.log(precision) / 2 - rates + np.log(rates))
     variance = weights @ (1 / precision + (means - weights @ means) ** 2)
     assert post[limit].sd == pytest.approx(variance**0.5, rel=0.15)
+
+
+@pytest.mark.parametrize("sds, method", [(5, sg.Sampler()), (8, sg.Sampler()), (5, sg.Auto())])
+def test_a_spike_in_the_variance_of_a_closed_form_counts_or_is_refused(sds, method):
+    """The root of a line is anywhere while its slope, so many `sds` from zero, is nearly zero."""
+    srng, x = at.random.RandomStream(0), np.linspace(-1, 1, 30)
+    data = sds / np.linalg.norm(x) * (x - 0.1)
+    slope, root = srng.t(30, 0, 5), srng.normal(0, 1000)
+    post = sg.infer(realized={srng.normal(slope * (x - root), 1): data}, method=method, seed=0)
+    slopes = 3e-6 * np.sinh(np.linspace(-15, 15, 6001))
+    residuals, precision = data - np.outer(slopes, x), 30 * slopes**2 + 1e-6
+    means = -slopes * residuals.sum(1) / precision
+    joint = (means**2 * precision - (residuals**2).sum(1) - np.log(precision)) / 2
+    weights = softmax(joint + stats.t.logpdf(slopes, 30, 0, 5) + np.log(np.gradient(slopes)))
+    variance = weights @ (1 / precision + (means - weights @ means) ** 2)
+    may_refuse = [sg.NotConverged] * (sds == 5 and isinstance(method, sg.Sampler))
+    with suppress(*may_refuse):
+        assert post[root].sd == pytest.approx(variance**0.5, rel=0.1)
+
+
+def test_more_ridges_than_chains_can_take_leave_only_their_own_sds_unread(monkeypatch):
+    monkeypatch.setattr(tuning, "MAX_RIDGES", 1)
+    srng = at.random.RandomStream(0)
+    x, other = srng.normal(0, 100, size=2), srng.normal(0, 1, size=2)
+    post = sampled(x, potentials=[at.logaddexp(-((x - 1) ** 2) / 2, np.log(1e-6)).sum()])
+    assert "modes" not in post.diagnostics
+    assert post[x].sd == pytest.approx(2**0.5, rel=0.1)  # probes suffice for plain ones
+    moved = at.logaddexp(-((x - 1) ** 2) / 2, np.log(1e-6) + 3 * other - 4.5)
+    unrelated = srng.logistic(0, 1)
+    post = sampled(x, potentials=[moved.sum() - unrelated**2 / 1e9])
+    assert post[unrelated].sd == pytest.approx(np.pi / 3**0.5, rel=0.1)
+    with pytest.raises(sg.NotConverged, match="sd"):
+        post[x].sd  # noqa: B018
+
+
+def test_a_rough_ridge_takes_few_steps(monkeypatch):
+    """As rounding makes that of a factor analysis, where a noise scale is nearly zero."""
+    srng, works = at.random.RandomStream(0), []
+
+    def counted(chains, *arguments, **options):
+        found = sample(chains, *arguments, **options)
+        works.append(chains.work)
+        return found
+
+    sample = ridges.sample
+    monkeypatch.setattr(ridges, "sample", counted)
+    x = srng.normal(0, 100)
+    rough = np.log(1e-6) + at.sin(1e4 * x) / 3
+    with suppress(sg.NotConverged):
+        sampled(x, potentials=[at.logaddexp(-((x - 1) ** 2) / 2, rough)])
+    assert works and max(works) < 2 * tuning.RIDGE_WORK
+
+
+def test_an_sd_that_is_readable_but_shaky_is_read_from_a_longer_run(monkeypatch):
+    monkeypatch.setattr(tuning, "SHAKY", 0)
+    x = at.random.RandomStream(0).normal(0, 1, size=3)
+    marginal = sampled(x, potentials=[-abs(x).sum()])[x]
+    grid = np.linspace(-8, 8, 4001)
+    assert (marginal.sd != marginal.summary()["sd"]).all()
+    assert marginal.sd == pytest.approx(moments_on(grid, -(grid**2) / 2 - abs(grid))[1], rel=0.04)
 
 
 def test_the_latent_shape_of_weibull_effects_has_honest_errors():
