@@ -93,7 +93,7 @@ def _python_form_where_c_fails(module: Any) -> Iterator[None]:
 
 @patch("tensor.random.op")
 def _constant_shapes_are_static(module: Any) -> Iterator[None]:
-    """Rewriting its shape takes half the time of making a random variable."""
+    """Aesara rewrites even a constant shape, for half the time of making a random variable."""
     yield
     infer = module.infer_static_shape
 

@@ -1,7 +1,6 @@
 """An array for xarray that is computed when it is first read."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from aeppl_sigma.backend.progress import Progress
@@ -11,20 +10,25 @@ from xarray.core.indexing import NumpyIndexingAdapter
 
 
 class DeferredArray(NumpyIndexingAdapter):
-    """The values that `compute` gives. Its slices, copies and pickles are NumPy's arrays."""
+    """What `compute` gives, shaped and typed `like` another. Copies and pickles are NumPy's.
+
+    Threads that read it, or others with the same `lock`, wait for each other.
+    """
 
     shape: Any = None  # the base class would read these two off the values
     dtype: Any = None
 
-    def __init__(self, compute: Callable[[], Any], shape: Any, dtype: Any, progress: bool) -> None:
-        self._compute, self.shape, self.dtype, self._progress = compute, shape, dtype, progress
+    def __init__(self, compute: Callable[[], Any], like: Any, lock: Any, progress: bool) -> None:
+        self._values: Any = compute  # its result replaces it, which lets go of the posterior
+        self.shape, self.dtype, self._lock, self._progress = like.shape, like.dtype, lock, progress
 
-    @cached_property
+    @property
     def array(self) -> np.ndarray:  # type: ignore[override]
-        with Progress("to_arviz", enabled=self._progress):
-            values = np.asarray(self._compute(), self.dtype).reshape(self.shape)
-        self._compute = lambda: values  # which lets go of the posterior
-        return values
+        if callable(self._values):
+            with self._lock, Progress("to_arviz", enabled=self._progress):
+                if callable(self._values):
+                    self._values = np.asarray(self._values(), self.dtype).reshape(self.shape)
+        return self._values
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.asarray, (self.array,)

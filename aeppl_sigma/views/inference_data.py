@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +35,7 @@ def to_arviz(
     )
     sample, result = posterior.sample(draws * chains, rng), posterior._result
     groups, present = _groups(posterior, sample, rng, predictive and by is None)
-    deferred = {}
+    deferred, lock = {}, threading.Lock()
     for group in groups.keys() & _DRAWN_GROUPS:
         for name, x in groups[group].items():
             if isinstance(x, Deferred):  # ArviZ may read what it is given, so it gets a stand-in
@@ -47,7 +48,7 @@ def to_arviz(
     data = arviz.from_dict(**groups, **labels) if old else arviz.from_dict(groups, **labels)
     for (group, name), compute in deferred.items():
         variable = data[group].variables[name]
-        variable.data = DeferredArray(compute, variable.shape, variable.dtype, posterior._progress)
+        variable.data = DeferredArray(compute, variable, lock, posterior._progress)
     if by is not None:
         name, units, found = result.by_group(sample, by)
         coords = {"chain": range(chains), "draw": range(draws), "group": _storable(units)}

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 from aeppl_sigma import Posterior, infer
@@ -106,3 +108,40 @@ def test_unread_groups_act_as_arrays(tmp_path):
     pytest.importorskip("h5netcdf"), pytest.importorskip("h5py")
     unread().to_netcdf(path := str(tmp_path / "data.nc"), engine="h5netcdf")
     np.testing.assert_array_equal(az.from_netcdf(path).log_likelihood["y"], whole)
+
+
+def test_a_later_float_type_leaves_unread_groups_alone():
+    srng = at.random.RandomStream(0)
+    mean = srng.normal(name="mean")
+    y = srng.normal(mean * srng.bernoulli(0.3, size=6), name="y")
+    data = infer(realized={y: DATA}, seed=0).to_arviz(20, 2)
+    with aesara.config.change_flags(floatX="float32"):
+        found = data.log_likelihood["y"].values
+    shifted = stats.norm.pdf(SEEN, data.posterior["mean"].values[..., None])
+    np.testing.assert_allclose(found, np.log(0.3 * shifted + 0.7 * stats.norm.pdf(SEEN)), 1e-12)
+
+
+def test_many_keys_are_traced_once(monkeypatch):
+    origin = mock.create_autospec(Predictive._origin, side_effect=Predictive._origin)
+    monkeypatch.setattr(Predictive, "_origin", origin)
+    data = regression()[0].to_arviz(20, 2)
+    data.posterior_predictive.load(), data.log_likelihood.load()
+    assert origin.call_count == 2
+
+
+def test_threads_share_one_computation_and_a_failed_one_is_tried_again(monkeypatch):
+    calls = []
+
+    def predicted(self, key, seed):
+        calls.append(time.sleep(0.05))
+        if len(calls) == 1:
+            raise ModelError("invalid for some draws")
+        return np.ones((40, 2))
+
+    monkeypatch.setattr(Predictive, "predicted", predicted)
+    counts = regression()[0].to_arviz(20, 2).posterior_predictive["n"]
+    with pytest.raises(ModelError, match="invalid"):
+        counts.load()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: counts.values.sum(), range(4))) == [80] * 4
+    assert len(calls) == 2

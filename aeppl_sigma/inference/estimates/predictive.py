@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 from aeppl_sigma.backend.categories import Coded, in_order
@@ -25,6 +25,7 @@ from aeppl_sigma.model.laws.categorical import coincide
 from aeppl_sigma.model.laws.regression import Flat
 from aeppl_sigma.model.ownership import NONE, SHARED
 
+import aesara
 import aesara.tensor as at
 import numpy as np
 from aesara.tensor.var import TensorVariable
@@ -69,11 +70,15 @@ def observed_keys(result: ModelResult) -> dict[TensorVariable, int]:
 
 def pointwise(result: ModelResult, draws: Values, rng: np.random.Generator) -> dict[str, Pointwise]:
     """See `Result.pointwise`. A refusal comes at once, and the arrays when they are read."""
+    # A question may move the result to another problem, which then needs its own `Predictive`.
+    predictive = cache(lambda problem: Predictive(result, draws))
+    float_type = aesara.config.floatX  # which the user may change before reading
 
     def ask(question: Callable[..., Any], *arguments: Any) -> Any:
-        return result.ask(lambda: question(Predictive(result, draws), *arguments))
+        with aesara.config.change_flags(floatX=float_type):
+            return result.ask(lambda: question(predictive(result.problem), *arguments))
 
-    keys, found = ask(lambda predictive: predictive.keys), {}
+    keys, found = ask(lambda current: current.keys), {}
     densities = cache(partial(ask, Predictive.log_likelihoods))
     if any(each.lawless.any() for each in keys.values()):
         densities()  # only an attempt shows whether such data have any
@@ -118,9 +123,10 @@ class Predictive:
 
     def log_likelihoods(self) -> dict[TensorVariable, np.ndarray]:
         """``(count, events)`` for each key, without each event's own latents where possible."""
-        likelihood, own, starts = self._of_events()
+        likelihood, own, starts = self._of_events
         return dict(zip(self.keys, np.split(self._without_most(likelihood, own), starts[1:-1], 1)))
 
+    @cached_property
     def _of_events(self) -> tuple[Likelihood, Own, np.ndarray]:
         """The `_likelihood` with a unit for each observation, and where those of each key start."""
         events = {key: each.events() for key, each in self.keys.items()}
@@ -240,7 +246,7 @@ class Predictive:
         key, draws, rng = self.keys[variable], self.draws, np.random.default_rng(seed)
         forward, values = self.design.forward, self.problem.values
         if key.lawless.any():
-            _, own, _ = self._of_events()
+            _, own, _ = self._of_events
             given = {v: x for v, x in draws.items() if self.design.core.site_of.get(v) not in own}
             draws = forward.draw(values, given, self.count, rng, [key.expression])
         predicted = self._at(key.expression, draws).reshape(self.count, -1)
