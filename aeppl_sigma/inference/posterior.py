@@ -375,6 +375,7 @@ class Posterior:
             Whether an Aesara model also gives its observed data, posterior predictive draws and
             pointwise log-likelihood. In that, the latents of one observation alone are summed out.
             Missing observations are left out, and a partly missing vector scores those it has.
+            The draws and the log-likelihood are computed when they are first read.
         by : array_like or mapping, optional
             A label for each row of the data, or such labels for some keys of `realized`. In place
             of those three there is then the log-likelihood of each group, with its own latents
