@@ -2,6 +2,7 @@
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference.estimates import expectations
+from aeppl_sigma.inference.estimates.weighted import WeightedRows
 
 import aesara.tensor as at
 import numpy as np
@@ -356,3 +357,28 @@ def test_a_rise_past_draws_whose_fourth_powers_underflow_has_an_error(srng):
     post = sg.infer(realized={srng.laplace(x, 1): [1, 1]}, seed=0)
     found = post[at.sigmoid(250 * (x[0] - 5))]
     assert abs(found.mean - LAPLACE @ (GRID > 5)) < 3 * found.mcse < 1e-3
+
+
+def test_a_large_closed_form_on_fewer_rows_keeps_honest_errors(srng, monkeypatch):
+    rng = np.random.default_rng(0)
+    noise = np.exp(rng.uniform(0, 2.5, 1500))
+    data = rng.normal(0, np.hypot(0.4, noise))
+    effects = srng.normal(0, srng.halfnormal(0, 1), size=len(data))
+    realized, doubled = {srng.normal(effects, noise): data}, 2 * effects
+    scale = np.linspace(1e-4, 2, 500)[:, None]
+    weights = on_grid(stats.norm.logpdf(data, 0, np.hypot(scale, noise)).sum(1) - scale[:, 0] ** 2 / 2)
+    share = scale**2 / (scale**2 + noise**2)
+    mean = weights @ (share * data)
+    sd = np.sqrt(weights @ (share * noise**2 + (share * data) ** 2) - mean**2)
+
+    thinned_by, scores, factors = WeightedRows.thinned_by, [], []
+    monkeypatch.setattr(
+        WeightedRows, "thinned_by", lambda rows, k: factors.append(k) or thinned_by(rows, k)
+    )
+    for seed in range(12):
+        found = sg.infer(realized=realized, method=sg.Auto(tolerance=0.015), seed=seed)[doubled]
+        scores.append(np.max(abs(found.mean - 2 * mean) / found.mcse))
+        assert (found.mcse < 0.015 * found.sd).all()
+        np.testing.assert_allclose(found.sd, 2 * sd, 0.03)
+    assert len(factors) > len(scores), "no read went on to more rows"
+    assert np.mean(np.square(scores)) < 2
