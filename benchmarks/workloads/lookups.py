@@ -20,7 +20,7 @@ LOOKUPS = {
     "`to_arviz`": lambda post, model: post.to_arviz(),
 }
 READING = "And reading all its groups"
-"""This has no aim: it makes thousands of draws of every datum, whatever the fit took."""
+"""`to_arviz` leaves its predictions and log-likelihood until they are read, as they are here."""
 
 
 def read_all(post, model):
@@ -77,7 +77,7 @@ def report(options):
     show_header("Model", "Fit", *LOOKUPS, READING)
     for entry in entries():
         if options.selects(entry.name):
-            fit, (*times, reading) = time_lookups(entry)
+            fit, times = time_lookups(entry)
             cells = [duration(x) + " (missed)" * (x > max(fit, QUICK)) for x in times]
-            show(entry.name, duration(fit), *cells, duration(reading))
+            show(entry.name, duration(fit), *cells)
     return True
