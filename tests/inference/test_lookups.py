@@ -366,7 +366,8 @@ def test_a_large_closed_form_on_fewer_rows_keeps_honest_errors(srng, monkeypatch
     effects = srng.normal(0, srng.halfnormal(0, 1), size=len(data))
     realized, doubled = {srng.normal(effects, noise): data}, 2 * effects
     scale = np.linspace(1e-4, 2, 500)[:, None]
-    weights = on_grid(stats.norm.logpdf(data, 0, np.hypot(scale, noise)).sum(1) - scale[:, 0] ** 2 / 2)
+    likelihood = stats.norm.logpdf(data, 0, np.hypot(scale, noise)).sum(1)
+    weights = on_grid(likelihood + stats.norm.logpdf(scale[:, 0]))
     share = scale**2 / (scale**2 + noise**2)
     mean = weights @ (share * data)
     sd = np.sqrt(weights @ (share * noise**2 + (share * data) ** 2) - mean**2)
