@@ -96,12 +96,15 @@ class Scores(Staged):
         With a `symmetry`: the mean and the sds of the points in the labelling that is fitted.
     valleys
         Beyond any of them the density is zero.
+    is_walled
+        Whether the force is zero there too, as steps that suit a ridge would diverge in a mode.
     """
 
     def __init__(self, density: Density, symmetry: Symmetry | None) -> None:
         self.density, self.symmetry, layout = density, symmetry, density.layout
         self.frame: tuple[np.ndarray, ...] = ()
         self.valleys: list[Valley] = []
+        self.is_walled = False
         self._messages = np.zeros((2, layout.dimension), layout.points.dtype)
         self._forces: dict[int, _Force] = {}
         self._loops: dict[Any, Any] = {}  # or, until one is recorded, its steps so far
@@ -170,8 +173,10 @@ class Scores(Staged):
     def is_within(self, scores: np.ndarray) -> np.ndarray:
         """Which rows lie on the near side of all the `valleys`."""
         points, found = self.points(scores), np.ones(len(scores), bool)
+        own, last = points, None
         for normal, level, frame in self.valleys:
-            own = self.symmetry.aligned(points, *frame) if self.symmetry else points
+            if self.symmetry and frame is not last:
+                own, last = self.symmetry.aligned(points, *frame), frame
             found = found & (own @ normal > level)
         return found
 
@@ -184,10 +189,12 @@ class Scores(Staged):
     def force(self, scores: np.ndarray) -> np.ndarray:
         """The gradient of the log density; or for the rows that `simplify` was shown, nearly so."""
         if (own := self._forces.get(len(scores))) is None:
-            return self._run("gradient", scores)[0]
-        self.density.count(len(scores))
-        groups = scores.reshape(own.groups, -1, scores.shape[1])
-        return np.concatenate([own.program(*self._arguments(x))[0] for x in groups], dtype=float)
+            found = self._run("gradient", scores)[0]
+        else:
+            self.density.count(len(scores))
+            groups = map(self._arguments, scores.reshape(own.groups, -1, scores.shape[1]))
+            found = np.concatenate([own.program(*x)[0] for x in groups], dtype=float)
+        return found * self.is_within(scores)[:, None] if self.is_walled else found
 
     def _may_replay(self, rows: int) -> bool:
         """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
@@ -204,7 +211,7 @@ class Scores(Staged):
 
         The function is that of `program`, or else the `force`.
         """
-        if not self._may_replay(rows := len(arrays[0])):
+        if not self._may_replay(rows := len(arrays[0])) or self.is_walled:
             return None
         own, values = self._forces.get(rows), self.density.values
         program = program or (own.program if own else self._programs.gradient)
