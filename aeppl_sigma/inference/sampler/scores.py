@@ -199,8 +199,8 @@ class Scores(Staged):
     def _may_replay(self, rows: int) -> bool:
         """Whether steps of so many `rows` are small enough to gain by a `Loop`."""
         density, programs = self.density, self._programs
-        is_plain = self._messages.dtype == "float64" and not self.valleys and sharing.fan_out() == 1
-        if not (programs.is_native and is_plain):
+        is_plain = self._messages.dtype == "float64" and not self.is_walled
+        if not (programs.is_native and is_plain and sharing.fan_out() == 1):
             return False
         largest = max([programs.largest, *map(np.size, density.values)])
         work = max(rows * density.layout.cells, 8 * largest)
@@ -211,7 +211,7 @@ class Scores(Staged):
 
         The function is that of `program`, or else the `force`.
         """
-        if not self._may_replay(rows := len(arrays[0])) or self.is_walled:
+        if not self._may_replay(rows := len(arrays[0])):
             return None
         own, values = self._forces.get(rows), self.density.values
         program = program or (own.program if own else self._programs.gradient)
