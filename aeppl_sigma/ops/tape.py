@@ -4,6 +4,7 @@ One pass is recorded on arrays that then stay in place, so views cost nothing. A
 native step is called from Python, between the stretches of those that have.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -36,6 +37,9 @@ from aesara.tensor.subtensor import AdvancedSubtensor, IncSubtensor
 _STAGES, _PRODUCT, _COPY, _ADD = 0, 2, 4, 8
 """Positions in ``step_functions`` of ``c/tape.h``. Those for float32 follow."""
 
+_TIME_SLICE, _REST = 2e-3, 20
+"""Threads that lose so many seconds had to queue for a core. They rest so many times as long."""
+
 _MOVES = (Join, Split, Alloc, Reshape, Take, AdvancedSubtensor)
 _ARITHMETIC = {aes.Add: "add", aes.Sub: "subtract", aes.Mul: "multiply", aes.Neg: "negative"}
 
@@ -50,10 +54,14 @@ def splits_well(op: Op) -> bool:
 class Loop:
     """Repeats ``state = step(call, *arrays)``, in which ``call(function, *arguments)`` computes.
 
-    `step` itself may only pass arrays on. The state is the first few `arrays`. The first `by_row`
-    have independent rows, which are cut into so many `groups`. Every call needs the same shapes.
-    It raises `NotImplementedError` if those of any results change.
+    `step` itself may only pass arrays on, and none from one place in the state to another. The state
+    is the first few `arrays`. The first `by_row` have independent rows, which are cut into so many
+    `groups`. Calls may not overlap, and all need the same shapes. One raises `NotImplementedError`
+    if those of any results change.
     """
+
+    _busy_until = 0.0
+    """Until then the caller runs all groups: on a busy machine it would only wait for the others."""
 
     def __init__(self, step: Callable, arrays: Sequence[Any], by_row: int, groups: int) -> None:
         self._arrays, self._tapes = [np.array(x, order="C") for x in arrays], []
@@ -64,25 +72,32 @@ class Loop:
                 state = step(tape.call, *own)
             for old, new in zip(own, state):
                 tape.move(_addresses(new), new.dtype, old)
-        self._state, self._stretches = self._arrays[: len(state)], list[Callable]()
+        self._state, self._fastest = self._arrays[: len(state)], np.inf
+        self._shared, self._alone = list[Callable](), list[Callable]()
         columns = zip(*(own.steps for own in self._tapes), strict=True)
         for is_python, part in groupby(columns, lambda steps: callable(steps[0])):
             if is_python:
-                self._stretches += sum(part, ())
+                self._shared += (functions := sum(part, ()))
+                self._alone += functions
             else:
                 steps = np.stack(list(part), 1)
-                ns = float(steps[..., 2].sum())
-                self._stretches.append(partial(tape.kernel.replay, steps, ns))
+                self._shared.append(partial(tape.kernel.replay, steps, float(steps[..., 2].sum())))
+                self._alone.append(partial(tape.kernel.replay, steps, 0))
 
     def __call__(self, count: int, *arrays: Any) -> list[np.ndarray]:
         """The state after `count` steps."""
         for own, x in zip(self._arrays, arrays):
             own[...] = x
         # Threads wait for each other only where Python has a turn.
-        rounds, count = (1, count) if len(self._stretches) == 1 else (count, 1)
+        rounds, length = (1, count) if len(self._shared) == 1 else (count, 1)
+        is_shared = (start := time.perf_counter()) > Loop._busy_until
         with np.errstate(all="ignore"):
-            for stretch in self._stretches * rounds:
-                stretch(count)
+            for stretch in (self._shared if is_shared else self._alone) * rounds:
+                stretch(length)
+        seconds = time.perf_counter() - start
+        self._fastest = min(self._fastest, seconds / count)
+        if is_shared and (lost := seconds - 2 * self._fastest * count) > _TIME_SLICE:
+            Loop._busy_until = start + min(_REST * lost, 1)
         return [x.copy() for x in self._state]
 
 
@@ -135,7 +150,9 @@ class _Tape:
             self.move(_addresses(x), x.dtype, out, (*[slice(None)] * op.axis, others[0]), True)
             return [out]
         if isinstance(op, IncSubtensor) and self._are_fixed(others[1:]) and _are_real(others[:1]):
-            y, out, index = others[0], self._copy(x, others[0].dtype), basic_index(op, *others[1:])
+            y, index = others[0], basic_index(op, *others[1:])
+            is_blank = self._are_fixed([x]) and not x.any()
+            out = self._copy(x, y.dtype if is_blank else np.result_type(x, y))
             self.move(_addresses(y), y.dtype, out, index, not op.set_instead_of_inc)
             return [out]
         if node.nin > 2 or not _are_real(others):

@@ -1,7 +1,10 @@
 """Recorded loops against the same steps in Python."""
 
+from types import SimpleNamespace
+
+from aeppl_sigma.backend.evaluator import Evaluator
 from aeppl_sigma.backend.gradients import gradient
-from aeppl_sigma.ops import compile_graph
+from aeppl_sigma.ops import compile_graph, tape
 from aeppl_sigma.ops.fusion.typical import in_single_precision, typical
 from aeppl_sigma.ops.gather import segment_sum, take
 from aeppl_sigma.ops.tape import Loop
@@ -63,6 +66,26 @@ def test_threads_change_no_result():
     with threadpoolctl.threadpool_limits(1):
         (alone,) = loop(500, start, 3.0)
     np.testing.assert_array_equal(loop(500, start, 3.0)[0], alone)
+
+
+def test_threads_rest_after_they_had_to_queue(monkeypatch):
+    x, rate, used = at.dmatrix(), at.dscalar(), []
+    loop = Loop(descent(compile_graph([x, rate], [x * rate])), [np.ones((4, 3)), 2.0], 1, 2)
+    clock = iter([1, 1.001, 2, 2.02, 2.1, 2.2, 3, 3.001])
+    monkeypatch.setattr(tape, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    monkeypatch.setattr(Loop, "_busy_until", 0)
+    for name in "_shared", "_alone":
+        getattr(loop, name).append(lambda _, name=name: used.append(name))
+    for _ in range(4):
+        assert (loop(1, np.ones((4, 3)), 3.0)[0] == 3).all()
+    assert used == ["_shared", "_shared", "_alone", "_shared"]
+
+
+def test_entries_in_single_precision_do_not_round_the_array_that_they_join():
+    x, rate, start = at.dmatrix(), at.dscalar(), np.full((2, 3), 0.1)
+    function = Evaluator([x, rate], [at.inc_subtensor(x[:, :1], np.ones((1, 1), "float32"))])
+    found = Loop(descent(function), [start, 1.0], 1, 1)(1, start, 1.0)[0]
+    np.testing.assert_array_equal(found, start + np.array([1, 0, 0]))
 
 
 def test_a_check_runs_at_every_step():
