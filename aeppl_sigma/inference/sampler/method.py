@@ -66,7 +66,7 @@ class Sampler(Method):
             rows = unmerged(merged, rows)
             result = SampledResult(problem, design, rows, backend, options.seed, self.tolerance)
             if found:
-                result.finished, result.diagnostics = found, found.diagnostics
+                result.finished, result.diagnostics = _at_rest(found), found.diagnostics
             return result
 
         with options.watch.stage("chains", self.tolerance, result_of):
@@ -74,6 +74,13 @@ class Sampler(Method):
                 merged.design, merged.values, backend, options.seed, self.tolerance, hints
             )
         return result_of(found.weighted, found)
+
+
+def _at_rest(found: Sample) -> Sample:
+    """Frees the chains' recorded steps, which hold every intermediate array of the gradient."""
+    for part in found, *found.parts:
+        part.chains.target.simplify(None)
+    return found
 
 
 def _sample_design(
@@ -139,7 +146,7 @@ class SampledResult(WeightedResult):
         if isinstance(own.weighted, UnmergedRows):
             rows = unmerged(own.weighted.merged, rows)
         result = SampledResult(self.problem, self.design, rows, own.backend, own.seed, tolerance)
-        result.finished, result.extensions = found, self.extensions - 1
+        result.finished, result.extensions = _at_rest(found), self.extensions - 1
         return result
 
     def _longer_marginal(self, name: str, expression: TensorVariable) -> Marginal:
