@@ -224,7 +224,8 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     srng, data = at.random.RandomStream(0), np.random.default_rng(0).normal(0, 2, 12)
     tau = srng.halfnormal(0, 3, name="tau")
     theta = srng.normal(0, tau, size=12, name="theta")
-    post = sampled(realized={srng.logistic(theta, noise): data})
+    # With 2500 effective draws, each of 64 half chains has 39: R-hat is near 1 + 1 / (2 * 39).
+    post = sg.infer(realized={srng.logistic(theta, noise): data}, method=sg.Sampler(0.02), seed=0)
     taus, z = np.linspace(0.01, 15, 750)[:, None], np.linspace(-6, 6, 1201)
     each = [stats.logistic.logpdf(y, taus * z, noise) + stats.norm.logpdf(z) for y in data]
     joint = sum(logsumexp(x, 1) + np.log(0.01) for x in each) + stats.halfnorm.logpdf(
@@ -234,7 +235,7 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     assert (
         abs(post.log_evidence - logsumexp(joint) - np.log(0.02)) < 3 * post.log_evidence_se < 0.15
     )
-    assert post.diagnostics["r_hat"] < 1.08 and post.diagnostics["effective_draws"] > 1000
+    assert post.diagnostics["r_hat"] < 1.05 and post.diagnostics["effective_draws"] > 2500
     assert "gradient chains" in repr(post.plan) and not post.exact
 
 
@@ -333,6 +334,11 @@ def test_recorded_steps_are_those_of_python_with_any_threads(monkeypatch):
         np.testing.assert_array_equal(one, two)
         np.testing.assert_allclose(one, python, rtol=1e-3, atol=1e-3)
     assert len(ends) == 3 and ends[0][1].acceptance.mean() > 0.5
+
+
+def test_a_posterior_keeps_no_recorded_steps():
+    x = at.random.RandomStream(0).logistic(0, 1, size=3)
+    assert not sampled(x, potentials=[-abs(x).sum()])._result.finished.chains.target._loops
 
 
 def test_ranks_of_simulated_truths_are_uniform():
@@ -585,10 +591,12 @@ def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)
     srng = at.random.RandomStream(0)
     x = srng.t(5, 0, 1, size=2)
-    model = {"potentials": [-((x / 100) ** 4).sum()], "method": sg.Sampler()}
-    runs = (sg.infer(x, **model, seed=seed)[x].particles() for seed in range(5))
-    far = [(weights * (abs(values) > 15)).sum(-1) for values, weights in runs]
-    assert np.median(far) == pytest.approx(2 * stats.t.sf(15, 5), rel=0.2)
+    # Probes are as many as four times the draws. At this tolerance they err by about 4%.
+    post = sg.infer(x, potentials=[-((x / 100) ** 4).sum()], method=sg.Sampler(0.01), seed=0)
+    values, weights = post[x].particles()
+    for far in 15, 25:
+        share = (weights * (abs(values) > far)).sum(-1)
+        assert share == pytest.approx(2 * stats.t.sf(far, 5), rel=0.2)
 
 
 def test_an_sd_that_is_a_little_too_uncertain_is_read_from_a_longer_run(monkeypatch):
