@@ -54,14 +54,14 @@ def splits_well(op: Op) -> bool:
 class Loop:
     """Repeats ``state = step(call, *arrays)``, in which ``call(function, *arguments)`` computes.
 
-    `step` itself may only pass arrays on, and none from one place in the state to another. The state
-    is the first few `arrays`. The first `by_row` have independent rows, which are cut into so many
-    `groups`. Calls may not overlap, and all need the same shapes. One raises `NotImplementedError`
-    if those of any results change.
+    The state is the first few `arrays`. `step` itself may only pass arrays on, and none from one
+    place in the state to another. The first `by_row` have independent rows, which are cut into so
+    many `groups`. Calls may not overlap, and all need the same shapes. One raises
+    `NotImplementedError` if those of any results change.
     """
 
     _busy_until = 0.0
-    """Until then the caller runs all groups: on a busy machine it would only wait for the others."""
+    """Until then the caller runs all groups, as on a busy machine it would wait for the others."""
 
     def __init__(self, step: Callable, arrays: Sequence[Any], by_row: int, groups: int) -> None:
         self._arrays, self._tapes = [np.array(x, order="C") for x in arrays], []
