@@ -36,8 +36,10 @@ def with_spikes(
     expectations: Expectations, expression: TensorVariable, estimate: Estimate
 ) -> Estimate:
     """With twice what a spike would add to each sd as an error of it, as a line shows a part."""
-    moments = estimate.sd_error is not None and expectations.moments(expression)
-    if not moments or not _may_spike(expectations, moments, estimate.mean.size):
+    if estimate.sd_error is None or not expectations.weighted.layout.dimension:
+        return estimate
+    moments = expectations.moments(expression)
+    if moments is None or not _may_spike(expectations, moments, estimate.mean.size):
         return estimate
     density = expectations.density((weighted := expectations.weighted).layout)
     read = partial(_read, expectations, density, moments, estimate)

@@ -39,7 +39,12 @@ def weigh_modes(whole: Sample, tolerance: float) -> Sample:
 
 
 def run_on(found: Sample, tolerance: float) -> Sample | None:
-    """A sample to a smaller `tolerance`, by copies of the chains that `weigh_modes` ended with."""
+    """A sample to a smaller `tolerance`, by copies of the chains that `weigh_modes` ended with.
+
+    There is none if some of them have spent most of their budget and still fail.
+    """
+    if any(x.weighted.failure and x.chains.work > tuning.BUDGET / 2 for x in found.parts):
+        return None
     parts = [replace(x, chains=copy(x.chains)) for x in found.parts or [found]]
     rng = deepcopy(found.chains.rng)
     for part in parts:
@@ -80,9 +85,9 @@ def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
         needed, mass = 0.7 * tolerance / max(share[i], 1e-12) ** 0.5, softmax(values)[i]
         # Where a part can hardly move a mean, its failure only leaves its weight in doubt.
         most = softmax(values + margins * is_own)[i]
-        is_harmless = most * min(most * leverages[i], 1) < tolerance**2 / 4
+        is_harmless = most * min(most * leverages[i], 1) < tolerance**2 / 2
         is_stuck = parts[i].weighted.failure and parts[i].chains.target.is_walled
-        if not is_harmless if is_stuck else needed < rough:
+        if (is_stuck and not is_harmless) or (not is_stuck and needed < rough):
             parts[i] = _refined(parts[i], min(needed, rough))
             # The weight of a part that has nearly all the mass is known, whatever its evidence.
             aim = needed / (2 * len(parts) * np.clip(2 * rest @ (1 - is_own), 1e-12, 1)) ** 0.5

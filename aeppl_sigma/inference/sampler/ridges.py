@@ -34,7 +34,6 @@ _FEW, _SUSPECTS = 2, 256
 _CLIMBS, _LEAST_LOG_SHARE, _SPARE = 8, -11, 6
 """The least share of a variance after so many steps uphill. So much allows for a wider ridge."""
 
-
 _PLAIN = 2
 """On a plain ridge the other coordinates would move by less than this, in squared sds."""
 
