@@ -139,7 +139,9 @@ class SampledResult(WeightedResult):
             return marginal
         if (order := np.min(marginal._orders, initial=2)) == 2:
             is_early = tuning.EXTENSIONS - self.extensions < tuning.SHAKY_EXTENSIONS
-            is_worthwhile = is_early and marginal._sd_doubt > tuning.SHAKY
+            is_dear = self.finished.chains.work > tuning.LONG_RUN
+            limit = tuning.SHAKY_AFTER_LONG_RUN if is_dear else tuning.SHAKY
+            is_worthwhile = is_early and marginal._sd_doubt > limit
         else:
             is_worthwhile = order == 1 and not self.expectations.weighted.unweighed
         if is_worthwhile and marginal._sd_doubt < tuning.NEAR_MISS:

@@ -88,6 +88,8 @@ NEAR_MISS, CLOSER, EXTENSIONS = 0.4, 1.4, 5
 """For an unreadable sd with a smaller error, chains run on to so much less error, so many times."""
 SHAKY, SHAKY_EXTENSIONS = 0.05, 2
 """They also do so, so many times, for an sd that can be read but has a larger error."""
+LONG_RUN, SHAKY_AFTER_LONG_RUN = 1e4, 0.07
+"""After so many steps a longer run is dear, and takes this error."""
 
 # Separate modes.
 VALLEY = 12
