@@ -124,8 +124,8 @@ def _watched_rows(
         density, points = result.expectations.density(weighted.layout), weighted.particles.points
         within = in_bulk(np, weighted.log_weights, weighted.particles.log_proposal, depth=10)
         empty = weighted.log_weights == -np.inf
-        groups = points[within & empty], points[within & ~empty]
-        points = np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])
+        groups = np.flatnonzero(within & empty), np.flatnonzero(within & ~empty)
+        points = points[np.concatenate([x[:: 1 + len(x) // _WATCHED_ROWS] for x in groups])]
         for chunk in density.chunks(len(points) if density.dimension else 1):
             yield density, density.with_proposals(points[chunk if density.dimension else slice(1)])
 
