@@ -91,11 +91,11 @@ def bfgs(
         move = direction * xp.minimum(radius / (length + 1e-300), 1)[:, None]
         scales = xp.minimum(xp.sqrt(xp.abs(xp.einsum("nii->ni", inverse))), unit)
         new_f, new_g, *refitted = measure(x + move, scales, proposals)
-        better = new_f > f + 1e-4 * (g * move).sum(1)
-
-        change = g - new_g
-        curvature = (move * change).sum(1)
-        bent = better & (curvature > 0)
+        slope, change = (g * move).sum(1), g - new_g
+        better, curvature = new_f > f + 1e-4 * slope, (move * change).sum(1)
+        # A step that went too far still shows the curvature, if the density fell as a parabola.
+        is_parabola = abs(new_f - f - slope + curvature / 2) < 0.15 * curvature
+        bent = (better | is_parabola) & (curvature > 0)
         scaled = move / xp.where(bent, curvature, 1)[:, None]
         pulled = (inverse @ change[..., None])[..., 0]
         half = (move + scaled * (change * pulled).sum(1, keepdims=True)) / 2 - pulled
@@ -245,7 +245,7 @@ def _with_curvature(density: Density, mode: Mode, is_peak: bool = True) -> Mode:
             break
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
         factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
-        if np.all((values > 0.3) & (values < 3)):
+        if np.all((values <= 0) | ((values > 0.3) & (values < 3))):
             break
     return replace(mode, factor=factor)
 
