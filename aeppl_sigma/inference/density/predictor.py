@@ -47,17 +47,23 @@ class Predictor(Staged):
                 misses = np.maximum(misses, (own * inflation).max(1, initial=0))
                 self._coefficients.append((for_shift, for_spread))
         radii = np.linalg.norm(scores, axis=1)
+        self._reach = radii.max()
         self._radius = radii[~(misses < _MISS)].min(initial=radii.max()) * (misses < _MISS).mean()
 
     def predict(self, points: Any, priors: Arrays, others: Arrays) -> tuple[Arrays, Any]:
-        """Proposals for the rows that it covers, and `others` elsewhere; and which it covers."""
+        """Proposals, and which rows it covers. Others start from those at the edge of the ball.
+
+        Where such a start is hardly narrower than the prior, they keep their own from `others`.
+        """
         xp, offsets, found = arrays_of(points).xp, points - self._centre, []
-        covered = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True) < self._radius
-        features = self._features(xp.where(covered, offsets, 0))
-        for centres, (shift, spread) in zip(priors[::2], self._coefficients):
+        radii = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True)
+        covered = radii < self._radius
+        features = self._features(offsets * self._reach / xp.maximum(radii, self._reach))
+        for i, (shift, spread) in enumerate(self._coefficients):
             own = xp.exp(features @ spread)
-            found += [centres + own * (features @ shift), own]
-        found = [xp.where(covered, a, b).astype(b.dtype) for a, b in zip(found, others)]
+            is_good = covered | ((radii < 2 * self._reach) & (own < priors[2 * i + 1]))
+            pairs = zip([priors[2 * i] + own * (features @ shift), own], others[2 * i :])
+            found += [xp.where(is_good, a, b).astype(b.dtype) for a, b in pairs]
         return found, covered[:, 0]
 
     def _features(self, offsets: Any) -> Any:

@@ -107,37 +107,47 @@ class _Sums(Staged):
             best = best.reshape(-1, len(self.states)) @ xp.asarray(self.states, float)
         self.origin = xp.where(is_new, xp.where(xp.isfinite(best), best, 0), self.origin)
 
-    def add(self, reading: Reading, used: Any, weights: Any, shares: slice) -> None:
-        """`weights` has a row for each replicate in `shares`, and a column for each `used` row."""
+    def add(self, reading: Reading, weights: Any, shares: slice) -> None:
+        """`weights` has a row for each replicate in `shares`, and a column for each row read."""
         xp = (arrays := arrays_of(weights)).xp
+        probs, terms = self._terms(reading, weights, xp is not np)
+        if xp is np and not np.isfinite(terms).all():
+            probs, terms = self._terms(reading, weights, True)
+        own = np.s_[: len(terms), shares]
+        self.probs = self.probs + probs
+        self.powers = arrays.put(self.powers, own, self.powers[own] + terms)
+
+    def _terms(self, reading: Reading, weights: Any, mends: bool) -> tuple[Any, Any]:
+        """What `probs` and `powers` gain. If it `mends`, rows without weight may hold anything."""
+        xp, count = arrays_of(weights).xp, weights.shape[1]
 
         def flat(x: Any) -> Any:
-            x = xp.broadcast_to(x, (len(x), *self.shape)).reshape(len(x), math.prod(self.shape))
-            x = x[used] if len(x) > 1 else xp.broadcast_to(x, (weights.shape[1], x.shape[1]))
-            return x if xp is np else xp.where(weights.any(0)[:, None], x, 0)
+            if x.shape != (count, *self.shape):
+                x = xp.broadcast_to(x, (count, *self.shape))
+            x = x.reshape(count, math.prod(self.shape))
+            return xp.where(weights.any(0)[:, None], x, 0) if mends else x
 
         values = flat(reading.mean)
         if self.states is not None:
             # Sums over rows come first: they leave far less to multiply by the states.
             offsets = xp.asarray(self.states, float) - self.origin[:, None]
             sums = (weights @ values).reshape(len(weights), *offsets.shape)
-            self.probs += sums.sum(0).ravel()
             terms = [xp.einsum("rns,ns->rn", sums, x) for x in (offsets, offsets**2)]
             if len(self.states) > 2:
                 values = values.reshape(len(values), *offsets.shape)
                 terms.append(weights @ xp.einsum("rns,ns->rn", values, offsets**2) ** 2)
-        else:
-            values = values - self.origin
-            squares = values * values
-            if reading.variance is not None:
-                squares += flat(reading.variance)
-            # Far in a tail, a particle rounds onto a domain's edge.
-            if xp is not np or not np.isfinite(squares).all():
-                lost = ~xp.isfinite(squares) & (weights.max(0) < 1e-12 * weights.max())[:, None]
-                values, squares = xp.where(lost, 0, values), xp.where(lost, 0, squares)
-            terms = [weights @ x for x in (values, squares, squares**2)]
-        for own, term in zip([(i, shares) for i in range(3)], terms):
-            self.powers = arrays.put(self.powers, own, self.powers[own] + term)
+            return sums.sum(0).ravel(), xp.asarray(terms)
+        values = values - self.origin
+        squares = values * values
+        if reading.variance is not None:
+            squares += flat(reading.variance)
+        if mends:  # far in a tail, a particle rounds onto a domain's edge
+            lost = ~xp.isfinite(squares) & (weights.max(0) < 1e-12 * weights.max())[:, None]
+            squares = xp.where(lost | ~weights.any(0)[:, None], 0, squares)
+            values = xp.where(lost, 0, values)
+        terms = [weights @ values, weights @ squares]
+        squares *= squares
+        return 0, xp.asarray([*terms, weights @ squares])
 
     def estimate(self, totals: np.ndarray) -> Estimate:
         first, second, fourth = self.powers[:, : len(totals)]
@@ -166,19 +176,18 @@ class _Averages(Staged):
     def add(
         self, readings: Iterable[Reading], log_weights: Any, log_proposal: Any, labels: Any
     ) -> None:
-        """Some rows, and the replicate of each. NumPy skips those without weight."""
+        """Some rows, and the replicate of each."""
         xp = (arrays := arrays_of(self.totals)).xp
         own = xp.where(log_weights < np.inf, log_weights, -np.inf)
         top = xp.maximum(self.top, own.max())
         has_weight, is_new = own > top - _DEPTH, top > self.top + _DEPTH
-        used: Any = ...
         shares = slice(None)
         if xp is np:
             if not has_weight.any():
                 return
-            used, shares = ... if has_weight.all() else has_weight, slice(labels[0], labels[-1] + 1)
-        weights = xp.where(has_weight, xp.exp(own - top), 0)[used]
-        weights = weights * (labels[used] == np.arange(len(self.totals))[shares, None])
+            shares = slice(labels[0], labels[-1] + 1)
+        weights = xp.where(has_weight, xp.exp(own - top), 0)
+        weights = weights * (labels == np.arange(len(self.totals))[shares, None])
         factor = xp.where(is_new, 0, xp.where(top > self.top, xp.exp(self.top - top), 1))
         totals = self.totals * factor
         self.top, self.totals = top, arrays.put(totals, shares, totals[shares] + weights.sum(1))
@@ -193,7 +202,7 @@ class _Averages(Staged):
                     xp.where(is_new, 0, x * factor) for x in (each.powers, each.probs)
                 )
                 each.centre_on(reading, central, is_new)
-            each.add(reading, used, weights, shares)
+            each.add(reading, weights, shares)
 
     def estimates(self, replicates: int) -> list[Estimate]:
         """There are none if no row had any weight."""
