@@ -35,6 +35,9 @@ _ALTERNATIONS, _SKEW_PAIRS = 12, 32
 _KNOTS = (0, 1, 2.5, 7)
 """Where the skew is fitted along each axis. Beside more than two axes, the last is left out."""
 
+_SETTLED = 0.3
+"""A refit that changes a skew by less, in its sum of squares, leaves a tenth of that to do."""
+
 _MANY_EFFECTS, _NARROW = 200, 0.75
 """Beside so many, Laplace's estimate misplaces a scale, and rows are too dear for a wider law."""
 
@@ -190,7 +193,7 @@ class Approximation:
         count = int(np.clip(2e6 / np.prod(marginal.surrogate.shape), 2, 32))
         points = np.repeat(self.mode, count, 0)
         if mixture is not None:
-            points, log_proposal = mixture.draw(128 * marginal.dimension, 1, rng)
+            points, log_proposal = mixture.draw(64 * marginal.dimension, 1, rng)
             log_weights = marginal.log_density(points) - log_proposal
             mixture = mixture.refitted(points, log_weights, grow=0)
             points = points[resample(tempered(np, log_weights, count), count, rng)]
@@ -228,13 +231,13 @@ class Approximation:
         mode = mixture.centres[[mixture.shares.argmax()]]
         return replace(self, mixture=mixture, mode=mode).with_trend(rng)
 
-    def _skew_at(self, point: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return self.marginal.backend.fetch(self.marginal.run(_fitted_skew, self.skew, point, w))
+    def _skew_at(self, point: np.ndarray, w: np.ndarray, start: np.ndarray) -> np.ndarray:
+        return self.marginal.backend.fetch(self.marginal.run(_fitted_skew, start, point, w))
 
     def with_skew(self, rng: np.random.Generator) -> "Approximation":
         """With the skew fitted at the `mode`."""
         w = rng.standard_normal((1, _SKEW_PAIRS, self.marginal.surrogate.n))
-        return replace(self, skew=self._skew_at(self.mode, w))
+        return replace(self, skew=self._skew_at(self.mode, w, self.skew))
 
     def with_trend(self, rng: np.random.Generator) -> "Approximation":
         """With the skew refitted at the `mode`, and its `trend` along the axes of any mixture."""
@@ -243,10 +246,12 @@ class Approximation:
         w = rng.standard_normal((1, _SKEW_PAIRS, self.marginal.surrogate.n))
         axes = 1.5 * self.mixture.factors[self.mixture.shares.argmax()]
         # All fits use the same draws, so that their errors cancel in these differences.
-        skew = self._skew_at(self.mode, w)
+        skew = self._skew_at(self.mode, w, self.skew)
         knots, rises = np.array(_KNOTS if len(axes) <= 2 else _KNOTS[:3]), []
         for axis in *axes.T, *-axes.T:
-            fits = [skew, *(self._skew_at(self.mode + knot * axis, w) for knot in knots[1:])]
+            fits = [skew]
+            for knot in knots[1:]:
+                fits.append(self._skew_at(self.mode + knot * axis, w, fits[-1]))
             rises += list(np.diff(fits, axis=0))
         return replace(self, skew=skew, trend=Trend(axes, knots, np.stack(rises, 1)))
 
@@ -255,12 +260,9 @@ def _field(
     marginal: Marginal, points: Any, offsets: Any, w: Any, skew: Any, trend: Trend | None
 ) -> tuple[Any, Any]:
     """As `Approximation._given`, for hyperparameters at these `offsets` from the mode."""
-    xp, skew = arrays_of(w).xp, skew[:, None] + trend(offsets) if trend else skew[:, None]
-    noise, derivatives = skewed(skew[:, :, None], w)
-    whitening = marginal.whitening(points)
-    log_normal = xp.tile(-(w * w + np.log(2 * np.pi)).sum(-1) / 2, 2)
-    log_jacobian = xp.log(derivatives).sum(-1) - whitening.log_determinant[:, None]
-    return whitening.colour(noise), log_normal - log_jacobian
+    skew = skew[:, None] + trend(offsets) if trend else skew[:, None]
+    (noise, log_density), whitening = skewed(skew, w), marginal.whitening(points)
+    return whitening.colour(noise), log_density + whitening.log_determinant[:, None]
 
 
 def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: Any) -> Arrays:
@@ -274,11 +276,14 @@ def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: 
 
 
 def _fitted_skew(marginal: Marginal, skew: Any, point: Any, w: Any) -> Any:
-    """After two refits, which are a loop so that a device compiles the solver once."""
+    """After one refit, and another if that moved it far. A device compiles the solver once."""
     gradients = partial(marginal.gradients, point, marginal.whitening(point))
-    return marginal.backend.loop_while(
-        lambda x: x[0] > 0, lambda x: (x[0] - 1, refitted(x[1], gradients, w)), (np.int64(2), skew)
-    )[1]
+
+    def step(state: Any) -> Any:
+        new = refitted(state[1], gradients, w)
+        return (state[0] - 1) * (((new - state[1]) ** 2).sum() > _SETTLED), new
+
+    return marginal.backend.loop_while(lambda x: x[0] > 0, step, (np.int64(2), skew))[1]
 
 
 def approximate(

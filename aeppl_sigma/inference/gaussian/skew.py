@@ -8,26 +8,42 @@ an array of those parameters, ``(3, ..., coordinates)``, with the scale as its l
 """
 
 from collections.abc import Callable
+from functools import cache
 
+from aeppl_sigma.backend.graphs import as_float, placeholder
+from aeppl_sigma.inference.density.loops import Compiled
 from aeppl_sigma.ops.arrays import arrays_of
 
+import aesara.tensor as at
 import numpy as np
 
 _MAX_CHANGE = 0.8
 """Far out the map is straight, with a derivative of 1 plus or minus this."""
 
 
+@cache
+def _programs() -> tuple[Compiled, Compiled]:
+    """The noise with its log density; and from the gradients there, the sums for a refit."""
+    inputs = [placeholder((None, None)) for _ in range(3)] + [placeholder((None, None, None))]
+    shift, log_scale, bend = (x.dimshuffle(0, "x", "x", 1) for x in inputs[:3])
+    pair, scale = inputs[3].dimshuffle(0, "x", 1, 2), at.exp(log_scale)
+    w = as_float([1, -1]).dimshuffle("x", 0, "x", "x") * pair
+    root = at.sqrt(1 + at.square(bend * pair * as_float(2 / _MAX_CHANGE)))
+    noise = shift + scale * bend * (2 * pair * pair / (1 + root) - 1) + scale * w
+    ratio = 1 + 2 * bend / root * w
+    log_density = -(at.log(ratio) + (log_scale + (pair * pair + as_float(np.log(2 * np.pi))) / 2))
+    # The gradient in w of the log weight, which is zero for a perfect fit.
+    error = (given := placeholder((None, 2, None, None))) * scale * ratio
+    error += 2 * bend / (root * root * root) / ratio + w
+    error = at.switch(at.abs(error) < np.inf, error, 0)
+    sums = [x.sum([0, 1, 2]) for x in (error, error * w, error * w * w)]
+    return Compiled(inputs, [noise, log_density.sum(3)]), Compiled([*inputs, given], sums)
+
+
 def skewed(skew: np.ndarray, w: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The noise for ``w`` and ``-w``, joined on the last axis but one, and its derivative."""
-    xp = arrays_of(w).xp
-    shift, scale, bend = skew[0], xp.exp(skew[1]), skew[2]
-    change = 2 * bend * w
-    root = xp.sqrt(1 + change * change / _MAX_CHANGE**2)
-    even, odd = shift + scale * (w * change / (1 + root) - bend), scale * w
-    change *= scale / root
-    return xp.concatenate([even + odd, even - odd], -2), xp.concatenate(
-        [scale + change, scale - change], -2
-    )
+    """The noise for ``w`` and ``-w``, joined on the middle axis, and its log density."""
+    noise, log_density = _programs()[0](*skew, w)
+    return noise.reshape(len(w), -1, w.shape[2]), log_density.reshape(len(w), -1)
 
 
 def refitted(
@@ -37,14 +53,11 @@ def refitted(
 
     `w` holds standard normal draws, ``(1, count, coordinates)``.
     """
-    (noise, first), bend, xp = skewed(skew, w), skew[2], arrays_of(w).xp
-    w, first = xp.concatenate([w[0], -w[0]]), first[0]
-    second = xp.exp(skew[1]) * 2 * bend * (1 + (2 * bend * w / _MAX_CHANGE) ** 2) ** -1.5
-    # The gradient in w of the log weight, which is zero for a perfect fit.
-    error = gradients(noise)[0] * first + second / first + w
-    error, squares = xp.where(xp.isfinite(error), error, 0), (w * w).mean(0)
-    quadratic = (error * (w * w - squares)).mean(0) / (w * w).var(0)
-    shift = xp.exp(skew[1]) * (error.mean(0) - quadratic * (squares - 1))
-    step = xp.array([shift, (error * w).mean(0) / squares / 2, quadratic / 3])
+    given = gradients(skewed(skew[:, None], w)[0]).reshape(1, 2, *w.shape[1:])
+    mean, linear, second = (x / (2 * w.shape[1]) for x in _programs()[1](*skew[:, None], w, given))
+    xp, squares = arrays_of(w).xp, (w * w).mean((0, 1))
+    quadratic = (second - mean * squares) / (w * w).var((0, 1))
+    shift = xp.exp(skew[1]) * (mean - quadratic * (squares - 1))
+    step = xp.array([shift, linear / squares / 2, quadratic / 3])
     limits = np.array([[0.5], [0.25], [0.1]])
     return skew + step.clip(-limits, limits)
