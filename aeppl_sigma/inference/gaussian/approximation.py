@@ -16,7 +16,7 @@ from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE
 from aeppl_sigma.inference.estimates.weights import effective_size, resample, tempered
 from aeppl_sigma.inference.gaussian.field import find_field
 from aeppl_sigma.inference.gaussian.marginal import Marginal
-from aeppl_sigma.inference.gaussian.skew import refitted, skewed
+from aeppl_sigma.inference.gaussian.skew import normal_quantiles, refitted, skewed
 from aeppl_sigma.inference.gaussian.surrogate import Surrogate
 from aeppl_sigma.inference.particles.budget import Budget
 from aeppl_sigma.inference.particles.folded import Folded, Labelling
@@ -268,7 +268,7 @@ def _field(
 def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: Any) -> Arrays:
     """For each of the `points`: rows of all latents, the field's log density, and the joint one."""
     marginal.count(0)  # time may be up
-    w, (skew, trend, weighs) = arrays_of(points).special.ndtri(uniforms), laws
+    w, (skew, trend, weighs) = normal_quantiles()(uniforms)[0], laws
     unknowns, levels = _field(marginal, points, offsets, w, skew, trend)
     rows = marginal.joined(points, unknowns)
     heights = marginal.joint.log_density(rows).reshape(levels.shape) if weighs else 0 * levels

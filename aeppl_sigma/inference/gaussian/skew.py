@@ -8,7 +8,7 @@ an array of those parameters, ``(3, ..., coordinates)``, with the scale as its l
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, reduce
 
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.inference.density.loops import Compiled
@@ -16,9 +16,27 @@ from aeppl_sigma.ops.arrays import arrays_of
 
 import aesara.tensor as at
 import numpy as np
+from scipy.special import ndtri
 
 _MAX_CHANGE = 0.8
 """Far out the map is straight, with a derivative of 1 plus or minus this."""
+
+
+@cache
+def normal_quantiles() -> Compiled:
+    """Those of an array of three axes, to 1e-8. Fused, a polynomial is far quicker than `ndtri`."""
+
+    def ratio(x: np.ndarray) -> np.ndarray:
+        """A quantile over ``2 * u - 1``, which is smooth in ``x = log(5 - log(4 * u * (1 - u)))``."""
+        side = np.sqrt(1 - (product := np.exp(5 - np.exp(x))))
+        return -ndtri(product / (2 + 2 * side)) / side
+
+    u, ends = placeholder((None, None, None)), np.log([5, 42])
+    fit = np.polynomial.Chebyshev.interpolate(ratio, 22, ends).convert(ends, np.polynomial.Polynomial)
+    offset, scale = map(as_float, fit.mapparms())
+    x = offset + scale * at.log(5 - at.log(4 * u * (1 - u)))
+    total = reduce(lambda total, c: total * x + c, map(as_float, fit.coef[::-1]))
+    return Compiled([u], [(2 * u - 1) * total])
 
 
 @cache
