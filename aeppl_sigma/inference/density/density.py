@@ -252,7 +252,7 @@ class Density(Staged):
         for chunk in self.chunks(len(rows[0])):
             own = [x[chunk] for x in rows]
             results = self.call(program, own, grids or self.grids)
-            found.append([xp.broadcast_to(x, (len(own[0]), *x.shape[1:])) for x in results])
+            found.append([x if len(x) > 1 else xp.repeat(x, len(own[0]), 0) for x in results])
         return [xp.concatenate(parts) for parts in zip(*found)]
 
     @property
@@ -304,11 +304,11 @@ class Density(Staged):
 
     def _exact(self, *rows: Any) -> Arrays:
         value, found = self.call(self._point_gradient_program(), list(rows), self.grids)
-        return [self.backend.xp.broadcast_to(value, len(found)), found]
+        return [self.backend.xp.repeat(value, len(found) // len(value)), found]
 
     def _is_kinked(self, values: Any, gradients: Any) -> bool:
         """Whether most rows have a density but no gradient, as under the root of a zero."""
-        if self.backend.traced:
+        if self.backend.traced or not np.isnan(gradients).any():
             return False
         share = 0 if self.dimension <= _DIFFERENCES_UP_TO else 0.5
         return bool((np.isnan(gradients).any(1) & np.isfinite(values)).mean() > share)

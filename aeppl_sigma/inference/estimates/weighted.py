@@ -77,7 +77,7 @@ class WeightedRows:
     def exact(self) -> bool:
         return not self.layout.core.continuous
 
-    @property
+    @cached_property
     def evidence(self) -> tuple[float, float]:
         """The log evidence and its standard error."""
         value, error = evidence_of(self.log_weights, len(self.particles.seeds))
@@ -93,7 +93,7 @@ class WeightedRows:
         """The point of the greatest weight, ``(1, dimension)``."""
         return self.particles.points[[self.log_weights.argmax()]]
 
-    @property
+    @cached_property
     def effective_size(self) -> float:
         """The number of equally weighted draws that the joint particles are worth."""
         size = effective_size(np, self.log_weights) if self.layout.dimension else np.inf
@@ -164,24 +164,25 @@ class WeightedRows:
             ):
                 return True
         weights = normalised(np, self.log_weights)
-        if not 0 < 2 * self.layout.dimension < effective_size(np, self.log_weights):
+        if not 0 < 2 * self.layout.dimension < 1 / (weights @ weights):
             return False
-        kept = weights > 1e-6 * weights.max()
-        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
-        levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
-        floor = 1 if 8 * len(levels) < kept.sum() else np.finfo(float_dtype()).tiny
         count = 128 + 8 * self.layout.dimension * (is_few := self.layout.dimension <= 100)
         points = self.particles.points[resample(weights, count, np.random.default_rng(0))]
         offsets = points - points[0]
         offsets = (offsets - offsets.mean(0)) / np.sqrt(count)
-        sizes = np.maximum(abs(points).mean(0), floor)
-        # Of hundreds of coordinates, each is judged alone.
-        sds = (
-            np.linalg.svd(offsets / sizes, compute_uv=False)
-            if is_few
-            else np.linalg.norm(offsets, axis=0) / sizes
-        )
-        return bool(sds.min() < spacing)
+
+        def is_unresolved(floor: float) -> bool:
+            """Of hundreds of coordinates, each is judged alone."""
+            own = offsets / np.maximum(abs(points).mean(0), floor)
+            sds = np.linalg.svd(own, compute_uv=False) if is_few else np.linalg.norm(own, axis=0)
+            return bool(sds.min() < spacing)
+
+        if not is_unresolved(1):
+            return False
+        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
+        kept = weights > 1e-6 * weights.max()
+        levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
+        return 8 * len(levels) < kept.sum() or is_unresolved(np.finfo(float_dtype()).tiny)
 
     def worst(self) -> tuple[float, str]:
         """The largest error, as `Auto` measures them, and what it is the error of."""
@@ -198,7 +199,7 @@ def largest_share(errors: Any, estimate: Estimate) -> float:
     )
     with np.errstate(all="ignore"):
         shares = errors / scale
-    return float(np.max(shares, initial=0, where=np.isfinite(shares)))
+    return float(np.maximum.reduce(shares, None, initial=0, where=np.isfinite(shares)))
 
 
 def reports(layout: Layout) -> dict[Site, Readout]:

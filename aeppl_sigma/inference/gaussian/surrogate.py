@@ -28,6 +28,9 @@ from scipy import sparse
 _DENSE_LENGTH, _MAX_DENSE_ROWS = 100, 16
 """Rows of more entries, such as a soft constraint on a sum, stay out of the solver if few."""
 
+_FEW_TERMS = 4096
+"""So few are summed sooner than a sparse matrix is built."""
+
 
 class AffineMap:
     """The `chosen` ones of `rows`, as a function of the unknowns.
@@ -48,7 +51,7 @@ class AffineMap:
     def _times(self, fixed: Any, x: Any, transposed: bool) -> Any:
         """Each row of `x` times the sparse matrix from the pairs to the rows, or its transpose."""
         rows, pairs, shape = self.rows, self._pairs[2], (len(self.rows), len(self._pairs[0]))
-        if isinstance(x, np.ndarray):
+        if isinstance(x, np.ndarray) and len(x) * len(pairs) > _FEW_TERMS:
             matrix = sparse.csr_matrix((fixed[self.entries], pairs, rows.starts), shape)
             return x @ matrix if transposed else (matrix @ x.T).T
         source, target = (rows.owners, pairs) if transposed else (pairs, rows.owners)

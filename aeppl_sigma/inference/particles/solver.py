@@ -322,4 +322,4 @@ class Solver:
             failure += "; finer particles need more `memory`" * self._lacks_memory
         elif weighted.layout.dimension and shortfall(weighted, self.tolerance) > 1.5:
             failure = f"the joint particles are worth only {weighted.effective_size:.0f} draws"
-        return replace(weighted, failure=failure)
+        return replace(weighted, failure=failure) if failure else weighted
