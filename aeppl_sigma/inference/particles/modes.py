@@ -244,8 +244,10 @@ def _with_curvature(density: Density, mode: Mode, is_peak: bool = True) -> Mode:
         if not np.isfinite(curvature).all():
             break
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-        factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
-        if np.all((values <= 0) | ((values > 0.3) & (values < 3))):
+        # A ridge that is a little convex is as level as one that is a little concave.
+        values = np.where(values > 0, values, 1 if is_peak else np.minimum(-values, 1))
+        factor = factor @ vectors / np.sqrt(values.clip(1e-2, 1e4))
+        if np.all((values > 0.3) & (values < 3)):
             break
     return replace(mode, factor=factor)
 
@@ -318,7 +320,9 @@ def ridge_components(
         factor = square_root(covariance + np.outer(steps[i], steps[i]) / 16)
         own = _with_curvature(density, Mode(points[i], factor, values[i], 0), is_peak=False)
         if own.log_mass + leverages[i] > best.log_mass - tuning.RIDGE_MASS:
-            found.append(own)
+            # A search may have met a long ridge at one end. The rest then is a tail of that part.
+            is_far = leverages[i] > tuning.FAR_RIDGE
+            found += [own, *(tail_components(density, own, points[:0])[:1] if is_far else ())]
         scores[~_is_long(own, points, values)] = -np.inf
     return found
 
