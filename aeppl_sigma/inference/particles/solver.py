@@ -24,7 +24,7 @@ from aeppl_sigma.inference.estimates.weighted import (
 )
 from aeppl_sigma.inference.estimates.weights import normalised, resample, tempered
 from aeppl_sigma.inference.particles import tuning
-from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler, shortfall, towards_tails
+from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler, shortfall
 from aeppl_sigma.inference.particles.budget import Budget
 from aeppl_sigma.inference.particles.folded import Folded, Labelling
 from aeppl_sigma.inference.particles.modes import Mode, scatter
@@ -59,7 +59,6 @@ class Solver:
         self.windows = Windows.around_prior(design, values)
         self.modes: list[Mode] = []
         self._hints = hints
-        self._adapted: Mixture | None = None
         self._kept: tuple[Mixture, Predictor | None] | None = None
         self._labelling: Labelling | None = None
         self._meshes: Sequence[Mesh] | None = None
@@ -263,13 +262,12 @@ class Solver:
             latents = density.layout.global_latents(self.values, self.modes[0].point[None])
             self.design.check_rounding(self.values, latents=latents)
         density.start_chains_from(self.modes[0].point)
-        # Wider windows add a tail, which is found sooner from the last fit than from the modes.
         alone = all(mode.log_mass < self.modes[0].log_mass - 5 for mode in self.modes[1:])
         if missed > self.tolerance / 2:
             self._budget.limit = 0  # no number of rows would mend that
         elif not alone and density.dimension <= tuning.LATTICE_DIMENSIONS:
             self._budget.limit = np.inf
-        proposal = (self._adapted if alone else None) or search.first_proposal(self.modes)
+        proposal = search.first_proposal(self.modes)
         if isinstance(proposal, Folded) and proposal.is_tangled and self._budget.limit:
             return self._without_symmetry(density)
         if density.layout.locals and not self._meshes:
@@ -286,7 +284,7 @@ class Solver:
             if trial.estimates and self._checked(density, trial) is None:
                 return None
         rows = None if self.refines else 16 * self.particles * min(density.dimension, 8)
-        states, outgrown = self.windows.states, self._is_outgrown if self.windows.cut else None
+        outgrown = self._is_outgrown if self.windows.cut else None
         sampler = AdaptiveSampler(density, self._budget, self.rng)
         sampled = sampler.sample(proposal, self.tolerance, rows, outgrown)
         if self._labelling and sampled.estimates:
@@ -296,9 +294,6 @@ class Solver:
             if not is_symmetric(density, draws, self._labelling.symmetry):
                 return self._without_symmetry(density)
         weighted = self._checked(density, sampled)
-        self._adapted = (
-            towards_tails(sampled) if self.windows.states != states and sampled.estimates else None
-        )
         if weighted is None or not missed:
             return weighted
         failure = "the posterior has more modes than could be found"
@@ -308,7 +303,7 @@ class Solver:
         )
 
     def _without_symmetry(self, density: Density) -> WeightedRows | None:
-        self._may_fold, self._labelling, self.modes, self._adapted = False, None, [], None
+        self._may_fold, self._labelling, self.modes = False, None, []
         return self._with_global_latents(density)
 
     def _judged(self, weighted: WeightedRows) -> WeightedRows:
