@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.ops import log_contract
+from aeppl_sigma.ops.arrays import arrays_of
 
 import aesara.tensor as at
 import numpy as np
@@ -21,14 +22,14 @@ class HeavyTails:
     bend: float
 
     def from_uniform(self, u: np.ndarray) -> np.ndarray:
-        u = np.clip(u, 1e-15, 1 - 1e-15)
-        return self.bend * np.sinh(self.width / self.bend * np.log(u / (1 - u)))
+        xp, u = arrays_of(u).xp, u.clip(1e-15, 1 - 1e-15)
+        return self.bend * xp.sinh(self.width / self.bend * xp.log(u / (1 - u)))
 
     def log_density(self, x: np.ndarray) -> np.ndarray:
-        ratio = x / self.bend
-        logit = np.abs(np.arcsinh(ratio)) * (self.bend / self.width)
-        logistic = -logit - 2 * np.log1p(np.exp(-logit))
-        return logistic - 0.5 * np.log1p(ratio * ratio) - np.log(self.width)
+        xp, ratio = arrays_of(x).xp, abs(x) / self.bend
+        root = xp.sqrt(1 + ratio * ratio)
+        logit = xp.log(ratio + root) * (-self.bend / self.width)
+        return logit - xp.log((1 + xp.exp(logit)) ** 2 * root * self.width)
 
 
 LOCAL_LAW = HeavyTails(width=2.0, bend=4.0)

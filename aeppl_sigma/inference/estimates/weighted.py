@@ -22,6 +22,11 @@ import numpy as np
 
 DEFAULT_TOLERANCE = 0.03
 
+UNDEFINED = (
+    "The log density is NaN or +inf for values that the latents can take. Check the potentials, "
+    "and every log, root, power and division between the variables."
+)
+
 _ERROR_FLOOR = 1e-3
 """No smaller error is stated: replicates cannot see the far tails that none of them reaches."""
 
@@ -271,8 +276,5 @@ def defined(log_weights: np.ndarray, log_proposal: np.ndarray | None = None) -> 
         return log_weights
     is_near = log_proposal is not None and undefined[in_bulk(np, log_weights, log_proposal)].any()
     if is_near or undefined.mean() > 0.1:
-        raise ModelError(
-            "The log density is NaN or +inf for values that the latents can take. Check the "
-            "potentials, and every log, root, power and division between the variables."
-        )
+        raise ModelError(UNDEFINED)
     return np.where(undefined, -np.inf, log_weights)

@@ -2,16 +2,28 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
+from aeppl_sigma.errors import ModelError
 from aeppl_sigma.inference.density.density import Density, power_of_two
+from aeppl_sigma.inference.density.loops import arrays, choose, repeat, require, when, xp
 from aeppl_sigma.inference.estimates.averages import JointParticles
-from aeppl_sigma.inference.estimates.weighted import DEFAULT_TOLERANCE, WeightedRows, defined, weigh
+from aeppl_sigma.inference.estimates.weighted import (
+    DEFAULT_TOLERANCE,
+    UNDEFINED,
+    WeightedRows,
+    weigh,
+)
 from aeppl_sigma.inference.estimates.weights import effective_size, normalised
 from aeppl_sigma.inference.particles import tuning
 from aeppl_sigma.inference.particles.budget import Budget
-from aeppl_sigma.inference.particles.proposal import Mixture
+from aeppl_sigma.inference.particles.proposal import GROWTH, Mixture
 
 import numpy as np
+
+_STAGE_ROWS, _STAGE_ENTRIES = 1024, 1 << 27
+"""A stage weighs so many points at a time, and holds at most so many whitened coordinates."""
 
 
 def shortfall(weighted: WeightedRows, tolerance: float) -> float:
@@ -31,7 +43,7 @@ def towards_tails(weighted: WeightedRows) -> Mixture:
     offsets = points - weights @ points
     distances = (offsets**2 / (weights @ offsets**2 + 1e-300)).mean(1)
     assert isinstance(weighted.proposal, Mixture)
-    return weighted.proposal.refitted(points, weighted.log_weights + np.log1p(distances), grow=2)
+    return weighted.proposal.refitted(points, weighted.log_weights + np.log1p(distances), GROWTH)
 
 
 @dataclass(eq=False)
@@ -109,34 +121,110 @@ class AdaptiveSampler:
 
     def _adapt(self, weighted: WeightedRows, rounds: int, first: Mixture) -> Mixture:
         """The most efficient of up to `rounds` proposals, each fitted to the last one's draws."""
-        proposal, log_weights = weighted.proposal, weighted.log_weights
+        density, proposal = self.density, weighted.proposal
         assert isinstance(proposal, Mixture)
-        points, dimension = weighted.particles.points, self.density.dimension
-        few = 4 * dimension
-        best, score, stale = proposal, effective_size(np, log_weights) / len(points), 0
-        for _ in range(rounds):
-            grows = stale and effective_size(np, log_weights) > few and _has_room(proposal, first)
-            proposal = proposal.refitted(points, log_weights, 2 if grows else 0).anchored(first)
-            self.density.work += 2 * len(points) * proposal.cost
-            free = len(proposal.shares) - proposal.fixed
-            wanted = max(len(points), 512, 24 * dimension * (free + 2), 6 * dimension**2)
-            count = power_of_two(min(wanted, self._affordable / 6))
-            if count < 4 * few or self.budget.gives_way(self.density, 4 * count, 3 * proposal.cost):
-                break
-            points, log_proposal = self._draw(proposal, count, 1)
-            log_weights = defined(self.density.log_density(points) - log_proposal)
-            if log_weights.max() == -np.inf:
-                break
-            efficiency = effective_size(np, log_weights) / len(points)
-            stale = 0 if efficiency > 1.25 * score else stale + 1
-            # While few points carry the weight, the proposal is still on its way.
-            if efficiency > score or score * len(points) < few:
-                best, score = proposal, efficiency
-            if score > 0.5 or (stale >= 4 and score * len(points) > few):
-                break
+        points, log_weights = weighted.particles.points, weighted.log_weights
+        count, most = len(points), self.budget.rows(density) / 6
+        if is_staged := density.backend.has_stages:
+            # Most proposals and numbers of points share a program.
+            slots = max(power_of_two(2 * len(first.shares) - 1), 16)
+            free = slots + tuning.MORE_COMPONENTS + GROWTH
+            proposal, first = proposal.padded(free, slots + 2), first.padded(slots, slots + 2)
+            wanted = _wanted(max(2 * count - 1, 4096), density.dimension, free)
+            length = power_of_two(min(wanted, _STAGE_ENTRIES / proposal.centres.size))
+            rows, most = np.resize(np.argsort(-log_weights), length), min(most, length)
+            log_weights = np.where(np.arange(length) < count, log_weights[rows], -np.inf)
+            points = points[rows]
+        score = effective_size(np, weighted.log_weights) / count
+        start = _Round(*np.array([rounds, count]), proposal, points, log_weights, proposal, score)
+        found = density.run(
+            _adapted, start, first, np.r_[most, self.budget.left(density)], self.rng
+        )
+        best, rows, overhead = density.backend.fetch(found)
+        density.work += float(overhead)
+        if is_staged:
+            density.count(int(rows))
+            best = best.trimmed()
+        self._overhead = best.cost
         return best
 
 
-def _has_room(proposal: Mixture, first: Mixture) -> bool:
+class _Round(NamedTuple):
+    """The state of an adaptation, with so many rounds `left`.
+
+    The first `count` of the `points` are the draws of `proposal`. The efficiency of the `best`
+    proposal is its `score`, which has hardly risen for so many `stale` rounds.
+    """
+
+    left: Any
+    count: Any
+    proposal: Mixture
+    points: Any
+    log_weights: Any
+    best: Mixture
+    score: Any
+    stale: Any = np.int64(0)
+    rows: Any = np.int64(0)
+    overhead: Any = 0.0
+
+
+def _adapted(density: Density, start: _Round, first: Mixture, limits: Any, rng: Any) -> Any:
+    """The best proposal, the rows that were weighed, and the work on proposals. It is a stage.
+
+    The `limits` are the most points of a round, and what `Budget.left` gives.
+    """
+    (most, budget, limit), few, began = limits, 4 * density.dimension, density.work
+    traced, row_work = density.backend.traced, density.row_work
+
+    def step(old: _Round) -> _Round:
+        grows = (old.stale > 0) & (effective_size(xp, old.log_weights) > few)
+        grows &= _has_room(old.proposal, first)
+        new = old.proposal.refitted(old.points, old.log_weights, GROWTH * grows).anchored(first)
+        overhead = old.overhead + 2 * old.count * (cost := new.cost)
+        spent = overhead + (old.rows * density.layout.cells if traced else density.work - began)
+        affordable = xp.minimum((budget - spent) / (row_work + old.proposal.cost) / 6, most)
+        wanted = _wanted(old.count, density.dimension, new.free.components)
+        count = 1 << (xp.frexp(xp.minimum(wanted, affordable).clip(1))[1].astype(int) - 1)
+        count *= (count >= 4 * few) & (spent + 4 * count * (row_work + 3 * cost) <= limit)
+        draws = partial(_weighed, density, new, count, len(old.points), rng)
+        points, log_weights = when(count > 0, draws, (old.points, old.log_weights - np.inf))
+        is_live = log_weights.max() > -np.inf
+        efficiency = when(is_live, lambda: effective_size(xp, log_weights) / count, 0.0)
+        stale = choose(efficiency > 1.25 * old.score, 0, old.stale + 1)
+        # While few points carry the weight, the proposal is still on its way.
+        is_best = is_live & ((efficiency > old.score) | (old.score * count < few))
+        score, best = choose(is_best, efficiency, old.score), new if traced or is_best else old.best
+        if traced:
+            best = new.mapped(partial(choose, is_best), old.best, fixed=new.fixed)
+        is_done = ~is_live | (score > 0.5) | ((stale >= 4) & (score * count > few))
+        left, counters = (old.left - 1) * ~is_done, (old.rows + count, overhead + count * cost)
+        return _Round(left, count, new, points, log_weights, best, score, stale, *counters)
+
+    end = density.backend.loop_while(lambda state: state.left > 0, step, start)
+    return end.best, end.rows, end.overhead
+
+
+def _wanted(count: Any, dimension: int, free: Any) -> Any:
+    """How many points a mixture of `free` components is fitted to, and at least `count`."""
+    return xp.maximum(xp.maximum(count, 24 * dimension * (free + 2)), max(512, 6 * dimension**2))
+
+
+def _weighed(density: Density, proposal: Mixture, count: Any, length: int, rng: Any) -> Any:
+    """`count` draws and their log weights. A stage fills them to `length` with rows of none."""
+    points, log_proposal = proposal.draw(count, 1, rng, length)
+    size = min(density.chunk_size(), _STAGE_ROWS, length) if density.backend.traced else len(points)
+    count = xp.maximum(count, proposal.components)
+
+    def step(start: Any, levels: Any) -> tuple[Any, ...]:
+        own = density.log_density(arrays.slice(points, 0, start, size))
+        return start + size < count, start + size, arrays.insert(levels, own, 0, start)
+
+    levels = repeat(step, 0, xp.zeros(len(points)))[1]
+    log_weights = xp.where(np.arange(len(points)) < count, levels - log_proposal, -np.inf)
+    require((~(log_weights < np.inf)).sum() <= 0.1 * count, ModelError(UNDEFINED))
+    return points, xp.where(log_weights < np.inf, log_weights, -np.inf)
+
+
+def _has_room(proposal: Mixture, first: Mixture) -> Any:
     """Whether `proposal` may get more components."""
-    return len(proposal.shares) - proposal.fixed < len(first.shares) + tuning.MORE_COMPONENTS
+    return proposal.free.components < first.components + tuning.MORE_COMPONENTS

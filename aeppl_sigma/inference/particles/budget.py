@@ -33,9 +33,13 @@ class Budget:
 
     def rows(self, density: Density, overhead: float = 0) -> float:
         """How many of the density's rows it pays for, if each also takes `overhead` cells."""
-        cells = density.row_work
-        total = self._effort * max(tuning.BUDGET_CELLS, tuning.LEAST_ROWS * cells)
-        return min((total - self._spent) / (cells + overhead), self._effort * tuning.MOST_ROWS)
+        rows = self.left(density)[0] / (density.row_work + overhead)
+        return min(rows, self._effort * tuning.MOST_ROWS)
+
+    def left(self, density: Density) -> tuple[float, float]:
+        """The work that remains of the whole budget, and below the `limit`."""
+        total = self._effort * max(tuning.BUDGET_CELLS, tuning.LEAST_ROWS * density.row_work)
+        return total - self._spent, self.limit - self._spent
 
     def allows(self, work: float) -> bool:
         """Whether so much `work` is within the `limit`, and a small part of the whole budget."""

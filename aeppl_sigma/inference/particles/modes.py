@@ -9,6 +9,7 @@ from aeppl_sigma.inference.density.backends import Arrays
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.weights import normalised, tempered
 from aeppl_sigma.inference.particles import tuning
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -165,10 +166,11 @@ class Mode:
 
 
 def square_root(covariance: np.ndarray) -> np.ndarray:
-    """A factor of `covariance`, which rounding may have left a little indefinite."""
-    scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150
-    values, vectors = np.linalg.eigh(covariance / scales / scales[:, None])
-    return scales[:, None] * vectors * np.sqrt(np.maximum(values, 1e-14))
+    """A factor of each `covariance`, which rounding may have left a little indefinite."""
+    xp = arrays_of(covariance).xp
+    scales = xp.sqrt(abs(covariance.diagonal(0, -2, -1)))[..., None] + 1e-150
+    values, vectors = xp.linalg.eigh(covariance / scales.swapaxes(-2, -1) / scales)
+    return scales * vectors * xp.sqrt(xp.maximum(values, 1e-14))[..., None, :]
 
 
 def merge_modes(
