@@ -142,11 +142,18 @@ class Density(Staged):
         return self.backend.run(self.layout.memo, stage, self, *arguments)
 
     def by_rows(
-        self, stage: Any, rows: Arrays, *others: Any, copies: int = 1, passes: int = 1
+        self,
+        stage: Any,
+        rows: Arrays,
+        *others: Any,
+        copies: int = 1,
+        passes: int = 1,
+        kept: Any = None,
     ) -> Arrays:
         """Each result of ``stage(self, *rows, *others)``, which takes some of the rows at a time.
 
         On a device the stage is one program. It makes so many `copies` of a row, in `passes`.
+        The device's own copy of each launch's first result goes to the dict `kept`, by first row.
         """
         backend, count = self.backend, len(rows[0])
         found: Arrays = []
@@ -154,7 +161,9 @@ class Density(Staged):
             return stage(self, *(x[:] for x in rows), *others)
         spans: Any = self.batches(count, copies * passes)
         for own in spans if backend.has_stages else self.chunks(count, copies):
-            part = backend.fetch(self.run(stage, *(x[own] for x in rows), *others))
+            part = backend.fetch(results := self.run(stage, *(x[own] for x in rows), *others))
+            if kept is not None and backend.has_stages:
+                kept[np.min(own)] = results[0]
             found = found or [np.empty((count, *x.shape[1:]), x.dtype) for x in part]
             for whole, x in zip(found, part):
                 whole[own] = x

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice, pairwise
 from typing import Any
 
+from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.density.backends import Arrays, Staged
 from aeppl_sigma.inference.density.density import Density, power_of_two
 from aeppl_sigma.inference.density.layout import Grids, Layout
@@ -33,11 +34,14 @@ class JointParticles:
         Rows of unconstrained coordinates, and the log density that each was drawn from.
     seeds
         For each replicate, that of its local grids.
+    resident
+        If a device drew the points: its blocks of them, each after the positions of its rows.
     """
 
     points: np.ndarray
     log_proposal: np.ndarray
     seeds: np.ndarray
+    resident: Memo = field(default_factory=Memo, init=False)
 
     @classmethod
     def of(
@@ -303,9 +307,14 @@ def _on_device(
     given = np.zeros(len(found)) if reader.weighs else found
     for replicate, group in enumerate(np.split(np.arange(len(found)), groups)):
         grids = rows.grids(density, replicate)
-        for own in map(group.take, density.batches(len(group))):
+        blocks: Any = (
+            (own, rows.points[own]) for own in map(group.take, density.batches(len(group)))
+        )
+        if rows.resident and groups == 1 and not reader.weighs:
+            blocks = rows.resident.values()
+        for own, points in blocks:
             own_weights = np.where(np.diff(own, prepend=-1) > 0, given[own], -np.inf)
-            batch = rows.points[own], own_weights, rows.log_proposal[own], labels[own]
+            batch = points, own_weights, rows.log_proposal[own], labels[own]
             averages, log_weights = density.run(_weighed, reader, averages, grids, *batch)
             parts.append((own, log_weights))
     for own, log_weights in backend.fetch(parts) if reader.weighs else ():
@@ -317,7 +326,9 @@ def _weighed(
     density: Density, reader: _Reader, averages: _Averages, grids: Grids, *batch: Any
 ) -> tuple[_Averages, Any]:
     points, log_weights, log_proposal, labels = batch
-    rows = (density.with_proposals if reader.fits else density.with_priors)(points)
+    rows = (density.with_proposals if reader.fits else density.with_priors)(
+        points.reshape(len(labels), density.dimension)
+    )
     level, readings = reader.read(density, rows, grids)
     log_weights = log_weights + level - log_proposal if reader.weighs else log_weights
     averages.add(readings, log_weights, log_proposal, labels)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from aeppl_sigma.backend.gradients import NoDerivative
 from aeppl_sigma.backend.graphs import float_dtype
 from aeppl_sigma.errors import ModelError, TooLarge
-from aeppl_sigma.inference.density.backends import Arrays, Host
+from aeppl_sigma.inference.density.backends import Arrays, Host, Staged
 from aeppl_sigma.inference.density.core import Core
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import Design, Planning
@@ -30,7 +30,7 @@ from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
-_ALTERNATIONS, _SKEW_PAIRS = 12, 32
+_ALTERNATIONS, _SKEW_PAIRS, _SHUFFLES = 12, 32, 24
 
 _KNOTS = (0, 1, 2.5, 7)
 """Where the skew is fitted along each axis. Beside more than two axes, the last is left out."""
@@ -87,21 +87,41 @@ class Trend(NamedTuple):
         return shares.clip(0, 1).reshape(len(u), -1) @ self.rises
 
 
-class _Hypercubes:
+class _Hypercubes(Staged):
     """`copies` of a Latin hypercube of this `shape`, end to end, each shifted at random.
 
-    One cancels most of the noise in an effect's sd, and in a sum over effects.
+    One cancels most of the noise in an effect's sd, and in a sum over effects. A device computes
+    its strata from a few keys, so that the hypercube is not sent to it.
     """
 
-    def __init__(self, shape: tuple[int, int, int], copies: int, rng: np.random.Generator) -> None:
-        strata = np.tile(np.linspace(0, 1, shape[0] * shape[1], endpoint=False), (shape[2], 1))
-        self._cube = np.ascontiguousarray(rng.permuted(strata, axis=1).T).reshape(shape)
-        self._shifts, self._rows = rng.random((copies, 1, shape[2])), np.arange(copies * shape[0])
+    def __init__(self, shape: tuple[int, int, int], copies: int, rng: Any, is_staged: bool) -> None:
+        self._length, self._pairs, self._keys = np.int64(shape[0]), shape[1], None
+        if is_staged:
+            self._keys, copies = rng.integers(1 << 63, size=(_SHUFFLES, shape[2])), max(copies, 32)
+        else:
+            strata = np.tile(np.linspace(0, 1, shape[0] * shape[1], endpoint=False), (shape[2], 1))
+            self._cube = np.ascontiguousarray(rng.permuted(strata, axis=1).T).reshape(shape)
+        self._shifts = rng.random((copies, 1, shape[2]))
 
     def __getitem__(self, rows: Any) -> np.ndarray:
-        copy, own = np.divmod(self._rows[rows], len(self._cube))
-        found = self._cube[own] + self._shifts[copy]
+        copy, own = divmod(rows, self._length)
+        found = (self._cube[own] if self._keys is None else self._strata(own)) + self._shifts[copy]
         return found - (found >= 1)
+
+    def _strata(self, rows: Any) -> Any:
+        """By the swap-or-not shuffle of Hoang, Morris and Rogaway, for each coordinate."""
+        arrays, keys, count = arrays_of(rows), self._keys, self._length * self._pairs
+        assert keys is not None
+
+        def shuffled(i: Any, x: Any) -> Any:
+            partner = keys[i] % count - x
+            partner += count * (partner < 0)
+            # The sign of a product that overflows is a coin that both partners see.
+            coin = (arrays.xp.maximum(x, partner) + 1) * (2 * keys[i] + 1) < 0
+            return arrays.xp.where(coin, partner, x)
+
+        start = rows[:, None, None] * self._pairs + np.arange(self._pairs)[:, None] + 0 * keys[0]
+        return arrays.loop(_SHUFFLES, shuffled, start) / count
 
 
 @dataclass(frozen=True)
@@ -146,26 +166,28 @@ class Approximation:
     def weighed(
         self, count: int, copies: int, rng: np.random.Generator, weighs: bool = True
     ) -> Any:
-        """As `draw`, and if it `weighs`, the log weight of each point."""
+        """As `draw`; the log weights, if it `weighs`; and the `resident` blocks of the points."""
         outer = max(count // (2 * self.pairs), len(self.mixture.shares) if self.mixture else 1)
         n = self.marginal.surrogate.n
-        uniforms = _Hypercubes((outer, self.pairs, n), copies, rng)
+        uniforms = _Hypercubes(
+            (outer, self.pairs, n), copies, rng, self.marginal.backend.has_stages
+        )
         points, log_mixture = np.empty((outer * copies, 0)), np.zeros(outer * copies)
         if self.mixture:
             mixture = self.narrowed(_NARROW if n >= _MANY_EFFECTS else np.inf)
             points, log_mixture = mixture.draw(outer, copies, rng)
         marginal, offsets = self.marginal, self.aligned(points) - self.mode
-        laws = self.skew, self.trend, weighs
+        laws, each = (uniforms, self.skew, self.trend, weighs), 2 * self.pairs
+        given, kept = [points, offsets, np.arange(len(points))], dict[int, Any]()
         with np.errstate(all="ignore"):
-            rows, levels, heights = marginal.by_rows(
-                _drawn, [points, offsets, uniforms], *laws, copies=2 * self.pairs
-            )
+            rows, levels, heights = marginal.by_rows(_drawn, given, *laws, copies=each, kept=kept)
         levels, heights = (levels + log_mixture[:, None]).ravel(), heights.ravel()
         rows = rows.reshape(len(levels), -1)
         # Far out, a system may overflow. A valid row without weight then takes its place.
         lost = ~(np.isfinite(levels) & np.isfinite(rows.sum(1)))
         rows[lost], levels[lost], heights[lost] = rows[lost.argmin()], np.inf, 0
-        return rows, levels, heights - levels
+        spans = ((each * start + np.arange(each * len(x)), x) for start, x in kept.items())
+        return rows, levels, heights - levels, [(i.clip(max=len(rows) - 1), x) for i, x in spans]
 
     def narrowed(self, width: float) -> Mixture:
         """The mixture, with components whose law has at most this `width`."""
@@ -263,10 +285,11 @@ def _field(
     return whitening.colour(noise), log_normal - log_jacobian
 
 
-def _drawn(marginal: Marginal, points: Any, offsets: Any, uniforms: Any, *laws: Any) -> Arrays:
+def _drawn(marginal: Marginal, points: Any, offsets: Any, positions: Any, *laws: Any) -> Arrays:
     """For each of the `points`: rows of all latents, the field's log density, and the joint one."""
     marginal.count(0)  # time may be up
-    w, (skew, trend, weighs) = arrays_of(points).special.ndtri(uniforms), laws
+    uniforms, skew, trend, weighs = laws
+    w = arrays_of(points).special.ndtri(uniforms[positions])
     unknowns, levels = _field(marginal, points, offsets, w, skew, trend)
     rows = marginal.joined(points, unknowns)
     heights = marginal.joint.log_density(rows).reshape(levels.shape) if weighs else 0 * levels

@@ -1,7 +1,9 @@
 """Corrects the Gaussian approximation by importance weights, or finds that they cannot."""
 
 from dataclasses import replace
+from typing import Any
 
+from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.averages import JointParticles
 from aeppl_sigma.inference.estimates.tails import HEAVY
 from aeppl_sigma.inference.estimates.weighted import WeightedRows, weigh
@@ -60,9 +62,8 @@ def _sampled(
     understated. It is then halved, as far as `_HEAVY_ROWS` and the `room` for rows allow.
     """
     density, longest = approximation.marginal.joint, min(_HEAVY_ROWS / tolerance**2, room / 2)
-    batches: list[list[np.ndarray]] = []
-    points, log_proposal, log_weights = approximation.weighed(_PILOT_ROWS, 1, rng)
-    weighted = weigh(density, JointParticles.of(points, log_proposal, 2, rng), None, log_weights)
+    batches: list[Any] = []
+    weighted = _joined(density, [approximation.weighed(_PILOT_ROWS, 1, rng)], 2, None, rng)
     while weighted.estimates:
         # The two draws of a pair tell no more about an sd than one does.
         count, lack = len(weighted.log_weights), 2 / (weighted.effective_size * tolerance**2)
@@ -77,14 +78,28 @@ def _sampled(
         elif not count * max(lack, 1.25) < min(most, room):
             break
         more = np.clip(1.2 * lack - 1, 0.25, 2) if batches else max(1.1 * lack, 4)
-        batch = approximation.weighed(int(count * more / _REPLICATES), _REPLICATES, rng)
-        batches.append([x.reshape(_REPLICATES, -1, *x.shape[1:]) for x in batch])
-        if len(batches) > 1:
-            batch = [np.hstack(x).reshape(-1, *x[0].shape[2:]) for x in zip(*batches)]
-        particles = JointParticles.of(batch[0], batch[1], _REPLICATES, rng)
-        weighted = weigh(density, particles, approximation, batch[2])
+        batches.append(approximation.weighed(int(count * more / _REPLICATES), _REPLICATES, rng))
+        weighted = _joined(density, batches, _REPLICATES, approximation, rng)
         weighted = replace(weighted, bias=(tolerance / 10,) * 2)  # for tails that no row reaches
     return replace(weighted, failure="the importance weights are too uneven")
+
+
+def _joined(
+    density: Density, batches: list[Any], copies: int, proposal: Any, rng: Any
+) -> WeightedRows:
+    """The rows of some results of `Approximation.weighed`, with the `copies` of each together."""
+    *columns, blocks = zip(*batches)
+    points, log_proposal, log_weights = (
+        np.hstack([x.reshape(copies, -1, *x.shape[1:]) for x in own]).reshape(-1, *own[0].shape[1:])
+        if len(own) > 1
+        else own[0]
+        for own in columns
+    )
+    particles = JointParticles.of(points, log_proposal, copies, rng)
+    ends = np.cumsum([len(x) // copies for x in columns[0]])
+    for places, own in zip(np.hsplit(np.arange(len(points)).reshape(copies, -1), ends), blocks):
+        particles.resident.update({id(x): (places.flat[rows], x) for rows, x in own})
+    return weigh(density, particles, proposal, log_weights)
 
 
 def has_heavy_tail(log_weights: np.ndarray) -> bool:
