@@ -13,6 +13,7 @@ from typing import Any
 from aeppl_sigma.backend.graphs import float_dtype, placeholder
 from aeppl_sigma.backend.numpy_ops import NodeFunction
 from aeppl_sigma.ops.arrays import Arrays
+from aeppl_sigma.ops.gaussian.looped import pivot_rows, substitute
 from aeppl_sigma.ops.gaussian.plan import Compression, Placed, Plan, Rows, compression
 from aeppl_sigma.ops.gaussian.reference import Goal, Staged
 from aeppl_sigma.ops.kernel_op import KernelOp
@@ -127,6 +128,9 @@ def _reference_solver(arrays: Arrays) -> Solve:
     def solve(plan: Plan, goal: Goal, events: Any, fixed: Any, probes: Placed, *values: Any) -> Any:
         fixed, own, varying, given = (arrays.xp.asarray(x, float) for x in (fixed, *values))
         run = partial(staged(plan).solve, goal, events, fixed, probes, own)
+        if goal in (Goal.ROOT, Goal.TRIANGLES):
+            kept = plan.root[0] if goal == Goal.ROOT else np.s_[:-2]
+            run = partial(pivot_rows, staged(plan), kept, fixed)
         chunk = 1 + cells // (staged(plan).size + len(own))
         return arrays.map_columns(run, varying.T, given.T, chunk, goal == Goal.FIXED_GRADIENT).T
 
@@ -288,8 +292,7 @@ class Substitution(KernelOp):
         self.system, self.transposed = system, transposed
 
     def array_form(self, node: Apply, arrays: Arrays) -> NodeFunction:
-        solve = partial(Staged(self.system.plan()[0], arrays).substitute, self.transposed)
-        return lambda roots, x: solve(roots.repeat(len(x) // len(roots), 0).T, x.T).T
+        return partial(substitute, Staged(self.system.plan()[0], arrays), self.transposed)
 
     def native_form(self, node: Apply, kernel: ModuleType) -> NodeFunction:
         fronts = self.system.plan()[0].fronts

@@ -106,12 +106,8 @@ class Staged:
         triangles, normals, value = self._factor(fixed * varying[factors])
         if goal == Goal.LOG_INTEGRAL:
             return value[None]
-        if goal == Goal.TRIANGLES:
-            return triangles
         if goal == Goal.DRAWS:
             return self._substitute(triangles, given)[:-1]
-        if goal == Goal.ROOT:
-            return triangles[self.plan.root[0]]
         if goal == Goal.MOMENTS:
             values = probe_fixed[:, None] * varying[probes.factors]
             return xp.where(value > -np.inf, self._probe(triangles, probes, values), 0)
@@ -123,27 +119,6 @@ class Staged:
         if len(events):
             result += self.arrays.sum_at(len(result), *self._scores(triangles, normals, events))
         return xp.where((value > -np.inf) & (given != 0), given * result, 0)
-
-    def substitute(self, transposed: bool, roots: Any, x: Any) -> Any:
-        """As the native kernel's, but with a root for each vector, and those on the last axis."""
-        xp, put = self.xp, self.arrays.put
-        triangles = xp.zeros((int(self.plan.fronts.factor_starts[-1]), x.shape[1]))
-        triangles = put(triangles, self.plan.root[0], roots)
-        if not transposed:
-            return self._substitute(triangles, x)[:-1]
-        x = xp.pad(x, ((0, 1), (0, 0)))
-        for stage in self.stages[:-1]:
-            r, (pivots, passed) = (
-                triangles[stage.triangles],
-                np.hsplit(stage.columns, [stage.pivots]),
-            )
-            square = r[:, : stage.pivots, : stage.pivots].transpose(3, 0, 2, 1)
-            own = self.arrays.solve_triangular(square, x[pivots].transpose(2, 0, 1)[..., None])
-            own = own[..., 0].transpose(1, 2, 0)
-            done = xp.einsum("fjcb,fjb->fcb", r[:, : stage.pivots, stage.pivots :], own)
-            done = self.arrays.sum_at(len(x), passed.ravel(), done.reshape(passed.size, -1))
-            x = put(x - done, pivots, own)
-        return x[:-1]
 
     def _factor(self, values: Any) -> tuple[Any, list[Any], Any]:
         xp, put = self.xp, self.arrays.put
