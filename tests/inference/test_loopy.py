@@ -337,6 +337,16 @@ def test_other_arithmetic_agrees(way, rule):
     np.testing.assert_allclose(probs, expected, atol=2e-5)
 
 
+def test_a_device_sweeps_rules_in_few_launches_and_compiles_them_once(count_device, quick_compiler):
+    for scale in 1, 2:
+        graph = grid(3, 3, scale * random_grid()[0], Pairwise("smooth", np.eye(2)))
+        with count_device() as counts:
+            probs = loopy(graph, sweeps=200, device="jax")["pixel"].probs
+        np.testing.assert_allclose(probs, loopy(graph, sweeps=200)["pixel"].probs)
+    assert counts.launches < 20 and "jit(_sweeps)" in counts.programs
+    assert counts.compilations <= 1  # of the first messages, which are zeros
+
+
 def test_a_rule_runs_beside_tables_and_follows_its_attributes():
     (unary, pairs), rule = random_grid(), Pairwise("diagonal", np.zeros((2, 2)))
     graphs = [grid(3, 3, unary, pairs), grid(3, 3, unary, pairs)]

@@ -109,7 +109,7 @@ class Propagation:
     def __init__(self, packing: Packing, device: str = "cpu") -> None:
         self.packing, self.device = packing, device
         self.native = device == "cpu" and load_kernel(LoopySweeps.source) is not None
-        self._functions: dict[Any, Callable[..., Sequence[Any]]] = {}
+        self._functions: dict[Any, Any] = {}
         self._depths: dict[bytes, int | None] = {}
         # A cautious guess, which the first call replaces.
         rate = 1e-10 if device.startswith("cuda") else 1e-8

@@ -8,11 +8,14 @@ from aeppl_sigma.errors import MessageError, ModelError
 from aeppl_sigma.graph.nodes import reply
 from aeppl_sigma.graph.plates import log_weights_of
 from aeppl_sigma.graph.records import Factor
+from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.backends import Host
+from aeppl_sigma.inference.density.loops import Compiled, arrays, repeat, xp
 from aeppl_sigma.inference.loopy.packing import Packing
 from aeppl_sigma.inference.loopy.propagation import Propagation, Run, sweep_inputs
 from aeppl_sigma.inference.problem.inputs import values_at
-from aeppl_sigma.ops import compile_graph, segment_sum, take
-from aeppl_sigma.ops.loopy import LoopySweeps, without_own, write_link
+from aeppl_sigma.ops import segment_sum, take
+from aeppl_sigma.ops.loopy import MAX_SWEEPS, LoopySweeps, without_own, write_link
 
 import aesara.tensor as at
 import numpy as np
@@ -51,10 +54,10 @@ class RulePropagation(Propagation):
         residual = at.stack([residuals[0], *changes]).max()
         valid = at.stack([at.all(weights < np.inf) for weights in fresh])
         arguments = [damping, epsilon, prior, tables, totals, memories, *olds]
-        outputs = [valid, residual, estimate, prior, tables, beliefs, after, *news]
+        outputs = [valid, residual, estimate, beliefs, after, *news]
         free = [v for v in leaves(outputs) if v not in arguments and not isinstance(v, Constant)]
         self._given = values_at(free, inputs)
-        self._function = compile_graph([*arguments, *free], outputs, device, fetch=False)
+        self._function = Compiled([*arguments, *free], outputs)
 
     def tree_depth(self, observed: np.ndarray) -> None:
         """None, since a rule need not settle even on a tree."""
@@ -70,14 +73,28 @@ class RulePropagation(Propagation):
             run.log_partition = 0.0 if possible.all() else -np.inf
         if limit == 0 or run.impossible:
             return np.zeros(0)
-        state = run.prior, run.tables, run.totals, *run.memories
-        valid, residual, estimate, *results = self._function(*controls, *state, *self._given)
-        run.prior, run.tables, run.totals, *run.memories = results
-        for (rule, slot), fine in zip(self.links, np.asarray(valid)):
+        host, memo = Host(self.device), self._functions.setdefault(maximise, Memo())
+        fixed, state = [*controls, run.prior, run.tables], [run.totals, *run.memories]
+        found = host.run(memo, _sweeps, self._function, fixed, state, self._given, np.int64(limit))
+        (residuals, valid, estimate), (run.totals, *run.memories) = host.fetch(found[:3]), found[3:]
+        for (rule, slot), fine in zip(self.links, valid):
             if not fine:
                 raise ModelError(f"{rule.node!r} sent NaN or +inf to {slot.block.name!r}.")
         run.log_partition = float(estimate)
-        return np.array([float(residual)])
+        return residuals
+
+
+def _sweeps(
+    sweep: Compiled, fixed: list[Any], state: list[Any], given: list[Any], limit: Any
+) -> Any:
+    """A stage: the residuals of up to `limit` sweeps, and the other results of the last one."""
+
+    def step(i: Any, residuals: Any, _: Any, __: Any, *old: Any) -> tuple[Any, ...]:
+        valid, residual, estimate, *new = sweep(*fixed, *old, *given)
+        goes_on = (i + 1 < limit) & valid.all() & (residual > fixed[1]) & (estimate != -np.inf)
+        return goes_on, i + 1, arrays.put(residuals, i, residual), valid, estimate, *new
+
+    return repeat(step, 0, xp.full(MAX_SWEEPS, np.nan), None, None, *state)[1:]
 
 
 def _replies(
