@@ -8,10 +8,15 @@ from aeppl_sigma.inference.caches import Memo
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import plan
-from aeppl_sigma.inference.gaussian.approximation import approximate
+from aeppl_sigma.inference.estimates.averages import JointParticles
+from aeppl_sigma.inference.estimates.weighted import weigh
+from aeppl_sigma.inference.gaussian.approximation import _Hypercubes, approximate
 from aeppl_sigma.inference.gaussian.chains import Chains
 from aeppl_sigma.inference.gaussian.importance import importance_sample
-from aeppl_sigma.inference.particles.modes import bfgs
+from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler
+from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.modes import Mode, bfgs
+from aeppl_sigma.inference.particles.proposal import Mixture
 from aeppl_sigma.inference.problem.front_ends import read_problem
 
 import aesara.tensor as at
@@ -66,6 +71,54 @@ def test_particles_with_local_latents_compile_nothing_for_new_data(count_device)
     assert pickle.loads(pickle.dumps(post))["scale"].mean == post[scale].mean
 
 
+def test_an_adaptation_is_one_launch_for_any_rounds_and_as_good_as_the_hosts(count_device):
+    x = at.random.RandomStream(0).normal(0, 1, size=2)
+    potentials = [-50 * (x[1] - (x[0] - 0.3) ** 2) ** 2]
+    host = density_of({}, potentials, Host())
+
+    def efficiency(density, rounds, components):
+        rng = np.random.default_rng(rounds)
+        modes = [Mode(rng.normal(size=2), np.eye(2), 0.0) for _ in range(components)]
+        first, sampler = (
+            Mixture.around(modes, *host.prior()),
+            AdaptiveSampler(density, Budget(0.03), rng),
+        )
+        weighted = weigh(
+            host, JointParticles.of(*first.draw(32 * components, 8, rng), 8, rng), first
+        )
+        with count_device() as counts:
+            best = sampler._adapt(weighted, rounds, first)
+        assert best.shares.min() > 0 and best.fixed in (2, 2 + components * (components > 1))
+        rows = JointParticles.of(*best.draw(1024, 8, rng), 8, rng)
+        return weigh(host, rows).effective_size / 8192, counts
+
+    device = density_of({}, potentials)
+    efficiency(device, 1, 1)
+    (poor, short), (good, long) = efficiency(device, 1, 2), efficiency(device, 12, 3)
+    assert short == long and long.programs == ["jit(_adapted)"] and not long.compilations
+    assert good > 1.5 * poor and good > 0.6 * efficiency(host, 12, 3)[0]
+
+
+def test_a_folded_proposal_adapts_on_the_device(count_device):
+    srng = at.random.RandomStream(0)
+    x, grid = srng.normal(0, 1, size=2), np.linspace(-6, 6, 2001)
+    with count_device() as counts:
+        post = sg.infer(realized={srng.normal(x[1] - x[0] ** 2, 0.05): 0.0}, seed=0, device="jax")
+    log_joint = stats.norm.logpdf(grid) + stats.norm.logpdf(grid**2, 0, np.hypot(1, 0.05))
+    assert "jit(_adapted)" in counts.programs
+    assert abs(post.log_evidence - logsumexp(log_joint) - np.log(0.006)) < 0.1
+    assert_allclose(post[x].sd[0], moments_on(grid, log_joint)[1], rtol=0.1)
+
+
+def test_a_device_makes_latin_hypercubes_with_unrelated_coordinates():
+    cubes = _Hypercubes((75, 4, 200), 2, np.random.default_rng(0), is_staged=True)
+    found = DEVICE.fetch(DEVICE.run(Memo(), _Hypercubes.__getitem__, cubes, np.arange(150)))
+    for cube in found.reshape(2, 300, 200):
+        assert_allclose(np.diff(np.sort(cube, 0), axis=0), 1 / 300)
+        correlations = np.corrcoef(cube.T)[np.triu_indices(200, 1)]
+        assert 0.9 < correlations.std() * 300**0.5 < 1.1 and abs(correlations).max() < 0.35
+
+
 def test_a_search_is_one_launch_and_its_data_stay_on_the_device(count_device):
     rng, srng = np.random.default_rng(0), at.random.RandomStream(0)
     x, y = rng.normal(size=(20_000, 4)), rng.laplace(size=20_000)
@@ -86,6 +139,22 @@ def test_a_search_takes_differences_where_the_gradient_is_nan():
     potentials = [at.sqrt(at.maximum(x[0] - 1e3, 0) * x[1] ** 2), -((x - 3) ** 2).sum()]
     points = bfgs(density_of({}, potentials), np.ones((2, 4)), np.ones(4))[0]
     assert_allclose(points, 3, atol=0.1)
+
+
+def test_products_in_float32_ask_a_gpu_for_all_their_digits():
+    from aeppl_sigma.ops.jax.devices import enable_x64, jit_on
+    from aeppl_sigma.ops.jax.tracing import pure_function
+
+    x, value, texts = at.fmatrix(), np.ones((40, 40), "float32"), []
+
+    def record(function):
+        texts.append(str(jax.make_jaxpr(function)(value)))
+
+    jit_on("jax", lambda: record(lambda y: y @ y))()
+    DEVICE.run(Memo(), lambda: record(lambda y: y @ y))
+    with enable_x64(True):
+        record(pure_function([x], [x @ x]))
+    assert all("HIGHEST" in text for text in texts)
 
 
 def test_a_check_that_fails_inside_a_loop_is_raised():
@@ -109,7 +178,8 @@ def test_gaussian_messages_and_their_chains(count_device):
         data = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=30)))
         with count_device() as fit:
             found = approximate(read_problem((), {y: data}, None, ()), DEVICE, rng, 1e9)
-            weighted = importance_sample(found, 0.03, 1e9, rng)
+            with count_device() as weighing:
+                weighted = importance_sample(found, 0.03, 1e9, rng)
             chains = Chains(found, rng)
             chains.warm_up()
         with count_device() as moves:
@@ -121,6 +191,12 @@ def test_gaussian_messages_and_their_chains(count_device):
         assert_allclose([estimate.mean, scales.mean()], mean, atol=0.12 * sd)
         assert_allclose([estimate.sd, scales.std()], sd, rtol=0.08)
     assert not fit.compilations and fit.launches < 60
+    points = weighted.particles.points
+    assert weighing.uploaded_bytes < points.nbytes / 2
+    for rows, block in DEVICE.fetch(list(weighted.particles.resident.values())):
+        is_own = np.diff(rows, prepend=-1) > 0
+        assert np.array_equal(block.reshape(len(rows), -1)[is_own], points[rows[is_own]])
+    assert not pickle.loads(pickle.dumps(weighted.particles)).resident
     assert moves.programs == ["jit(_moves)"] * 3
     held = len(_copies)
     del found, weighted, chains

@@ -14,7 +14,7 @@ from aeppl_sigma.inference.density.backends import Arrays, Host, OnDevice, Stage
 from aeppl_sigma.inference.density.loops import TRACE
 from aeppl_sigma.ops.arrays_jax import JAX
 from aeppl_sigma.ops.fusion.rewrite import fuse
-from aeppl_sigma.ops.jax.devices import enable_x64, find_device
+from aeppl_sigma.ops.jax.devices import find_device, settings
 from aeppl_sigma.ops.jax.tracing import Checks, pure_function, trace
 
 import jax
@@ -153,7 +153,7 @@ class _Generator:
 def run(device: str, memo: Memo, function: Callable[..., Any], arguments: Any) -> Any:
     """``function(*arguments)``, recorded once for their form. Its arrays stay on the device."""
     arrays: Arrays = []
-    with enable_x64(True), jax.default_device(where := find_device(device)):
+    with settings(where := find_device(device)):
         form = _form(arguments, arrays, where)
         arrays = jax.device_put(arrays, where)  # or each mix of host and device would compile anew
         key = function, where, form, *((x.shape, x.dtype) for x in arrays)

@@ -1,7 +1,8 @@
 """Run a graph on one of JAX's devices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,13 @@ def find_device(name: str) -> Any:
     return devices[index]
 
 
+@contextmanager
+def settings(device: Any) -> Iterator[None]:
+    """Work on `device` in each array's own precision. A GPU would cut that of float32 products."""
+    with enable_x64(True), jax.default_device(device), jax.default_matmul_precision("highest"):
+        yield
+
+
 def put_on(name: str, arrays: Sequence[Any]) -> list[Any]:
     """`arrays` on the device of this name, in their own dtypes."""
     # Arrays that are not committed to their device take the same programs as those of NumPy.
@@ -52,7 +60,7 @@ def jit_on(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     device, compiled = find_device(name), jax.jit(function)
 
     def call(*values: Any) -> Any:
-        with enable_x64(True), jax.default_device(device):
+        with settings(device):
             return compiled(*values)
 
     return call

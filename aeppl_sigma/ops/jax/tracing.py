@@ -126,7 +126,8 @@ def pure_function(inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Ca
             )
         checks: Checks = []
         known = dict(zip(inputs, _as_inputs(inputs, values)))
-        results = [jnp.asarray(result) for result in trace(fused, known, checks)]
+        with jax.default_matmul_precision("highest"):  # as in `devices.settings`
+            results = [jnp.asarray(result) for result in trace(fused, known, checks)]
         if not checks:
             return results
         valid = jnp.array([holds for _, holds in checks]).all()
