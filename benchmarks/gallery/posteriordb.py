@@ -236,15 +236,16 @@ def butterflies(m):
 
 
 @ENTRIES.add(DIAGONAL)
-def horseshoe(m):
+def horseshoe(m, predictors=300):
     """A logistic regression of 54 rows on 300 predictors, under a regularised horseshoe."""
     data = read_posteriordb("ovarian")
     tau = m.latent("_tau", "halfcauchy", 0, 0.005)
-    local = m.latent("_local", "halfcauchy", 0, 1, size=300)
+    local = m.latent("_local", "halfcauchy", 0, 1, size=predictors)
     scale = 2 * tau * local / m.xp.sqrt(4 + (tau * local) ** 2)
     m.keep("log_tau", m.xp.log(tau))
-    intercept, z = m.latent("intercept", "normal", 0, 5), m.latent("_z", "normal", 0, 1, size=300)
-    m.logistic(m.keep("logit", intercept + m.xp.dot(data["x"][:, :300], scale * z)), data["y"])
+    intercept, x = m.latent("intercept", "normal", 0, 5), data["x"][:, :predictors]
+    z = m.latent("_z", "normal", 0, 1, size=predictors)
+    m.logistic(m.keep("logit", intercept + m.xp.dot(x, scale * z)), data["y"])
 
 
 @ENTRIES.add(DIAGONAL)
@@ -262,17 +263,18 @@ def radon_slopes(m):
 
 
 @ENTRIES.add(DIAGONAL)
-def disease_map(m):
+def disease_map(m, tracts=1921):
     """Counts in 1,921 tracts, with a spatial field as a potential and independent effects."""
     data = read_posteriordb("traffic_accident_nyc")
     sigma, rho = m.latent("sigma", "halfnormal", 0, 1), m.latent("rho", "beta", 0.5, 0.5)
-    theta = m.latent("_theta", "normal", 0, 1, size=1921)
-    phi = m.latent("_phi", "normal", 0, 10, size=1921)
-    differences = phi[data["node1"] - 1] - phi[data["node2"] - 1]
-    m.potential(-0.5 * (differences**2).sum() - 0.5 * (phi.sum() / 1.921) ** 2)
+    theta = m.latent("_theta", "normal", 0, 1, size=tracts)
+    phi = m.latent("_phi", "normal", 0, 10, size=tracts)
+    kept = np.maximum(data["node1"], data["node2"]) <= tracts
+    differences = phi[data["node1"][kept] - 1] - phi[data["node2"][kept] - 1]
+    m.potential(-0.5 * (differences**2).sum() - 0.5 * (phi.sum() / (tracts / 1000)) ** 2)
     field = m.xp.sqrt(1 - rho) * theta + m.xp.sqrt(rho / data["scaling_factor"]) * phi
     log_risk = m.keep("log_risk", m.latent("beta0", "normal", 0, 1) + sigma * field)
-    m.observe("poisson", data["E"] * m.xp.exp(log_risk), data=data["y"])
+    m.observe("poisson", data["E"][:tracts] * m.xp.exp(log_risk), data=data["y"][:tracts])
 
 
 @ENTRIES.add(DIAGONAL)

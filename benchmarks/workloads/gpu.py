@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -21,10 +21,13 @@ from benchmarks.workloads import lattice, loopy, regressions
 COLUMNS = ("Case", "First", "Warm", "Our C path", "Peers", "C path / ours", "Fastest peer / ours")
 
 BUDGET = 480
-"""The seconds for all rows. A contender that would spend more than its share is given up on."""
+"""The seconds for all rows. A contender that would spend more than `allowance` is given up on."""
 
 SLOW_MODELS = ("disease_map", "horseshoe", "neural_network", "splines", "mixture5", "butterflies")
 """The models of the gallery that take our C path over a second."""
+
+SMALL_MODELS = {"disease_map": {"tracts": 12}, "horseshoe": {"predictors": 16}}
+"""One for Gaussian messages, and one for the chains that answer the other five."""
 
 CHAINS = 16
 """NumPyro's vectorised chains."""
@@ -42,12 +45,14 @@ class Row:
     """Contenders that take the seconds to spend, and give an answer, a first and a warm time.
 
     Ours takes a device too. Each runs in another process, so that a crash costs only its cell.
+    No earlier row may use the seconds of its `reserve`, which are mostly for compiling ours.
     """
 
     label: str
     ours: Callable
     peers: Mapping[str, Callable] = field(default_factory=dict)
     agree: Callable = _close
+    reserve: float = 6
 
 
 def _timed(contender, problem, seconds, *device):
@@ -84,7 +89,9 @@ def _sampled(entry, seconds):
 def _model_row(entry):
     peers = {NUMPYRO: partial(_sampled, entry)} if find_spec("numpyro") else {}
     # Both sides have errors of their own, and NUTS has few effective draws for some entries.
-    return Row(entry.name, partial(_fitted, entry), peers, lambda *x: max(errors(*x)) < 0.35)
+    agree = lambda *x: max(errors(*x)) < 0.35  # noqa: E731
+    reserve = 90 if entry.name == "disease_map" else 30  # each of its stages has a sparse solver
+    return Row(entry.name, partial(_fitted, entry), peers, agree, reserve)
 
 
 def rows(small=False):
@@ -113,7 +120,8 @@ def rows(small=False):
         model = partial(regressions.logistic, rows=count)
         yield _model_row(Entry(f"logistic, {count:,} rows", model, NUMPYRO, False, shortening=4))
     gallery = posteriordb.ENTRIES | literature.ENTRIES
-    yield from (_model_row(gallery[name]) for name in SLOW_MODELS if not small)
+    for name, size in SMALL_MODELS.items() if small else ((name, {}) for name in SLOW_MODELS):
+        yield _model_row(replace(gallery[name], model=partial(gallery[name].model, **size)))
 
 
 def compare(row, call, device, seconds, with_peers=True):
@@ -145,6 +153,12 @@ def compare(row, call, device, seconds, with_peers=True):
     return "ANSWERS DIFFER" not in notes.values()
 
 
+def allowance(left, rows, is_judged):
+    """Of the seconds `left`, those for a contender in the first of `rows`. Ours `is_judged`."""
+    spare, share = left - sum(row.reserve for row in rows[1:]), 1.5 * left / len(rows)
+    return min(spare, max(share, 3 * rows[0].reserve * is_judged))
+
+
 def _card():
     import jax
 
@@ -161,10 +175,10 @@ def report(options):
             raise Unavailable("JAX is missing, or finds no CUDA device") from None
 
         def call(side, *arguments):
-            # Most rows take far less than their share, and leave the rest to the later ones.
-            left = max(end - time.perf_counter(), 0)
-            limit = min(left, 1.5 * left / (len(chosen) - len(agreed)))
-            return (ours if side == "ours" else peers).call(*arguments, limit=round(limit))
+            limit = allowance(end - time.perf_counter(), chosen[len(agreed) :], "cuda" in arguments)
+            if limit < 1:
+                raise Unavailable("no time left")
+            return (ours if side == "ours" else peers).call(*arguments, limit=int(limit))
 
         print(f"On one {cards[0]}.\n")
         show_header(*COLUMNS)
