@@ -80,8 +80,10 @@ class AdaptiveSampler:
         # A count may run along a ridge of two or three latents, whose tail takes more rows to show.
         limits = [1, 1] if outgrown and dimension <= 3 else [3, 5, 8]
         least = tuning.FIRST_ROWS[np.searchsorted(limits, dimension)]
-        usual = np.clip(tuning.FIRST_WORK / cost, least, max(least, 2048 if dimension > 1 else 512))
-        total = fixed_rows or power_of_two(np.clip(self._affordable / 16, 256, usual))
+        # Where tails need components of their own, the least rows seldom suffice.
+        work = tuning.FIRST_WORK * (len(proposal.shares) - proposal.fixed) ** (dimension > 3)
+        usual = max(power_of_two(min(work / cost, 2048 if dimension > 1 else 512)), least)
+        total = fixed_rows or min(power_of_two(max(self._affordable / 16, 256)), usual)
         adapted = False
         while True:
             replicates = 8 if total <= 512 and not layout.locals else 16
