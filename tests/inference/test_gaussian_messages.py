@@ -10,6 +10,7 @@ from aeppl_sigma.inference.gaussian import fit_gaussian
 from aeppl_sigma.inference.gaussian.approximation import approximate
 from aeppl_sigma.inference.gaussian.chains import Chains
 from aeppl_sigma.inference.gaussian.messages import SigmaPoints
+from aeppl_sigma.inference.gaussian.skew import normal_quantiles, skewed
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.problem.front_ends import read_problem
 
@@ -390,3 +391,18 @@ def test_the_proposal_covers_a_scale_that_may_be_near_zero():
         post = sg.infer(realized=realized, seed=seed)
         assert "weighted draws" in str(post.plan)
         check(post, logsumexp(log_joint, 0), {scale: scales})
+
+
+def test_the_fused_normal_quantiles_hold_far_into_both_tails():
+    low = np.geomspace(2e-16, 0.5, 500)
+    u = np.stack([low, 1 - low])[None]
+    np.testing.assert_allclose(normal_quantiles()(u)[0], stats.norm.ppf(u), rtol=0, atol=1e-8)
+
+
+def test_skewed_noise_has_the_density_that_it_states():
+    w = np.tile(np.linspace(-8, 8, 4001)[:, None], (3, 1, 1))
+    noise, log_density = skewed(np.random.default_rng(0).normal(0, 0.3, (3, 3, 1)), w)
+    np.testing.assert_allclose(noise[:, 4001:], noise[:, 4000::-1], atol=1e-12)
+    slopes = np.gradient(noise[:, :4001, 0], w[0, :, 0], axis=1)
+    expected = stats.norm.logpdf(w[..., 0]) - np.log(slopes)
+    np.testing.assert_allclose(log_density[:, :4001], expected, atol=1e-4)

@@ -6,6 +6,8 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.mesh import Mesh, graded
 from aeppl_sigma.inference.density.planner import Planning, plan
 from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.averages import averaged
+from aeppl_sigma.inference.estimates.readouts import Reading
 from aeppl_sigma.inference.estimates.weights import effective_size, resample, tempered
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.particles import fit_particles
@@ -101,6 +103,20 @@ def test_tempering_and_resampling():
     assert effective_size(np, log_weights) < 5 and 100 <= 1 / (weights @ weights) < 500
     counts = np.bincount(resample(weights, 5000, rng), minlength=1000)
     assert np.abs(counts - 5000 * weights).max() < 1
+
+
+@pytest.mark.parametrize("states", [None, range(3)])
+@pytest.mark.parametrize("junk", [7.0, 1e200, np.inf, np.nan])
+def test_rows_without_weight_may_hold_anything(states, junk):
+    rng = np.random.default_rng(0)
+    values, log_weights = rng.dirichlet(np.ones(3), (64, 2)), rng.normal(size=64)
+    log_weights[::5] = -np.inf
+    expected = np.tensordot(softmax(log_weights), values, 1)
+    values[::5] = junk
+    with np.errstate(all="ignore"):
+        found = averaged(Reading(values, None, states), log_weights, 8)
+    np.testing.assert_allclose(found.probs if states else found.mean, expected)
+    assert np.isfinite([found.sd, found.error, found.kurtosis]).all()
 
 
 def test_a_window_grows_towards_its_mass_alone():

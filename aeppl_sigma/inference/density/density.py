@@ -261,7 +261,7 @@ class Density(Staged):
         for chunk in self.chunks(len(rows[0])):
             own = [x[chunk] for x in rows]
             results = self.call(program, own, grids or self.grids)
-            found.append([x if len(x) > 1 else xp.repeat(x, len(own[0]), 0) for x in results])
+            found.append([xp.broadcast_to(x, (len(own[0]), *x.shape[1:])) for x in results])
         return [xp.concatenate(parts) for parts in zip(*found)]
 
     @property

@@ -7,8 +7,9 @@ from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
-_MISS = 0.8
-"""How far a prediction may be from the fit: half its shift in spreads, plus their log ratio."""
+_MISS, _START_MISS = 0.8, 3.0
+"""How far a prediction, and the start of a fit, may be off: half the shift in spreads, plus their
+log ratio."""
 
 
 class Predictor(Staged):
@@ -47,18 +48,17 @@ class Predictor(Staged):
                 misses = np.maximum(misses, (own * inflation).max(1, initial=0))
                 self._coefficients.append((for_shift, for_spread))
         radii = np.linalg.norm(scores, axis=1)
-        self._reach = radii.max()
-        self._radius = radii[~(misses < _MISS)].min(initial=radii.max()) * (misses < _MISS).mean()
+        self._radius, self._reach = (
+            radii[~is_near].min(initial=radii.max()) * is_near.mean()
+            for is_near in (misses < _MISS, misses < _START_MISS)
+        )
 
     def predict(self, points: Any, priors: Arrays, others: Arrays) -> tuple[Arrays, Any]:
-        """Proposals, and which rows it covers. Others start from those at the edge of the ball.
-
-        Where such a start is hardly narrower than the prior, they keep their own from `others`.
-        """
+        """Proposals, and which rows it covers. Rows near those get a start, and the rest `others`."""
         xp, offsets, found = arrays_of(points).xp, points - self._centre, []
         radii = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True)
         covered = radii < self._radius
-        features = self._features(offsets * self._reach / xp.maximum(radii, self._reach))
+        features = self._features(offsets * self._reach / (xp.maximum(radii, self._reach) + 1e-30))
         for i, (shift, spread) in enumerate(self._coefficients):
             own = xp.exp(features @ spread)
             is_good = covered | ((radii < 2 * self._reach) & (own < priors[2 * i + 1]))

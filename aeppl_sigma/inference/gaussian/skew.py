@@ -10,12 +10,14 @@ an array of those parameters, ``(3, ..., coordinates)``, with the scale as its l
 from collections.abc import Callable
 from functools import cache, reduce
 
+from aeppl_sigma.backend.building import building
 from aeppl_sigma.backend.graphs import as_float, placeholder
 from aeppl_sigma.inference.density.loops import Compiled
 from aeppl_sigma.ops.arrays import arrays_of
 
 import aesara.tensor as at
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 from scipy.special import ndtri
 
 _MAX_CHANGE = 0.8
@@ -23,16 +25,17 @@ _MAX_CHANGE = 0.8
 
 
 @cache
+@building()
 def normal_quantiles() -> Compiled:
     """Those of an array of three axes, to 1e-8. Fused, a polynomial is far quicker than `ndtri`."""
 
     def ratio(x: np.ndarray) -> np.ndarray:
-        """A quantile over ``2 * u - 1``, which is smooth in ``x = log(5 - log(4 * u * (1 - u)))``."""
+        """A quantile over ``2 * u - 1``. It is smooth in ``x = log(5 - log(4 * u * (1 - u)))``."""
         side = np.sqrt(1 - (product := np.exp(5 - np.exp(x))))
         return -ndtri(product / (2 + 2 * side)) / side
 
     u, ends = placeholder((None, None, None)), np.log([5, 42])
-    fit = np.polynomial.Chebyshev.interpolate(ratio, 22, ends).convert(ends, np.polynomial.Polynomial)
+    fit = Chebyshev.interpolate(ratio, 22, ends).convert(ends, Polynomial)
     offset, scale = map(as_float, fit.mapparms())
     x = offset + scale * at.log(5 - at.log(4 * u * (1 - u)))
     total = reduce(lambda total, c: total * x + c, map(as_float, fit.coef[::-1]))
@@ -40,6 +43,7 @@ def normal_quantiles() -> Compiled:
 
 
 @cache
+@building()
 def _programs() -> tuple[Compiled, Compiled]:
     """The noise with its log density; and from the gradients there, the sums for a refit."""
     inputs = [placeholder((None, None)) for _ in range(3)] + [placeholder((None, None, None))]
