@@ -54,7 +54,7 @@ class Predictor(Staged):
         )
 
     def predict(self, points: Any, priors: Arrays, others: Arrays) -> tuple[Arrays, Any]:
-        """Proposals, and which rows it covers. Rows near those get a start, and the rest `others`."""
+        """Proposals, and which rows it covers. Near ones get a start, and the rest `others`."""
         xp, offsets, found = arrays_of(points).xp, points - self._centre, []
         radii = xp.linalg.norm(offsets @ self._whitening, axis=1, keepdims=True)
         covered = radii < self._radius
