@@ -236,15 +236,15 @@ def butterflies(m):
 
 
 @ENTRIES.add(DIAGONAL)
-def horseshoe(m, predictors=300):
+def horseshoe(m, size=300):
     """A logistic regression of 54 rows on 300 predictors, under a regularised horseshoe."""
     data = read_posteriordb("ovarian")
     tau = m.latent("_tau", "halfcauchy", 0, 0.005)
-    local = m.latent("_local", "halfcauchy", 0, 1, size=predictors)
+    local = m.latent("_local", "halfcauchy", 0, 1, size=size)
     scale = 2 * tau * local / m.xp.sqrt(4 + (tau * local) ** 2)
     m.keep("log_tau", m.xp.log(tau))
-    intercept, x = m.latent("intercept", "normal", 0, 5), data["x"][:, :predictors]
-    z = m.latent("_z", "normal", 0, 1, size=predictors)
+    intercept, x = m.latent("intercept", "normal", 0, 5), data["x"][:, :size]
+    z = m.latent("_z", "normal", 0, 1, size=size)
     m.logistic(m.keep("logit", intercept + m.xp.dot(x, scale * z)), data["y"])
 
 
@@ -263,18 +263,18 @@ def radon_slopes(m):
 
 
 @ENTRIES.add(DIAGONAL)
-def disease_map(m, tracts=1921):
+def disease_map(m, size=1921):
     """Counts in 1,921 tracts, with a spatial field as a potential and independent effects."""
     data = read_posteriordb("traffic_accident_nyc")
     sigma, rho = m.latent("sigma", "halfnormal", 0, 1), m.latent("rho", "beta", 0.5, 0.5)
-    theta = m.latent("_theta", "normal", 0, 1, size=tracts)
-    phi = m.latent("_phi", "normal", 0, 10, size=tracts)
-    kept = np.maximum(data["node1"], data["node2"]) <= tracts
+    theta = m.latent("_theta", "normal", 0, 1, size=size)
+    phi = m.latent("_phi", "normal", 0, 10, size=size)
+    kept = np.maximum(data["node1"], data["node2"]) <= size
     differences = phi[data["node1"][kept] - 1] - phi[data["node2"][kept] - 1]
-    m.potential(-0.5 * (differences**2).sum() - 0.5 * (phi.sum() / (tracts / 1000)) ** 2)
+    m.potential(-0.5 * (differences**2).sum() - 0.5 * (phi.sum() / (size / 1000)) ** 2)
     field = m.xp.sqrt(1 - rho) * theta + m.xp.sqrt(rho / data["scaling_factor"]) * phi
     log_risk = m.keep("log_risk", m.latent("beta0", "normal", 0, 1) + sigma * field)
-    m.observe("poisson", data["E"][:tracts] * m.xp.exp(log_risk), data=data["y"][:tracts])
+    m.observe("poisson", data["E"][:size] * m.xp.exp(log_risk), data=data["y"][:size])
 
 
 @ENTRIES.add(DIAGONAL)

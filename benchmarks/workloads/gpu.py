@@ -26,8 +26,8 @@ BUDGET = 480
 SLOW_MODELS = ("disease_map", "horseshoe", "neural_network", "splines", "mixture5", "butterflies")
 """The models of the gallery that take our C path over a second."""
 
-SMALL_MODELS = {"disease_map": {"tracts": 12}, "horseshoe": {"predictors": 16}}
-"""One for Gaussian messages, and one for the chains that answer the other five."""
+SMALL_MODELS = {"disease_map": ("Auto", 12), "horseshoe": ("Sampler", 1)}
+"""With a method and a size: one for Gaussian messages, and one for the chains of the other five."""
 
 CHAINS = 16
 """NumPyro's vectorised chains."""
@@ -120,8 +120,10 @@ def rows(small=False):
         model = partial(regressions.logistic, rows=count)
         yield _model_row(Entry(f"logistic, {count:,} rows", model, NUMPYRO, False, shortening=4))
     gallery = posteriordb.ENTRIES | literature.ENTRIES
-    for name, size in SMALL_MODELS.items() if small else ((name, {}) for name in SLOW_MODELS):
-        yield _model_row(replace(gallery[name], model=partial(gallery[name].model, **size)))
+    yield from (_model_row(gallery[name]) for name in SLOW_MODELS if not small)
+    for name, (method, size) in SMALL_MODELS.items() if small else ():
+        model = partial(gallery[name].model, size=size)
+        yield _model_row(replace(gallery[name], model=model, method=method))
 
 
 def compare(row, call, device, seconds, with_peers=True):

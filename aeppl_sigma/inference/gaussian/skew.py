@@ -32,7 +32,9 @@ def normal_quantiles() -> Compiled:
         return -ndtri(product / (2 + 2 * side)) / side
 
     u, ends = placeholder((None, None, None)), np.log([5, 42])
-    fit = np.polynomial.Chebyshev.interpolate(ratio, 22, ends).convert(ends, np.polynomial.Polynomial)
+    fit = np.polynomial.Chebyshev.interpolate(ratio, 22, ends).convert(
+        ends, np.polynomial.Polynomial
+    )
     offset, scale = map(as_float, fit.mapparms())
     x = offset + scale * at.log(5 - at.log(4 * u * (1 - u)))
     total = reduce(lambda total, c: total * x + c, map(as_float, fit.coef[::-1]))
