@@ -192,7 +192,7 @@ class WeightedRows:
         # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
         kept = weights > 1e-6 * weights.max()
         levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
-        return 8 * len(levels) < kept.sum() or is_unresolved(np.finfo(float_dtype()).tiny)
+        return 8 * len(levels) < kept.sum() or is_unresolved(float(np.finfo(float_dtype()).tiny))
 
     def worst(self) -> tuple[float, str]:
         """The largest error, as `Auto` measures them, and what it is the error of."""
