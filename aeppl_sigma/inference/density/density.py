@@ -163,7 +163,7 @@ class Density(Staged):
         for own in spans if backend.has_stages else self.chunks(count, copies):
             part = backend.fetch(results := self.run(stage, *(x[own] for x in rows), *others))
             if kept is not None and backend.has_stages:
-                kept[np.min(own)] = results[0]
+                kept[np.r_[own][0]] = results[0]
             found = found or [np.empty((count, *x.shape[1:]), x.dtype) for x in part]
             for whole, x in zip(found, part):
                 whole[own] = x

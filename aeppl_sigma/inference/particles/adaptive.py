@@ -136,7 +136,8 @@ class AdaptiveSampler:
             log_weights = np.where(np.arange(length) < count, log_weights[rows], -np.inf)
             points = points[rows]
         score = effective_size(np, weighted.log_weights) / count
-        start = _Round(*np.array([rounds, count]), proposal, points, log_weights, proposal, score)
+        counts = np.int64(rounds), np.int64(count)
+        start = _Round(*counts, proposal, points, log_weights, proposal, score)
         found = density.run(
             _adapted, start, first, np.r_[most, self.budget.left(density)], self.rng
         )
