@@ -302,6 +302,37 @@ def tail_components(density: Density, mode: Mode, seen: np.ndarray) -> list[Mode
     return found
 
 
+def plateau_components(
+    density: Density, mode: Mode, centre: np.ndarray, spread: np.ndarray
+) -> list[Mode]:
+    """Components on the ridges where one coordinate of `mode` has ceased to bear on the data.
+
+    The mean of an empty component does so, and then has the `centre` and `spread` of its prior. A
+    search may never pass there, so the coordinate is held a spread off while the others climb.
+    """
+    sds, found = np.linalg.norm(mode.factor, axis=1), []
+    if len(sds) == 1 or not len(columns := np.flatnonzero(spread > tuning.VAGUE * sds)):
+        return []
+    is_moved = np.eye(len(sds), dtype=bool)[columns]
+    places = centre + np.array([[1, -1], [2, -2]])[..., None, None] * spread
+    probes = np.where(is_moved, places, mode.point)
+    with np.errstate(all="ignore"):
+        near, far = density.log_density(probes.reshape(-1, len(sds))).reshape(2, 2, -1)
+        is_level = (near - far < 3) & (near > mode.log_height - tuning.PLATEAU_DEPTH)
+    order = np.argsort(-np.where(is_level, near, -np.inf).max(0))
+    for i in order[: min(is_level.any(0).sum(), tuning.MAX_TAIL_COMPONENTS)]:
+        tops = bfgs(density, probes[0, is_level[:, i], i], np.where(is_moved[i], 1e-6, 2) * sds)
+        for point, value in zip(*tops[:2]):
+            leverage = np.log1p((((point - mode.point) / sds) ** 2).max())
+            if value + leverage > mode.log_height - tuning.NEGLIGIBLE_MODE:
+                rough = Mode(point, np.diag(np.where(is_moved[i], spread / 4, sds)), value, 0)
+                own = _with_curvature(density, rough, is_peak=False)
+                # Its share of the draws follows its share in the variance, and not in the mass.
+                if (share := own.log_mass + leverage - mode.log_mass) > -tuning.RIDGE_MASS:
+                    found.append(replace(own, log_height=value + leverage - max(share + 2, 0)))
+    return found
+
+
 def ridge_components(
     density: Density, known: list[Mode], points: np.ndarray, values: np.ndarray
 ) -> list[Mode]:
@@ -322,9 +353,7 @@ def ridge_components(
         factor = square_root(covariance + np.outer(steps[i], steps[i]) / 16)
         own = _with_curvature(density, Mode(points[i], factor, values[i], 0), is_peak=False)
         if own.log_mass + leverages[i] > best.log_mass - tuning.RIDGE_MASS:
-            # A search may have met a long ridge at one end. The rest then is a tail of that part.
-            is_far = leverages[i] > tuning.FAR_RIDGE
-            found += [own, *(tail_components(density, own, points[:0])[:1] if is_far else ())]
+            found.append(own)
         scores[~_is_long(own, points, values)] = -np.inf
     return found
 

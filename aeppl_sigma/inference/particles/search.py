@@ -16,6 +16,7 @@ from aeppl_sigma.inference.particles.modes import (
     importances,
     merge_modes,
     nearest_modes,
+    plateau_components,
     ridge_components,
     scatter,
     tail_components,
@@ -171,7 +172,8 @@ class ModeSearch:
 
     def first_proposal(self, modes: list[Mode]) -> Mixture:
         """A proposal around `modes`, their long tails if they are few, and far ridges."""
-        own, tails = nearest_modes(self._peaks, modes), []
+        own = nearest_modes(self._peaks, modes)
+        tails = plateau_components(self.density, modes[0], self.centre, self.spread)
         for position, mode in enumerate(modes if len(modes) < 7 else []):
             tails += tail_components(self.density, mode, self._peaks[own == position])
         points, values = map(np.concatenate, zip(*self._trail))
