@@ -194,8 +194,11 @@ def test_a_group_far_from_its_prior_is_not_left_in_a_negligible_mode(groups, mea
     assert abs(found.mean[0] - truth) < 4 * found.mcse[0] + 1e-3
 
 
-@pytest.mark.parametrize("method", [sg.Auto(), sg.Sampler()], ids=["particles", "chains"])
-def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(method):
+@pytest.mark.parametrize(
+    ("method", "error"), [(sg.Auto(), 0.025), (sg.Sampler(), 0.1)], ids=["particles", "chains"]
+)
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(method, error):
+    """It holds 0.04% of the mass, and without it the sd is 8% lower."""
     srng, data = at.random.RandomStream(0), stats.norm.ppf(np.arange(0.5, 60) / 60)
     data, means = np.r_[data, 3, 3.5, 2.6, 3.2, 3.9], srng.normal(0, 20, size=2)
     y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)

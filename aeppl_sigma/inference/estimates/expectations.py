@@ -345,6 +345,21 @@ class Expectations:
             return self._rows(size, math.inf, np.random.default_rng([self.seed, 3]))
         return rows
 
+    @cached_property
+    def undrawn(self) -> "Expectations":
+        """These expectations on the weighted rows from which all of `drawn` comes."""
+        (points, log_weights), weighted = self._rows_of_draws, self.weighted
+        if points is weighted.particles.points or self._on_merged:
+            return self
+        # They are dealt out to 16 replicates, and rows without weight make those equally long.
+        rows = np.arange(len(points) + -len(points) % 16).reshape(-1, 16).T.ravel()
+        log_weights = np.append(log_weights, np.full(15, -np.inf))[rows]
+        rng = np.random.default_rng(self.seed)
+        particles = JointParticles.of(points[rows % len(points)], 0.0, 16, rng)
+        return replace(
+            self, weighted=replace(weighted, particles=particles, log_weights=log_weights)
+        )
+
     def _batch(self, after: int, width: int = 1) -> tuple[Draws, int, float]:
         """As many joint draws as are cheap to hold, their number, and the worth of their rows."""
         affordable = _DRAW_CELLS / max(self.entries, width)

@@ -82,10 +82,10 @@ def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estim
 
 
 def _by_draws(expectations: Expectations, expression: TensorVariable) -> Estimate:
-    """Draws from chains lose the light rows of a far ridge, so there the rows give the moments."""
+    """Draws lose the light rows of a far ridge, so where they can, their rows give the moments."""
     drawn = estimate_by_draws(expectations, expression)
-    if drawn.states is None and expectations.weighted.efficiency < 1:
-        own = _is_global(expectations, expression) and expectations.estimate(expression)
+    if drawn.states is None and expectations.weighted.layout.dimension:
+        own = _is_global(expectations, expression) and expectations.undrawn.estimate(expression)
         if own and own.sd_error is not None:
             return replace(own, error=np.asarray(np.maximum(own.error, drawn.error)))
     return drawn
