@@ -211,7 +211,16 @@ def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(me
     weights, highest = softmax(joint), np.maximum(bulk, other)
     sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
     posts = (sg.infer(realized={y: data}, method=method, seed=seed) for seed in range(2))
-    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 2, rel=0.1)
+    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 2, rel=error)
+
+
+def test_the_ridge_of_an_empty_component_is_found_where_the_plateau_lies_far_below_it():
+    """Without it the sd is 4% lower. The truth is by quadrature, as in the last test."""
+    srng, scores = at.random.RandomStream(0), lambda n: stats.norm.ppf(np.arange(0.5, n) / n)
+    data, means = np.r_[scores(200), scores(100) + 1.42], srng.normal(0, 30, size=2)
+    y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)
+    sds = [sg.infer(realized={y: data}, seed=seed)[means.min()].sd for seed in range(4)]
+    assert sds == pytest.approx([0.201] * 4, rel=0.025)
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])

@@ -76,7 +76,7 @@ def bfgs(
     values, gradients and local proposals. None loses there, and the race gets their last points.
     """
     xp, (count, dimension) = density.backend.xp, starts.shape
-    unit = xp.minimum(spread, 1 + xp.abs(starts))
+    unit = xp.minimum(spread := xp.broadcast_to(spread, starts.shape), 1 + xp.abs(starts))
 
     def measure(points: Any, scales: Any, nearby: Arrays) -> Arrays:
         points, *proposals = density.with_proposals(points, nearby)
@@ -124,12 +124,12 @@ def bfgs(
     with np.errstate(all="ignore"):
         f, g, *proposals = first or measure(starts, unit, [])
     if density.backend.has_stages:
-        *found, trail = density.by_rows(_searched, [starts, f, g, *proposals], spread, passes=30)
+        *found, trail = density.by_rows(_searched, [starts, f, g, *proposals, spread], passes=30)
         if race is not None:
             passed = trail[trail[..., -1] > -np.inf]
             race.trail.append((passed[:, :-1], passed[:, -1]))
         return tuple(found)
-    inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
+    inverse = spread[..., None] ** 2 * xp.eye(dimension, dtype=spread.dtype)
     state = [
         starts,
         f.astype(starts.dtype),
@@ -311,25 +311,26 @@ def plateau_components(
     search may never pass there, so the coordinate is held a spread off while the others climb.
     """
     sds, found = np.linalg.norm(mode.factor, axis=1), []
-    if len(sds) == 1 or not len(columns := np.flatnonzero(spread > tuning.VAGUE * sds)):
+    if len(sds) == 1 or not (is_vague := spread > tuning.VAGUE * sds).any():
         return []
-    is_moved = np.eye(len(sds), dtype=bool)[columns]
-    places = centre + np.array([[1, -1], [2, -2]])[..., None, None] * spread
-    probes = np.where(is_moved, places, mode.point)
+    is_held = np.eye(len(sds), dtype=bool)[is_vague].repeat(2, 0)
+    steps = np.resize([1, -1], (len(is_held), 1)) * spread
+    probes = np.where(is_held, [centre + steps, centre + 2 * steps], mode.point)
     with np.errstate(all="ignore"):
-        near, far = density.log_density(probes.reshape(-1, len(sds))).reshape(2, 2, -1)
-        is_level = (near - far < 3) & (near > mode.log_height - tuning.PLATEAU_DEPTH)
-    order = np.argsort(-np.where(is_level, near, -np.inf).max(0))
-    for i in order[: min(is_level.any(0).sum(), tuning.MAX_TAIL_COMPONENTS)]:
-        tops = bfgs(density, probes[0, is_level[:, i], i], np.where(is_moved[i], 1e-6, 2) * sds)
-        for point, value in zip(*tops[:2]):
-            leverage = np.log1p((((point - mode.point) / sds) ** 2).max())
-            if value + leverage > mode.log_height - tuning.NEGLIGIBLE_MODE:
-                rough = Mode(point, np.diag(np.where(is_moved[i], spread / 4, sds)), value, 0)
-                own = _with_curvature(density, rough, is_peak=False)
-                # Its share of the draws follows its share in the variance, and not in the mass.
-                if (share := own.log_mass + leverage - mode.log_mass) > -tuning.RIDGE_MASS:
-                    found.append(replace(own, log_height=value + leverage - max(share + 2, 0)))
+        near, far = density.log_density(probes.reshape(-1, len(sds))).reshape(2, -1)
+        # On a plateau only the prior falls.
+        level = np.flatnonzero((abs(near - far) < 3) & (near < mode.log_height))
+    if not len(level := level[np.argsort(-near[level])[: tuning.MAX_TAIL_COMPONENTS]]):
+        return []
+    points, values, _ = bfgs(density, probes[0, level], np.where(is_held[level], 1e-6, 2) * sds)
+    for point, value, held in zip(points, values, is_held[level]):
+        leverage = np.log1p((((point - mode.point) / sds) ** 2).max())
+        if value + leverage > mode.log_height - tuning.NEGLIGIBLE_MODE:
+            rough = Mode(point, np.diag(np.where(held, spread / 4, sds)), value, 0)
+            own = _with_curvature(density, rough, is_peak=False)
+            # Its share of the draws follows its share in the variance, and not in the mass.
+            if (share := own.log_mass + leverage - mode.log_mass) > -tuning.RIDGE_MASS:
+                found.append(replace(own, log_height=value + leverage - max(share + 2, 0)))
     return found
 
 

@@ -50,8 +50,8 @@ MAX_TAIL_COMPONENTS, MORE_COMPONENTS = 8, 22
 """The most for the tails of each mode, and the most that refits add."""
 RIDGE_HEIGHT, RIDGE_MASS = 12.0, 6.0
 """How far the log share of a ridge in a variance may be below 0: by its height, and by its mass."""
-VAGUE, PLATEAU_DEPTH = 5.0, 150.0
-"""Under a prior so many times wider, a plateau so far below the mode may rise to a ridge."""
+VAGUE = 5.0
+"""A coordinate is probed for a plateau if its prior is so many times wider than the mode."""
 LATTICE_DIMENSIONS = 8
 """Up to so many dimensions points form a lattice rule, and past them a Sobol sequence."""
 FEW_FOLDS, MAX_FOLDS, MOST_UNFOLDED = 8, 32, 0.1
