@@ -86,6 +86,41 @@ def test_a_mixture_states_the_density_of_its_draws_and_refits_to_weights():
     assert sizes[-1] > 4096 > 10 * sizes[0]
 
 
+def random_mixture(rng, components, dimension):
+    modes = [
+        Mode(rng.normal(size=dimension), np.diag(rng.uniform(0.5, 2, dimension)), rng.normal())
+        for _ in range(components)
+    ]
+    return Mixture.around(modes, np.zeros(dimension), np.full(dimension, 3.0))
+
+
+@pytest.mark.parametrize("components, dimension", [(1, 1), (3, 2), (6, 3)])
+@pytest.mark.parametrize("spread", [1, 1e4])
+def test_vacant_components_change_no_refit_and_no_density(components, dimension, spread):
+    rng = np.random.default_rng(components)
+    first = random_mixture(rng, components, dimension)
+    points, log_weights = first.draw(9000, 1, rng)[0], spread * rng.normal(size=9000)
+    log_weights[::3] = -np.inf
+    plain = first.refitted(points, log_weights, 2).anchored(first)
+    with np.errstate(divide="ignore"):
+        padded = first.padded(9, 4).refitted(points, log_weights, 2).anchored(first.padded(8, 5))
+        levels = padded._log_density(points, 100)
+    assert padded.trimmed().fixed == plain.fixed
+    np.testing.assert_allclose(padded.trimmed().shares, plain.shares)
+    np.testing.assert_allclose(levels, plain._log_density(points, 100), atol=1e-6)
+    # So few points in each set are shared out far from in proportion to the shares.
+    points, log_proposal = plain.draw(20, 2000, rng)
+    weights = np.exp(stats.norm.logpdf(points).sum(1) - log_proposal)
+    assert abs(weights.mean() - 1) < 4 * weights.std() / 200 < 0.1
+
+
+def test_a_refit_to_far_points_keeps_the_digits_of_their_spread():
+    rng = np.random.default_rng(0)
+    mixture, noise = random_mixture(rng, 1, 2), rng.normal(size=(20_000, 2))
+    factor = mixture.refitted(1e9 + noise, np.zeros(len(noise)), 0).factors[0]
+    np.testing.assert_allclose(factor @ factor.T, np.cov(noise.T), atol=0.01)
+
+
 def test_a_mesh_gives_unbiased_sums_with_few_nodes_on_narrow_modes():
     knots, rng = np.linspace(-8, 8, 1601)[None], np.random.default_rng(0)
     mesh = Mesh(knots, graded(knots, np.where(abs(abs(knots) - 3) < 0.02, 0.01, np.inf)))

@@ -235,13 +235,11 @@ class Mixture(Staged):
         kept = weights > 1e-6 / len(weights)
         if TRACE.get():
             points = xp.where(kept[:, None], points, points[weights.argmax()])
-            mixture = mixture._grown(points, weights := weights * kept, kept.sum().clip(max=grow))
+            weights, grow = weights * kept, kept.sum().clip(max=grow)
         else:
-            points, weights = points[kept], weights[kept]
-            if grow := min(grow, len(points)):
-                mixture = mixture.padded(len(mixture.shares) + grow, 0)._grown(
-                    points, weights, grow
-                )
+            points, weights, grow = points[kept], weights[kept], min(grow, kept.sum())
+        if TRACE.get() or grow:
+            mixture = mixture._grown(points, weights, grow)
 
         def step(done: Any, *parts: Any) -> tuple[Any, ...]:
             new = Mixture(*parts)._maximised(points, weights)
@@ -251,37 +249,42 @@ class Mixture(Staged):
         return Mixture(*parts)._defended(self.centres[-1], self.factors[-1])
 
     def _grown(self, points: np.ndarray, weights: np.ndarray, count: int) -> "Mixture":
-        """With `count` vacant components at the heaviest points, where it has too little mass."""
-        order = xp.arange(len(self.shares)) - self.components
+        """With `count` more components at the heaviest points, where it has too little mass."""
+        old = self if TRACE.get() else self.padded(len(self.shares) + count, 0)
+        order = xp.arange(len(old.shares)) - old.components
         is_new, chosen = (order >= 0) & (order < count), points[xp.argsort(-weights)[:GROWTH]]
         with np.errstate(divide="ignore"):
-            nearest = self._log_terms(chosen, self.shares).argmax(0)
+            nearest = old._log_terms(chosen, old.shares).argmax(0)
         own = order.clip(0, len(chosen) - 1)
-        shares = xp.where(is_new, 1 / (self.components + 2), self.shares)
+        shares = xp.where(is_new, 1 / (old.components + 2), old.shares)
         return Mixture(
-            xp.where(is_new[:, None], chosen[own], self.centres),
-            xp.where(is_new[:, None, None], self.factors[nearest[own]], self.factors),
+            xp.where(is_new[:, None], chosen[own], old.centres),
+            xp.where(is_new[:, None, None], old.factors[nearest[own]], old.factors),
             shares / shares.sum(),
         )
 
     def _maximised(self, points: np.ndarray, weights: np.ndarray) -> tuple[Any, Any, Any]:
         """The centres, factors and shares after one step."""
-        sums: Any = [0] * 4
-        for block in self._blocks(len(points)):
-            white = self._whitened(points[block])
-            fits = xp.log(self.shares)[:, None] - self._inverses[1] - (white**2).sum(1) / 2
-            owned = (normalised(xp, fits.T).T * weights[block])[:, None]
-            weighted = white * owned
-            terms = owned, owned**2, weighted
-            terms = *(x.sum(2, keepdims=True) for x in terms), weighted @ white.swapaxes(1, 2)
-            sums = [total + term for total, term in zip(sums, terms)]
-        masses, squares, first, second = sums
-        totals = xp.maximum(masses, 1e-100)
+        blocks = [self._sums(points[own], weights[own]) for own in self._blocks(len(points))]
+        masses, squares, means, scatters = map(xp.asarray, zip(*blocks))
+        totals = xp.maximum(masses.sum(0), 1e-100)
+        offsets = means - (mean := (masses * means).sum(0) / totals)
+        scatter = (scatters + masses * offsets * offsets.swapaxes(2, 3)).sum(0) / totals
         # Few points say little about a covariance, so the old one counts too.
-        trust = (masses > 1e-100) / (1 + (1 + points.shape[1]) * squares / totals**2)
-        mean = first / totals
-        scatter = second / totals - mean * mean.swapaxes(1, 2)
+        trust = (totals > 1e-100) / (1 + (1 + points.shape[1]) * squares.sum(0) / totals**2)
         root = square_root(trust * scatter + (1 - trust) * np.eye(points.shape[1]))
-        shares = masses.ravel() + 0.02 * self.shares + 1e-4 * (self.shares > 0)
+        shares = masses.sum(0).ravel() + 0.02 * self.shares + 1e-4 * (self.shares > 0)
         centres = self.centres + (self.factors @ mean * xp.sqrt(trust))[..., 0]
         return centres, self.factors @ root, shares / shares.sum()
+
+    def _sums(self, points: np.ndarray, weights: np.ndarray) -> tuple[Any, ...]:
+        """For each component: the sums of its weights and their squares, and z's mean and scatter.
+
+        The scatter is summed about that mean, or far points would leave none of its digits.
+        """
+        white = self._whitened(points)
+        fits = xp.log(self.shares)[:, None] - self._inverses[1] - (white**2).sum(1) / 2
+        owned = (normalised(xp, fits.T).T * weights)[:, None]
+        mass, squares = (x.sum(2, keepdims=True) for x in (owned, owned**2))
+        white -= (mean := white @ owned.swapaxes(1, 2) / xp.maximum(mass, 1e-300))
+        return mass, squares, mean, white * owned @ white.swapaxes(1, 2)
