@@ -6,8 +6,9 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.mesh import Mesh, graded
 from aeppl_sigma.inference.density.planner import Planning, plan
 from aeppl_sigma.inference.density.windows import Windows
-from aeppl_sigma.inference.estimates.averages import averaged
+from aeppl_sigma.inference.estimates.averages import JointParticles, averaged
 from aeppl_sigma.inference.estimates.readouts import Reading
+from aeppl_sigma.inference.estimates.weighted import weigh
 from aeppl_sigma.inference.estimates.weights import effective_size, resample, tempered
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.particles import fit_particles
@@ -152,6 +153,25 @@ def test_rows_without_weight_may_hold_anything(states, junk):
         found = averaged(Reading(values, None, states), log_weights, 8)
     np.testing.assert_allclose(found.probs if states else found.mean, expected)
     assert np.isfinite([found.sd, found.error, found.kurtosis]).all()
+
+
+def test_pooled_replicates_give_what_they_give_together():
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
+    means = srng.normal(0, 1, size=2)
+    density = density_of({srng.normal(means[srng.bernoulli(0.3, size=3)], 1): [0.5, -1.0, 2.0]})
+    points = 1.5 * rng.standard_normal((2400, 2))
+    levels = stats.norm.logpdf(points, 0, 1.5).sum(1)
+    whole, first, second = (
+        weigh(density, JointParticles.of(points[own], levels[own], copies, rng))
+        for own, copies in [(np.s_[:], 120), (np.s_[:1600], 80), (np.s_[1600:], 40)]
+    )
+    pooled = first.pooled(second)
+    assert pooled.evidence == pytest.approx(whole.evidence) and len(whole.estimates) == 2
+    for site, expected in whole.estimates.items():
+        found = pooled.estimates[site]
+        np.testing.assert_allclose([found.mean, found.sd], [expected.mean, expected.sd])
+        np.testing.assert_allclose(found.error, expected.error, rtol=0.1)
+        assert found.probs is None or found.probs == pytest.approx(expected.probs)
 
 
 def test_a_window_grows_towards_its_mass_alone():

@@ -91,6 +91,26 @@ class Estimate:
     sd_error: np.ndarray | None = None
     kurtosis: Any = 1
 
+    def pooled(self, other: "Estimate", share: float) -> "Estimate":
+        """With the estimate from `other` rows, which are independent and have this `share`."""
+
+        def mixed(ours: Any, theirs: Any) -> np.ndarray:
+            return np.asarray((1 - share) * ours + share * theirs)
+
+        def error(ours: Any, theirs: Any) -> np.ndarray:
+            return np.asarray(np.hypot((1 - share) * ours, share * theirs))
+
+        between = share * (1 - share) * (self.mean - other.mean) ** 2
+        return Estimate(
+            mixed(self.mean, other.mean),
+            np.asarray(np.sqrt(mixed(self.sd**2, other.sd**2) + between)),
+            error(self.error, other.error),
+            self.states,
+            None if self.probs is None else mixed(self.probs, other.probs),
+            None if self.sd_error is None else error(self.sd_error, other.sd_error),
+            np.maximum(self.kurtosis, other.kurtosis),
+        )
+
 
 class _Sums(Staged):
     """A quantity's weighted sums in each replicate, about its mean in a central row.

@@ -128,6 +128,22 @@ class WeightedRows:
         )
         return replace(self, particles=fewer, log_weights=self.log_weights[kept], proposal=None)
 
+    def pooled(self, other: "WeightedRows") -> "WeightedRows":
+        """With `other` replicates of the same length, from the same proposal.
+
+        The bias of either must be that of its heaviest row.
+        """
+        ours, theirs = self.particles, other.particles
+        columns = zip(*((x.points, x.log_proposal, x.seeds) for x in (ours, theirs)))
+        log_weights = np.concatenate([self.log_weights, other.log_weights])
+        share = normalised(np, log_weights)[len(ours.points) :].sum()
+        found = {site: self.estimates[site].pooled(x, share) for site, x in other.estimates.items()}
+        particles = JointParticles(*map(np.concatenate, columns))
+        bias = max((1 - share) * self.bias[0], share * other.bias[0])
+        return replace(
+            self, particles=particles, log_weights=log_weights, estimates=found, bias=(bias, bias)
+        )
+
     def state_probs(self) -> dict[Site, Any]:
         """For each discrete latent, the probabilities of each entry's states."""
         return {site: self.estimates[site].probs for site in self.layout.states}

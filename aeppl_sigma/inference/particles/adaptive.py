@@ -59,10 +59,15 @@ class AdaptiveSampler:
     def _affordable(self) -> float:
         return self.budget.rows(self.density, self._overhead)
 
-    def _draw(self, proposal: Mixture, count: int, copies: int) -> tuple[np.ndarray, np.ndarray]:
+    def _rows(self, proposal: Mixture, count: int, copies: int) -> WeightedRows:
         self._overhead = proposal.cost
         self.density.work += count * copies * proposal.cost
-        return proposal.draw(count, copies, self.rng)
+        rows = JointParticles.of(*proposal.draw(count, copies, self.rng), copies, self.rng)
+        weighted = weigh(self.density, rows, proposal)
+        if not weighted.estimates:
+            return weighted
+        # Even replicates can all lack the one row that a wide component seldom lands well.
+        return replace(weighted, bias=(0.7 * normalised(np, weighted.log_weights).max(),) * 2)
 
     def sample(
         self,
@@ -88,13 +93,10 @@ class AdaptiveSampler:
         while True:
             replicates = 8 if total <= 512 and not layout.locals else 16
             count = max(total // replicates, 4 * len(proposal.shares))
-            rows = JointParticles.of(*self._draw(proposal, count, replicates), replicates, self.rng)
-            weighted, total = weigh(self.density, rows, proposal), count * replicates
+            weighted, total = self._rows(proposal, count, replicates), count * replicates
             if not weighted.estimates:
                 return weighted
-            # Even replicates can all lack the one row that a wide component seldom lands well.
             largest = normalised(np, weighted.log_weights).max()
-            weighted = replace(weighted, bias=(0.7 * largest, 0.7 * largest))
             if adapted and (fixed_rows or (outgrown and outgrown(weighted))):
                 return weighted
             lack = shortfall(weighted, tolerance)
@@ -103,8 +105,15 @@ class AdaptiveSampler:
             if lack <= 1 and not fixed_rows and 4 * total <= most:
                 lack = (weighted.sd_error() / tuning.SD_ERROR) ** 2
             projected = max(lack * adapted, 2) * total
-            if lack <= 1 or self.budget.gives_way(self.density, projected, proposal.cost):
+            if lack <= 1:
                 return weighted
+            if self.budget.gives_way(self.density, projected, proposal.cost):
+                # After a narrow miss, more replicates cost less than another engine.
+                lack = shortfall(weighted, tolerance)
+                if lack > 3 or weighted.worst()[0] < 0.95 * tolerance or not self.budget.limit:
+                    return weighted
+                more = self._rows(proposal, count, int(replicates * max(lack - 1, 0.5)))
+                return weighted.pooled(more) if more.estimates else weighted
             # Many components take many points to fit, and start out fitting well.
             enough = 0.4 if len(proposal.shares) < 48 else 0.15
             if not (is_even := weighted.effective_size >= enough * total):
