@@ -397,6 +397,7 @@ def test_the_fused_normal_quantiles_hold_far_into_both_tails():
     low = np.geomspace(2e-16, 0.5, 500)
     u = np.stack([low, 1 - low])[None]
     np.testing.assert_allclose(normal_quantiles()(u)[0], stats.norm.ppf(u), rtol=0, atol=1e-8)
+    assert np.isfinite(normal_quantiles()(np.array([[[0.0, 1.0]]]))[0]).all()
 
 
 def test_skewed_noise_has_the_density_that_it_states():

@@ -37,7 +37,7 @@ def normal_quantiles() -> Compiled:
     u, ends = placeholder((None, None, None)), np.log([5, 42])
     fit = Chebyshev.interpolate(ratio, 22, ends).convert(ends, Polynomial)
     offset, scale = map(as_float, fit.mapparms())
-    x = offset + scale * at.log(5 - at.log(4 * u * (1 - u)))
+    x = offset + scale * at.log(5 - at.log(at.maximum(4 * u * (1 - u), as_float(1e-16))))
     total = reduce(lambda total, c: total * x + c, map(as_float, fit.coef[::-1]))
     return Compiled([u], [(2 * u - 1) * total])
 
