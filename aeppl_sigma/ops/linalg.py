@@ -32,7 +32,7 @@ def triangularize(arrays: Arrays, block: Any, height: int) -> tuple[Any, Any]:
         normal = (direction + length * top)[:, :, None]
         overlap = (normal * block).sum(1, keepdims=True) / (length * (length + 1))[:, :, None]
         block = block - normal * overlap
-        row = xp.where(top[:, :, None], block, 0).sum(1)
+        row = xp.take_along_axis(block, best[:, None, None], 1)[:, 0]
         # Column j keeps only a residue of rounding, and so does any column equal to it.
         block = xp.where(top[:, :, None] | (block == block[:, :, j][:, :, None]), 0, block)
         own = slice(None), j
@@ -50,7 +50,8 @@ def reflected(arrays: Arrays, normals: Any, block: Any, inverse: bool = False) -
     def reflect(i: Any, block: Any) -> Any:
         normal = normals[:, i if inverse else height - 1 - i][:, :, None]
         peak = normal.max(1, keepdims=True)
-        return block - normal * (normal * block).sum(1, keepdims=True) / (peak * (peak - 1))
+        overlap = arrays.xp.einsum("frb,frwb->fwb", normal[:, :, 0], block)[:, None]
+        return block - normal * (overlap / (peak * (peak - 1)))
 
     return arrays.loop(height, reflect, block)
 

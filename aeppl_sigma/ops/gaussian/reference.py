@@ -55,8 +55,13 @@ class Staged:
         self.plan, self.arrays, self.xp = plan, arrays, arrays.xp
         tree, rows = plan.fronts, plan.rows
         widths = np.diff(tree.starts)
-        loads = 2 ** np.ceil(np.log2(np.maximum(plan.loads, tree.heights))).astype(np.int64)
-        starts = offsets(loads * widths)
+        rounds = np.repeat(np.arange(len(plan.rounds) - 1), np.diff(plan.rounds))
+        loads = np.maximum(plan.loads, tree.heights)
+        # Fronts whose loads are within a factor of two share a stage, and are padded to its most.
+        kinds = np.stack([rounds, tree.pivots, widths, tree.heights, np.frexp(loads - 1)[1]], 1)
+        kinds, labels = np.unique(kinds, axis=0, return_inverse=True)
+        np.maximum.at(kinds[:, -1], labels := labels.ravel(), loads)
+        starts = offsets(kinds[labels, -1] * widths)
         self.size = int(starts[-1])
         # Each row, and then each front's remainder, takes the next free rows of its front.
         targets = np.concatenate([rows.fronts, tree.parents])
@@ -68,9 +73,6 @@ class Staged:
         self.row_starts = own
         self.entries = np.repeat(own, np.diff(rows.starts)) + rows.places
 
-        rounds = np.repeat(np.arange(len(plan.rounds) - 1), np.diff(plan.rounds))
-        kinds = np.stack([rounds, tree.pivots, widths, tree.heights, loads], 1)
-        kinds, labels = np.unique(kinds, axis=0, return_inverse=True)
         self.stages = []
         for label, (_, pivots, width, height, load) in enumerate(kinds.tolist()):
             f = np.flatnonzero(labels == label)
