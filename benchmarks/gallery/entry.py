@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,8 @@ class Entry:
         adapts at once, and then favours the peer, which is charged for the shorter warm-up.
     method : str
         The name of ours.
+    options : dict
+        Its arguments.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Entry:
     has_reference: bool = True
     shortening: int = 1
     method: str = "Auto"
+    options: dict[str, Any] = field(default_factory=dict)
 
     def reference(self) -> Moments:
         """The moments from a long run of NUTS."""

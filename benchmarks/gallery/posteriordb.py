@@ -269,8 +269,9 @@ def disease_map(m, size=1921):
     sigma, rho = m.latent("sigma", "halfnormal", 0, 1), m.latent("rho", "beta", 0.5, 0.5)
     theta = m.latent("_theta", "normal", 0, 1, size=size)
     phi = m.latent("_phi", "normal", 0, 10, size=size)
-    kept = np.maximum(data["node1"], data["node2"]) <= size
-    differences = phi[data["node1"][kept] - 1] - phi[data["node2"][kept] - 1]
+    # A smaller map wraps its borders around, so that no tract is left without neighbours.
+    first, second = ((data[name][: 3 * size] - 1) % size for name in ("node1", "node2"))
+    differences = phi[first] - phi[second]
     m.potential(-0.5 * (differences**2).sum() - 0.5 * (phi.sum() / (size / 1000)) ** 2)
     field = m.xp.sqrt(1 - rho) * theta + m.xp.sqrt(rho / data["scaling_factor"]) * phi
     log_risk = m.keep("log_risk", m.latent("beta0", "normal", 0, 1) + sigma * field)

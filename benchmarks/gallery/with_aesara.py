@@ -26,7 +26,7 @@ class AesaraModel(Language):
     def __init__(self, entry: Entry, device: str = "cpu"):
         super().__init__()
         self.srng, self.realized, self.potentials = at.random.RandomStream(0), {}, []
-        self.method, self.device = getattr(sg, entry.method)(), device
+        self.method, self.device = getattr(sg, entry.method)(**entry.options), device
         entry.model(self)
 
     def latent(self, name, law, *parameters, size=None, start=None):

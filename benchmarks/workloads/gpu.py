@@ -26,8 +26,11 @@ BUDGET = 480
 SLOW_MODELS = ("disease_map", "horseshoe", "neural_network", "splines", "mixture5", "butterflies")
 """The models of the gallery that take our C path over a second."""
 
-SMALL_MODELS = {"disease_map": ("Auto", 12), "horseshoe": ("Sampler", 1)}
-"""With a method and a size: one for Gaussian messages, and one for the chains of the other five."""
+SMALL_MODELS = {"disease_map": ("Auto", 0.06, 24), "horseshoe": ("Sampler", 0.03, 1)}
+"""With a method, a tolerance and a size: for Gaussian messages, and the chains of the other five.
+
+More Gaussian draws would take batches of a second length, and so more programs to compile.
+"""
 
 CHAINS = 16
 """NumPyro's vectorised chains."""
@@ -121,9 +124,9 @@ def rows(small=False):
         yield _model_row(Entry(f"logistic, {count:,} rows", model, NUMPYRO, False, shortening=4))
     gallery = posteriordb.ENTRIES | literature.ENTRIES
     yield from (_model_row(gallery[name]) for name in SLOW_MODELS if not small)
-    for name, (method, size) in SMALL_MODELS.items() if small else ():
-        model = partial(gallery[name].model, size=size)
-        yield _model_row(replace(gallery[name], model=model, method=method))
+    for name, (method, tolerance, size) in SMALL_MODELS.items() if small else ():
+        model, options = partial(gallery[name].model, size=size), {"tolerance": tolerance}
+        yield _model_row(replace(gallery[name], model=model, method=method, options=options))
 
 
 def compare(row, call, device, seconds, with_peers=True):

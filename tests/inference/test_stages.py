@@ -5,6 +5,7 @@ import pickle
 
 import aeppl_sigma as sg
 from aeppl_sigma.inference.caches import Memo
+from aeppl_sigma.inference.density.automorphisms import find_symmetry
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.planner import plan
@@ -15,6 +16,7 @@ from aeppl_sigma.inference.gaussian.chains import Chains
 from aeppl_sigma.inference.gaussian.importance import importance_sample
 from aeppl_sigma.inference.particles.adaptive import AdaptiveSampler
 from aeppl_sigma.inference.particles.budget import Budget
+from aeppl_sigma.inference.particles.folded import Folded, Labelling
 from aeppl_sigma.inference.particles.modes import Mode, bfgs
 from aeppl_sigma.inference.particles.proposal import Mixture
 from aeppl_sigma.inference.problem.front_ends import read_problem
@@ -72,42 +74,31 @@ def test_particles_with_local_latents_compile_nothing_for_new_data(count_device)
 
 
 def test_an_adaptation_is_one_launch_for_any_rounds_and_as_good_as_the_hosts(count_device):
-    x = at.random.RandomStream(0).normal(0, 1, size=2)
-    potentials = [-50 * (x[1] - (x[0] - 0.3) ** 2) ** 2]
-    host = density_of({}, potentials, Host())
+    """On a parabola, whose two arms fold onto each other."""
+    srng, grid = at.random.RandomStream(0), np.linspace(-6, 6, 2001)
+    x = srng.normal(0, 1, size=2)
+    realized = {srng.normal(x[1] - x[0] ** 2, 0.1): 0.0}
+    host, device = density_of(realized, backend=Host()), density_of(realized)
+    labelling = Labelling(find_symmetry(host), (np.ones(2), np.ones(2)))
+    log_joint = stats.norm.logpdf(grid) + stats.norm.logpdf(grid**2, 0, np.hypot(1, 0.1))
 
-    def efficiency(density, rounds, components):
+    def adapted(density, rounds, components):
         rng = np.random.default_rng(rounds)
-        modes = [Mode(rng.normal(size=2), np.eye(2), 0.0) for _ in range(components)]
-        first, sampler = (
-            Mixture.around(modes, *host.prior()),
-            AdaptiveSampler(density, Budget(0.03), rng),
-        )
-        weighted = weigh(
-            host, JointParticles.of(*first.draw(32 * components, 8, rng), 8, rng), first
-        )
+        modes = [Mode(rng.random(2), np.eye(2), 0.0) for _ in range(components)]
+        first = Folded.of(Mixture.around(modes, *host.prior()), labelling)
+        rows = JointParticles.of(*first.draw(32 * components, 8, rng), 8, rng)
+        sampler, weighted = AdaptiveSampler(density, Budget(0.03), rng), weigh(host, rows, first)
         with count_device() as counts:
             best = sampler._adapt(weighted, rounds, first)
         assert best.shares.min() > 0 and best.fixed in (2, 2 + components * (components > 1))
-        rows = JointParticles.of(*best.draw(1024, 8, rng), 8, rng)
-        return weigh(host, rows).effective_size / 8192, counts
+        found = weigh(host, JointParticles.of(*best.draw(1024, 8, rng), 8, rng))
+        assert abs(found.evidence[0] - logsumexp(log_joint, b=0.006)) < 4 / found.effective_size**0.5
+        return found.effective_size, counts
 
-    device = density_of({}, potentials)
-    efficiency(device, 1, 1)
-    (poor, short), (good, long) = efficiency(device, 1, 2), efficiency(device, 12, 3)
+    adapted(device, 1, 1)
+    (poor, short), (good, long) = adapted(device, 1, 2), adapted(device, 12, 3)
     assert short == long and long.programs == ["jit(_adapted)"] and not long.compilations
-    assert good > 1.5 * poor and good > 0.6 * efficiency(host, 12, 3)[0]
-
-
-def test_a_folded_proposal_adapts_on_the_device(count_device):
-    srng = at.random.RandomStream(0)
-    x, grid = srng.normal(0, 1, size=2), np.linspace(-6, 6, 2001)
-    with count_device() as counts:
-        post = sg.infer(realized={srng.normal(x[1] - x[0] ** 2, 0.05): 0.0}, seed=0, device="jax")
-    log_joint = stats.norm.logpdf(grid) + stats.norm.logpdf(grid**2, 0, np.hypot(1, 0.05))
-    assert "jit(_adapted)" in counts.programs
-    assert abs(post.log_evidence - logsumexp(log_joint) - np.log(0.006)) < 0.1
-    assert_allclose(post[x].sd[0], moments_on(grid, log_joint)[1], rtol=0.1)
+    assert good > 1.5 * poor and good > 0.6 * adapted(host, 12, 3)[0]
 
 
 def test_a_device_makes_latin_hypercubes_with_unrelated_coordinates():
