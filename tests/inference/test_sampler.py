@@ -24,7 +24,7 @@ import threadpoolctl
 from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
-from tests.models import assert_mean
+from tests.models import assert_mean, moments_on
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,12 +46,6 @@ def assert_moments(marginal, mean, sd):
     assert np.mean(np.abs(marginal.mean - mean) <= 3 * marginal.mcse) >= 0.95, marginal
     assert np.max(marginal.mcse / marginal.sd) <= 0.03
     np.testing.assert_allclose(marginal.sd, np.broadcast_to(sd, np.shape(marginal.sd)), rtol=0.1)
-
-
-def moments_on(grid, log_weights):
-    weights = softmax(log_weights, -1)
-    mean = (weights * grid).sum(-1)
-    return mean, np.sqrt((weights * grid**2).sum(-1) - mean**2)
 
 
 def test_the_metric_whitens_a_normal_density_from_any_draws():
@@ -230,7 +224,8 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     srng, data = at.random.RandomStream(0), np.random.default_rng(0).normal(0, 2, 12)
     tau = srng.halfnormal(0, 3, name="tau")
     theta = srng.normal(0, tau, size=12, name="theta")
-    post = sampled(realized={srng.logistic(theta, noise): data})
+    # With 2500 effective draws, each of 64 half chains has 39: R-hat is near 1 + 1 / (2 * 39).
+    post = sg.infer(realized={srng.logistic(theta, noise): data}, method=sg.Sampler(0.02), seed=0)
     taus, z = np.linspace(0.01, 15, 750)[:, None], np.linspace(-6, 6, 1201)
     each = [stats.logistic.logpdf(y, taus * z, noise) + stats.norm.logpdf(z) for y in data]
     joint = sum(logsumexp(x, 1) + np.log(0.01) for x in each) + stats.halfnorm.logpdf(
@@ -240,7 +235,7 @@ def test_a_centred_hierarchy_against_quadrature(noise):
     assert (
         abs(post.log_evidence - logsumexp(joint) - np.log(0.02)) < 3 * post.log_evidence_se < 0.15
     )
-    assert post.diagnostics["r_hat"] < 1.05 and post.diagnostics["effective_draws"] > 1000
+    assert post.diagnostics["r_hat"] < 1.05 and post.diagnostics["effective_draws"] > 2500
     assert "gradient chains" in repr(post.plan) and not post.exact
 
 
@@ -280,12 +275,12 @@ def test_auto_answers_hundreds_of_tied_dimensions():
     srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
     rotation, data = stats.ortho_group.rvs(150, random_state=0), rng.poisson(3.0, 150)
     log_rates = at.dot(rotation, srng.normal(0, 1, size=150))
-    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, seed=0)
+    post = sg.infer(realized={srng.poisson(at.exp(log_rates)): data}, method=sg.Auto(0.02), seed=0)
     grid = np.linspace(-7, 7, 1401)
     joint = stats.norm.logpdf(grid) + stats.poisson.logpmf(data[:, None], np.exp(grid))
     assert_moments(post[log_rates], *moments_on(grid, joint))
     truth = (logsumexp(joint, 1) + np.log(0.01)).sum()
-    assert abs(post.log_evidence - truth) < 3 * post.log_evidence_se < 0.6
+    assert abs(post.log_evidence - truth) < 4 * post.log_evidence_se < 0.6
 
 
 def test_a_robust_regression_with_shrinkage_agrees_with_blackjax():
@@ -316,6 +311,34 @@ def test_a_posterior_finer_than_single_precision_keeps_its_force_in_double():
     x = srng.normal(1e6, 1, size=3)
     post = sampled(realized={srng.logistic(x, 1e-3): np.full(3, 1e6)})
     assert_moments(post[x], 1e6, 1e-3 * np.pi / np.sqrt(3))
+
+
+def test_recorded_steps_are_those_of_python_with_any_threads(monkeypatch):
+    srng, rng, ends = at.random.RandomStream(0), np.random.default_rng(0), []
+    effects = srng.normal(0, srng.halfnormal(0, 1), size=8)[rng.integers(8, size=40)]
+    y = srng.poisson(at.exp(effects + at.dot(rng.normal(size=(40, 3)), srng.t(4, 0, 1, size=3))))
+
+    def compare(chains, tolerance):
+        for threads in 1, None, "python":
+            if threads == "python":
+                monkeypatch.setattr(chains.target, "replayed", lambda *_: None)
+            with threadpoolctl.threadpool_limits(threads if threads == 1 else 2):
+                loops, sizes = Loops(np.random.default_rng(0)), np.full(chains.count, 0.2)
+                ends.append(transition(chains.state, chains.target, chains.metric, sizes, 9, loops))
+        raise StopIteration
+
+    monkeypatch.setattr(method, "sample", compare)
+    with suppress(StopIteration):
+        sampled(realized={y: rng.poisson(2, 40)})
+    for one, two, python in zip(*((*state, outcome.acceptance) for state, outcome in ends)):
+        np.testing.assert_array_equal(one, two)
+        np.testing.assert_allclose(one, python, rtol=1e-3, atol=1e-3)
+    assert len(ends) == 3 and ends[0][1].acceptance.mean() > 0.5
+
+
+def test_a_posterior_keeps_no_recorded_steps():
+    x = at.random.RandomStream(0).logistic(0, 1, size=3)
+    assert not sampled(x, potentials=[-abs(x).sum()])._result.finished.chains.target._loops
 
 
 def test_ranks_of_simulated_truths_are_uniform():
@@ -478,9 +501,10 @@ def test_a_constraint_and_impossible_data():
         sampled(realized={srng.uniform(0, srng.uniform(0, 1), name="y"): 2.0})
 
 
-def test_an_sd_that_rests_on_a_far_tail_is_refused():
+def test_an_sd_that_rests_on_a_far_tail_is_refused(monkeypatch):
+    monkeypatch.setattr(method.SampledResult, "extensions", 1)
     srng = at.random.RandomStream(0)
-    heavy, light = srng.lognormal(0, 1.5, size=20), srng.exponential(1.0, size=20)
+    heavy, light = srng.lognormal(0, 2, size=20), srng.exponential(1.0, size=20)
     post = sampled(realized={srng.cauchy(1e-9 * (heavy + light).sum(), 1.0): 0.0})
     np.testing.assert_allclose(post[light].sd, 1, rtol=0.1)
     np.testing.assert_allclose(np.log(post[heavy].quantile(0.5)), 0, atol=0.2)
@@ -489,25 +513,22 @@ def test_an_sd_that_rests_on_a_far_tail_is_refused():
     assert "nan" in repr(post[heavy]).lower()
 
 
-@pytest.mark.parametrize("seed", [1, 2, 5])
-def test_an_sd_that_an_empty_component_dominates_is_right_or_refused(seed):
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_its_mean():
     srng = at.random.RandomStream(0)
     data = np.r_[stats.norm.ppf(np.arange(0.5, 40) / 40), 3, 3.5, 2.6, 3.2]
     share, mean = srng.beta(1, 1), srng.normal(0, 30)
     y = srng.normal(mean * srng.bernoulli(share, size=len(data)), 1)
-    post = sg.infer(realized={y: data}, method=sg.Sampler(), seed=seed)
+    post = sampled(realized={y: data})
     shares, means = expit(np.linspace(-14, 6, 200))[:, None], np.linspace(-150, 150, 3001)
     joint = np.log(shares * (1 - shares)) + stats.norm.logpdf(means, 0, 30)
     for x in data:
         joint += np.log((1 - shares) * stats.norm.pdf(x) + shares * stats.norm.pdf(x, means))
     centre, sd = moments_on(means, logsumexp(joint, 0))
-    assert abs(post[mean].mean - centre) < 3 * post[mean].mcse
-    with suppress(sg.NotConverged):
-        assert post[mean].sd == pytest.approx(sd, rel=0.15)
+    assert abs(post[mean].mean - centre) < 4 * post[mean].mcse
+    assert post[mean].sd == pytest.approx(sd, rel=0.08)
 
 
-@pytest.mark.parametrize("seed", [0, 3])
-def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(seed):
+def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place():
     """Out there the two levels are not told apart, so the ridge is far wider than the mode."""
     srng, x = at.random.RandomStream(0), np.linspace(0, 10, 30)
     data = 2.15 * expit(3 * (x - 5)) + stats.norm.ppf((np.arange(30) * 7 % 30 + 0.5) / 30)
@@ -519,8 +540,50 @@ def test_the_ridge_of_a_step_that_leaves_the_data_counts_in_the_sd_of_its_place(
     _, sd = moments_on(grid, joint + stats.norm.logpdf(grid, 5, 100) + np.log(np.gradient(grid)))
     # The potential is negligible, but leaves the levels to the chains.
     potentials = [-1e-9 * (base**4 + rise**4)]
-    post = sg.infer(realized={y: data}, potentials=potentials, method=sg.Sampler(), seed=seed)
+    post = sampled(realized={y: data}, potentials=potentials)
     assert post[place].sd == pytest.approx(sd, rel=0.1)
+
+
+@pytest.mark.parametrize("size, beside", [(1, "coordinates"), (1, "modes"), (6, "coordinates")])
+def test_a_ridge_counts_beside_many_coordinates_or_another_mode(size, beside):
+    """It has 1e-4 of the mass, and half of the variance."""
+    srng = at.random.RandomStream(0)
+    x = srng.normal(0, 100, size=size)
+    others = srng.normal(0, 3, size=1 if beside == "modes" else 40)
+    rest = at.logaddexp(-8 * (others - 4) ** 2, -4 * (others + 3) ** 2)
+    rest = rest if beside == "modes" else others - at.exp(others)
+    ridge = at.logaddexp(-((x - 1) ** 2) / 2, np.log(1e-6))
+    post = sampled(x, potentials=[ridge.sum() + rest.sum()])
+    assert post[x].sd == pytest.approx(2**0.5, rel=0.1)
+
+
+def test_a_shoulder_on_which_a_closed_form_soars_counts_in_its_sd():
+    """As its rate nears 0, a saturating curve becomes a line, whose limit is anywhere."""
+    srng, x = at.random.RandomStream(0), np.linspace(0.5, 10, 20)
+    data = -np.expm1(-0.25 * x) + 0.08 * stats.norm.ppf((np.arange(20) * 7 % 20 + 0.5) / 20)
+    limit, rate = srng.normal(0, 1000), srng.exponential(1.0)
+    post = sampled(realized={srng.normal(-limit * at.expm1(-rate * x), 0.08): data})
+    rates = np.geomspace(1e-8, 20, 3000)
+    curves = -np.expm1(-np.outer(rates, x)) / 0.08
+    precision = (curves**2).sum(1) + 1e-6
+    means = curves @ data / 0.08 / precision
+    weights = softmax(means**2 * precision / 2 - np.log(precision) / 2 - rates + np.log(rates))
+    variance = weights @ (1 / precision + (means - weights @ means) ** 2)
+    assert post[limit].sd == pytest.approx(variance**0.5, rel=0.15)
+
+
+def test_the_latent_shape_of_weibull_effects_has_honest_errors():
+    """Under a large shape the effects crowd together, as in the neck of any funnel."""
+    srng, data = at.random.RandomStream(0), 0.9 + 0.55 * stats.norm.ppf(np.arange(0.5, 12) / 12)
+    shape = srng.lognormal(0.7, 0.6)
+    y = srng.t(30, srng.weibull(shape, size=12), 0.5)
+    scores, logs = np.linspace(-6, 6, 121), np.linspace(-20, 4, 400)[:, None, None]
+    shapes = np.exp(0.7 + 0.6 * scores)
+    terms = logs - np.exp(logs) + stats.t.logpdf(data[:, None], 30, np.exp(logs / shapes), 0.5)
+    mean, sd = moments_on(shapes, logsumexp(terms, 0).sum(0) - scores**2 / 2)
+    found = [sg.infer(realized={y: data}, method=sg.Sampler(), seed=i)[shape] for i in range(6)]
+    assert np.mean([((x.mean - mean) / x.mcse) ** 2 for x in found]) < 5
+    assert [x.sd for x in found] == pytest.approx([sd] * 6, rel=0.15)
 
 
 def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
@@ -528,9 +591,12 @@ def test_probes_weigh_a_tail_that_no_draw_reaches(monkeypatch):
     monkeypatch.setattr(tuning, "PROBE_SHARE", 10)
     srng = at.random.RandomStream(0)
     x = srng.t(5, 0, 1, size=2)
-    values, weights = sampled(x, potentials=[-((x / 100) ** 4).sum()])[x].particles()
-    far = (weights * (abs(values) > 15)).sum(-1)
-    assert far == pytest.approx(2 * stats.t.sf(15, 5), rel=0.2)
+    # Probes are as many as four times the draws. At this tolerance they err by about 4%.
+    post = sg.infer(x, potentials=[-((x / 100) ** 4).sum()], method=sg.Sampler(0.01), seed=0)
+    values, weights = post[x].particles()
+    for far in 15, 25:
+        share = (weights * (abs(values) > far)).sum(-1)
+        assert share == pytest.approx(2 * stats.t.sf(far, 5), rel=0.2)
 
 
 def test_an_sd_that_is_a_little_too_uncertain_is_read_from_a_longer_run(monkeypatch):

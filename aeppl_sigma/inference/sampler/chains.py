@@ -89,6 +89,8 @@ class Chains:
 
     def _warm_up(self) -> None:
         """Adapt to ever longer runs. Trajectories stay short while the metric is poor."""
+        scouts = self.target.aligned(self.target.of(self._scouts))
+        self.target.simplify(self.rng.choice(scouts, (4, self.count)))
         self._tune_step()
         for length, steps in zip(tuning.WARM_UP, (*tuning.WARM_UP[1:], tuning.MAX_STEPS)):
             draws = self.run(length)
@@ -161,7 +163,10 @@ class Chains:
         is_exact = self.pace.acceptance >= tuning.MAX_ACCEPTANCE or len(scores) < 2
         target.simplify(None if is_exact else scores[:: max(len(scores) // 4, 1)])
         self.state, self.centre = State.at(scores[-1], target), scores.mean((0, 1))
-        self.metric = self.metric.refitted(as_rows(scores), as_rows(self._forces(scores)))
+        forces = self._forces(scores)
+        if target.is_walled:  # no force shows how a wall narrows the density
+            forces = forces - finite((scores - self.centre) / (3 * scores.var((0, 1))))
+        self.metric = self.metric.refitted(as_rows(scores), as_rows(forces))
         # A quarter of a period of the widest coordinate, unless that is the gap between two modes.
         white = self.metric.whiten(scores - self.centre)
         widths = np.minimum(white.std((0, 1)), 3 * np.sqrt(white.var(0).mean(0)))
