@@ -89,7 +89,8 @@ def test_an_adaptation_is_one_launch_for_any_rounds_and_as_good_as_the_hosts(cou
             best = sampler._adapt(weighted, rounds, first)
         assert best.shares.min() > 0 and best.fixed in (2, 2 + components * (components > 1))
         found = weigh(host, JointParticles.of(*best.draw(1024, 8, rng), 8, rng))
-        assert abs(found.evidence[0] - logsumexp(log_joint, b=0.006)) < 4 / found.effective_size**0.5
+        error = found.evidence[0] - logsumexp(log_joint, b=0.006)
+        assert abs(error) < 4 / found.effective_size**0.5
         return found.effective_size, counts
 
     adapted(device, 1, 1)
