@@ -4,7 +4,7 @@ import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from aeppl_sigma.backend.gradients import NoDerivative
@@ -26,6 +26,7 @@ from aeppl_sigma.inference.problem.observed import Observed
 from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import Sampler
 from aeppl_sigma.inference.sampler.funnels import find_funnels
+from aeppl_sigma.inference.sampler.method import sampled_or_summed
 from aeppl_sigma.inference.watch import OutOfTime
 from aeppl_sigma.model.closed_forms.selection import is_gaussian
 from aeppl_sigma.model.ir import Site
@@ -87,11 +88,8 @@ class Auto(Method):
             return solve_tables(problem, self.memory, options)
         if self.seconds:
             options.watch.deadline = min(options.watch.deadline, time.monotonic() + self.seconds)
-        design = plan(problem, self.planning)
-        if not design.core.continuous:
-            return sum_out(problem, self, options)
         try:
-            return self._fit(problem, design, options)
+            return sampled_or_summed(partial(self._fit, problem, options), problem, self.planning)
         except OutOfTime:
             late = f"The tolerance was not reached in {self.seconds} seconds."
         if options.watch.estimate is None:
@@ -100,16 +98,18 @@ class Auto(Method):
         result.converged, result.failure = False, f"{late} `.posterior` holds the estimate so far."
         return result
 
-    def _fit(self, problem: ModelProblem, design: Design, options: Options) -> Result:
+    def _fit(self, problem: ModelProblem, options: Options, planning: Planning) -> Result:
         """The first result that meets the tolerance, or else the failure of a whole attempt."""
+        if not (design := plan(problem, planning)).core.continuous:
+            return sum_out(problem, self, options)
         failures: dict[tuple[str, float], WeightedResult] = {}
-        errors, hints = [], None
+        errors, hints, run = [], None, partial(self._run, problem, options, planning)
         for engine, work in _attempts(design, problem, self.tolerance):
             try:
-                result = self._run(engine, work, problem, options, hints)
+                result = run(engine, work, hints)
                 if engine == "particles" and self._ties_modes(problem, result):
                     engine = "untied"
-                    result = _sounder(result, self._run(engine, work, problem, options, None))
+                    result = _sounder(result, run(engine, work, None))
             except (*UNEXPLAINED, NoDerivative, TooLarge) as error:
                 # Particles search far more points for a possible one than chains do.
                 if engine == "particles" and isinstance(error, UNEXPLAINED) and not failures:
@@ -137,21 +137,23 @@ class Auto(Method):
 
     def _run(
         self,
-        engine: str,
-        work: float,
         problem: ModelProblem,
         options: Options,
+        planning: Planning,
+        engine: str,
+        work: float,
         hints: WeightedRows | None,
     ) -> Any:
         if engine == "gaussian":
             return fit_gaussian(problem, options, self.tolerance, work, self.memory)
         if engine == "particles":
-            return fit_particles(problem, self.planning, options, self.tolerance, hints, work)
+            return fit_particles(problem, planning, options, self.tolerance, hints, work)
         if engine == "untied":
             return fit_particles(problem, self._untied, options, self.tolerance, None, work)
         if engine == "survey":
-            return fit_if_multimodal(problem, self.planning, options, self.tolerance)
-        return Sampler(self.tolerance, memory=self.memory).solve(problem, options, hints)
+            return fit_if_multimodal(problem, planning, options, self.tolerance)
+        whole = Planning(self.memory, or_sampled=planning.or_sampled)
+        return Sampler(self.tolerance, memory=self.memory).fit(problem, options, hints, whole)
 
     def _ties_modes(self, problem: ModelProblem, result: WeightedResult) -> bool:
         """Whether a closed form made a plate global, and its entries' modes multiply.

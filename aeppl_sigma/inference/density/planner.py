@@ -45,7 +45,7 @@ _ROW_CELLS = 2e7
 _KEPT_LAYOUTS = 12
 
 _WIDE_SLOTS, _DEAR_SUM = 4, (1e6, 5e3)
-"""A table of more finite entries is worth sampling past so much work in a row: beside up to two
+"""A table of more finite entries is worth sampling past so much work in a row: beside up to four
 coordinates, which few particles cover, and beside more."""
 
 _SPIKE = 15
@@ -53,6 +53,9 @@ _SPIKE = 15
 
 _MOST_MOVES, _SWEEP_CELLS = 500, 1e8
 """A sweep tries each other state of each sampled entry: at most so many, and with so much work."""
+
+_AFFORDABLE_SUM = 5e6
+"""Up to so much work in a row, a sum takes the place of moves that do not mix."""
 
 _CLOSED_SWEEP = 3e6
 """Past so much work in a sweep, moving the entries of a closed form is quicker than solving it."""
@@ -249,6 +252,16 @@ def _summed_or_sampled(problem: ModelProblem, planning: Planning, validate: bool
     return summed
 
 
+def can_sum(problem: ModelProblem, planning: Planning) -> bool:
+    """Whether a `planning` that samples no finite latents has an affordable design."""
+    try:
+        design = plan(problem, planning)
+    except TooLarge:
+        return False
+    states = design.first_states(design.discrete, problem.values)
+    return design.layout(states).cells < _AFFORDABLE_SUM
+
+
 def _spikes(layout: Layout) -> list[Block]:
     """The finite blocks that switch a global plate between widths too unlike for one step size."""
     core, found = layout.core, []
@@ -265,7 +278,7 @@ def _too_wide(layout: Layout) -> list[Block]:
     """The finite blocks of which a table reads many entries at once, if that makes rows dear."""
     finite = {block for site in layout.states for block in layout.blocks_of[site]}
     scopes = ([s.block for s in table.slots if s.block in finite] for table in layout.tables)
-    is_dear = layout.cells > _DEAR_SUM[layout.dimension > 2]
+    is_dear = layout.cells > _DEAR_SUM[layout.dimension > 4]
     return [block for scope in scopes if is_dear and len(scope) > _WIDE_SLOTS for block in scope]
 
 

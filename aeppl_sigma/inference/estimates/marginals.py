@@ -45,6 +45,8 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
     if orders is None:
         orders = readable_orders(expectations, expression, estimate, not on_lattice)
         estimate = with_unseen_tail(estimate, orders)
+    if expectations.design.sampled:
+        estimate = _with_unvisited_states(estimate, expectations.weighted.effective_size)
     marginal: Marginal
     if estimate.states is None:
         marginal = continuous_marginal(expectations, name, expression, estimate, on_lattice)
@@ -55,6 +57,13 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
     if estimate.sd_error is not None and np.min(orders, initial=2) == 1:
         marginal._sd_doubt = largest_share(np.where(orders == 1, estimate.sd_error, 0), estimate)
     return marginal
+
+
+def _with_unvisited_states(estimate: Estimate, draws: float) -> Estimate:
+    """With the error from joint states of sampled latents that so many `draws` may all miss."""
+    # For what is nearly always zero, this is its size when it is not.
+    leap = estimate.sd * np.sqrt(np.nan_to_num(estimate.kurtosis)) if estimate.states is None else 1
+    return replace(estimate, error=np.asarray(np.hypot(estimate.error, leap / draws)))
 
 
 def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estimate | None:

@@ -84,7 +84,7 @@ class Chains:
         arguments = self.state, target.fixed(self.metric), pace, *schedule, slots
         state, pace, work, records = target.launch(advance, self.rng, rows * length, *arguments)
         self.state, self.pace = state, Pace(*(np.asarray(x).item() for x in pace))
-        self.work += int(work)
+        self.work += int(work + length * target.steps_of_jump)
         return [x[:length] for x in records]
 
     def _warm_up(self) -> None:

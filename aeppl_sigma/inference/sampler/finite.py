@@ -32,6 +32,9 @@ _RARE, _FORCED, _NUMBERS = 0.1, 0.4, 1e7
 _TIED, _PROBES = 0.3, 256
 """The correlation from which entries move in pairs, and the rows that messages are fitted to."""
 
+_TILTS = 0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5
+"""The log odds of the last state against the first, as tried for starts that a constraint allows."""
+
 
 class FiniteScores(Scores):
     """`Scores` with sampled finite latents. In a point, the floor of an entry numbers its state."""
@@ -50,19 +53,23 @@ class FiniteScores(Scores):
                 priors[own, k] = np.exp(core.in_state(core.log_density(site), site, state)).ravel()
         self._columns, self._is_smooth = np.flatnonzero(sizes), sizes == 0
         self._sizes, self._priors = sizes[self._columns], np.nan_to_num(priors[self._columns])
-        self._pairs = np.empty((0, 2))
+        self._pairs, self._swaps = np.empty((0, 2)), len(self._sizes) // 2
+        self._swapped_into = np.zeros(self._priors.T.shape, bool)
         # Even starts find entries that matter only together. A constraint may allow none of them.
-        self._fit_intervals(np.ones_like(self._priors))
-        centres = np.tile(self.prior()[0], (64, 1))
-        noise = np.random.default_rng(0).normal(size=(64, len(self._sizes)))
-        if not np.isfinite(self.value(self._placed(centres, noise))).any():
-            self._fit_intervals(self._priors + 1e-9)
+        centres = np.tile(self.prior()[0], (_PROBES, 1))
+        noise = np.random.default_rng(0).normal(size=(_PROBES, len(self._sizes)))
+        ranks = np.linspace(0, 1, self._priors.shape[1]) * np.ones_like(self._priors)
+        even, *tilted = (np.exp(slope * ranks) for slope in _TILTS)
+        for counts in even, *tilted, self._priors + 1e-9:
+            self._fit_intervals(counts, _EVEN_SHARE / len(self._sizes))
+            if np.isfinite(self.value(self._placed(centres, noise))).mean() > 0.02:
+                break
 
-    def _fit_intervals(self, counts: np.ndarray) -> None:
+    def _fit_intervals(self, counts: np.ndarray, share: float = _EVEN_SHARE) -> None:
         """From the `counts` of each entry's states. The tables have a row for each state."""
         even = (np.arange(counts.shape[1])[:, None] < self._sizes) / self._sizes
         counts = counts.T * (even > 0)
-        self._probs = (1 - _EVEN_SHARE) * counts / counts.sum(0) + _EVEN_SHARE * even
+        self._probs = (1 - share) * counts / counts.sum(0) + share * even
         self._below = np.where(even, self._probs.cumsum(0) - self._probs, np.inf)
 
     def _states(self, scores: np.ndarray) -> np.ndarray:
@@ -77,6 +84,10 @@ class FiniteScores(Scores):
         at = states.astype(int), np.arange(len(self._sizes))
         return ndtri((self._below[at] + states % 1 * self._probs[at]).clip(1e-15, 1 - 1e-15))
 
+    def _log_widths(self, states: np.ndarray) -> np.ndarray:
+        """The log probability that normal scores fall into each row of `states`."""
+        return np.log(self._probs[states.astype(int), np.arange(len(self._sizes))]).sum(1)
+
     def _placed(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
         x = x.copy()
         x[..., self._columns] = entries
@@ -88,8 +99,7 @@ class FiniteScores(Scores):
         states = self._states(own := x[:, self._columns])
         (found,) = super()._run(name, self._placed(x, states))
         if name == "value":
-            probs = self._probs[states.astype(int), np.arange(len(self._sizes))]
-            return [found - (own * own / 2 + np.log(probs * np.sqrt(2 * np.pi))).sum(1)]
+            return [found - (own * own + np.log(2 * np.pi)).sum(1) / 2 - self._log_widths(states)]
         return [self._placed(found, -own) if name == "gradient" else found]
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -116,6 +126,9 @@ class FiniteScores(Scores):
         ties = abs(finite(np.atleast_2d(np.corrcoef(states[..., 0].T)))) - np.eye(len(self._sizes))
         pairs = np.sort([np.arange(len(ties)), ties.argmax(1)], 0).T
         self._pairs = np.unique(pairs[ties.max(1) > _TIED], axis=0)
+        # Where their total varies less than they do, single moves are not enough.
+        is_held = 2 * states.sum(1).var() <= states.var(0).sum()
+        self._swaps = len(self._sizes) // 2 if is_held else 1
         self._fit_switched(np.resize(rows[:: -(-len(rows) // _PROBES)], (_PROBES, rows.shape[1])))
         return self.of(points)
 
@@ -145,6 +158,11 @@ class FiniteScores(Scores):
             precision = np.where(curvatures > 0, 1 / (1 / curvatures + peaks.var(0)), 0)
             self._messages[:, columns] = finite(np.array([precision, precision * peaks.mean(0)]))
 
+    @property
+    def steps_of_jump(self) -> float:  # type: ignore[override]
+        """About how many times `jump` takes the density."""
+        return 3 + 2 * (1 - (self._probs**2).sum(0)).sum() + len(self._pairs) + self._swaps
+
     def jump(
         self, state: State, target: Target, metric: Metric, loops: Loops
     ) -> tuple[State, Metric]:
@@ -154,13 +172,15 @@ class FiniteScores(Scores):
         """
         (points, values, _), own = state, state.points[:, self._columns]
 
-        def attempt(new: np.ndarray) -> None:
+        def attempt(new: np.ndarray, log_correction: Any = 0) -> np.ndarray:
+            """A Metropolis step, for a draw of some scores. Gives where `new` is possible."""
             nonlocal points, values, own
             found = target.value(trial := self._placed(points, new))
-            gains = found - values + (new * new - own * own).sum(1) / 2
+            gains = found - values + (new * new - own * own).sum(1) / 2 + log_correction
             taken = (found < np.inf) & (gains > -loops.exponential(gains.shape))
             points, values = np.where(taken[:, None], trial, points), np.where(taken, found, values)
             own = points[:, self._columns]
+            return found > -np.inf
 
         states, proposed = np.floor(self._states(own)), loops.normal(own.shape)
         attempt(self._scores(states + loops.uniform(own.shape)))
@@ -170,8 +190,24 @@ class FiniteScores(Scores):
             attempt(np.where(turns == turn + 1, proposed, own))
         for pair in self._pairs:
             attempt(np.where(np.isin(range(own.shape[1]), pair), loops.normal(own.shape), own))
+        for _ in range(self._swaps):
+            states = np.floor(self._states(own))
+            new = self._swapped(states, loops)
+            changed, scores = new != states, self._scores(new + loops.uniform(own.shape))
+            log_correction = self._log_widths(new) - self._log_widths(states)
+            is_possible = attempt(np.where(changed, scores, own), log_correction)
+            rows, entries = np.nonzero(changed & is_possible[:, None])
+            self._swapped_into[new[rows, entries].astype(int), entries] = True
         still = metric._replace(scales=metric.scales * self._is_smooth)
         return State(points, values, target.force(points)), still
+
+    def _swapped(self, states: np.ndarray, loops: Loops) -> np.ndarray:
+        """In each row, two random entries that differ exchange their states, if both have them."""
+        rows, new = np.arange(len(states)), states.copy()
+        first = loops.uniform(states.shape).argmax(1)
+        second = (loops.uniform(states.shape) + (states != states[rows, first, None])).argmax(1)
+        new[rows, first], new[rows, second] = states[rows, second], states[rows, first]
+        return np.where((new < self._sizes).all(1, keepdims=True), new, states)
 
     def with_rare_states(self, sample: Sample) -> WeightedRows:
         """The rows of `sample`, and for each rare state of an entry, some that are forced into it.
@@ -203,8 +239,8 @@ class FiniteScores(Scores):
         particles = JointParticles.of(run("points", x)[0], log_proposal, count, rng)
         found = weigh(self.density, particles, log_weights=log_weights)
         efficiency = min(weighted.effective_size / found.effective_size, 0.99)
-        # Single moves need not connect the states that a constraint leaves.
+        # The moves need not connect the states that a constraint leaves.
         seen = states[levels > -np.inf, :, None] == np.arange(len(self._probs))
-        is_stuck = (~seen.any(0) & (self._priors > 0)).any()
+        is_stuck = (~seen.any(0) & ~self._swapped_into.T & (self._priors > 0)).any()
         failure = "a constraint keeps finite latents from changing singly" if is_stuck else None
         return replace(found, bias=weighted.bias, efficiency=efficiency, failure=failure)

@@ -1,6 +1,6 @@
 """The method that runs gradient chains, and its result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,7 +10,7 @@ from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.merging import merge
-from aeppl_sigma.inference.density.planner import Design, Planning, plan
+from aeppl_sigma.inference.density.planner import Design, Planning, can_sum, plan
 from aeppl_sigma.inference.density.windows import Windows
 from aeppl_sigma.inference.estimates.rearranged import UnmergedRows, unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
@@ -58,13 +58,21 @@ class Sampler(Method):
     def planning(self) -> Planning:
         return Planning(self.memory, or_sampled=True)
 
-    def solve(
-        self, problem: Problem, options: Options, hints: WeightedRows | None = None
+    def solve(self, problem: Problem, options: Options) -> Result:
+        if not isinstance(problem, ModelProblem):
+            return sum_out(problem, self, options)
+        return sampled_or_summed(partial(self.fit, problem, options, None), problem, self.planning)
+
+    def fit(
+        self,
+        problem: ModelProblem,
+        options: Options,
+        hints: WeightedRows | None,
+        planning: Planning,
     ) -> Result:
         """The chains' result. They also start from `hints`, the rows of an engine that failed."""
-        if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
+        if not (design := plan(problem, planning)).global_sites:
             return sum_out(problem, self, options)
-        design = plan(problem, self.planning)
         backend = Host() if design.sampled else Host(options.device)
         merged = merge(design, problem.values)
 
@@ -80,6 +88,15 @@ class Sampler(Method):
                 merged.design, merged.values, backend, options.seed, self.tolerance, hints
             )
         return result_of(found.weighted, found)
+
+
+def sampled_or_summed(
+    fit: Callable[[Planning], Result], problem: ModelProblem, planning: Planning
+) -> Result:
+    """The `fit` of `planning`. If its finite latents do not mix, they are summed where possible."""
+    result, summing = fit(planning), planning._replace(or_sampled=False)
+    is_sampled = isinstance(result, WeightedResult) and result.design.sampled
+    return fit(summing) if result.failure and is_sampled and can_sum(problem, summing) else result
 
 
 def _sample_design(

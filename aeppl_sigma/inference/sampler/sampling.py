@@ -98,7 +98,8 @@ def sample(chains: Chains, tolerance: float, draws: Draws | None = None) -> Samp
     draws = draws or chains.run(tuning.FIRST_LENGTH)
     while True:
         quality, length = _Quality.of(draws, chains), draws.transitions // chains.count
-        runs_left = (budget - chains.work) / (length * (chains.steps + 1.5))
+        steps = chains.steps + 1.5 + chains.target.steps_of_jump
+        runs_left = (budget - chains.work) / (length * steps)
         is_strict = chains.pace.acceptance >= tuning.MAX_ACCEPTANCE
         is_hopeless = (
             quality.r_hat > tuning.HOPELESS_R_HAT

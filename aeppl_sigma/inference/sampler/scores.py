@@ -100,6 +100,8 @@ class Scores(Staged):
         Whether the force is zero there too, as steps that suit a ridge would diverge in a mode.
     """
 
+    steps_of_jump: float = 0
+
     def __init__(self, density: Density, symmetry: Symmetry | None) -> None:
         self.density, self.symmetry, layout = density, symmetry, density.layout
         self.frame: tuple[np.ndarray, ...] = ()
