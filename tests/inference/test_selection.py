@@ -3,6 +3,9 @@
 import itertools
 
 import aeppl_sigma as sg
+from aeppl_sigma.inference.density import planner
+from aeppl_sigma.inference.sampler import method
+from aeppl_sigma.inference.sampler.finite import FiniteScores
 
 import aesara.tensor as at
 import numpy as np
@@ -19,7 +22,7 @@ def regression(count, rows=60):
     return X, X[:, :3] @ [1, -0.5, 0.3] + rng.normal(size=rows)
 
 
-def enumerated(X, y, slab, spike=0.0):
+def enumerated(X, y, slab, spike=0.0, potential=lambda xp, g: 0):
     """The inclusion probabilities, the mean of the slopes, and the log evidence."""
     states = np.array(list(itertools.product([0, 1], repeat=X.shape[1])))
     sds = np.where(states, slab, spike)
@@ -31,7 +34,7 @@ def enumerated(X, y, slab, spike=0.0):
     last = stats.multivariate_normal(cov=slab**2 * X @ X.T + NOISES[0] ** 2 * np.eye(len(y)))
     assert np.isclose(logs[0, -1], last.logpdf(y))
     logs += stats.halfnorm.logpdf(NOISES[:, None], 0, 2)
-    logs += stats.bernoulli.logpmf(states, 0.3).sum(1)
+    logs += stats.bernoulli.logpmf(states, 0.3).sum(1) + potential(np, states)
     weights = special.softmax(logs)
     slopes = np.einsum("sg,gi,gij,sgj->i", weights, sds, vectors, shrunk)
     return weights.sum(0) @ states, slopes, special.logsumexp(logs) + np.log(np.diff(NOISES)[0])
@@ -77,10 +80,68 @@ def test_too_many_indicators_are_refused():
         sg.infer(realized={srng.normal(at.dot(regression(2000)[0], b), 1): np.zeros(60)})
 
 
-def test_indicators_that_cannot_change_singly_are_refused():
-    (X, y), srng = regression(12), at.random.RandomStream(0)
-    g = srng.bernoulli(0.3, size=12)
-    mean = at.dot(X, g * srng.normal(0, 1, size=12))
-    tied = at.switch(at.eq(g[1], g[11]) & at.eq(g[2], g[11]), 0, -np.inf)
+def selection(X, y, potential=None):
+    """The indicators, and the arguments of `infer`."""
+    srng, count = at.random.RandomStream(0), X.shape[1]
+    g = srng.bernoulli(0.3, size=count, name="g")
+    mean = at.dot(X, g * srng.normal(0, 3, size=count))
+    realized = {srng.normal(mean, srng.halfnormal(0, 2)): y}
+    return g, dict(realized=realized, potentials=[potential(at, g)] if potential else [], seed=0)
+
+
+@pytest.mark.parametrize(
+    "potential",
+    [
+        lambda xp, g: xp.where(abs(g.sum(-1) - 3) < 1, 0, -np.inf),
+        lambda xp, g: -40.0 * abs(g[..., 4] - g[..., 11]),
+    ],
+    ids=["fixed count", "rare pair"],
+)
+def test_states_that_single_changes_do_not_reach(potential):
+    g, arguments = selection(*(data := regression(12)), potential)
+    post, (included, _, log_evidence) = sg.infer(**arguments), enumerated(*data, 3.0, 0, potential)
+    assert_near(post[g], included)
+    assert post[g].mcse.min() > 1e-5
+    assert abs(post.log_evidence - log_evidence) < 5 * post.log_evidence_se < 0.5
+
+
+def test_sets_of_covariates_that_stand_in_for_each_other():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(80, 12))
+    X[:, [2, 4]] = (X[:, 0] + X[:, 1])[:, None] - X[:, [3, 5]]
+    y = 3 * (X[:, 0] + X[:, 1]) + rng.normal(size=80)
+    g, arguments = selection(X, y)
+    assert_near(sg.infer(**arguments)[g], enumerated(X, y, 3.0)[0])
+
+
+def all_equal(xp, g):
+    return xp.where((g[..., 1] + g[..., 2] + g[..., 3]) % 3 < 1, 0, -np.inf)
+
+
+def test_a_constraint_that_holds_the_moves_is_refused():
+    X, y = regression(16)
     with pytest.raises(sg.NotConverged, match="singly"):
-        sg.infer(realized={srng.normal(mean, 1): y + 3 * X[:, 1]}, potentials=[tied], seed=0)
+        sg.infer(**selection(X, y + 3 * X[:, 1], all_equal)[1])
+
+
+def test_the_sum_takes_over_from_moves_that_fail(monkeypatch):
+    monkeypatch.setattr(planner, "_DEAR_SUM", (0, 0))
+    failures, sample = [], FiniteScores.with_rare_states
+
+    def spy(self, found):
+        failures.append((rows := sample(self, found)).failure)
+        return rows
+
+    monkeypatch.setattr(FiniteScores, "with_rare_states", spy)
+    X, y = regression(7)
+    g, arguments = selection(X, y := y + 3 * X[:, 1], all_equal)
+    assert_near(sg.infer(**arguments)[g], enumerated(X, y, 3.0, 0, all_equal)[0])
+    assert any(failures)
+
+
+def test_an_evidence_that_annealing_misses_is_refused(monkeypatch):
+    monkeypatch.setattr(method, "log_evidence", lambda *_: (-100.0, 1734.0))
+    post = sg.infer(**selection(*regression(12))[1])
+    with pytest.raises(sg.NotConverged, match="log evidence.*'g'"):
+        _ = post.log_evidence
+    assert repr(post)

@@ -32,6 +32,9 @@ _RARE, _FORCED, _NUMBERS = 0.1, 0.4, 1e7
 _TIED, _PROBES = 0.3, 256
 """The correlation from which entries move in pairs, and the rows that messages are fitted to."""
 
+_SHIFTS = 4
+"""So often in a sweep, more than two correlated entries move together."""
+
 _TILTS = 0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5
 """The log odds of the last state against the first, as tried for starts that a constraint allows."""
 
@@ -54,7 +57,8 @@ class FiniteScores(Scores):
         self._columns, self._is_smooth = np.flatnonzero(sizes), sizes == 0
         self._sizes, self._priors = sizes[self._columns], np.nan_to_num(priors[self._columns])
         self._pairs, self._swaps = np.empty((0, 2)), len(self._sizes) // 2
-        self._swapped_into = np.zeros(self._priors.T.shape, bool)
+        self._patterns = np.zeros((0, len(self._sizes)))
+        self._reached = np.zeros(self._priors.T.shape, bool)
         # Even starts find entries that matter only together. A constraint may allow none of them.
         centres = np.tile(self.prior()[0], (_PROBES, 1))
         noise = np.random.default_rng(0).normal(size=(_PROBES, len(self._sizes)))
@@ -125,7 +129,8 @@ class FiniteScores(Scores):
         # Entries may stand in for each other, as those of collinear covariates do.
         ties = abs(finite(np.atleast_2d(np.corrcoef(states[..., 0].T)))) - np.eye(len(self._sizes))
         pairs = np.sort([np.arange(len(ties)), ties.argmax(1)], 0).T
-        self._pairs = np.unique(pairs[ties.max(1) > _TIED], axis=0)
+        self._pairs = np.unique(pairs[is_tied := ties.max(1) > _TIED], axis=0)
+        self._patterns = states[: len(states) * (is_tied.sum() > 2), :, 0] * is_tied
         # Where their total varies less than they do, single moves are not enough.
         is_held = 2 * states.sum(1).var() <= states.var(0).sum()
         self._swaps = len(self._sizes) // 2 if is_held else 1
@@ -161,7 +166,8 @@ class FiniteScores(Scores):
     @property
     def steps_of_jump(self) -> float:  # type: ignore[override]
         """About how many times `jump` takes the density."""
-        return 3 + 2 * (1 - (self._probs**2).sum(0)).sum() + len(self._pairs) + self._swaps
+        singles = 2 * (1 - (self._probs**2).sum(0)).sum()
+        return 3 + singles + len(self._pairs) + self._swaps + min(len(self._patterns), _SHIFTS)
 
     def jump(
         self, state: State, target: Target, metric: Metric, loops: Loops
@@ -190,14 +196,15 @@ class FiniteScores(Scores):
             attempt(np.where(turns == turn + 1, proposed, own))
         for pair in self._pairs:
             attempt(np.where(np.isin(range(own.shape[1]), pair), loops.normal(own.shape), own))
-        for _ in range(self._swaps):
+        shifts = [self._shifted] * min(len(self._patterns), _SHIFTS)
+        for move in [self._swapped] * self._swaps + shifts:  # all of which are symmetric
             states = np.floor(self._states(own))
-            new = self._swapped(states, loops)
+            new = move(states, loops)
             changed, scores = new != states, self._scores(new + loops.uniform(own.shape))
             log_correction = self._log_widths(new) - self._log_widths(states)
             is_possible = attempt(np.where(changed, scores, own), log_correction)
             rows, entries = np.nonzero(changed & is_possible[:, None])
-            self._swapped_into[new[rows, entries].astype(int), entries] = True
+            self._reached[new[rows, entries].astype(int), entries] = True
         still = metric._replace(scales=metric.scales * self._is_smooth)
         return State(points, values, target.force(points)), still
 
@@ -208,6 +215,11 @@ class FiniteScores(Scores):
         second = (loops.uniform(states.shape) + (states != states[rows, first, None])).argmax(1)
         new[rows, first], new[rows, second] = states[rows, second], states[rows, first]
         return np.where((new < self._sizes).all(1, keepdims=True), new, states)
+
+    def _shifted(self, states: np.ndarray, loops: Loops) -> np.ndarray:
+        """Tied entries move by the difference of two earlier draws, which may be in two modes."""
+        chosen = (loops.uniform((2, len(states))) * len(self._patterns)).astype(int)
+        return (states + np.subtract(*self._patterns[chosen])) % self._sizes
 
     def with_rare_states(self, sample: Sample) -> WeightedRows:
         """The rows of `sample`, and for each rare state of an entry, some that are forced into it.
@@ -241,6 +253,6 @@ class FiniteScores(Scores):
         efficiency = min(weighted.effective_size / found.effective_size, 0.99)
         # The moves need not connect the states that a constraint leaves.
         seen = states[levels > -np.inf, :, None] == np.arange(len(self._probs))
-        is_stuck = (~seen.any(0) & ~self._swapped_into.T & (self._priors > 0)).any()
+        is_stuck = (~seen.any(0) & ~self._reached.T & (self._priors > 0)).any()
         failure = "a constraint keeps finite latents from changing singly" if is_stuck else None
         return replace(found, bias=weighted.bias, efficiency=efficiency, failure=failure)

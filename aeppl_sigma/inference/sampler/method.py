@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from aeppl_sigma.errors import NotConverged
 from aeppl_sigma.inference.density.automorphisms import find_symmetry, is_symmetric
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
@@ -180,4 +181,9 @@ class SampledResult(WeightedResult):
         value, error = log_evidence(
             self.finished, own.tolerance, np.random.default_rng([own.seed, 5])
         )
+        if self.design.sampled and not error < tuning.MAX_EVIDENCE_ERROR:
+            raise NotConverged(
+                "The log evidence cannot be estimated, as annealing does not find the likely "
+                f"states of {self.design.sampled[0].name!r}. Compare models with `az.loo`."
+            )
         return value, float(np.hypot(error, own.weighted.bias[1]))

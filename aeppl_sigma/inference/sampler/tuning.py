@@ -96,3 +96,5 @@ RUNS, GROUPS, EFFORT = 128, 16, 2
 """So many runs each way, in so many groups, with at most so many times the sample's transitions."""
 MODE_EFFORT = 16
 """The same for the evidence of a mode, on which every mean depends."""
+MAX_EVIDENCE_ERROR = 0.5
+"""With sampled finite latents, an estimate with a larger error is refused."""
