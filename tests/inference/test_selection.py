@@ -93,9 +93,9 @@ def selection(X, y, potential=None):
     "potential",
     [
         lambda xp, g: xp.where(abs(g.sum(-1) - 3) < 1, 0, -np.inf),
-        lambda xp, g: -40.0 * abs(g[..., 4] - g[..., 11]),
+        lambda xp, g: xp.where(g[..., 5], -40.0 * abs(g[..., 4] - g[..., 11]), -np.inf),
     ],
-    ids=["fixed count", "rare pair"],
+    ids=["fixed count", "rare pair and a forced entry"],
 )
 def test_states_that_single_changes_do_not_reach(potential):
     g, arguments = selection(*(data := regression(12)), potential)

@@ -58,7 +58,6 @@ class FiniteScores(Scores):
         self._sizes, self._priors = sizes[self._columns], np.nan_to_num(priors[self._columns])
         self._pairs, self._swaps = np.empty((0, 2)), len(self._sizes) // 2
         self._patterns = np.zeros((0, len(self._sizes)))
-        self._reached = np.zeros(self._priors.T.shape, bool)
         # Even starts find entries that matter only together. A constraint may allow none of them.
         centres = np.tile(self.prior()[0], (_PROBES, 1))
         noise = np.random.default_rng(0).normal(size=(_PROBES, len(self._sizes)))
@@ -66,8 +65,14 @@ class FiniteScores(Scores):
         even, *tilted = (np.exp(slope * ranks) for slope in _TILTS)
         for counts in even, *tilted, self._priors + 1e-9:
             self._fit_intervals(counts, _EVEN_SHARE / len(self._sizes))
-            if np.isfinite(self.value(self._placed(centres, noise))).mean() > 0.02:
+            possible = self._states(noise)[np.isfinite(self.value(self._placed(centres, noise)))]
+            if len(possible) > _PROBES / 50:
                 break
+        # A state is settled once a move could reach it, or if it is ruled out: by its prior, or
+        # in each of many even starts, as when a covariate is forced in.
+        self._settled = self._priors.T <= 0
+        if counts is even and len(possible) >= 12 * len(self._probs):
+            self._settled |= ~self._marks(possible).any(0)
 
     def _fit_intervals(self, counts: np.ndarray, share: float = _EVEN_SHARE) -> None:
         """From the `counts` of each entry's states. The tables have a row for each state."""
@@ -87,6 +92,10 @@ class FiniteScores(Scores):
         """The inverse of `_states`."""
         at = states.astype(int), np.arange(len(self._sizes))
         return ndtri((self._below[at] + states % 1 * self._probs[at]).clip(1e-15, 1 - 1e-15))
+
+    def _marks(self, states: np.ndarray) -> np.ndarray:
+        """``(rows, state, entry)``: whether the entry is in that state."""
+        return states.astype(int)[:, None] == np.arange(len(self._probs))[:, None]
 
     def _log_widths(self, states: np.ndarray) -> np.ndarray:
         """The log probability that normal scores fall into each row of `states`."""
@@ -124,13 +133,13 @@ class FiniteScores(Scores):
         points = self.points(scores)
         super().refit(scores)
         rows = as_rows(points)
-        states = rows[:, self._columns, None].astype(int)
-        self._fit_intervals((states == np.arange(len(self._probs))).sum(0))
+        states = rows[:, self._columns].astype(int)
+        self._fit_intervals(self._marks(states).sum(0).T)
         # Entries may stand in for each other, as those of collinear covariates do.
-        ties = abs(finite(np.atleast_2d(np.corrcoef(states[..., 0].T)))) - np.eye(len(self._sizes))
+        ties = abs(finite(np.atleast_2d(np.corrcoef(states.T)))) - np.eye(len(self._sizes))
         pairs = np.sort([np.arange(len(ties)), ties.argmax(1)], 0).T
         self._pairs = np.unique(pairs[is_tied := ties.max(1) > _TIED], axis=0)
-        self._patterns = states[: len(states) * (is_tied.sum() > 2), :, 0] * is_tied
+        self._patterns = states[: len(states) * (is_tied.sum() > 2)] * is_tied
         # Where their total varies less than they do, single moves are not enough.
         is_held = 2 * states.sum(1).var() <= states.var(0).sum()
         self._swaps = len(self._sizes) // 2 if is_held else 1
@@ -204,7 +213,7 @@ class FiniteScores(Scores):
             log_correction = self._log_widths(new) - self._log_widths(states)
             is_possible = attempt(np.where(changed, scores, own), log_correction)
             rows, entries = np.nonzero(changed & is_possible[:, None])
-            self._reached[new[rows, entries].astype(int), entries] = True
+            self._settled[new[rows, entries].astype(int), entries] = True
         still = metric._replace(scales=metric.scales * self._is_smooth)
         return State(points, values, target.force(points)), still
 
@@ -229,7 +238,7 @@ class FiniteScores(Scores):
         weighted, rng = sample.weighted, sample.chains.rng
         count, points = len(weighted.particles.seeds), weighted.particles.points
         x = self._placed(self.of(points), states := points[:, self._columns])
-        shares = (states.astype(int)[:, None] == np.arange(len(self._probs))[:, None]).mean(0)
+        shares = self._marks(states).mean(0)
         is_rare = (shares < _RARE) & (self._probs > 0)
         rare, entries = np.nonzero(is_rare)
         wanted = min(_FORCED / sample.chains.tolerance**2, _NUMBERS / len(x.T) / (len(rare) + 1))
@@ -252,7 +261,6 @@ class FiniteScores(Scores):
         found = weigh(self.density, particles, log_weights=log_weights)
         efficiency = min(weighted.effective_size / found.effective_size, 0.99)
         # The moves need not connect the states that a constraint leaves.
-        seen = states[levels > -np.inf, :, None] == np.arange(len(self._probs))
-        is_stuck = (~seen.any(0) & ~self._reached.T & (self._priors > 0)).any()
+        is_stuck = not (self._marks(states[levels > -np.inf]).any(0) | self._settled).all()
         failure = "a constraint keeps finite latents from changing singly" if is_stuck else None
         return replace(found, bias=weighted.bias, efficiency=efficiency, failure=failure)
