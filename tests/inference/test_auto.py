@@ -184,6 +184,20 @@ def test_a_noise_that_a_factor_can_take_over_is_left_to_chains(monkeypatch):
     W, noise = srng.normal(0, 1, size=(6, 2)) * np.tri(6, 2), srng.halfnormal(0, 1, size=6)
     y = srng.normal(at.dot(srng.normal(0, 1, size=(200, 2)), W.T), noise)
     # NUTS gives the third noise a mean of 0.459 and an sd of 0.096. Particles find 0.476 and 0.08.
-    monkeypatch.setattr(sg.Sampler, "solve", Mock(side_effect=InterruptedError))
+    monkeypatch.setattr(sg.Sampler, "fit", Mock(side_effect=InterruptedError))
     with pytest.raises(InterruptedError):
         sg.infer(realized={y: data}, seed=0)
+
+
+def test_a_gaussian_process_classifies_by_gaussian_messages():
+    rng, srng, x = np.random.default_rng(0), at.random.RandomStream(0), np.linspace(0, 3, 16)
+    labels, scale = (np.sin(2 * x) + rng.logistic(size=16) > 0) * 1, srng.lognormal(0, 0.5)
+    shape = np.exp(-(np.subtract.outer(x, x) ** 2)) + 0.01 * np.eye(16)
+    f = srng.multivariate_normal(np.zeros(16), scale**2 * shape)
+    post = sg.infer(realized={srng.bernoulli(at.sigmoid(f)): labels}, seed=0)
+    assert "Gaussian messages" in str(post.plan)
+
+    fields = rng.multivariate_normal(np.zeros(16), shape, 200_000)
+    fields *= rng.lognormal(0, 0.5, (len(fields), 1))
+    weights = softmax(-np.logaddexp(0, (1 - 2 * labels) * fields).sum(1))
+    assert np.all(abs(post[f].mean - weights @ fields) < 4 * post[f].mcse + 0.015)

@@ -444,15 +444,15 @@ def test_chains_start_where_failed_particles_were(monkeypatch):
 def test_particles_start_where_failed_chains_were(monkeypatch):
     x = at.random.RandomStream(0).normal(0, 3, size=40, name="x")
     potentials = [at.logaddexp(-(((x - 4) ** 2).sum()) * 2 + 140, 0.0)]
-    solve = sg.Sampler.solve
+    fit = sg.Sampler.fit
 
     def failed(*arguments):
-        result = solve(*arguments)
+        result = fit(*arguments)
         typical = np.random.default_rng(0).normal(4, 0.5, (64, 40))
         result.expectations.weighted.particles.points[:64], result.failure = typical, "they failed"
         return result
 
-    monkeypatch.setattr(sg.Sampler, "solve", failed)
+    monkeypatch.setattr(sg.Sampler, "fit", failed)
     assert_moments(
         sg.infer(potentials=potentials, seed=0)[x], 16 / (4 + 1 / 9), (4 + 1 / 9) ** -0.5
     )
@@ -626,6 +626,6 @@ def test_chains_that_failed_are_not_run_again_to_read_an_sd(monkeypatch):
     x = at.random.RandomStream(0).normal(0, 1, size=3)
     with pytest.raises(sg.NotConverged) as caught:
         sampled(x, potentials=[-abs(x).sum()])
-    monkeypatch.setattr(sg.Sampler, "solve", lambda *_: pytest.fail("The chains ran again."))
+    monkeypatch.setattr(sg.Sampler, "fit", lambda *_: pytest.fail("The chains ran again."))
     with pytest.raises(sg.NotConverged, match="sd"):
         caught.value.posterior[x].sd  # noqa: B018

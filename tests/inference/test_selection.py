@@ -86,7 +86,8 @@ def selection(X, y, potential=None):
     g = srng.bernoulli(0.3, size=count, name="g")
     mean = at.dot(X, g * srng.normal(0, 3, size=count))
     realized = {srng.normal(mean, srng.halfnormal(0, 2)): y}
-    return g, dict(realized=realized, potentials=[potential(at, g)] if potential else [], seed=0)
+    potentials = [potential(at, g)] if potential else []
+    return g, {"realized": realized, "potentials": potentials, "seed": 0}
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def log_evidence(
             schedule = np.array([chains.pace.step_size, steps, stages, done, length])
             runs = x, total, ratio
             x, total, ratio = target.launch(_anneal, rng, rows * length, path, runs, schedule)
-        return bennett(*np.split(total / stages, 2))
+        return bennett(*np.split(total / stages, 2), is_rough=target.steps_of_jump > 0)
 
     with np.errstate(all="ignore"):
         paths = [(_Path(chains.centre, chains.metric, np.True_), target.aligned(scores))]
@@ -126,8 +126,11 @@ class _Path(NamedTuple):
         return normal + self.shares[:, None] * (self.target.force(x) - normal)
 
 
-def bennett(up: np.ndarray, down: np.ndarray) -> tuple[float, float]:
-    """The estimate from the log weights of runs each way, and its error."""
+def bennett(up: np.ndarray, down: np.ndarray, *, is_rough: bool = False) -> tuple[float, float]:
+    """The estimate from the log weights of runs each way, and its error.
+
+    Weights that are rough, as under finite latents, get at least the error of independent runs.
+    """
     if not (np.isfinite(up).any() and np.isfinite(down).all()):
         return float(np.median(down)), np.inf
     low, high = np.min(up, where=np.isfinite(up), initial=down.min()), max(down.max(), up.max())
@@ -140,4 +143,5 @@ def bennett(up: np.ndarray, down: np.ndarray) -> tuple[float, float]:
     # Where the two sets of runs hardly meet, all that is known is that the truth lies between them.
     if overlap < 2:
         return value, float(max(np.median(down) - np.median(up), 2) / 2)
-    return value, float(imbalance(value).std(ddof=1) / np.sqrt(tuning.GROUPS) * len(up) / overlap)
+    error = imbalance(value).std(ddof=1) / np.sqrt(tuning.GROUPS) * len(up) / overlap
+    return value, float(np.sqrt(max(error**2, is_rough * (1 / overlap - 2 / len(up)))))

@@ -36,7 +36,7 @@ _SHIFTS = 4
 """So often in a sweep, more than two correlated entries move together."""
 
 _TILTS = 0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5
-"""The log odds of the last state against the first, as tried for starts that a constraint allows."""
+"""The log odds of the last state against the first, as tried for starts under a constraint."""
 
 
 class FiniteScores(Scores):
