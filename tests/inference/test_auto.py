@@ -1,6 +1,7 @@
 """How `Auto` changes engine, keeps to its time, and shows its progress."""
 
 import itertools
+from unittest.mock import Mock
 
 import aeppl_sigma as sg
 from aeppl_sigma.backend import progress
@@ -159,3 +160,44 @@ def test_a_large_funnel_of_heavy_tailed_effects_goes_straight_to_chains(monkeypa
     each = stats.poisson.pmf(data[:, None, None], np.exp(scales[:, None] * z))
     weights = softmax(np.log(each @ stats.logistic.pdf(z)).sum(0) - scales**2 / 2)
     assert abs(post[scale].mean - weights @ scales) < 4 * post[scale].mcse
+
+
+def test_a_short_series_gets_gaussian_messages():
+    srng, data = at.random.RandomStream(0), np.array([0.4, 1.1, 0.4, -1.7, 1.2])
+    scale = srng.halfnormal(0, 0.5)
+    h = sg.markov_chain(lambda h: srng.normal(0.9 * h, scale), srng.normal(0, 1), 5)
+    post = sg.infer(realized={srng.normal(0, at.exp(h / 2)): data}, seed=0)
+    assert "Gaussian messages" in str(post.plan)
+
+    noise = np.random.default_rng(0).normal(size=(7, 400_000))
+    scales, level, weights = abs(noise[0]) / 2, noise[1], 1
+    for datum, step in zip(data, noise[2:]):
+        level = 0.9 * level + scales * step
+        weights = weights * np.exp(-(level + datum**2 * np.exp(-level)) / 2)
+    assert abs(post[scale].mean - np.average(scales, weights=weights)) < 4 * post[scale].mcse + 2e-3
+
+
+def test_a_noise_that_a_factor_can_take_over_is_left_to_chains(monkeypatch):
+    rng, srng = np.random.default_rng(1), at.random.RandomStream(0)
+    loadings = rng.normal(size=(6, 2))
+    data = rng.normal(size=(200, 2)) @ loadings.T + 0.5 * rng.normal(size=(200, 6))
+    W, noise = srng.normal(0, 1, size=(6, 2)) * np.tri(6, 2), srng.halfnormal(0, 1, size=6)
+    y = srng.normal(at.dot(srng.normal(0, 1, size=(200, 2)), W.T), noise)
+    # NUTS gives the third noise a mean of 0.459 and an sd of 0.096. Particles find 0.476 and 0.08.
+    monkeypatch.setattr(sg.Sampler, "fit", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        sg.infer(realized={y: data}, seed=0)
+
+
+def test_a_gaussian_process_classifies_by_gaussian_messages():
+    rng, srng, x = np.random.default_rng(0), at.random.RandomStream(0), np.linspace(0, 3, 16)
+    labels, scale = (np.sin(2 * x) + rng.logistic(size=16) > 0) * 1, srng.lognormal(0, 0.5)
+    shape = np.exp(-(np.subtract.outer(x, x) ** 2)) + 0.01 * np.eye(16)
+    f = srng.multivariate_normal(np.zeros(16), scale**2 * shape)
+    post = sg.infer(realized={srng.bernoulli(at.sigmoid(f)): labels}, seed=0)
+    assert "Gaussian messages" in str(post.plan)
+
+    fields = rng.multivariate_normal(np.zeros(16), shape, 200_000)
+    fields *= rng.lognormal(0, 0.5, (len(fields), 1))
+    weights = softmax(-np.logaddexp(0, (1 - 2 * labels) * fields).sum(1))
+    assert np.all(abs(post[f].mean - weights @ fields) < 4 * post[f].mcse + 0.015)

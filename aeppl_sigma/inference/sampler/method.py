@@ -1,16 +1,17 @@
 """The method that runs gradient chains, and its result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from aeppl_sigma.errors import NotConverged
 from aeppl_sigma.inference.density.automorphisms import find_symmetry, is_symmetric
 from aeppl_sigma.inference.density.backends import Host
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.impossible import impossible
 from aeppl_sigma.inference.density.merging import merge
-from aeppl_sigma.inference.density.planner import Design, plan
+from aeppl_sigma.inference.density.planner import Design, Planning, can_sum, plan
 from aeppl_sigma.inference.density.windows import Windows
 from aeppl_sigma.inference.estimates.rearranged import UnmergedRows, unmerged
 from aeppl_sigma.inference.estimates.result import WeightedResult
@@ -24,6 +25,7 @@ from aeppl_sigma.inference.results.result import Result
 from aeppl_sigma.inference.sampler import tuning
 from aeppl_sigma.inference.sampler.chains import Chains
 from aeppl_sigma.inference.sampler.evidence import log_evidence
+from aeppl_sigma.inference.sampler.finite import FiniteScores
 from aeppl_sigma.inference.sampler.modes import run_on, weigh_modes
 from aeppl_sigma.inference.sampler.sampling import Sample, rows_of, sample
 from aeppl_sigma.inference.sampler.scores import Scores
@@ -53,13 +55,26 @@ class Sampler(Method):
         super().__post_init__()
         require(is_positive(self.tolerance), "tolerance", "positive", self.tolerance)
 
-    def solve(
-        self, problem: Problem, options: Options, hints: WeightedRows | None = None
+    @cached_property
+    def planning(self) -> Planning:
+        return Planning(self.memory, or_sampled=True)
+
+    def solve(self, problem: Problem, options: Options) -> Result:
+        if not isinstance(problem, ModelProblem):
+            return sum_out(problem, self, options)
+        return sampled_or_summed(partial(self.fit, problem, options, None), problem, self.planning)
+
+    def fit(
+        self,
+        problem: ModelProblem,
+        options: Options,
+        hints: WeightedRows | None,
+        planning: Planning,
     ) -> Result:
         """The chains' result. They also start from `hints`, the rows of an engine that failed."""
-        if not isinstance(problem, ModelProblem) or not plan(problem, self.planning).global_sites:
+        if not (design := plan(problem, planning)).global_sites:
             return sum_out(problem, self, options)
-        design, backend = plan(problem, self.planning), Host(options.device)
+        backend = Host() if design.sampled else Host(options.device)
         merged = merge(design, problem.values)
 
         def result_of(rows: WeightedRows, found: Sample | None = None) -> SampledResult:
@@ -74,6 +89,15 @@ class Sampler(Method):
                 merged.design, merged.values, backend, options.seed, self.tolerance, hints
             )
         return result_of(found.weighted, found)
+
+
+def sampled_or_summed(
+    fit: Callable[[Planning], Result], problem: ModelProblem, planning: Planning
+) -> Result:
+    """The `fit` of `planning`. If its finite latents do not mix, they are summed where possible."""
+    result, summing = fit(planning), planning._replace(or_sampled=False)
+    is_sampled = isinstance(result, WeightedResult) and result.design.sampled
+    return fit(summing) if result.failure and is_sampled and can_sum(problem, summing) else result
 
 
 def _at_rest(found: Sample) -> Sample:
@@ -93,14 +117,14 @@ def _sample_design(
 ) -> Sample:
     """Draws whose errors meet `tolerance`, or else that name their `failure`."""
     windows, rng = Windows.around_prior(design, values), np.random.default_rng(seed)
-    may_fold = True
+    may_fold, scores = not design.sampled, FiniteScores if design.sampled else Scores
     while True:
         density = Density(design.layout(windows.states), values, backend)
         layout = density.layout
         require_room_for_rows(layout.dimension, tolerance, layout.memory)
         symmetry = find_symmetry(density) if may_fold else None
         with np.errstate(all="ignore"):
-            if (start := find_start(target := Scores(density, symmetry), hints, rng)) is None:
+            if (start := find_start(target := scores(density, symmetry), hints, rng)) is None:
                 if windows.grow(layout, -np.inf, dict):
                     continue
                 raise impossible(design.core, values)
@@ -164,4 +188,9 @@ class SampledResult(WeightedResult):
         value, error = log_evidence(
             self.finished, own.tolerance, np.random.default_rng([own.seed, 5])
         )
+        if self.design.sampled and not error < tuning.MAX_EVIDENCE_ERROR:
+            raise NotConverged(
+                "The log evidence cannot be estimated, as annealing does not find the likely "
+                f"states of {self.design.sampled[0].name!r}. Compare models with `az.loo`."
+            )
         return value, float(np.hypot(error, own.weighted.bias[1]))
