@@ -6,6 +6,9 @@ from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.density.mesh import Mesh, graded
 from aeppl_sigma.inference.density.planner import Planning, plan
 from aeppl_sigma.inference.density.windows import Windows
+from aeppl_sigma.inference.estimates.averages import JointParticles, averaged
+from aeppl_sigma.inference.estimates.readouts import Reading
+from aeppl_sigma.inference.estimates.weighted import weigh
 from aeppl_sigma.inference.estimates.weights import effective_size, resample, tempered
 from aeppl_sigma.inference.method import Options
 from aeppl_sigma.inference.particles import fit_particles
@@ -86,6 +89,41 @@ def test_a_mixture_states_the_density_of_its_draws_and_refits_to_weights():
     assert sizes[-1] > 4096 > 10 * sizes[0]
 
 
+def random_mixture(rng, components, dimension):
+    modes = [
+        Mode(rng.normal(size=dimension), np.diag(rng.uniform(0.5, 2, dimension)), rng.normal())
+        for _ in range(components)
+    ]
+    return Mixture.around(modes, np.zeros(dimension), np.full(dimension, 3.0))
+
+
+@pytest.mark.parametrize("components, dimension", [(1, 1), (3, 2), (6, 3)])
+@pytest.mark.parametrize("spread", [1, 1e4])
+def test_vacant_components_change_no_refit_and_no_density(components, dimension, spread):
+    rng = np.random.default_rng(components)
+    first = random_mixture(rng, components, dimension)
+    points, log_weights = first.draw(9000, 1, rng)[0], spread * rng.normal(size=9000)
+    log_weights[::3] = -np.inf
+    plain = first.refitted(points, log_weights, 2).anchored(first)
+    with np.errstate(divide="ignore"):
+        padded = first.padded(9, 4).refitted(points, log_weights, 2).anchored(first.padded(8, 5))
+        levels = padded._log_density(points, 100)
+    assert padded.trimmed().fixed == plain.fixed
+    np.testing.assert_allclose(padded.trimmed().shares, plain.shares)
+    np.testing.assert_allclose(levels, plain._log_density(points, 100), atol=1e-6)
+    # So few points in each set are shared out far from in proportion to the shares.
+    points, log_proposal = plain.draw(20, 2000, rng)
+    weights = np.exp(stats.norm.logpdf(points).sum(1) - log_proposal)
+    assert abs(weights.mean() - 1) < 4 * weights.std() / 200 < 0.1
+
+
+def test_a_refit_to_far_points_keeps_the_digits_of_their_spread():
+    rng = np.random.default_rng(0)
+    mixture, noise = random_mixture(rng, 1, 2), rng.normal(size=(20_000, 2))
+    factor = mixture.refitted(1e9 + noise, np.zeros(len(noise)), 0).factors[0]
+    np.testing.assert_allclose(factor @ factor.T, np.cov(noise.T), atol=0.01)
+
+
 def test_a_mesh_gives_unbiased_sums_with_few_nodes_on_narrow_modes():
     knots, rng = np.linspace(-8, 8, 1601)[None], np.random.default_rng(0)
     mesh = Mesh(knots, graded(knots, np.where(abs(abs(knots) - 3) < 0.02, 0.01, np.inf)))
@@ -101,6 +139,39 @@ def test_tempering_and_resampling():
     assert effective_size(np, log_weights) < 5 and 100 <= 1 / (weights @ weights) < 500
     counts = np.bincount(resample(weights, 5000, rng), minlength=1000)
     assert np.abs(counts - 5000 * weights).max() < 1
+
+
+@pytest.mark.parametrize("states", [None, range(3)])
+@pytest.mark.parametrize("junk", [7.0, 1e200, np.inf, np.nan])
+def test_rows_without_weight_may_hold_anything(states, junk):
+    rng = np.random.default_rng(0)
+    values, log_weights = rng.dirichlet(np.ones(3), (64, 2)), rng.normal(size=64)
+    log_weights[::5] = -np.inf
+    expected = np.tensordot(softmax(log_weights), values, 1)
+    values[::5] = junk
+    with np.errstate(all="ignore"):
+        found = averaged(Reading(values, None, states), log_weights, 8)
+    np.testing.assert_allclose(found.probs if states else found.mean, expected)
+    assert np.isfinite([found.sd, found.error, found.kurtosis]).all()
+
+
+def test_pooled_replicates_give_what_they_give_together():
+    srng, rng = at.random.RandomStream(0), np.random.default_rng(0)
+    means = srng.normal(0, 1, size=2)
+    density = density_of({srng.normal(means[srng.bernoulli(0.3, size=3)], 1): [0.5, -1.0, 2.0]})
+    points = 1.5 * rng.standard_normal((2400, 2))
+    levels = stats.norm.logpdf(points, 0, 1.5).sum(1)
+    whole, first, second = (
+        weigh(density, JointParticles.of(points[own], levels[own], copies, rng))
+        for own, copies in [(np.s_[:], 120), (np.s_[:1600], 80), (np.s_[1600:], 40)]
+    )
+    pooled = first.pooled(second)
+    assert pooled.evidence == pytest.approx(whole.evidence) and len(whole.estimates) == 2
+    for site, expected in whole.estimates.items():
+        found = pooled.estimates[site]
+        np.testing.assert_allclose([found.mean, found.sd], [expected.mean, expected.sd])
+        np.testing.assert_allclose(found.error, expected.error, rtol=0.1)
+        assert found.probs is None or found.probs == pytest.approx(expected.probs)
 
 
 def test_a_window_grows_towards_its_mass_alone():
@@ -178,8 +249,11 @@ def test_a_group_far_from_its_prior_is_not_left_in_a_negligible_mode(groups, mea
     assert abs(found.mean[0] - truth) < 4 * found.mcse[0] + 1e-3
 
 
-@pytest.mark.parametrize("method", [sg.Auto(), sg.Sampler()], ids=["particles", "chains"])
-def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(method):
+@pytest.mark.parametrize(
+    ("method", "error"), [(sg.Auto(), 0.025), (sg.Sampler(), 0.1)], ids=["particles", "chains"]
+)
+def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(method, error):
+    """It holds 0.04% of the mass, and without it the sd is 8% lower."""
     srng, data = at.random.RandomStream(0), stats.norm.ppf(np.arange(0.5, 60) / 60)
     data, means = np.r_[data, 3, 3.5, 2.6, 3.2, 3.9], srng.normal(0, 20, size=2)
     y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)
@@ -192,7 +266,16 @@ def test_the_ridge_of_an_empty_component_counts_in_the_sd_of_the_highest_mean(me
     weights, highest = softmax(joint), np.maximum(bulk, other)
     sd = np.sqrt((weights * highest**2).sum() - (weights * highest).sum() ** 2)
     posts = (sg.infer(realized={y: data}, method=method, seed=seed) for seed in range(2))
-    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 2, rel=0.1)
+    assert [post[means.max()].sd for post in posts] == pytest.approx([sd] * 2, rel=error)
+
+
+def test_the_ridge_of_an_empty_component_is_found_where_the_plateau_lies_far_below_it():
+    """Without it the sd is 4% lower. The truth is by quadrature, as in the last test."""
+    srng, scores = at.random.RandomStream(0), lambda n: stats.norm.ppf(np.arange(0.5, n) / n)
+    data, means = np.r_[scores(200), scores(100) + 1.42], srng.normal(0, 30, size=2)
+    y = srng.normal(means[srng.categorical(srng.dirichlet(np.ones(2)), size=len(data))], 1)
+    sds = [sg.infer(realized={y: data}, seed=seed)[means.min()].sd for seed in range(4)]
+    assert sds == pytest.approx([0.201] * 4, rel=0.025)
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])

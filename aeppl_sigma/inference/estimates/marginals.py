@@ -47,6 +47,8 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
         estimate = with_spikes(expectations, expression, estimate)
         orders = readable_orders(expectations, expression, estimate, not on_lattice)
         estimate = with_unseen_tail(estimate, orders)
+    if expectations.design.sampled:
+        estimate = _with_unvisited_states(estimate, expectations.weighted.effective_size)
     marginal: Marginal
     if estimate.states is None:
         marginal = continuous_marginal(expectations, name, expression, estimate, on_lattice)
@@ -58,6 +60,13 @@ def marginal_of(expectations: Expectations, name: str, expression: TensorVariabl
         is_doubtful = (orders == 1) | on_lattice
         marginal._sd_doubt = largest_share(np.where(is_doubtful, estimate.sd_error, 0), estimate)
     return marginal
+
+
+def _with_unvisited_states(estimate: Estimate, draws: float) -> Estimate:
+    """With the error from joint states of sampled latents that so many `draws` may all miss."""
+    # For what is nearly always zero, this is its size when it is not.
+    leap = estimate.sd * np.sqrt(np.nan_to_num(estimate.kurtosis)) if estimate.states is None else 1
+    return replace(estimate, error=np.asarray(np.hypot(estimate.error, leap / draws)))
 
 
 def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estimate | None:
@@ -85,10 +94,10 @@ def _on_lattice(expectations: Expectations, expression: TensorVariable) -> Estim
 
 
 def _by_draws(expectations: Expectations, expression: TensorVariable) -> Estimate:
-    """Draws from chains lose the light rows of a far ridge, so there the rows give the moments."""
+    """Draws lose the light rows of a far ridge, so where they can, their rows give the moments."""
     drawn = estimate_by_draws(expectations, expression)
-    if drawn.states is None and expectations.weighted.efficiency < 1:
-        own = _is_global(expectations, expression) and expectations.estimate(expression)
+    if drawn.states is None and expectations.weighted.layout.dimension:
+        own = _is_global(expectations, expression) and expectations.undrawn.estimate(expression)
         if own and own.sd_error is not None:
             return replace(own, error=np.asarray(np.maximum(own.error, drawn.error)))
     return drawn

@@ -22,6 +22,11 @@ import numpy as np
 
 DEFAULT_TOLERANCE = 0.03
 
+UNDEFINED = (
+    "The log density is NaN or +inf for values that the latents can take. Check the potentials, "
+    "and every log, root, power and division between the variables."
+)
+
 _ERROR_FLOOR = 1e-3
 """No smaller error is stated: replicates cannot see the far tails that none of them reaches."""
 
@@ -80,7 +85,7 @@ class WeightedRows:
     def exact(self) -> bool:
         return not self.layout.core.continuous
 
-    @property
+    @cached_property
     def evidence(self) -> tuple[float, float]:
         """The log evidence and its standard error."""
         value, error = evidence_of(self.log_weights, len(self.particles.seeds))
@@ -96,7 +101,7 @@ class WeightedRows:
         """The point of the greatest weight, ``(1, dimension)``."""
         return self.particles.points[[self.log_weights.argmax()]]
 
-    @property
+    @cached_property
     def effective_size(self) -> float:
         """The number of equally weighted draws that the joint particles are worth."""
         size = effective_size(np, self.log_weights) if self.layout.dimension else np.inf
@@ -125,6 +130,22 @@ class WeightedRows:
             particles.points[kept], particles.log_proposal[kept], particles.seeds
         )
         return replace(self, particles=fewer, log_weights=self.log_weights[kept], proposal=None)
+
+    def pooled(self, other: "WeightedRows") -> "WeightedRows":
+        """With `other` replicates of the same length, from the same proposal.
+
+        The bias of either must be that of its heaviest row.
+        """
+        ours, theirs = self.particles, other.particles
+        columns = zip(*((x.points, x.log_proposal, x.seeds) for x in (ours, theirs)))
+        log_weights = np.concatenate([self.log_weights, other.log_weights])
+        share = normalised(np, log_weights)[len(ours.points) :].sum()
+        found = {site: self.estimates[site].pooled(x, share) for site, x in other.estimates.items()}
+        particles = JointParticles(*map(np.concatenate, columns))
+        bias = max((1 - share) * self.bias[0], share * other.bias[0])
+        return replace(
+            self, particles=particles, log_weights=log_weights, estimates=found, bias=(bias, bias)
+        )
 
     def state_probs(self) -> dict[Site, Any]:
         """For each discrete latent, the probabilities of each entry's states."""
@@ -172,24 +193,25 @@ class WeightedRows:
             ):
                 return True
         weights = normalised(np, self.log_weights)
-        if not 0 < 2 * self.layout.dimension < effective_size(np, self.log_weights):
+        if not 0 < 2 * self.layout.dimension < 1 / (weights @ weights):
             return False
-        kept = weights > 1e-6 * weights.max()
-        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
-        levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
-        floor = 1 if 8 * len(levels) < kept.sum() else np.finfo(float_dtype()).tiny
         count = 128 + 8 * self.layout.dimension * (is_few := self.layout.dimension <= 100)
         points = self.particles.points[resample(weights, count, np.random.default_rng(0))]
         offsets = points - points[0]
         offsets = (offsets - offsets.mean(0)) / np.sqrt(count)
-        sizes = np.maximum(abs(points).mean(0), floor)
-        # Of hundreds of coordinates, each is judged alone.
-        sds = (
-            np.linalg.svd(offsets / sizes, compute_uv=False)
-            if is_few
-            else np.linalg.norm(offsets, axis=0) / sizes
-        )
-        return bool(sds.min() < spacing)
+
+        def is_unresolved(floor: float) -> bool:
+            """Of hundreds of coordinates, each is judged alone."""
+            own = offsets / np.maximum(abs(points).mean(0), floor)
+            sds = np.linalg.svd(own, compute_uv=False) if is_few else np.linalg.norm(own, axis=0)
+            return bool(sds.min() < spacing)
+
+        if not is_unresolved(1):
+            return False
+        # Near 0 floats are dense, but their exponentials are not: the density then falls in steps.
+        kept = weights > 1e-6 * weights.max()
+        levels = np.unique((self.log_weights[kept] + self.particles.log_proposal[kept]).round(9))
+        return 8 * len(levels) < kept.sum() or is_unresolved(float(np.finfo(float_dtype()).tiny))
 
     def worst(self) -> tuple[float, str]:
         """The largest error, as `Auto` measures them, and what it is the error of."""
@@ -206,7 +228,7 @@ def largest_share(errors: Any, estimate: Estimate) -> float:
     )
     with np.errstate(all="ignore"):
         shares = errors / scale
-    return float(np.max(shares, initial=0, where=np.isfinite(shares)))
+    return float(np.maximum.reduce(shares, None, initial=0, where=np.isfinite(shares)))
 
 
 def reports(layout: Layout) -> dict[Site, Readout]:
@@ -279,8 +301,5 @@ def defined(log_weights: np.ndarray, log_proposal: np.ndarray | None = None) -> 
         return log_weights
     is_near = log_proposal is not None and undefined[in_bulk(np, log_weights, log_proposal)].any()
     if is_near or undefined.mean() > 0.1:
-        raise ModelError(
-            "The log density is NaN or +inf for values that the latents can take. Check the "
-            "potentials, and every log, root, power and division between the variables."
-        )
+        raise ModelError(UNDEFINED)
     return np.where(undefined, -np.inf, log_weights)

@@ -9,6 +9,7 @@ from aeppl_sigma.inference.density.backends import Arrays
 from aeppl_sigma.inference.density.density import Density
 from aeppl_sigma.inference.estimates.weights import normalised, tempered
 from aeppl_sigma.inference.particles import tuning
+from aeppl_sigma.ops.arrays import arrays_of
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def bfgs(
     values, gradients and local proposals. None loses there, and the race gets their last points.
     """
     xp, (count, dimension) = density.backend.xp, starts.shape
-    unit = xp.minimum(spread, 1 + xp.abs(starts))
+    unit = xp.minimum(spread := xp.broadcast_to(spread, starts.shape), 1 + xp.abs(starts))
 
     def measure(points: Any, scales: Any, nearby: Arrays) -> Arrays:
         points, *proposals = density.with_proposals(points, nearby)
@@ -91,11 +92,11 @@ def bfgs(
         move = direction * xp.minimum(radius / (length + 1e-300), 1)[:, None]
         scales = xp.minimum(xp.sqrt(xp.abs(xp.einsum("nii->ni", inverse))), unit)
         new_f, new_g, *refitted = measure(x + move, scales, proposals)
-        better = new_f > f + 1e-4 * (g * move).sum(1)
-
-        change = g - new_g
-        curvature = (move * change).sum(1)
-        bent = better & (curvature > 0)
+        slope, change = (g * move).sum(1), g - new_g
+        better, curvature = new_f > f + 1e-4 * slope, (move * change).sum(1)
+        # A step that went too far still shows the curvature, if the density fell as a parabola.
+        is_parabola = abs(new_f - f - slope + curvature / 2) < 0.15 * curvature
+        bent = (better | is_parabola) & (curvature > 0)
         scaled = move / xp.where(bent, curvature, 1)[:, None]
         pulled = (inverse @ change[..., None])[..., 0]
         half = (move + scaled * (change * pulled).sum(1, keepdims=True)) / 2 - pulled
@@ -123,12 +124,12 @@ def bfgs(
     with np.errstate(all="ignore"):
         f, g, *proposals = first or measure(starts, unit, [])
     if density.backend.has_stages:
-        *found, trail = density.by_rows(_searched, [starts, f, g, *proposals], spread, passes=30)
+        *found, trail = density.by_rows(_searched, [starts, f, g, *proposals, spread], passes=30)
         if race is not None:
             passed = trail[trail[..., -1] > -np.inf]
             race.trail.append((passed[:, :-1], passed[:, -1]))
         return tuple(found)
-    inverse = xp.broadcast_to(xp.diag(spread**2), (count, dimension, dimension))
+    inverse = spread[..., None] ** 2 * xp.eye(dimension, dtype=spread.dtype)
     state = [
         starts,
         f.astype(starts.dtype),
@@ -165,10 +166,11 @@ class Mode:
 
 
 def square_root(covariance: np.ndarray) -> np.ndarray:
-    """A factor of `covariance`, which rounding may have left a little indefinite."""
-    scales = np.sqrt(np.abs(np.diag(covariance))) + 1e-150
-    values, vectors = np.linalg.eigh(covariance / scales / scales[:, None])
-    return scales[:, None] * vectors * np.sqrt(np.maximum(values, 1e-14))
+    """A factor of each `covariance`, which rounding may have left a little indefinite."""
+    xp = arrays_of(covariance).xp
+    scales = xp.sqrt(abs(covariance.diagonal(0, -2, -1)))[..., None] + 1e-150
+    values, vectors = xp.linalg.eigh(covariance / scales.swapaxes(-2, -1) / scales)
+    return scales * vectors * xp.sqrt(xp.maximum(values, 1e-14))[..., None, :]
 
 
 def merge_modes(
@@ -244,7 +246,9 @@ def _with_curvature(density: Density, mode: Mode, is_peak: bool = True) -> Mode:
         if not np.isfinite(curvature).all():
             break
         values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
-        factor = factor @ vectors / np.sqrt(np.where(values > 0, values, 1).clip(1e-2, 1e4))
+        # A ridge that is a little convex is as level as one that is a little concave.
+        values = np.where(values > 0, values, 1 if is_peak else np.minimum(-values, 1))
+        factor = factor @ vectors / np.sqrt(values.clip(1e-2, 1e4))
         if np.all((values > 0.3) & (values < 3)):
             break
     return replace(mode, factor=factor)
@@ -295,6 +299,38 @@ def tail_components(density: Density, mode: Mode, seen: np.ndarray) -> list[Mode
         height = mode.log_height - np.clip(0.6 * falls[i], 0, 5) - 1
         found.append(Mode(mode.point + 0.75 * steps[i], factor, height, 0))
         is_long &= (((steps - 0.75 * steps[i]) @ found[-1].whitening.T) ** 2).sum(1) > 2
+    return found
+
+
+def plateau_components(
+    density: Density, mode: Mode, centre: np.ndarray, spread: np.ndarray
+) -> list[Mode]:
+    """Components on the ridges where one coordinate of `mode` has ceased to bear on the data.
+
+    The mean of an empty component does so, and then has the `centre` and `spread` of its prior. A
+    search may never pass there, so the coordinate is held a spread off while the others climb.
+    """
+    sds, found = np.linalg.norm(mode.factor, axis=1), []
+    if len(sds) == 1 or not (is_vague := spread > tuning.VAGUE * sds).any():
+        return []
+    is_held = np.eye(len(sds), dtype=bool)[is_vague].repeat(2, 0)
+    steps = np.resize([1, -1], (len(is_held), 1)) * spread
+    probes = np.where(is_held, [centre + steps, centre + 2 * steps], mode.point)
+    with np.errstate(all="ignore"):
+        near, far = density.log_density(probes.reshape(-1, len(sds))).reshape(2, -1)
+        # On a plateau only the prior falls.
+        level = np.flatnonzero((abs(near - far) < 3) & (near < mode.log_height))
+    if not len(level := level[np.argsort(-near[level])[: tuning.MAX_TAIL_COMPONENTS]]):
+        return []
+    points, values, _ = bfgs(density, probes[0, level], np.where(is_held[level], 1e-6, 2) * sds)
+    for point, value, held in zip(points, values, is_held[level]):
+        leverage = np.log1p((((point - mode.point) / sds) ** 2).max())
+        if value + leverage > mode.log_height - tuning.NEGLIGIBLE_MODE:
+            rough = Mode(point, np.diag(np.where(held, spread / 4, sds)), value, 0)
+            own = _with_curvature(density, rough, is_peak=False)
+            # Its share of the draws follows its share in the variance, and not in the mass.
+            if (share := own.log_mass + leverage - mode.log_mass) > -tuning.RIDGE_MASS:
+                found.append(replace(own, log_height=value + leverage - max(share + 2, 0)))
     return found
 
 

@@ -32,6 +32,12 @@ _RARE, _FORCED, _NUMBERS = 0.1, 0.4, 1e7
 _TIED, _PROBES = 0.3, 256
 """The correlation from which entries move in pairs, and the rows that messages are fitted to."""
 
+_SHIFTS = 4
+"""So often in a sweep, more than two correlated entries move together."""
+
+_TILTS = 0, -1, 1, -2, 2, -3, 3, -4, 4, -5, 5
+"""The log odds of the last state against the first, as tried for starts under a constraint."""
+
 
 class FiniteScores(Scores):
     """`Scores` with sampled finite latents. In a point, the floor of an entry numbers its state."""
@@ -50,19 +56,29 @@ class FiniteScores(Scores):
                 priors[own, k] = np.exp(core.in_state(core.log_density(site), site, state)).ravel()
         self._columns, self._is_smooth = np.flatnonzero(sizes), sizes == 0
         self._sizes, self._priors = sizes[self._columns], np.nan_to_num(priors[self._columns])
-        self._pairs = np.empty((0, 2))
+        self._pairs, self._swaps = np.empty((0, 2)), len(self._sizes) // 2
+        self._patterns = np.zeros((0, len(self._sizes)))
         # Even starts find entries that matter only together. A constraint may allow none of them.
-        self._fit_intervals(np.ones_like(self._priors))
-        centres = np.tile(self.prior()[0], (64, 1))
-        noise = np.random.default_rng(0).normal(size=(64, len(self._sizes)))
-        if not np.isfinite(self.value(self._placed(centres, noise))).any():
-            self._fit_intervals(self._priors + 1e-9)
+        centres = np.tile(self.prior()[0], (_PROBES, 1))
+        noise = np.random.default_rng(0).normal(size=(_PROBES, len(self._sizes)))
+        ranks = np.linspace(0, 1, self._priors.shape[1]) * np.ones_like(self._priors)
+        even, *tilted = (np.exp(slope * ranks) for slope in _TILTS)
+        for counts in even, *tilted, self._priors + 1e-9:
+            self._fit_intervals(counts, _EVEN_SHARE / len(self._sizes))
+            possible = self._states(noise)[np.isfinite(self.value(self._placed(centres, noise)))]
+            if len(possible) > _PROBES / 50:
+                break
+        # A state is settled once a move could reach it, or if it is ruled out: by its prior, or
+        # in each of many even starts, as when a covariate is forced in.
+        self._settled = self._priors.T <= 0
+        if counts is even and len(possible) >= 12 * len(self._probs):
+            self._settled |= ~self._marks(possible).any(0)
 
-    def _fit_intervals(self, counts: np.ndarray) -> None:
+    def _fit_intervals(self, counts: np.ndarray, share: float = _EVEN_SHARE) -> None:
         """From the `counts` of each entry's states. The tables have a row for each state."""
         even = (np.arange(counts.shape[1])[:, None] < self._sizes) / self._sizes
         counts = counts.T * (even > 0)
-        self._probs = (1 - _EVEN_SHARE) * counts / counts.sum(0) + _EVEN_SHARE * even
+        self._probs = (1 - share) * counts / counts.sum(0) + share * even
         self._below = np.where(even, self._probs.cumsum(0) - self._probs, np.inf)
 
     def _states(self, scores: np.ndarray) -> np.ndarray:
@@ -77,6 +93,14 @@ class FiniteScores(Scores):
         at = states.astype(int), np.arange(len(self._sizes))
         return ndtri((self._below[at] + states % 1 * self._probs[at]).clip(1e-15, 1 - 1e-15))
 
+    def _marks(self, states: np.ndarray) -> np.ndarray:
+        """``(rows, state, entry)``: whether the entry is in that state."""
+        return states.astype(int)[:, None] == np.arange(len(self._probs))[:, None]
+
+    def _log_widths(self, states: np.ndarray) -> np.ndarray:
+        """The log probability that normal scores fall into each row of `states`."""
+        return np.log(self._probs[states.astype(int), np.arange(len(self._sizes))]).sum(1)
+
     def _placed(self, x: np.ndarray, entries: np.ndarray) -> np.ndarray:
         x = x.copy()
         x[..., self._columns] = entries
@@ -88,8 +112,7 @@ class FiniteScores(Scores):
         states = self._states(own := x[:, self._columns])
         (found,) = super()._run(name, self._placed(x, states))
         if name == "value":
-            probs = self._probs[states.astype(int), np.arange(len(self._sizes))]
-            return [found - (own * own / 2 + np.log(probs * np.sqrt(2 * np.pi))).sum(1)]
+            return [found - (own * own + np.log(2 * np.pi)).sum(1) / 2 - self._log_widths(states)]
         return [self._placed(found, -own) if name == "gradient" else found]
 
     def prior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -110,12 +133,16 @@ class FiniteScores(Scores):
         points = self.points(scores)
         super().refit(scores)
         rows = as_rows(points)
-        states = rows[:, self._columns, None].astype(int)
-        self._fit_intervals((states == np.arange(len(self._probs))).sum(0))
+        states = rows[:, self._columns].astype(int)
+        self._fit_intervals(self._marks(states).sum(0).T)
         # Entries may stand in for each other, as those of collinear covariates do.
-        ties = abs(finite(np.atleast_2d(np.corrcoef(states[..., 0].T)))) - np.eye(len(self._sizes))
+        ties = abs(finite(np.atleast_2d(np.corrcoef(states.T)))) - np.eye(len(self._sizes))
         pairs = np.sort([np.arange(len(ties)), ties.argmax(1)], 0).T
-        self._pairs = np.unique(pairs[ties.max(1) > _TIED], axis=0)
+        self._pairs = np.unique(pairs[is_tied := ties.max(1) > _TIED], axis=0)
+        self._patterns = states[: len(states) * (is_tied.sum() > 2)] * is_tied
+        # Where their total varies less than they do, single moves are not enough.
+        is_held = 2 * states.sum(1).var() <= states.var(0).sum()
+        self._swaps = len(self._sizes) // 2 if is_held else 1
         self._fit_switched(np.resize(rows[:: -(-len(rows) // _PROBES)], (_PROBES, rows.shape[1])))
         return self.of(points)
 
@@ -145,6 +172,12 @@ class FiniteScores(Scores):
             precision = np.where(curvatures > 0, 1 / (1 / curvatures + peaks.var(0)), 0)
             self._messages[:, columns] = finite(np.array([precision, precision * peaks.mean(0)]))
 
+    @property
+    def steps_of_jump(self) -> float:  # type: ignore[override]
+        """About how many times `jump` takes the density."""
+        singles = 2 * (1 - (self._probs**2).sum(0)).sum()
+        return 3 + singles + len(self._pairs) + self._swaps + min(len(self._patterns), _SHIFTS)
+
     def jump(
         self, state: State, target: Target, metric: Metric, loops: Loops
     ) -> tuple[State, Metric]:
@@ -154,13 +187,15 @@ class FiniteScores(Scores):
         """
         (points, values, _), own = state, state.points[:, self._columns]
 
-        def attempt(new: np.ndarray) -> None:
+        def attempt(new: np.ndarray, log_correction: Any = 0) -> np.ndarray:
+            """A Metropolis step, for a draw of some scores. Gives where `new` is possible."""
             nonlocal points, values, own
             found = target.value(trial := self._placed(points, new))
-            gains = found - values + (new * new - own * own).sum(1) / 2
+            gains = found - values + (new * new - own * own).sum(1) / 2 + log_correction
             taken = (found < np.inf) & (gains > -loops.exponential(gains.shape))
             points, values = np.where(taken[:, None], trial, points), np.where(taken, found, values)
             own = points[:, self._columns]
+            return found > -np.inf
 
         states, proposed = np.floor(self._states(own)), loops.normal(own.shape)
         attempt(self._scores(states + loops.uniform(own.shape)))
@@ -170,8 +205,30 @@ class FiniteScores(Scores):
             attempt(np.where(turns == turn + 1, proposed, own))
         for pair in self._pairs:
             attempt(np.where(np.isin(range(own.shape[1]), pair), loops.normal(own.shape), own))
+        shifts = [self._shifted] * min(len(self._patterns), _SHIFTS)
+        for move in [self._swapped] * self._swaps + shifts:  # all of which are symmetric
+            states = np.floor(self._states(own))
+            new = move(states, loops)
+            changed, scores = new != states, self._scores(new + loops.uniform(own.shape))
+            log_correction = self._log_widths(new) - self._log_widths(states)
+            is_possible = attempt(np.where(changed, scores, own), log_correction)
+            rows, entries = np.nonzero(changed & is_possible[:, None])
+            self._settled[new[rows, entries].astype(int), entries] = True
         still = metric._replace(scales=metric.scales * self._is_smooth)
         return State(points, values, target.force(points)), still
+
+    def _swapped(self, states: np.ndarray, loops: Loops) -> np.ndarray:
+        """In each row, two random entries that differ exchange their states, if both have them."""
+        rows, new = np.arange(len(states)), states.copy()
+        first = loops.uniform(states.shape).argmax(1)
+        second = (loops.uniform(states.shape) + (states != states[rows, first, None])).argmax(1)
+        new[rows, first], new[rows, second] = states[rows, second], states[rows, first]
+        return np.where((new < self._sizes).all(1, keepdims=True), new, states)
+
+    def _shifted(self, states: np.ndarray, loops: Loops) -> np.ndarray:
+        """Tied entries move by the difference of two earlier draws, which may be in two modes."""
+        chosen = (loops.uniform((2, len(states))) * len(self._patterns)).astype(int)
+        return (states + np.subtract(*self._patterns[chosen])) % self._sizes
 
     def with_rare_states(self, sample: Sample) -> WeightedRows:
         """The rows of `sample`, and for each rare state of an entry, some that are forced into it.
@@ -181,7 +238,7 @@ class FiniteScores(Scores):
         weighted, rng = sample.weighted, sample.chains.rng
         count, points = len(weighted.particles.seeds), weighted.particles.points
         x = self._placed(self.of(points), states := points[:, self._columns])
-        shares = (states.astype(int)[:, None] == np.arange(len(self._probs))[:, None]).mean(0)
+        shares = self._marks(states).mean(0)
         is_rare = (shares < _RARE) & (self._probs > 0)
         rare, entries = np.nonzero(is_rare)
         wanted = min(_FORCED / sample.chains.tolerance**2, _NUMBERS / len(x.T) / (len(rare) + 1))
@@ -203,8 +260,7 @@ class FiniteScores(Scores):
         particles = JointParticles.of(run("points", x)[0], log_proposal, count, rng)
         found = weigh(self.density, particles, log_weights=log_weights)
         efficiency = min(weighted.effective_size / found.effective_size, 0.99)
-        # Single moves need not connect the states that a constraint leaves.
-        seen = states[levels > -np.inf, :, None] == np.arange(len(self._probs))
-        is_stuck = (~seen.any(0) & (self._priors > 0)).any()
+        # The moves need not connect the states that a constraint leaves.
+        is_stuck = not (self._marks(states[levels > -np.inf]).any(0) | self._settled).all()
         failure = "a constraint keeps finite latents from changing singly" if is_stuck else None
         return replace(found, bias=weighted.bias, efficiency=efficiency, failure=failure)

@@ -55,8 +55,13 @@ class Staged:
         self.plan, self.arrays, self.xp = plan, arrays, arrays.xp
         tree, rows = plan.fronts, plan.rows
         widths = np.diff(tree.starts)
-        loads = 2 ** np.ceil(np.log2(np.maximum(plan.loads, tree.heights))).astype(np.int64)
-        starts = offsets(loads * widths)
+        rounds = np.repeat(np.arange(len(plan.rounds) - 1), np.diff(plan.rounds))
+        loads = np.maximum(plan.loads, tree.heights)
+        # Fronts whose loads are within a factor of two share a stage, and are padded to its most.
+        kinds = np.stack([rounds, tree.pivots, widths, tree.heights, np.frexp(loads - 1)[1]], 1)
+        kinds, labels = np.unique(kinds, axis=0, return_inverse=True)
+        np.maximum.at(kinds[:, -1], labels := labels.ravel(), loads)
+        starts = offsets(kinds[labels, -1] * widths)
         self.size = int(starts[-1])
         # Each row, and then each front's remainder, takes the next free rows of its front.
         targets = np.concatenate([rows.fronts, tree.parents])
@@ -68,9 +73,6 @@ class Staged:
         self.row_starts = own
         self.entries = np.repeat(own, np.diff(rows.starts)) + rows.places
 
-        rounds = np.repeat(np.arange(len(plan.rounds) - 1), np.diff(plan.rounds))
-        kinds = np.stack([rounds, tree.pivots, widths, tree.heights, loads], 1)
-        kinds, labels = np.unique(kinds, axis=0, return_inverse=True)
         self.stages = []
         for label, (_, pivots, width, height, load) in enumerate(kinds.tolist()):
             f = np.flatnonzero(labels == label)
@@ -106,12 +108,8 @@ class Staged:
         triangles, normals, value = self._factor(fixed * varying[factors])
         if goal == Goal.LOG_INTEGRAL:
             return value[None]
-        if goal == Goal.TRIANGLES:
-            return triangles
         if goal == Goal.DRAWS:
             return self._substitute(triangles, given)[:-1]
-        if goal == Goal.ROOT:
-            return triangles[self.plan.root[0]]
         if goal == Goal.MOMENTS:
             values = probe_fixed[:, None] * varying[probes.factors]
             return xp.where(value > -np.inf, self._probe(triangles, probes, values), 0)
@@ -123,27 +121,6 @@ class Staged:
         if len(events):
             result += self.arrays.sum_at(len(result), *self._scores(triangles, normals, events))
         return xp.where((value > -np.inf) & (given != 0), given * result, 0)
-
-    def substitute(self, transposed: bool, roots: Any, x: Any) -> Any:
-        """As the native kernel's, but with a root for each vector, and those on the last axis."""
-        xp, put = self.xp, self.arrays.put
-        triangles = xp.zeros((int(self.plan.fronts.factor_starts[-1]), x.shape[1]))
-        triangles = put(triangles, self.plan.root[0], roots)
-        if not transposed:
-            return self._substitute(triangles, x)[:-1]
-        x = xp.pad(x, ((0, 1), (0, 0)))
-        for stage in self.stages[:-1]:
-            r, (pivots, passed) = (
-                triangles[stage.triangles],
-                np.hsplit(stage.columns, [stage.pivots]),
-            )
-            square = r[:, : stage.pivots, : stage.pivots].transpose(3, 0, 2, 1)
-            own = self.arrays.solve_triangular(square, x[pivots].transpose(2, 0, 1)[..., None])
-            own = own[..., 0].transpose(1, 2, 0)
-            done = xp.einsum("fjcb,fjb->fcb", r[:, : stage.pivots, stage.pivots :], own)
-            done = self.arrays.sum_at(len(x), passed.ravel(), done.reshape(passed.size, -1))
-            x = put(x - done, pivots, own)
-        return x[:-1]
 
     def _factor(self, values: Any) -> tuple[Any, list[Any], Any]:
         xp, put = self.xp, self.arrays.put
