@@ -226,6 +226,32 @@ def test_effects_that_are_far_from_normal_are_left_to_other_engines():
     assert "still" in Chains(found, rng).sample(0.03, work=1e6).failure
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_an_effect_that_only_a_zero_count_holds_keeps_the_tail_of_its_prior(seed):
+    rng, srng, widths = np.random.default_rng(21), at.random.RandomStream(0), np.r_[8, np.ones(19)]
+    counts = rng.poisson(np.exp(3 + rng.normal(size=20))) * (widths == 1)
+    effects = srng.normal(3, srng.halfnormal(0, 1) * widths)
+    post = sg.infer(realized={srng.poisson(at.exp(effects)): counts}, seed=seed)
+    line, scales = np.arange(-90, 8, 0.02), SCALES[10:, None, None]
+    cells = stats.norm.logpdf(line, 3, scales * widths[:, None])
+    cells += counts[:, None] * line - np.exp(line)
+    masses = softmax(scale_masses()[10:] + logsumexp(cells, -1).sum(1)) @ softmax(cells[:, 0], -1)
+    mean = masses @ line
+    assert abs(post[effects].mean[0] - mean) < 4 * post[effects].mcse[0]
+    assert_allclose(post[effects].sd[0], np.sqrt(masses @ (line - mean) ** 2), rtol=0.05)
+
+
+def test_a_flat_tail_shows_along_a_predictor_that_sums_two_effects():
+    srng, widths = at.random.RandomStream(0), np.r_[10, np.ones(15)]
+    rates = at.exp(srng.normal(0, 1, size=16) + srng.normal(0, widths))
+    heights = []
+    for first in 0, 20:
+        problem = problem_of({srng.poisson(20 * rates): np.r_[first, [20] * 15]})
+        found = approximate(problem, Host(), rng := np.random.default_rng(0), 1e9)
+        heights.append(found.marginal.far_height(found.draw(64, 1, rng)[0], np.zeros(64)))
+    assert heights[0] > 0.01 > 1e-4 > heights[1]
+
+
 def test_scales_at_which_effects_round_to_their_mean_do_not_gain_weight():
     srng, y = at.random.RandomStream(0), np.random.default_rng(2).poisson(3, 200)
     mean, log_scale = srng.normal(0, 3), srng.normal(-3, 1)

@@ -20,6 +20,9 @@ import numpy as np
 _MAX_MISFIT = 0.08
 """About the variance that each effect may add to the log weights."""
 
+_MAX_FAR_HEIGHT = 1e-3
+"""A tail that stays higher holds several percent of its effect's variance beyond all draws."""
+
 
 class GaussianResult(WeightedResult):
     """Weighted draws from Gaussian messages, or those of chains with an `annealed` evidence."""
@@ -78,6 +81,7 @@ def fit_gaussian(
             chains.warm_up()
             weighted = chains.sample(tolerance, work)
         marginal = chains.marginal if chains else found.marginal
-        if not marginal.is_resolved(weighted.particles.points, weighted.log_weights):
+        rows = weighted.particles.points, weighted.log_weights
+        if not marginal.is_resolved(*rows) or marginal.far_height(*rows) > _MAX_FAR_HEIGHT:
             return None
     return result_of(weighted)

@@ -19,6 +19,9 @@ import numpy as np
 
 _CHUNK_ENTRIES, _SHARPEST = 1 << 17, 1e13
 
+_PROBED, _FAR = 4, 6
+"""The widest so many predictors are probed, at so many of their sds."""
+
 _NEWTON_STEPS, _SHARES = 50, np.r_[0, 0.5 ** np.array([0, -1, 1, 2, 4, 7, 12, 19, 27, 36])]
 """The most steps, and the shares of each that its line search tries, all at once."""
 
@@ -99,6 +102,27 @@ class Marginal(Density):
         points = points[resample(normalised(np, log_weights), 500, np.random.default_rng(0))]
         ends = points[np.r_[0, points.argmin(0), points.argmax(0)]]
         return bool((self.whitening(ends).sharpness * self.magnitude < _SHARPEST / 100).all())
+
+    def far_height(self, rows: np.ndarray, log_weights: np.ndarray) -> float:
+        """The density far along a predictor over that at its mean, averaged over these `rows`.
+
+        Where zero counts alone hold an effect, it has the width of its prior on one side. Neither
+        weights nor guided chains would show how much lies there. Such predictors are the widest.
+        """
+        surrogate, rng = self.surrogate, np.random.default_rng(0)
+        points = rows[resample(normalised(np, log_weights), 16, rng)][:, surrogate.outer]
+        whitening = self.whitening(points)
+        given = self.entries, surrogate.varying(*self.values, points)[0]
+        noise = rng.standard_normal((len(points), 8, surrogate.n))
+        spreads = surrogate.predictors(*given, whitening.colour(noise)).var(1).sum(0)
+        units = np.argsort(-spreads)[:_PROBED, None] == np.arange(len(spreads))
+        units = np.tile(1.0 * units, (len(points), 1, 1))
+        axes = whitening.pull(surrogate.predictors.transposed(*given, units))
+        axes = _FAR * axes / np.linalg.norm(axes, axis=2, keepdims=True)
+        unknowns = whitening.colour(np.hstack([0 * noise[:, :1], axes, -axes]))
+        levels = self.joint.log_density(self.joined(points, unknowns)).reshape(len(points), -1)
+        heights = np.exp(np.minimum(levels[:, 1:] - levels[:, :1], 0))
+        return float(np.nan_to_num(heights).mean(0).max())
 
     def chunk_size(self, copies: int = 1) -> int:
         surrogate = self.surrogate

@@ -90,7 +90,8 @@ class FieldIntegral(Integral):
             attempt = self._drawn(found, values, size)
             effective = effective_size(np, attempt.log_weights)
             if effective > 2 * needed and not has_heavy_tail(attempt.log_weights):
-                return attempt
+                unseen = found.marginal.far_height(attempt.rows[0], attempt.log_weights)
+                return attempt if unseen < self.quadrature.tolerance else None
             if not effective > size / 25:
                 break
         return None
