@@ -56,7 +56,10 @@ def test_posteriors_agree(name, device, table):
     cpu, other = (sg.infer(realized=realized, seed=0, device=d) for d in ("cpu", device))
     assert other.log_evidence == pytest.approx(cpu.log_evidence, abs=1e-8 + cpu.log_evidence_se)
     for key in cpu:
-        assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + 2 * cpu[key].mcse)
+        # For Gaussian messages a device makes its own noise, so the two errors are independent.
+        errors = cpu[key].mcse, other[key].mcse
+        allowed = 3 * np.hypot(*errors) if name == "surgical" else 2 * errors[0]
+        assert np.all(abs(other[key].mean - cpu[key].mean) <= 1e-9 + allowed)
         assert other[key].mean.dtype == np.float64
     assert other.sample(3, seed=0)[cpu.names[-1]].shape == (3, *np.shape(cpu[cpu.names[-1]].mean))
 

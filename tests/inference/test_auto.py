@@ -76,8 +76,8 @@ def stop_after(monkeypatch, owner, name):
     """Let only chains run, and end their time when this returns once there is an estimate."""
     function = getattr(owner, name)
 
-    def stopping(*arguments):
-        found, own = function(*arguments), watch._current.get().watch
+    def stopping(*arguments, **options):
+        found, own = function(*arguments, **options), watch._current.get().watch
         own.deadline = -np.inf if own.estimate else own.deadline
         return found
 

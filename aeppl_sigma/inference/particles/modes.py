@@ -201,7 +201,7 @@ def merge_modes(
             else:
                 modes[basin] = replace(modes[basin], visits=modes[basin].visits + 1)
     modes.sort(key=lambda mode: -mode.log_mass)
-    return [mode for mode in modes if mode.log_mass > floor]
+    return [mode for mode in modes if mode.log_mass >= floor]  # equal, if far below 0
 
 
 def importances(modes: Sequence[Mode]) -> np.ndarray:
