@@ -45,6 +45,7 @@ def test_a_peer_pays_for_its_warmup_once_and_for_the_draws_that_it_needs():
 def test_the_table_has_a_row_for_a_model_that_ran_in_its_own_process(capsys):
     entry = Entry("tiny", partial(regressions.logistic, rows=200), NUMPYRO, has_reference=False)
     assert compare([entry], Options(seconds=0, peers=False), aim=5)
+    assert {entry: "sampler"}[entry]  # the peers keep what they compile by entry
     assert "| tiny | unchecked |" in capsys.readouterr().out
 
 

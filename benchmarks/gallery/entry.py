@@ -51,7 +51,7 @@ class Entry:
     has_reference: bool = True
     shortening: int = 1
     method: str = "Auto"
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def reference(self) -> Moments:
         """The moments from a long run of NUTS."""

@@ -67,13 +67,16 @@ def _completed(part: Sample) -> Sample:
     return replace(part, weighted=replace(with_tails(part), unweighed=frozenset(names)))
 
 
-def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
-    """The `parts` as one sample. A part gets the more work, the more it weighs."""
+def _weighed(parts: list[Sample], tolerance: float, hopeful: bool = True) -> Sample | None:
+    """The `parts` as one sample. A part gets the more work, the more it weighs.
+
+    If `hopeful`, a part that has nearly all the mass leaves hardly any of the error to the weights.
+    """
     rough, rng = max(tuning.ROUGH_TOLERANCE, tolerance), parts[0].chains.rng
     evidences = np.array([log_evidence(part, 3 * rough, rng) for part in parts])
     if not np.isfinite(evidences).all():
         return None
-    failure = None
+    failure, hopeful = None, hopeful and softmax(evidences[:, 0]).max() > 1 - tuning.SLIGHT
     leverages = np.array([_leverage(part, parts[evidences[:, 0].argmax()]) for part in parts])
     for i, is_own in enumerate(np.eye(len(parts))):
         values, margins = evidences[:, 0], 3 * evidences[:, 1]
@@ -83,6 +86,7 @@ def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
             for x in (softmax(values + margins * y) for y in (is_own, 1 - 2 * is_own))
         )
         needed, mass = 0.7 * tolerance / max(share[i], 1e-12) ** 0.5, softmax(values)[i]
+        needed *= 1.4 if hopeful and mass > 0.5 else 1
         # Where a part can hardly move a mean, its failure only leaves its weight in doubt.
         most = softmax(values + margins * is_own)[i]
         is_harmless = most * min(most * leverages[i], 1) < tolerance**2 / 2
@@ -101,7 +105,9 @@ def _weighed(parts: list[Sample], tolerance: float) -> Sample | None:
             evidences[i, 1] += 1
         else:
             failure = failure or parts[i].weighted.failure
-    return _joined(parts, evidences, leverages, failure, tolerance)
+    found = _joined(parts, evidences, leverages, failure, tolerance)
+    is_near_miss = hopeful and found.weighted.failure and not failure
+    return _weighed(parts, tolerance, False) if is_near_miss else found
 
 
 def _parts(whole: Sample, tolerance: float) -> list[Sample]:
