@@ -106,6 +106,15 @@ def test_states_that_single_changes_do_not_reach(potential):
     assert abs(post.log_evidence - log_evidence) < 5 * post.log_evidence_se < 0.5
 
 
+def test_an_effect_that_is_never_switched_on_has_an_error():
+    srng, X = at.random.RandomStream(0), regression(12)[0][:, ::-1]
+    y = X[:, :3] @ [3, -3, 3] + np.random.default_rng(0).normal(size=len(X))
+    slopes = (g := srng.bernoulli(0.3, size=12)) * srng.normal(0, 3, size=12)
+    realized = {srng.normal(at.dot(X, slopes), srng.halfnormal(0, 2)): y}
+    post = sg.infer(realized=realized, potentials=[at.switch(g.sum() > 3, -np.inf, 0)], seed=0)
+    assert post[g].mean[3:].max() < 1e-6 < post[slopes].mcse.min()
+
+
 def test_sets_of_covariates_that_stand_in_for_each_other():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(80, 12))

@@ -66,6 +66,7 @@ def _with_unvisited_states(estimate: Estimate, draws: float) -> Estimate:
     """With the error from joint states of sampled latents that so many `draws` may all miss."""
     # For what is nearly always zero, this is its size when it is not.
     leap = estimate.sd * np.sqrt(np.nan_to_num(estimate.kurtosis)) if estimate.states is None else 1
+    leap = np.where(leap > 0, leap, np.max(leap, initial=0))  # or that of others, if it always is
     return replace(estimate, error=np.asarray(np.hypot(estimate.error, leap / draws)))
 
 
