@@ -699,3 +699,15 @@ def test_chains_that_failed_are_not_run_again_to_read_an_sd(monkeypatch):
     monkeypatch.setattr(sg.Sampler, "fit", lambda *_: pytest.fail("The chains ran again."))
     with pytest.raises(sg.NotConverged, match="sd"):
         caught.value.posterior[x].sd  # noqa: B018
+
+
+def test_item_response_with_signed_slopes_has_negligible_modes_beside_its_own():
+    """The evidence is by Gauss-Hermite over abilities, and importance sampling over items."""
+    rng, srng = np.random.default_rng(33), at.random.RandomStream(0)
+    uniforms, slopes = rng.random((200, 8)), rng.lognormal(0.2, 0.3, 8)
+    answers = uniforms < expit(slopes * (rng.normal(size=(200, 1)) - rng.normal(size=8)))
+    a, b, ability = (srng.normal(0, 1, size=size) for size in (8, 8, (200, 1)))
+    y = srng.bernoulli(at.sigmoid(a * (ability - b)))
+    post = sg.infer(realized={y: answers.astype(int)}, method=sg.Sampler(), seed=0)
+    assert abs(post.log_evidence + 946.56) < 4 * post.log_evidence_se < 0.3
+    assert post[a].sd[1] == pytest.approx(2.255, rel=0.05)

@@ -116,6 +116,9 @@ def _parts(whole: Sample, tolerance: float) -> list[Sample]:
     waiting, modes, room = [(whole, True)], 1, tuning.MAX_RIDGES
     while waiting:
         own, is_mode = waiting.pop()
+        if own.valley and is_mode and parts and _is_negligible(own, parts):
+            parts.append(replace(own, valley=None))
+            continue
         if own.valley and (is_mode or room > 0):
             modes, room = modes + is_mode, room - (not is_mode)
             if modes > tuning.MAX_MODES:
@@ -123,6 +126,7 @@ def _parts(whole: Sample, tolerance: float) -> list[Sample]:
             budget = None if is_mode else max(own.chains.work, tuning.RIDGE_WORK)
             halves = own.chains.split(own.valley)
             waiting += [(sample(half, tolerance, budget=budget), is_mode) for half in halves]
+            waiting.sort(key=lambda pair: _level(pair[0]))
             continue
         own, ridges = find_ridges(own, room) if is_mode else (own, [])
         if ridges:
@@ -131,6 +135,22 @@ def _parts(whole: Sample, tolerance: float) -> list[Sample]:
         else:
             parts.append(own)
     return parts
+
+
+def _level(part: Sample) -> float:
+    """The mean log density of its highest chain."""
+    return float(part.draws.values.mean(0).max())
+
+
+def _is_negligible(part: Sample, others: list[Sample]) -> bool:
+    """Whether its chains all lie lower than those of another part, and it has far less evidence.
+
+    Cutting it further may never end, as chains that press against a valley disagree too.
+    """
+    if _level(part) > (best := max(others, key=_level)).draws.values.mean():
+        return False
+    (own, error), (found, other_error) = (log_evidence(x, 1, x.chains.rng) for x in (part, best))
+    return own + 3 * (error + other_error) < found - tuning.NEGLIGIBLE_MODE
 
 
 def _leverage(part: Sample, main: Sample) -> float:
